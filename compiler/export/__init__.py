@@ -1,0 +1,1 @@
+"""From a list of kernel calls to a module file."""

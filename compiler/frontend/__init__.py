@@ -1,0 +1,1 @@
+"""Models, as people bring them, to a graph of operators."""

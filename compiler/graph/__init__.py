@@ -1,0 +1,1 @@
+"""The graph, and the passes that turn its operators into kernels."""

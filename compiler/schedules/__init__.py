@@ -1,0 +1,1 @@
+"""Templates: tensor expressions with knobs and a schedule."""

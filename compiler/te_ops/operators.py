@@ -1,0 +1,173 @@
+"""Frozen descriptions of the operators. They own validation and shape arithmetic.
+
+Volumes are (D, H, W). An operator in 1D or 2D has leading unit axes.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from voxc_runtime import ArgumentError
+
+Shape = tuple[int, ...]
+
+
+def in_3d(values: Sequence[int], fill: int = 1) -> Shape:
+    """One value for each of D, H and W, from those of a 1D, 2D or 3D operator."""
+    return (fill,) * (3 - len(values)) + tuple(int(value) for value in values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """A window that slides over a volume."""
+
+    batch: int
+    channels: int
+    volume: Shape
+    kernel: Shape
+    stride: Shape = (1, 1, 1)
+    dilation: Shape = (1, 1, 1)
+    before: Shape = (0, 0, 0)  # padding
+    after: Shape = (0, 0, 0)
+
+    def __post_init__(self) -> None:
+        for name in ("volume", "kernel", "stride", "dilation"):
+            if min(getattr(self, name)) < 1:
+                raise self.error(f"{name} must be at least 1 on every axis")
+        if self.channels < 1:
+            raise self.error("the input must have at least one channel")
+        self.validate()
+        if min(self.out_volume) < 1:
+            raise self.error(f"the output would be {self.out_volume}; use a larger input or change the padding")
+
+    def validate(self) -> None:
+        """Checks that are particular to a kind of window."""
+
+    def error(self, problem: str) -> ArgumentError:
+        settings = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        return ArgumentError(f"{problem} ({settings})")
+
+    @property
+    def reach(self) -> Shape:
+        """The size of the dilated kernel."""
+        return tuple((taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation))
+
+    @property
+    def out_volume(self) -> Shape:
+        axes = zip(self.volume, self.before, self.after, self.reach, self.stride)
+        return tuple((size + before + after - reach) // stride + 1 for size, before, after, reach, stride in axes)
+
+    @property
+    def input_shape(self) -> Shape:
+        return (self.batch, self.channels, *self.volume)
+
+    @property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.channels, *self.out_volume)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Window):
+    """Inputs: the volume and the weights. A bias is an `Elementwise` that follows."""
+
+    filters: int  # output channels
+    groups: int = 1
+
+    def validate(self) -> None:
+        if self.groups < 1 or self.channels % self.groups or self.filters % self.groups:
+            raise self.error("groups must divide both the input and the output channels")
+        if self.filters < 1:
+            raise self.error("the output must have at least one channel")
+
+    @property
+    def group_channels(self) -> int:
+        return self.channels // self.groups
+
+    @property
+    def group_filters(self) -> int:
+        return self.filters // self.groups
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (self.filters, self.group_channels, *self.kernel)
+
+    @property
+    def output_shape(self) -> Shape:
+        return (self.batch, self.filters, *self.out_volume)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * math.prod(self.out_volume) * math.prod(self.weight_shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposedConvolution(Convolution):
+    """Its padding crops the output. Output padding is subtracted from `after`, which may then be negative."""
+
+    @property
+    def out_volume(self) -> Shape:
+        axes = zip(self.volume, self.before, self.after, self.reach, self.stride)
+        return tuple((size - 1) * stride + reach - before - after for size, before, after, reach, stride in axes)
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (self.channels, self.group_filters, *self.kernel)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * math.prod(self.volume) * math.prod(self.weight_shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling(Window):
+    """Input: the volume. Under `ceil_mode` the last window starts inside the input or its leading padding."""
+
+    kind: Literal["max", "average"]
+    ceil_mode: bool = False
+    count_padding: bool = False  # in an average's divisor; what overhangs the padding never counts
+
+    @property
+    def out_volume(self) -> Shape:
+        if not self.ceil_mode:
+            return super().out_volume
+        sizes = []
+        for size, before, after, reach, stride in zip(self.volume, self.before, self.after, self.reach, self.stride):
+            last = -((reach - size - before - after) // stride)
+            sizes.append(last + (last * stride < size + before))
+        return tuple(sizes)
+
+
+@dataclass(frozen=True)
+class InstanceNorm:
+    """Inputs: a tensor of rank 3 to 5, then a scale and a bias of shape (C,)."""
+
+    epsilon: float
+
+
+UNARY = ("relu", "leaky_relu", "elu", "silu", "sigmoid", "tanh", "clip")
+BINARY = ("add", "subtract", "multiply", "prelu")
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Inputs: a tensor of rank 5 or less and, for a `BINARY` function, an operand of the same rank and dtype.
+
+    The operand broadcasts to the tensor. `constants` is (slope,) for leaky_relu, (alpha,) for elu, and
+    (lowest, highest) for clip, where a missing bound is infinite.
+    """
+
+    function: str
+    constants: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Concat:
+    """Inputs: any number of non-empty tensors of rank 5 or less."""
+
+    axis: int  # not negative
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """Input: a tensor of any rank. The output has the same elements in row-major order."""

@@ -1,0 +1,3 @@
+from ._errors import ArgumentError, VoxcError
+
+__all__ = ["ArgumentError", "VoxcError"]

@@ -1,0 +1,1 @@
+"""Data only: one TOML for each target, and the C support sources."""
