@@ -1,0 +1,35 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/voxc-installed
+	$(BIN)/voxc demo
+
+test: .venv/dev-installed
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks layers
+	$(BIN)/python -m benchmarks networks
+	$(BIN)/python -m benchmarks scaling
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/voxc-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# OpenVINO depends on its telemetry, but runs without it.
+.venv/dev-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable ".[dev,peers]"
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@ .venv/voxc-installed

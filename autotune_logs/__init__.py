@@ -1,0 +1,1 @@
+"""Data only: the tuning records that ship."""

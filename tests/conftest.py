@@ -1,0 +1,14 @@
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    """Give each run an empty kernel cache, which its xdist workers inherit and share."""
+    if hasattr(config, "workerinput"):
+        return
+    folder = tempfile.TemporaryDirectory(prefix="voxc-cache-")
+    environment = pytest.MonkeyPatch()
+    environment.setenv("VOXC_CACHE_DIR", folder.name)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(environment.undo)
