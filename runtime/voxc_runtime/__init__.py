@@ -1,3 +1,6 @@
-from ._errors import ArgumentError, VoxcError
+"""Runs modules compiled by voxc, with nothing but NumPy."""
 
-__all__ = ["ArgumentError", "VoxcError"]
+from ._errors import ArgumentError, VoxcError
+from ._module import Module, load
+
+__all__ = ["ArgumentError", "Module", "VoxcError", "load"]

@@ -1,0 +1,87 @@
+"""Puts the libraries, the weights and the manifest together."""
+
+import dataclasses
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxc_runtime import Module, VoxcError
+from voxc_runtime._files import Contents, whole_file
+from voxc_runtime._interface import DTYPES
+
+from ..target import Target
+from .entry import EXPORTS, entry_source
+from .link import link_library, pool_library
+from .memory import MemoryPlan, aligned, describe_plan, plan_memory
+from .program import Port, Program
+
+
+def build_module(program: Program, target: Target, *, cc: str | None = None, dump: Path | None = None) -> Module:
+    """Loads no code, so the target need not be this processor."""
+    ports = {"inputs": list(map(_port, program.inputs)), "outputs": list(map(_port, program.outputs))}
+    plan = plan_memory(program)
+    source = entry_source(program, plan)
+    if dump is not None:
+        _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
+    variant = {
+        "target": target.name,
+        "architecture": target.triple.partition("-")[0],
+        "device": "cpu",
+        "features": target.features,
+        "library": "model.so",
+        "pool": "pool.so",
+        "bundled": [],
+        "weights": "weights.bin",
+        "weights_bytes": plan.weights_bytes,
+        "prepare_bytes": plan.prepare_bytes,
+        "packed_bytes": plan.packed_bytes,
+        "arena_bytes": plan.arena_bytes,
+        "scratch_bytes": plan.scratch_bytes,
+        "kernels": [dataclasses.asdict(step.summary) for step in program.run],
+    }
+    manifest = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": [variant]}
+    files = {
+        "model.so": link_library(_objects(program), source, target, cc, EXPORTS),
+        "pool.so": pool_library(target, cc),
+        "weights.bin": _weights(plan),
+    }
+    return Module(Contents.in_memory(manifest, files))
+
+
+def _port(port: Port) -> dict[str, Any]:
+    view = port.view
+    if view.dtype not in DTYPES:
+        raise VoxcError(
+            f"{port.name!r} is of type {view.dtype}, which a module cannot take or give. "
+            f"Export the model with one of {', '.join(DTYPES)} there."
+        )
+    return {"name": port.name, "shape": view.shape, "strides": view.strides, "dtype": view.dtype}
+
+
+def _objects(program: Program) -> list[bytes]:
+    """Each kernel once, however many steps call it."""
+    codes = (step.code for step in program.prepare + program.run if step.code.stages)
+    by_symbols = {tuple(stage.symbol for stage in code.stages): code.object_code for code in codes}
+    return list(dict.fromkeys(by_symbols.values()))
+
+
+def _weights(plan: MemoryPlan) -> bytes:
+    pieces: list[bytes | memoryview] = []
+    for buffer in plan.constants:
+        assert buffer.data is not None
+        if buffer.data.nbytes > buffer.size:
+            raise AssertionError("a constant is larger than its buffer")
+        pieces += [buffer.data.ravel().view(np.uint8).data, bytes(aligned(buffer.size) - buffer.data.nbytes)]
+    return b"".join(pieces)
+
+
+def _dump(folder: Path, texts: dict[str, str]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Choose another to dump into.") from error
+    for name, text in texts.items():
+        with whole_file(folder / name) as file:
+            file.write(text.encode(errors="backslashreplace"))

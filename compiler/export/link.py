@@ -1,0 +1,91 @@
+"""Links object code and C into shared libraries that need only libc and libm."""
+
+import hashlib
+import importlib.resources
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from voxc_runtime import VoxcError
+
+from ..cache import cached
+from ..target import Target
+
+_FLAGS = (
+    *("-std=gnu11", "-O2", "-fPIC", "-shared", "-s", "-pthread"),
+    "-Wl,-z,defs",  # a missing symbol is an error now, not at load
+    "-Wl,-Bsymbolic",  # calls never reach a namesake in another library
+    "-Wl,-z,noexecstack",
+    "-Wl,--as-needed",
+)
+
+
+def find_compiler(cc: str | None, target: Target) -> list[str]:
+    """The command of a C compiler for the target: `cc`, or else $CC, or else the system's."""
+    chosen = os.fspath(cc or os.environ.get("CC", "")).strip()
+    if chosen:
+        try:  # a path with spaces, or a command with arguments
+            program, *arguments = [chosen] if shutil.which(os.path.expanduser(chosen)) else shlex.split(chosen)
+        except ValueError:
+            program, arguments = chosen, []
+        if found := shutil.which(os.path.expanduser(program)):
+            return [os.path.abspath(found), *arguments]
+        raise VoxcError(
+            f"The C compiler {chosen!r}, named by {'--cc' if cc else '$CC'}, was not found or is not executable. "
+            "Give the path of gcc or clang."
+        )
+    native = target.triple.startswith(platform.machine())
+    for name in ("cc", "gcc", "clang") if native else (f"{target.triple}-gcc",):
+        if found := shutil.which(name):
+            return [os.path.abspath(found)]
+    package = "gcc" if native else f"gcc-{target.triple.replace('_', '-')}"
+    raise VoxcError(
+        f"No C compiler was found to link a module for {target.name}. "
+        f"Install one (on Debian or Ubuntu, `apt install {package} libc6-dev`), or name yours with --cc or $CC."
+    )
+
+
+def link_library(
+    objects: Sequence[bytes], source: str, target: Target, cc: str | None = None, exports: Sequence[str] = ("*",)
+) -> bytes:
+    """A shared library of the objects and the C source, which shows only the symbols that match `exports`."""
+    files = {f"kernel{index}.o": code for index, code in enumerate(objects)} | {"library.c": source.encode()}
+    command = [*find_compiler(cc, target), *_FLAGS, "-Wl,--version-script=exports.map", *files, "-lm", "-o", "out.so"]
+    files["exports.map"] = f"{{ global: {'; '.join(exports)}; {'' if '*' in exports else 'local: *;'} }};".encode()
+    files |= {header: support_source(header).encode() for header in ("voxc.h", "entry.h")}
+    compiler = os.stat(command[0])
+    contents = [hashlib.sha256(content).hexdigest() for content in files.values()]
+    key = repr((target.triple, command, compiler.st_size, compiler.st_mtime_ns, contents))
+    return cached("library", key, lambda: _run_compiler(command, files))
+
+
+def pool_library(target: Target, cc: str | None = None) -> bytes:
+    return link_library([], support_source("pool.c"), target, cc, exports=["voxc_pool_*"])
+
+
+def support_source(name: str) -> str:
+    return importlib.resources.files("voxc.targets").joinpath(name).read_text(encoding="utf-8")
+
+
+def _run_compiler(command: Sequence[str], files: dict[str, bytes]) -> bytes:
+    remedy = "Check that it builds C for the target, with the C library's headers, or name another with --cc."
+    try:
+        with tempfile.TemporaryDirectory(prefix="voxc-") as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            # Relative names keep the folder's out of the library, which is then the same from run to run.
+            result = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+            library = Path(folder, "out.so")
+            if result.returncode == 0 and library.exists():
+                return library.read_bytes()
+    except OSError as error:
+        raise VoxcError(
+            f"Cannot run the C compiler {command[0]}: {error}. Check it, and the space in the temporary folder."
+        ) from error
+    said = result.stderr.decode(errors="replace").strip()[-2000:]
+    raise VoxcError(f"The C compiler {command[0]} did not link the module. {remedy}\n{said}".strip())

@@ -1,0 +1,173 @@
+"""Gives every buffer of a program its place."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .program import Buffer, Pointer, Program, Stage, Step
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+@dataclass(frozen=True)
+class Address:
+    area: str  # "weights", "packed", "arena", or "ports", where `port` counts the inputs and then the outputs
+    offset: int
+    port: int = 0
+
+    def __str__(self) -> str:
+        return f"{f'port {self.port}' if self.area == 'ports' else self.area} + {self.offset}"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The packed area holds copied constants, then prepare's results, then what only prepare itself needs."""
+
+    prepare: tuple[tuple[Address, ...], ...]  # for each step: reads, writes, workspaces
+    run: tuple[tuple[Address, ...], ...]
+    constants: dict[Buffer, int]  # offsets in the weights, ascending
+    weights_bytes: int
+    copied_bytes: int  # the first constants, which run steps read at the same offsets in the packed area
+    packed_bytes: int
+    prepare_bytes: int
+    arena_bytes: int
+    scratch_bytes: int
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def scratch_offsets(stage: Stage) -> list[int]:
+    """Where each of the stage's buffers starts in a thread's scratch, and last, where they end."""
+    offsets = [0]
+    for size in stage.scratch:
+        offsets.append(offsets[-1] + aligned(size))
+    return offsets
+
+
+def plan_memory(program: Program) -> MemoryPlan:
+    _check_data_flow(program)
+    prepare, run = [_arguments(step) for step in program.prepare], [_arguments(step) for step in program.run]
+    in_prepare, in_run = _lifetimes(prepare), _lifetimes(run)
+
+    copied, copied_bytes = _end_to_end((buffer for buffer in in_run if buffer.data is not None), 0)
+    raw = (buffer for buffer in in_prepare if buffer.data is not None and buffer not in copied)
+    others, weights_bytes = _end_to_end(raw, copied_bytes)
+    results = (buffer for buffer in in_prepare if buffer.data is None and buffer in in_run)
+    kept, packed_bytes = _end_to_end(results, copied_bytes)
+    constants = copied | others
+
+    places = {port.buffer: Address("ports", 0, index) for index, port in enumerate(program.inputs + program.outputs)}
+    places |= {buffer: Address("weights", offset) for buffer, offset in others.items()}
+    places |= {buffer: Address("packed", offset) for buffer, offset in (copied | kept).items()}
+    temporaries, temporary_bytes = _overlay({key: life for key, life in in_prepare.items() if key not in places})
+    places |= {buffer: Address("packed", packed_bytes + offset) for buffer, offset in temporaries.items()}
+    intermediates, arena_bytes = _overlay({key: life for key, life in in_run.items() if key not in places})
+    places |= {buffer: Address("arena", offset) for buffer, offset in intermediates.items()}
+
+    def address(pointer: Pointer) -> Address:
+        place = places[pointer.buffer]
+        return Address(place.area, place.offset + pointer.offset, place.port)
+
+    stages = [stage for step in program.prepare + program.run for stage in step.code.stages]
+    return MemoryPlan(
+        prepare=tuple(tuple(map(address, pointers)) for pointers in prepare),
+        run=tuple(tuple(map(address, pointers)) for pointers in run),
+        constants=constants,
+        weights_bytes=weights_bytes,
+        copied_bytes=copied_bytes,
+        packed_bytes=packed_bytes,
+        prepare_bytes=packed_bytes + temporary_bytes,
+        arena_bytes=arena_bytes,
+        # Processors fetch lines in pairs, and two threads must not share a pair.
+        scratch_bytes=aligned(max((scratch_offsets(stage)[-1] for stage in stages), default=0), 2 * ALIGNMENT),
+    )
+
+
+def describe_plan(program: Program, plan: MemoryPlan) -> str:
+    lines = [f"{name:<14}{size:>15,}" for name, size in vars(plan).items() if name.endswith("_bytes")]
+    for phase, steps, addresses in (("prepare", program.prepare, plan.prepare), ("run", program.run, plan.run)):
+        for index, (step, places) in enumerate(zip(steps, addresses, strict=True)):
+            lines.append(f"\n{phase} {index}: {step.summary.name!r}, {step.summary.operator}")
+            roles = ["reads"] * len(step.reads) + ["writes"] * len(step.writes) + ["works in"] * len(places)
+            for role, pointer, place in zip(roles, _arguments(step), places, strict=False):
+                lines.append(f"    {role:<9}{place!s:<24}of a buffer of {pointer.buffer.size:,} bytes")
+    return "\n".join(lines) + "\n"
+
+
+def _arguments(step: Step) -> tuple[Pointer, ...]:
+    return step.reads + step.writes + tuple(Pointer(Buffer(size)) for size in step.code.workspaces)
+
+
+def _lifetimes(steps: Sequence[Sequence[Pointer]]) -> dict[Buffer, range]:
+    lifetimes: dict[Buffer, range] = {}
+    for index, pointers in enumerate(steps):
+        for pointer in pointers:
+            first = lifetimes[pointer.buffer].start if pointer.buffer in lifetimes else index
+            lifetimes[pointer.buffer] = range(first, index + 1)
+    return lifetimes
+
+
+def _end_to_end(buffers: Iterable[Buffer], end: int) -> tuple[dict[Buffer, int], int]:
+    offsets = {}
+    for buffer in buffers:
+        offsets[buffer] = end
+        end += aligned(buffer.size)
+    return offsets, end
+
+
+def _overlay(lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+    """Offsets at which buffers that are live together do not overlap, and the bytes that this takes.
+
+    Largest first is usually the tightest, but no order always is.
+    """
+    orders = (
+        sorted(lifetimes, key=lambda buffer: -buffer.size),
+        sorted(lifetimes, key=lambda buffer: -buffer.size * len(lifetimes[buffer])),
+        sorted(lifetimes, key=lambda buffer: (-buffer.size, -lifetimes[buffer].stop)),
+        list(lifetimes),
+    )
+    return min((_first_fit(order, lifetimes) for order in orders), key=lambda result: result[1])
+
+
+def _first_fit(order: Sequence[Buffer], lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+    offsets: dict[Buffer, int] = {}
+    taken: dict[int, list[tuple[int, int]]] = {}  # at each step
+    total = 0
+    for buffer in order:
+        offset, size = 0, aligned(buffer.size)
+        for start, end in sorted({span for step in lifetimes[buffer] for span in taken.get(step, ())}):
+            if offset + size <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        for step in lifetimes[buffer]:
+            taken.setdefault(step, []).append((offset, offset + size))
+        total = max(total, offset + size)
+    return offsets, total
+
+
+def _check_data_flow(program: Program) -> None:
+    """These would be faults of the compiler, and would otherwise show only as wrong numbers."""
+    ports = [port.buffer for port in program.inputs + program.outputs]
+    if len(set(ports)) < len(ports) or any(buffer.data is not None for buffer in ports):
+        raise AssertionError("a port's buffer is another port's, or a constant")
+    prepared = _written(program.prepare, given=set(), read_only=set(ports))
+    given = prepared | {port.buffer for port in program.inputs}
+    written = _written(program.run, given=given, read_only=given)
+    for port in program.outputs:
+        if port.view.span and port.buffer not in written:
+            raise AssertionError(f"no step writes the output {port.name!r}")
+
+
+def _written(steps: Sequence[Step], given: set[Buffer], read_only: set[Buffer]) -> set[Buffer]:
+    written: set[Buffer] = set()
+    for step in steps:
+        for buffer in (pointer.buffer for pointer in step.reads):
+            if buffer.size and buffer.data is None and buffer not in written and buffer not in given:
+                raise AssertionError(f"step {step.summary.name!r} reads a buffer that nothing has written")
+        for buffer in (pointer.buffer for pointer in step.writes):
+            if buffer.data is not None or buffer in read_only:
+                raise AssertionError(f"step {step.summary.name!r} writes a buffer that is read-only")
+            written.add(buffer)
+    return written

@@ -1,0 +1,114 @@
+"""Checks the caller's arrays, and brings them into the form that a library takes."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ._errors import ArgumentError, VoxcError
+from ._interface import ALIGNMENT
+from ._memory import out_of_memory
+
+Array = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An input or an output of a module."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Port:
+    def __init__(self, entry: Mapping[str, Any]) -> None:
+        self.name: str = entry["name"]
+        self.shape = tuple(entry["shape"])
+        self.dtype = _numpy_dtype(entry["dtype"])
+        self._strides = tuple(stride * self.dtype.itemsize for stride in entry["strides"])
+        self._size = math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self) -> Array:
+        try:
+            memory = np.empty(self._size + ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise out_of_memory(self._size, f"the array {self.name!r}") from error
+        return np.ndarray(self.shape, self.dtype, memory, -memory.ctypes.data % ALIGNMENT, self._strides)
+
+    def is_ready(self, array: Array) -> bool:
+        """Whether the library can use an array of the right shape where it is."""
+        if array.dtype != self.dtype or not array.flags.aligned:
+            return False
+        return array.strides == self._strides or all(
+            size == 1 or given == wanted
+            for size, given, wanted in zip(self.shape, array.strides, self._strides, strict=True)
+        )
+
+    def as_input(self, array: Array) -> Array:
+        if array.shape != self.shape:
+            raise ArgumentError(
+                f"Input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}. "
+                "Give an array of that shape, or compile the model again with --input-shape."
+            )
+        return array if self.is_ready(array) else self._converted(array)
+
+    def check_out(self, array: object) -> None:
+        wanted = f"Give a writable NumPy array of {self.dtype} with shape {self.shape}."
+        if not isinstance(array, np.ndarray):
+            raise ArgumentError(f"out[{self.name!r}] is of type {type(array).__name__}. {wanted}")
+        if array.shape != self.shape or array.dtype != self.dtype:
+            raise ArgumentError(f"out[{self.name!r}] is {array.dtype} with shape {array.shape}. {wanted}")
+        if not array.flags.writeable:
+            raise ArgumentError(f"out[{self.name!r}] is read-only. {wanted}")
+
+    def as_array(self, value: object) -> Array:
+        if type(value) is np.ndarray:
+            return value
+        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+            raise ArgumentError(f"Input {self.name!r} has masked elements. Give them a value with .filled().")
+        if isinstance(value, Mapping):
+            raise ArgumentError(f"Input {self.name!r} is a mapping, not an array. Pass inputs by name to run().")
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ArgumentError(f"Input {self.name!r} cannot be read as a NumPy array: {error}") from error
+        if array.dtype.kind in "OSU":
+            raise ArgumentError(f"Input {self.name!r} is a {type(value).__name__}. Give an array of numbers.")
+        return array
+
+    def _converted(self, array: Array) -> Array:
+        """Rounding to the module's precision is the only change of value allowed."""
+        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+            raise ArgumentError(
+                f"Input {self.name!r} is {array.dtype}, and the module takes {self.dtype}. Give real numbers."
+            )
+        result = self.allocate()
+        with np.errstate(all="ignore"):
+            np.copyto(result, array, casting="unsafe")
+        if array.dtype.name == self.dtype.name:
+            return result
+        if self.dtype.kind in "biu":
+            changed = not np.array_equal(result, array)
+        else:
+            infinite = np.isinf(result)
+            changed = bool(infinite.any() and np.isfinite(array[infinite]).any())
+        if changed:
+            raise ArgumentError(
+                f"Input {self.name!r} is {array.dtype}, with values that the module's {self.dtype} cannot hold. "
+                f"Scale or round them, and convert the array to {self.dtype}."
+            )
+        return result
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        try:
+            importlib.import_module("ml_dtypes")  # teaches NumPy the name
+        except ImportError as error:
+            raise VoxcError("This module has bfloat16 arrays, which NumPy lacks. Install ml_dtypes.") from error
+    return np.dtype(name)

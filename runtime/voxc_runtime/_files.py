@@ -1,0 +1,190 @@
+"""The module file: a zip of a manifest, libraries and weights."""
+
+import contextlib
+import hashlib
+import io
+import json
+import operator
+import os
+import shutil
+import stat
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+
+from ._errors import ArgumentError, VoxcError
+from ._host import why_unfit
+
+FORMAT_VERSION = 1
+
+FilePath = str | os.PathLike[str]
+
+_MANIFEST = "manifest.json"
+_MANIFEST_CHECKSUM = "manifest.sha256"
+_CHUNK_BYTES = 1 << 20
+# What zipfile and json raise, between them, on bytes that have been altered.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A manifest and the files that it lists, which are checked whenever they are read."""
+
+    label: str  # for messages
+    manifest: dict[str, Any]
+    open_file: Callable[[str], IO[bytes]]
+
+    @classmethod
+    def in_memory(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> "Contents":
+        listed = {
+            name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
+        }
+        # Through JSON, so that it is the same before saving as after loading.
+        text = json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": listed}, default=operator.index)
+        return cls("the module", json.loads(text), lambda name: io.BytesIO(files[name]))
+
+    @classmethod
+    def on_disk(cls, path: FilePath) -> "Contents":
+        """The file stays open in place of a copy in memory. It may be moved, replaced or deleted meanwhile."""
+        label = _path_text(path)
+        archive = _open_archive(label)
+        with _reading(label):
+            text = archive.read(_MANIFEST)
+            manifest = json.loads(text)
+            version = manifest.get("format_version") if isinstance(manifest, dict) else None
+            if not isinstance(version, int):
+                raise VoxcError(_not_a_module(label, "a zip archive of another kind"))
+            if version != FORMAT_VERSION:
+                raise VoxcError(
+                    f"{label} has module format {version}, and this voxc_runtime reads format {FORMAT_VERSION}. "
+                    "Upgrade voxc_runtime, or compile the model again with this version of voxc."
+                )
+            if archive.read(_MANIFEST_CHECKSUM) != hashlib.sha256(text).hexdigest().encode():
+                raise ValueError(f"{_MANIFEST} does not match its checksum")
+        return cls(label, manifest, archive.open)
+
+    def flat_manifest(self) -> dict[str, Any]:
+        """The manifest with one variant merged in: the first that this machine runs, or else the first."""
+        variants = self.manifest["variants"]
+        return {**self.manifest, **next((variant for variant in variants if not why_unfit(variant)), variants[0])}
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """Trust none of them until the last has come."""
+        digest = hashlib.sha256()
+        with _reading(self.label), self.open_file(name) as file:
+            listed = self.manifest["files"][name]
+            left = listed["bytes"]
+            while chunk := file.read(min(left, _CHUNK_BYTES)):
+                digest.update(chunk)
+                left -= len(chunk)
+                yield chunk
+            if left or file.read(1) or digest.hexdigest() != listed["sha256"]:
+                raise ValueError(f"{name} does not match its checksum")
+
+    def check(self, name: str) -> None:
+        for _ in self.chunks(name):
+            pass
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.chunks(name))
+
+    def save(self, path: FilePath) -> None:
+        text = json.dumps(self.manifest, indent=1).encode()
+        with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_member(_MANIFEST), text)
+            archive.writestr(_member(_MANIFEST_CHECKSUM), hashlib.sha256(text).hexdigest())
+            for name, listed in self.manifest["files"].items():
+                with archive.open(_member(name, listed["bytes"]), "w") as member:
+                    for chunk in self.chunks(name):
+                        member.write(chunk)
+
+
+def read_manifest(path: FilePath) -> dict[str, Any]:
+    """Checks the whole file, and loads no code."""
+    contents = Contents.on_disk(path)
+    for name in contents.manifest["files"]:
+        contents.check(name)
+    return contents.flat_manifest()
+
+
+@contextlib.contextmanager
+def whole_file(path: FilePath) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only if the block ends well."""
+    label = _path_text(path)
+    try:
+        if label.endswith(os.sep) or (os.path.exists(label) and not os.path.isfile(label)):
+            with open(label, "wb") as file:  # a pipe or a device must not be replaced, and a folder is an error
+                yield file
+            return
+        final = os.path.realpath(label)  # a link keeps pointing where it did
+        if os.path.exists(final):
+            os.close(os.open(final, os.O_WRONLY))  # a rename would override a file's write protection
+        partial = os.path.join(os.path.dirname(final), f".voxc-{os.urandom(8).hex()}.partial")
+        try:
+            with open(partial, "xb") as file:
+                with contextlib.suppress(OSError):  # no such file yet, or a file system without modes
+                    shutil.copymode(final, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, final)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+    except OSError as error:
+        raise VoxcError(
+            f"Cannot write {label}: {error.strerror or error}. Name a file in a writable folder that has room."
+        ) from error
+
+
+def _path_text(path: FilePath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"Expected the path of a file, not a value of type {type(path).__name__}.")
+    if not os.fspath(path):
+        raise ArgumentError("The path is empty. Name a file.")
+    return os.path.expanduser(os.fsdecode(path))
+
+
+def _member(name: str, size: int = 0) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)  # stored, and dated 1980, so that one module is always the same bytes
+    member.external_attr = (stat.S_IFREG | 0o644) << 16
+    member.file_size = size  # decides whether it needs zip64
+    return member
+
+
+def _open_archive(path: str) -> zipfile.ZipFile:
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise VoxcError(_not_a_module(path, "a folder" if os.path.isdir(path) else "a pipe or a device"))
+        with open(path, "rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise VoxcError(f"Cannot read {path}: {error.strerror}. Check the path of the module.") from error
+    if not start:
+        raise VoxcError(f"{path} is empty. Copy it again, or compile the model again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise VoxcError(f"{path} is a Git LFS pointer, not the module itself. Fetch that with `git lfs pull`.")
+    if not start.startswith(b"PK"):
+        raise VoxcError(_not_a_module(path, "some other kind of file"))
+    with _reading(path):
+        archive = zipfile.ZipFile(path)
+    if _MANIFEST not in archive.namelist():
+        raise VoxcError(_not_a_module(path, f"a zip archive with no {_MANIFEST}"))
+    return archive
+
+
+def _not_a_module(path: str, kind: str) -> str:
+    return f"{path} is not a voxc module: it is {kind}. Give the .voxc file that `voxc compile` writes."
+
+
+@contextlib.contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        detail = str(error) or type(error).__name__
+        raise VoxcError(
+            f"{label} is damaged or incomplete ({detail}). Copy it again, or compile the model again."
+        ) from error

@@ -1,0 +1,155 @@
+"""A compiled network, as its user sees it."""
+
+import numbers
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ._arrays import Array, Port, Spec
+from ._errors import ArgumentError
+from ._files import Contents, FilePath
+from ._host import default_threads
+from ._native import Native
+
+_MAX_THREADS = 1024  # as in the thread pool
+
+# A fork waits for any load in progress, so that the child finds the lock open.
+_loading = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+
+
+class Module:
+    """A compiled network, from `load` or `voxc.compile`. Several threads may call it at once."""
+
+    def __init__(self, contents: Contents, threads: int | None = None) -> None:
+        self.threads = threads
+        self._contents = contents
+        self._manifest = contents.flat_manifest()
+        self._inputs = [Port(entry) for entry in self._manifest["inputs"]]
+        self._outputs = [Port(entry) for entry in self._manifest["outputs"]]
+        self._native: Native | None = None
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        """The name, shape and dtype of each input, in order."""
+        return _specs(self._inputs)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """The name, shape and dtype of each output, in order."""
+        return _specs(self._outputs)
+
+    @property
+    def threads(self) -> int:
+        """How many threads each call uses. Setting None takes all that the process may use."""
+        return self._threads
+
+    @threads.setter
+    def threads(self, count: int | None) -> None:
+        if count is None:
+            count = min(default_threads(), _MAX_THREADS)
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= _MAX_THREADS:
+            raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}.")
+        self._threads = int(count)
+
+    def __call__(self, *arrays: npt.ArrayLike) -> Any:
+        """Takes the inputs in order. Gives the output, or a tuple where there are several."""
+        if len(arrays) != len(self._inputs):
+            raise ArgumentError(
+                f"The module takes one array for each of its inputs ({_names(self._inputs)}), and got {len(arrays)}."
+            )
+        results = self._execute([port.as_array(value) for port, value in zip(self._inputs, arrays, strict=True)], {})
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, inputs: Mapping[str, npt.ArrayLike], out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """Takes and gives arrays by name. Any outputs named in `out` are written into those arrays."""
+        arrays = self._in_order(inputs)
+        if out is not None:
+            self._check_out(out, arrays)
+        results = self._execute(arrays, out or {})
+        return {port.name: result for port, result in zip(self._outputs, results, strict=True)}
+
+    def save(self, path: FilePath) -> None:
+        """Writes the module file whole, or not at all."""
+        self._contents.save(path)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name!r}: {port.dtype}{list(port.shape)}" for port in ports)
+            for ports in (self._inputs, self._outputs)
+        )
+        return f"<voxc module for {self._manifest['target']}: ({inputs}) -> ({outputs})>"
+
+    def _profile(self, inputs: Mapping[str, npt.ArrayLike]) -> list[float]:
+        """Runs once, and gives the seconds of each of the manifest's kernels."""
+        stamps = np.zeros(len(self._manifest["kernels"]) + 1)
+        self._execute(self._in_order(inputs), {}, stamps)
+        return [float(seconds) for seconds in np.diff(stamps)]
+
+    def _load(self) -> Native:
+        with _loading:
+            if self._native is None:
+                self._native = Native(self._contents, self._manifest, self._threads)
+            return self._native
+
+    def _execute(self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None) -> list[Array]:
+        inputs = [port.as_input(array) for port, array in zip(self._inputs, arrays, strict=True)]
+        native = self._native or self._load()
+        results = [
+            out[port.name] if port.name in out and port.is_ready(out[port.name]) else port.allocate()
+            for port in self._outputs
+        ]
+        native.run(inputs + results, self._threads, stamps)
+        for index, port in enumerate(self._outputs if out else ()):
+            if port.name in out and results[index] is not out[port.name]:
+                np.copyto(out[port.name], results[index])
+                results[index] = out[port.name]
+        return results
+
+    def _in_order(self, inputs: Mapping[str, npt.ArrayLike]) -> list[Array]:
+        _check_names(inputs, self._inputs, "inputs", "input")
+        if missing := [port for port in self._inputs if port.name not in inputs]:
+            raise ArgumentError(f"Nothing was given for {_names(missing)}. Give all of {_names(self._inputs)}.")
+        return [port.as_array(inputs[port.name]) for port in self._inputs]
+
+    def _check_out(self, out: Mapping[str, Array], arrays: Sequence[Array]) -> None:
+        _check_names(out, self._outputs, "out", "output")
+        in_use = {f"input {port.name!r}": array for port, array in zip(self._inputs, arrays, strict=True)}
+        for port in self._outputs:
+            if port.name in out:
+                port.check_out(out[port.name])
+                for owner, other in in_use.items():
+                    if np.shares_memory(out[port.name], other):
+                        raise ArgumentError(f"out[{port.name!r}] shares memory with {owner}. Give it its own array.")
+                in_use[f"out[{port.name!r}]"] = out[port.name]
+
+
+def load(path: FilePath, threads: int | None = None) -> Module:
+    """Checks a module file, loads its code and packs its weights. It is native code: load only what you trust."""
+    module = Module(Contents.on_disk(path), threads)
+    module._load()
+    return module
+
+
+def _specs(ports: Sequence[Port]) -> tuple[Spec, ...]:
+    return tuple(Spec(port.name, port.shape, port.dtype.name) for port in ports)
+
+
+def _names(ports: Sequence[Port]) -> str:
+    return ", ".join(repr(port.name) for port in ports) or "none"
+
+
+def _check_names(arrays: object, ports: Sequence[Port], argument: str, role: str) -> None:
+    if not isinstance(arrays, Mapping):
+        raise ArgumentError(
+            f"`{argument}` is of type {type(arrays).__name__}. Give a dict of arrays by name ({_names(ports)})."
+        )
+    known = {port.name for port in ports}
+    for name in arrays:
+        if name not in known:
+            raise ArgumentError(f"The module has no {role} named {name!r}. Its {role}s are: {_names(ports)}.")

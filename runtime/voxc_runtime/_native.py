@@ -1,0 +1,123 @@
+"""A module's code, loaded and prepared, and the memory of its calls."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ._arrays import Array
+from ._errors import VoxcError
+from ._files import Contents
+from ._host import why_unfit
+from ._interface import FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
+from ._library import Library
+from ._memory import Area
+
+# By checksum, so that modules share their threads. A pool is never unloaded, since those are running its code.
+_pools: dict[str, Library] = {}
+
+
+class _Frame:
+    """All that one call in progress needs for itself."""
+
+    def __init__(self, manifest: Mapping[str, Any], context: Context) -> None:
+        self.context = context
+        self._scratch = _attach_scratch(context, manifest)
+        self.arena = Area(manifest["arena_bytes"], "the module's intermediate results")
+        ports = manifest["inputs"] + manifest["outputs"]
+        self._all_tensors = (DLTensor * len(ports))(
+            *(host_tensor(0, port["shape"], port["strides"], port["dtype"]) for port in ports)
+        )
+        self.tensors = list(self._all_tensors)
+        self.inputs = ctypes.addressof(self._all_tensors)
+        self.outputs = self.inputs + len(manifest["inputs"]) * ctypes.sizeof(DLTensor)
+
+
+class Native:
+    def __init__(self, contents: Contents, manifest: Mapping[str, Any], threads: int) -> None:
+        self._label = contents.label
+        self._manifest = manifest
+        self._free_frames: list[_Frame] = []
+        if why_unfit(manifest):
+            reasons = "; ".join(f"its code for {each['target']} {why_unfit(each)}" for each in manifest["variants"])
+            raise VoxcError(f"Cannot run {self._label} here: {reasons}. Compile the model for this machine.")
+
+        # Every checksum comes before any code.
+        weights = _read_weights(contents, manifest["weights"])
+        names = (manifest["library"], manifest["pool"], *manifest["bundled"])
+        code = {name: contents.read(name) for name in names}
+        for name in manifest["files"].keys() - {manifest["weights"], *names}:
+            contents.check(name)
+
+        self._bundled = [Library(code[name], self._label) for name in manifest["bundled"]]
+        self._library = Library(code[manifest["library"]], self._label)
+        version = ctypes.c_int32.in_dll(self._library.symbols, "voxc_interface_version").value
+        if version != INTERFACE_VERSION:
+            raise VoxcError(
+                f"{self._label} has C interface {version}, and this voxc_runtime knows interface {INTERFACE_VERSION}. "
+                "Upgrade voxc_runtime."
+            )
+        pool_checksum = manifest["files"][manifest["pool"]]["sha256"]
+        if pool_checksum not in _pools:
+            _pools[pool_checksum] = Library(code[manifest["pool"]], self._label)
+        self._pool = _pools[pool_checksum]
+        self._run = self._library.symbols["voxc_run"]
+        self._run.argtypes = [ctypes.POINTER(Context), *[ctypes.POINTER(DLTensor)] * 2, *[ctypes.c_void_p] * 2]
+        self._packed = self._prepare(weights, threads)
+
+    def run(self, arrays: Sequence[Array], threads: int, stamps: Array | None = None) -> None:
+        """`arrays` are the inputs and then the outputs. `stamps` gets the clock before each kernel, and at the end."""
+        frame = self._take_frame(threads)
+        for tensor, array in zip(frame.tensors, arrays, strict=True):
+            tensor.data = array.ctypes.data
+        context = frame.context
+        if stamps is not None:
+            context = Context.from_buffer_copy(context)
+            context.profile = self._pool.address("voxc_pool_profile")
+            context.profiler = stamps.ctypes.data
+        status = self._run(context, self._packed.tensor, frame.arena.tensor, frame.inputs, frame.outputs)
+        self._free_frames.append(frame)
+        self._check(status)
+
+    def _take_frame(self, threads: int) -> _Frame:
+        try:
+            frame = self._free_frames.pop()  # atomic, so there is no lock for a fork to copy
+        except IndexError:
+            return _Frame(self._manifest, self._context(threads))
+        return frame if frame.context.threads == threads else _Frame(self._manifest, self._context(threads))
+
+    def _context(self, threads: int) -> Context:
+        handles = (ctypes.c_void_p * len(self._bundled))(*(library.handle for library in self._bundled))
+        launch = self._pool.address("voxc_pool_launch")
+        return Context(size=ctypes.sizeof(Context), launch=launch, threads=threads, bundled=handles)
+
+    def _prepare(self, weights: Area, threads: int) -> Area:
+        packed = Area(self._manifest["prepare_bytes"], "the module's packed weights")
+        context = self._context(threads)
+        scratch = _attach_scratch(context, self._manifest)
+        arguments = map(ctypes.byref, (context, weights.tensor, packed.tensor))
+        self._check(self._library.symbols["voxc_prepare"](*arguments))
+        del scratch
+        packed.keep_only(self._manifest["packed_bytes"])
+        return packed
+
+    def _check(self, status: int) -> None:
+        if status:
+            reason = FAILURES.get(status, f"status {status}")
+            raise VoxcError(f"The library of {self._label} stopped: {reason}. Compile the model again.")
+
+
+def _attach_scratch(context: Context, manifest: Mapping[str, Any]) -> Area:
+    """The result must outlive the context's calls."""
+    scratch = Area(context.threads * manifest["scratch_bytes"], f"the scratch of {context.threads} threads")
+    context.scratch = scratch.address
+    context.scratch_bytes = manifest["scratch_bytes"]
+    return scratch
+
+
+def _read_weights(contents: Contents, name: str) -> Area:
+    weights = Area(contents.manifest["files"][name]["bytes"], "the module's weights")
+    filled = 0
+    for chunk in contents.chunks(name):
+        weights.bytes[filled : filled + len(chunk)] = chunk
+        filled += len(chunk)
+    return weights

@@ -1,0 +1,132 @@
+/* The part of the entry functions that is the same in every module. Generated code defines the tables that it reads:
+ * data compiles much faster than thousands of calls would. */
+#include <stddef.h>
+#include <string.h>
+
+#include "voxc.h"
+
+enum Area { WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
+
+typedef struct {
+    int32_t area;
+    uint64_t offset;
+} Address;
+
+typedef int32_t (*Stage)(int64_t task, void *const *arguments, char *scratch);
+
+typedef struct {
+    int64_t kernel;
+    Stage stage;
+    int64_t tasks;
+    int32_t argument_count;
+    const Address *arguments;
+} Call;
+
+typedef struct {
+    uint64_t copied_bytes; /* constants that run steps read lead both the weights and the packed area */
+    int64_t prepare_count;
+    const Call *prepare;
+    int64_t run_count;
+    const Call *run;
+} Program;
+
+static const Program program;
+
+typedef struct {
+    Stage stage;
+    void *const *arguments;
+    char *scratch;
+    uint64_t scratch_bytes;
+} Closure;
+
+static char *start_of(const DLTensor *tensor) { return (char *)((uintptr_t)tensor->data + tensor->byte_offset); }
+
+static int is_usable(const VoxcContext *context) {
+    if (!context || context->size < offsetof(VoxcContext, bundled) + sizeof context->bundled) return 0;
+    if (context->launch && context->threads < 1) return 0;
+    if (voxc_description.scratch_bytes == 0) return 1;
+    return context->scratch && context->scratch_bytes >= voxc_description.scratch_bytes &&
+           ((uintptr_t)context->scratch | context->scratch_bytes) % VOXC_ALIGNMENT == 0;
+}
+
+static int has_room(const DLTensor *area, uint64_t bytes) {
+    if (bytes == 0) return 1;
+    return area && area->data && area->device.device_type == kDLCPU && area->dtype.code == kDLUInt &&
+           area->dtype.bits == 8 && area->dtype.lanes == 1 && area->ndim == 1 && area->shape &&
+           area->shape[0] >= (int64_t)bytes && (!area->strides || area->strides[0] == 1) &&
+           (uintptr_t)start_of(area) % VOXC_ALIGNMENT == 0;
+}
+
+static int matches(const DLTensor *given, const DLTensor *wanted) {
+    if (given->device.device_type != wanted->device.device_type || given->ndim != wanted->ndim) return 0;
+    if (memcmp(&given->dtype, &wanted->dtype, sizeof(DLDataType)) || (given->ndim && !given->shape)) return 0;
+    int64_t elements = 1;
+    int same_order = 1;
+    for (int axis = wanted->ndim - 1; axis >= 0; axis--) {
+        if (given->shape[axis] != wanted->shape[axis]) return 0;
+        int64_t stride = given->strides ? given->strides[axis] : elements;
+        if (wanted->shape[axis] > 1 && stride != wanted->strides[axis]) same_order = 0;
+        elements *= wanted->shape[axis];
+    }
+    return elements == 0 || (same_order && given->data && (uintptr_t)start_of(given) % (wanted->dtype.bits / 8) == 0);
+}
+
+static int bind_ports(const DLTensor *given, const DLTensor *wanted, int64_t count, char **areas) {
+    for (int64_t port = 0; port < count; port++) {
+        if (!given || !matches(&given[port], &wanted[port])) return 0;
+        areas[port] = start_of(&given[port]);
+    }
+    return 1;
+}
+
+static int32_t do_task(void *opaque, int64_t task, int32_t thread) {
+    const Closure *closure = opaque;
+    return closure->stage(task, closure->arguments, closure->scratch + thread * closure->scratch_bytes);
+}
+
+static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas) {
+    void *arguments[call->argument_count + 1];
+    for (int32_t index = 0; index < call->argument_count; index++)
+        arguments[index] = areas[call->arguments[index].area] + call->arguments[index].offset;
+    Closure closure = {call->stage, arguments, context->scratch, context->scratch_bytes};
+    if (context->launch && call->tasks > 1)
+        return context->launch(context->pool, context->threads, do_task, &closure, call->tasks);
+    int32_t status = 0;
+    for (int64_t task = 0; task < call->tasks && !status; task++) status = do_task(&closure, task, 0);
+    return status;
+}
+
+const int32_t voxc_interface_version = VOXC_INTERFACE_VERSION;
+
+int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const DLTensor *packed) {
+    if (!is_usable(context)) return VOXC_BAD_CONTEXT;
+    if (!has_room(weights, voxc_description.weights_bytes) || !has_room(packed, voxc_description.prepare_bytes))
+        return VOXC_BAD_MEMORY;
+    char *areas[PORTS] = {[WEIGHTS] = weights ? start_of(weights) : NULL, [PACKED] = packed ? start_of(packed) : NULL};
+    if (program.copied_bytes) memcpy(areas[PACKED], areas[WEIGHTS], program.copied_bytes);
+    for (int64_t index = 0; index < program.prepare_count; index++)
+        if (make_call(context, &program.prepare[index], areas)) return VOXC_KERNEL_FAILED;
+    return VOXC_OK;
+}
+
+int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
+                 const DLTensor *outputs) {
+    const VoxcDescription *module = &voxc_description;
+    if (!is_usable(context)) return VOXC_BAD_CONTEXT;
+    if (!has_room(packed, module->packed_bytes) || !has_room(arena, module->arena_bytes)) return VOXC_BAD_MEMORY;
+    char *areas[PORTS + module->input_count + module->output_count];
+    areas[WEIGHTS] = NULL;
+    areas[PACKED] = packed ? start_of(packed) : NULL;
+    areas[ARENA] = arena ? start_of(arena) : NULL;
+    if (!bind_ports(inputs, module->inputs, module->input_count, areas + PORTS)) return VOXC_BAD_INPUT;
+    if (!bind_ports(outputs, module->outputs, module->output_count, areas + PORTS + module->input_count))
+        return VOXC_BAD_OUTPUT;
+
+    int64_t index = 0;
+    for (int64_t kernel = 0; kernel <= module->kernel_count; kernel++) {
+        if (context->profile) context->profile(context->profiler, kernel);
+        for (; index < program.run_count && program.run[index].kernel == kernel; index++)
+            if (make_call(context, &program.run[index], areas)) return VOXC_KERNEL_FAILED;
+    }
+    return VOXC_OK;
+}
