@@ -1,1 +1,34 @@
-"""Models, as people bring them, to a graph of operators."""
+"""From an ONNX model to a graph. Importing this package does not import TVM."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from ..graph.ir import Graph
+from .input_shapes import resolve_inputs
+from .onnx_file import checked_model, read_model
+
+
+def import_onnx(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dump: Path | None = None,
+) -> Graph:
+    """The graph of a model, with every shape fixed. `dump` is a folder that gets the Relax text."""
+    proto = checked_model(model) if isinstance(model, onnx.ModelProto) else read_model(model)
+    inputs = resolve_inputs(proto.graph, input_shapes or {})
+
+    from .importer import Importer
+    from .relax_graph import legalize, read_graph
+
+    importer = Importer(proto, inputs)
+    imported = importer.to_relax()
+    if dump:
+        dump.mkdir(parents=True, exist_ok=True)
+        (dump / "relax-imported.py").write_text(imported.script(), encoding="utf-8")
+    legalized = legalize(imported)
+    if dump:
+        (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
+    return read_graph(legalized, importer, inputs)

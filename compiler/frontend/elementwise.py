@@ -1,0 +1,139 @@
+"""Converters for the activations, the arithmetic that can fuse into a kernel, and concatenation."""
+
+import functools
+import math
+
+import numpy as np
+from tvm import relax
+
+from ..te_ops.operators import Concat, Elementwise
+from .site import (
+    Converter,
+    Refusal,
+    Site,
+    Value,
+    array_of,
+    axis_of,
+    constant,
+    dtype_of,
+    fits_template,
+    is_constant,
+    shape_of,
+)
+
+_RELAX = {"add": relax.op.add, "subtract": relax.op.subtract, "multiply": relax.op.multiply}
+
+
+def activation(function: str, alpha: float | None = None) -> Converter:
+    def convert(site: Site) -> Value:
+        constants = () if alpha is None else (float(site.attributes.get("alpha", alpha)),)
+        return _unary(site, Elementwise(function, constants))
+
+    return convert
+
+
+def clip(site: Site) -> Value:
+    bounds = []
+    for position, name, missing in ((1, "min", -math.inf), (2, "max", math.inf)):
+        if site.input(position) is not None and not is_constant(site.input(position)):
+            return None
+        bound = float(np.asarray(site.setting(position, name, missing)).item())
+        bounds.append(missing if math.isnan(bound) else bound)
+    lowest, highest = bounds
+    return _unary(site, Elementwise("clip", (min(lowest, highest), highest)))
+
+
+def swish(site: Site) -> Value:
+    x, alpha = site.input(0), site.attributes.get("alpha", 1.0)
+    if alpha == 1 and fits_template(x):
+        return _unary(site, Elementwise("silu"))
+    return x * relax.op.sigmoid(x * constant(alpha, dtype_of(x)))
+
+
+def prelu(site: Site) -> Value:
+    x, slope = site.inputs
+    if np.broadcast_shapes(shape_of(x), shape_of(slope)) != shape_of(x):
+        raise Refusal(f"has a slope of shape {shape_of(slope)} for an input of {shape_of(x)}; check the model")
+    if fits_template(x) and not is_constant(x):
+        return _binary(site, "prelu", x, slope)
+    return relax.op.where(relax.op.less(x, constant(0, dtype_of(x))), relax.op.multiply(x, slope), x)
+
+
+def arithmetic(site: Site, function: str, a: Value, b: Value) -> Value:
+    """Claimed only beside a kernel of voxc's, into which it may fuse. Elsewhere TVM fuses it better."""
+    claimed = site.emitter.claimed
+    try:
+        shape = np.broadcast_shapes(shape_of(a), shape_of(b))
+    except ValueError:
+        raise Refusal(
+            f"has inputs of shapes {shape_of(a)} and {shape_of(b)}, which do not match; "
+            "give --input-shape a size that the model takes"
+        ) from None
+    for x, operand in [(a, b)] if function == "subtract" else [(a, b), (b, a)]:
+        gate = claimed.get(operand)
+        if function == "multiply" and gate and gate.operator == Elementwise("sigmoid") and gate.inputs[0].same_as(x):
+            return site.claim(Elementwise("silu"), [x], shape)
+    if a in claimed or b in claimed:
+        for x, operand in [(a, b)] if function == "subtract" else [(a, b), (b, a)]:
+            if shape_of(x) == shape and fits_template(x) and not is_constant(x):
+                return _binary(site, function, x, operand)
+    return site.emit(_RELAX[function](a, b))
+
+
+def total(site: Site) -> Value:
+    return functools.reduce(functools.partial(arithmetic, site, "add"), site.inputs)
+
+
+def concat(site: Site) -> Value:
+    parts = [part for part in site.inputs if 0 not in shape_of(part)]
+    axis = axis_of(site.attributes["axis"], parts[0])
+    shapes = [shape_of(part) for part in parts]
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise Refusal(
+            f"joins the shapes {', '.join(map(str, shapes))}, which differ on an axis other than {axis}; "
+            "give --input-shape a size that the model takes, such as a multiple of its total stride"
+        )
+    if len(parts) == 1:
+        return parts[0]
+    if not all(fits_template(part) and not is_constant(part) for part in parts):
+        return relax.op.concat(parts, axis)
+    joined = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+    return site.claim(Concat(axis), parts, joined)
+
+
+def dropout(site: Site) -> list[Value]:
+    training = site.input(2)
+    if training is not None and (not is_constant(training) or array_of(training).any()):
+        raise Refusal("is in training mode, where it is random; call model.eval() before exporting")
+    x = site.input(0)
+    return [x, constant(np.ones(shape_of(x), bool))] if any(site.used[1:]) else [x]
+
+
+def _unary(site: Site, operator: Elementwise) -> Value:
+    x = site.input(0)
+    return site.claim(operator, [x], shape_of(x)) if fits_template(x) else None
+
+
+def _binary(site: Site, function: str, x: Value, operand: Value) -> Value:
+    shape = shape_of(x)
+    operand = site.reshape(operand, (1,) * (len(shape) - len(shape_of(operand))) + shape_of(operand))
+    return site.claim(Elementwise(function), [x, operand], shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Relu": activation("relu"),
+    "LeakyRelu": activation("leaky_relu", alpha=0.01),
+    "Elu": activation("elu", alpha=1.0),
+    "Sigmoid": activation("sigmoid"),
+    "Tanh": activation("tanh"),
+    "Swish": swish,
+    "Clip": clip,
+    "PRelu": prelu,
+    "Add": lambda site: arithmetic(site, "add", *site.inputs),
+    "Sub": lambda site: arithmetic(site, "subtract", *site.inputs),
+    "Mul": lambda site: arithmetic(site, "multiply", *site.inputs),
+    "Sum": total,
+    "Concat": concat,
+    "Identity": lambda site: site.input(0),
+    "Dropout": dropout,
+}

@@ -1,0 +1,107 @@
+"""Converters for the normalisations."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from ..te_ops.operators import Elementwise, InstanceNorm
+from .elementwise import arithmetic
+from .site import (
+    Converter,
+    Refusal,
+    Site,
+    Value,
+    array_of,
+    axis_of,
+    constant,
+    dtype_of,
+    fits_template,
+    is_constant,
+    shape_of,
+)
+
+
+def instance_norm(site: Site) -> Value:
+    x, scale, bias = site.inputs
+    _check_channels(x, [scale, bias])
+    shape = shape_of(x)
+    if not 3 <= len(shape) <= 5:
+        x = site.reshape(x, (*shape[:2], math.prod(shape[2:])))
+    return site.reshape(site.claim(InstanceNorm(_epsilon(site)), [x, scale, bias], shape_of(x)), shape)
+
+
+def group_norm(site: Site) -> Value:
+    """An instance normalisation of each group, since TVM's sum of squares cancels when the mean is large."""
+    x, scale, bias = site.inputs
+    shape, dtype, groups = shape_of(x), dtype_of(x), site.attributes["num_groups"]
+    if groups < 1 or shape[1] % groups:
+        raise Refusal(f"has {groups} groups, which do not divide its {shape[1]} channels; check the model")
+    grouped = site.reshape(x, (shape[0], groups, math.prod(shape[1:]) // groups))
+    norm = InstanceNorm(_epsilon(site))
+    if site.opset < 21 and shape_of(scale) == shape_of(bias) == (groups,):  # one scale for each group
+        return site.reshape(site.claim(norm, [grouped, scale, bias], shape_of(grouped)), shape)
+    _check_channels(x, [scale, bias])
+    plain = [constant(np.ones(groups), dtype), constant(np.zeros(groups), dtype)]
+    result = site.reshape(site.claim(norm, [grouped, *plain], shape_of(grouped)), shape)
+    return result * _by_channel(site, scale, x) + _by_channel(site, bias, x)
+
+
+def batch_norm(site: Site) -> Value:
+    # Before operator set 14, only the number of outputs tells training from inference.
+    if site.attributes.get("training_mode", 0) or len(site.used) > 1:
+        raise Refusal("is in training mode, which is not supported; call model.eval() before exporting")
+    x, *parameters = site.inputs
+    _check_channels(x, parameters)
+    shape, dtype = shape_of(x), dtype_of(x)
+    if fits_template(x) and dtype != "float16" and all(is_constant(value) for value in parameters):
+        scale, bias, mean, variance = (array_of(value).astype(np.float64) for value in parameters)
+        factor = scale / np.sqrt(variance + _epsilon(site))
+        scaled = site.claim(Elementwise("multiply"), [x, _by_channel(site, constant(factor, dtype), x)], shape)
+        return arithmetic(site, "add", scaled, _by_channel(site, constant(bias - mean * factor, dtype), x))
+    # In float16 the shift would be too coarse to cancel a large mean.
+    wide = "float64" if dtype == "float64" else "float32"
+    scale, bias, mean, variance = (_by_channel(site, site.cast(value, wide), x) for value in parameters)
+    factor = scale / relax.op.sqrt(variance + constant(_epsilon(site), wide))
+    return site.cast(site.emit((site.cast(x, wide) - mean) * factor + bias), dtype)
+
+
+def layer_norm(site: Site) -> list[Value]:
+    """TVM's converter gives zeros for the statistics, and takes its axes from the shape of the scale."""
+    dtype = dtype_of(site.input(0))
+    wide = "float64" if dtype == "float64" else "float32"
+    x = site.cast(site.input(0), wide)
+    axes = list(range(axis_of(site.attributes.get("axis", -1), x), len(shape_of(x))))
+    mean = site.emit(relax.op.mean(x, axes, keepdims=True))
+    variance = relax.op.mean(relax.op.square(x - mean), axes, keepdims=True)
+    inverse = site.emit(relax.op.rsqrt(variance + constant(_epsilon(site), wide)))
+    result = (x - mean) * inverse * site.cast(site.input(1), wide)
+    if site.input(2) is not None:
+        result = result + site.cast(site.input(2), wide)
+    return [site.cast(site.emit(result), dtype), site.cast(mean, "float32"), site.cast(inverse, "float32")]
+
+
+def _epsilon(site: Site) -> float:
+    return float(site.attributes.get("epsilon", 1e-5))
+
+
+def _by_channel(site: Site, values: Value, x: Value) -> Value:
+    return site.reshape(values, (1, *shape_of(values)) + (1,) * len(shape_of(x)[2:]))
+
+
+def _check_channels(x: Value, parameters: Sequence[Value]) -> None:
+    for values in parameters:
+        if len(shape_of(x)) < 2 or shape_of(values) != shape_of(x)[1:2]:
+            raise Refusal(
+                f"has parameters of shape {shape_of(values)}, which do not fit the channels of its input "
+                f"{shape_of(x)}; check the model and --input-shape"
+            )
+
+
+CONVERTERS: dict[str, Converter] = {
+    "InstanceNormalization": instance_norm,
+    "GroupNormalization": group_norm,
+    "BatchNormalization": batch_norm,
+    "LayerNormalization": layer_norm,
+}

@@ -1,0 +1,139 @@
+"""What a converter sees: one ONNX node, its Relax inputs, and the means to emit its result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import tvm
+from tvm import relax
+
+from ..te_ops.operators import Shape
+from .input_shapes import FLOATS
+
+Value = Any  # a Relax variable or constant
+
+
+class Refusal(Exception):
+    """A node that cannot be compiled. The message continues a sentence that starts with the node's name."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A call that TVM's passes leave alone, because voxc has a template for it."""
+
+    operator: Any
+    inputs: tuple[Value, ...]
+    name: str
+
+
+@dataclass
+class Emitter:
+    """The Relax function being built, and what is known of its variables."""
+
+    builder: Any
+    claims: dict[str, Claim] = field(default_factory=dict)  # by the symbol that is called
+    claimed: dict[Value, Claim] = field(default_factory=dict)  # by their results
+    zero_padded: dict[Value, tuple[Value, Shape, Shape]] = field(default_factory=dict)  # source, before, after
+
+
+@dataclass(frozen=True)
+class Site:
+    emitter: Emitter
+    operator: str
+    name: str
+    opset: int
+    inputs: list[Value | None]
+    attributes: dict[str, Any]
+    used: tuple[bool, ...]  # whether anything reads each output
+    stock: Callable[["Site"], Value]  # TVM's own converter
+
+    def input(self, position: int) -> Value:
+        """None where an optional input is left out."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def setting(self, position: int, name: str, default: Any = None) -> Any:
+        """A setting that is an attribute in old operator sets and a constant input in later ones."""
+        value = self.input(position)
+        if value is None:
+            return self.attributes.get(name, default)
+        if not is_constant(value):
+            raise Refusal(f"takes its {name} from the data, and voxc needs fixed shapes; export it as a constant")
+        return array_of(value).tolist()
+
+    def text(self, name: str, default: str) -> str:
+        return str(self.attributes.get(name, default.encode()).decode())
+
+    def emit(self, expression: Any) -> Value:
+        expression = self.emitter.builder.normalize(expression)
+        return self.emitter.builder.emit(expression) if isinstance(expression, tvm.ir.Call) else expression
+
+    def compute(self, formula: Callable[..., Any], *inputs: Value) -> Value:
+        """Emits a tensor expression."""
+        return self.emitter.builder.emit_te(formula, *inputs, primfunc_name_hint=self.operator.lower())
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        if shape_of(value) == tuple(shape):
+            return value
+        if is_constant(value):
+            return constant(array_of(value).reshape(shape))
+        return self.emit(relax.op.reshape(value, list(shape)))
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        if dtype_of(value) == dtype:
+            return value
+        return constant(array_of(value), dtype) if is_constant(value) else self.emit(relax.op.astype(value, dtype))
+
+    def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape) -> Value:
+        dtypes = [dtype_of(value) for value in inputs]
+        if len(set(dtypes)) > 1:
+            raise Refusal(f"mixes the types {' and '.join(sorted(set(dtypes)))}; export the model in one of them")
+        symbol = f"voxc.{len(self.emitter.claims)}.{self.operator}"
+        result = self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtypes[0])))
+        self.emitter.claims[symbol] = self.emitter.claimed[result] = Claim(operator, tuple(inputs), self.name)
+        return result
+
+
+Converter = Callable[[Site], Value | list[Value] | None]  # None leaves the node to TVM
+
+
+def constant(values: npt.ArrayLike, dtype: str | None = None) -> Value:
+    return relax.const(tvm.runtime.tensor(np.asarray(values, dtype, order="C")))
+
+
+def is_constant(value: Value) -> bool:
+    return isinstance(value, tvm.ir.GenericConst)
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(getattr(value, "ty", None), relax.TensorType)
+
+
+def array_of(value: Value) -> npt.NDArray[Any]:
+    return np.asarray(value.value.numpy())
+
+
+def shape_of(value: Value) -> Shape:
+    return tuple(int(size) for size in value.ty.shape.values)
+
+
+def dtype_of(value: Value) -> str:
+    return str(value.ty.dtype.dtype)
+
+
+def fits_template(value: Value) -> bool:
+    shape = shape_of(value)
+    return dtype_of(value) in FLOATS and len(shape) <= 5 and 0 not in shape
+
+
+def axis_of(axis: int, value: Value) -> int:
+    rank = len(shape_of(value))
+    if not -rank <= axis < rank:
+        raise Refusal(f"names axis {axis} of a tensor of shape {shape_of(value)}; check the model")
+    return axis % rank
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))

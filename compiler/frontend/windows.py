@@ -1,0 +1,140 @@
+"""Converters for convolution and pooling."""
+
+from typing import Any
+
+from ..te_ops.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
+from .input_shapes import FLOATS
+from .site import Converter, Refusal, Site, Value, dtype_of, shape_of
+
+_CHECK = "check the model and --input-shape"
+
+
+def convolution(site: Site) -> Value:
+    x, weights = site.input(0), site.input(1)
+    window = _window(site, shape_of(weights)[2:])
+    if x in site.emitter.zero_padded:
+        source, before, after = site.emitter.zero_padded[x]
+        if not any(before[:2] + after[:2]):
+            x, window["volume"] = source, in_3d(shape_of(source)[2:])
+            for side, more in (("before", before), ("after", after)):
+                window[side] = tuple(a + b for a, b in zip(window[side], in_3d(more[2:], 0)))
+    operator = Convolution(**window, filters=shape_of(weights)[0], groups=site.attributes.get("group", 1))
+    return _with_bias(site, operator, x, weights)
+
+
+def transposed_convolution(site: Site) -> Value:
+    x, weights = site.input(0), site.input(1)
+    window = _window(site, shape_of(weights)[2:])
+    rank, mode = len(shape_of(x)) - 2, site.text("auto_pad", "NOTSET")
+    extra = _per_axis(site, "output_padding", rank, 0)
+    axes = zip(window["volume"], window["stride"], window["kernel"], window["dilation"], extra)
+    uncropped = [(size - 1) * stride + (taps - 1) * gap + 1 + more for size, stride, taps, gap, more in axes]
+    wanted = None
+    if "output_shape" in site.attributes:
+        wanted = in_3d(site.attributes["output_shape"][-rank:])
+    elif mode.startswith("SAME"):
+        wanted = tuple(size * stride for size, stride in zip(window["volume"], window["stride"]))
+    if wanted:
+        crops = [whole - size for whole, size in zip(uncropped, wanted)]
+        window["before"] = tuple(_leading(crop, upper=mode == "SAME_UPPER") for crop in crops)
+        window["after"] = tuple(crop - before for crop, before in zip(crops, window["before"]))
+    window["after"] = tuple(after - more for after, more in zip(window["after"], extra))
+    groups = site.attributes.get("group", 1)
+    operator = TransposedConvolution(**window, filters=shape_of(weights)[1] * groups, groups=groups)
+    return _with_bias(site, operator, x, weights)
+
+
+def pooling(site: Site) -> Value:
+    if any(site.used[1:]):
+        raise Refusal("has its Indices output in use, which is not supported; export it with return_indices=False")
+    x = site.input(0)
+    operator = Pooling(
+        **_window(site, site.attributes.get("kernel_shape", ())),
+        kind="max" if site.operator == "MaxPool" else "average",
+        ceil_mode=bool(site.attributes.get("ceil_mode", 0)),
+        count_padding=bool(site.attributes.get("count_include_pad", 0)),
+    )
+    if any(
+        max(before, after) >= reach for before, after, reach in zip(operator.before, operator.after, operator.reach)
+    ):
+        raise Refusal("has padding as large as its kernel, so that a window would hold no input; use less padding")
+    if dtype_of(x) in FLOATS:
+        return site.claim(operator, [x], _output_shape(operator, x))
+    # ONNX pools only 8-bit integers, which float32 holds exactly.
+    return site.cast(site.claim(operator, [site.cast(x, "float32")], _output_shape(operator, x)), dtype_of(x))
+
+
+def _window(site: Site, kernel: Shape) -> dict[str, Any]:
+    """The fields of a `Window`."""
+    shape = shape_of(site.input(0))
+    rank = len(shape) - 2
+    if not 1 <= rank <= 3:
+        raise Refusal(f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}")
+    if len(kernel) != rank or tuple(site.attributes.get("kernel_shape", kernel)) != tuple(kernel):
+        raise Refusal(f"has a kernel of {kernel}, which does not fit its input {shape} or its kernel_shape; {_CHECK}")
+    volume, kernel = in_3d(shape[2:]), in_3d(kernel)
+    stride, dilation = _per_axis(site, "strides", rank, 1), _per_axis(site, "dilations", rank, 1)
+    mode = site.text("auto_pad", "NOTSET") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Refusal(f"has the unknown auto_pad '{mode}'; export the model again")
+    pads = site.attributes.get("pads") if mode == "NOTSET" else None
+    pads = pads or (0,) * 2 * rank
+    if len(pads) != 2 * rank or min(pads) < 0:
+        raise Refusal(f"has the pads {pads}, but needs {2 * rank} that are not negative; export the model again")
+    before, after = in_3d(pads[:rank], 0), in_3d(pads[rank:], 0)
+    if mode.startswith("SAME") and min(stride) > 0:
+        axes = zip(volume, stride, kernel, dilation)
+        totals = [max(0, (size - 1) // step * step + (taps - 1) * gap + 1 - size) for size, step, taps, gap in axes]
+        before = tuple(_leading(total, upper=mode == "SAME_UPPER") for total in totals)
+        after = tuple(total - first for total, first in zip(totals, before))
+    return {
+        "batch": shape[0],
+        "channels": shape[1],
+        "volume": volume,
+        "kernel": kernel,
+        "stride": stride,
+        "dilation": dilation,
+        "before": before,
+        "after": after,
+    }
+
+
+def _per_axis(site: Site, name: str, rank: int, default: int) -> Shape:
+    values = site.attributes.get(name) or (default,) * rank
+    if len(values) != rank:
+        raise Refusal(f"has the {name} {values}, but its input has {rank} spatial axes; {_CHECK}")
+    return in_3d(values, default)
+
+
+def _leading(total: int, *, upper: bool) -> int:
+    """The part of the padding that comes first. `upper` puts an odd element at the end."""
+    return max(0, total // 2 if upper else total - total // 2)
+
+
+def _output_shape(operator: Window, x: Value) -> Shape:
+    return operator.output_shape[:2] + operator.out_volume[5 - len(shape_of(x)) :]
+
+
+def _with_bias(site: Site, operator: Convolution, x: Value, weights: Value) -> Value:
+    if dtype_of(x) not in FLOATS:
+        raise Refusal(f"has an input of type {dtype_of(x)}, but ONNX convolves only floats; export it in float32")
+    if shape_of(weights)[:2] != operator.weight_shape[:2]:
+        raise Refusal(
+            f"has weights of shape {shape_of(weights)} in {operator.groups} group(s), which do not fit the "
+            f"{operator.channels} channels of its input {shape_of(x)}; {_CHECK}"
+        )
+    shape = _output_shape(operator, x)
+    result, bias = site.claim(operator, [x, weights], shape), site.input(2)
+    if bias is None:
+        return result
+    if shape_of(bias) != (operator.filters,):
+        raise Refusal(f"has a bias of shape {shape_of(bias)} for {operator.filters} channels; export the model again")
+    return site.claim(Elementwise("add"), [result, site.reshape(bias, (1, shape[1]) + (1,) * len(shape[2:]))], shape)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Conv": convolution,
+    "ConvTranspose": transposed_convolution,
+    "MaxPool": pooling,
+    "AveragePool": pooling,
+}
