@@ -15,7 +15,6 @@ import platformdirs
 from voxc_runtime import VoxcError
 from voxc_runtime._files import whole_file
 
-
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

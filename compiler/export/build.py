@@ -54,8 +54,8 @@ def _port(port: Port) -> dict[str, Any]:
     view = port.view
     if view.dtype not in DTYPES:
         raise VoxcError(
-            f"{port.name!r} is of type {view.dtype}, which a module cannot take or give. "
-            f"Export the model with one of {', '.join(DTYPES)} there."
+            f"{port.name!r} is of type {view.dtype}, which a module cannot take or give; "
+            f"export the model with one of {', '.join(DTYPES)} there"
         )
     return {"name": port.name, "shape": view.shape, "strides": view.strides, "dtype": view.dtype}
 
@@ -81,7 +81,7 @@ def _dump(folder: Path, texts: dict[str, str]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Choose another to dump into.") from error
+        raise VoxcError(f"cannot make the folder {folder}: {error.strerror}; choose another to dump into") from error
     for name, text in texts.items():
         with whole_file(folder / name) as file:
             file.write(text.encode(errors="backslashreplace"))

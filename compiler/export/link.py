@@ -36,8 +36,8 @@ def find_compiler(cc: str | None, target: Target) -> list[str]:
         if found := shutil.which(os.path.expanduser(program)):
             return [os.path.abspath(found), *arguments]
         raise VoxcError(
-            f"The C compiler {chosen!r}, named by {'--cc' if cc else '$CC'}, was not found or is not executable. "
-            "Give the path of gcc or clang."
+            f"the C compiler {chosen!r}, named by {'--cc' if cc else '$CC'}, was not found or is not executable; "
+            "give the path of gcc or clang"
         )
     native = target.triple.startswith(platform.machine())
     for name in ("cc", "gcc", "clang") if native else (f"{target.triple}-gcc",):
@@ -45,8 +45,8 @@ def find_compiler(cc: str | None, target: Target) -> list[str]:
             return [os.path.abspath(found)]
     package = "gcc" if native else f"gcc-{target.triple.replace('_', '-')}"
     raise VoxcError(
-        f"No C compiler was found to link a module for {target.name}. "
-        f"Install one (on Debian or Ubuntu, `apt install {package} libc6-dev`), or name yours with --cc or $CC."
+        f"no C compiler was found to link a module for {target.name}; "
+        f"install one (on Debian or Ubuntu, `apt install {package} libc6-dev`), or name yours with --cc or $CC"
     )
 
 
@@ -73,7 +73,7 @@ def support_source(name: str) -> str:
 
 
 def _run_compiler(command: Sequence[str], files: dict[str, bytes]) -> bytes:
-    remedy = "Check that it builds C for the target, with the C library's headers, or name another with --cc."
+    remedy = "check that it builds C for the target, with the C library's headers, or name another with --cc"
     try:
         with tempfile.TemporaryDirectory(prefix="voxc-") as folder:
             for name, content in files.items():
@@ -85,7 +85,7 @@ def _run_compiler(command: Sequence[str], files: dict[str, bytes]) -> bytes:
                 return library.read_bytes()
     except OSError as error:
         raise VoxcError(
-            f"Cannot run the C compiler {command[0]}: {error}. Check it, and the space in the temporary folder."
+            f"cannot run the C compiler {command[0]}: {error}; check it, and the space in the temporary folder"
         ) from error
     said = result.stderr.decode(errors="replace").strip()[-2000:]
-    raise VoxcError(f"The C compiler {command[0]} did not link the module. {remedy}\n{said}".strip())
+    raise VoxcError(f"the C compiler {command[0]} did not link the module; {remedy}\n{said}".strip())

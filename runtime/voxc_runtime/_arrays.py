@@ -52,40 +52,40 @@ class Port:
     def as_input(self, array: Array) -> Array:
         if array.shape != self.shape:
             raise ArgumentError(
-                f"Input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}. "
-                "Give an array of that shape, or compile the model again with --input-shape."
+                f"input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}; "
+                "give an array of that shape, or compile the model again with --input-shape"
             )
         return array if self.is_ready(array) else self._converted(array)
 
     def check_out(self, array: object) -> None:
-        wanted = f"Give a writable NumPy array of {self.dtype} with shape {self.shape}."
+        wanted = f"give a writable NumPy array of {self.dtype} with shape {self.shape}"
         if not isinstance(array, np.ndarray):
-            raise ArgumentError(f"out[{self.name!r}] is of type {type(array).__name__}. {wanted}")
+            raise ArgumentError(f"out[{self.name!r}] is of type {type(array).__name__}; {wanted}")
         if array.shape != self.shape or array.dtype != self.dtype:
-            raise ArgumentError(f"out[{self.name!r}] is {array.dtype} with shape {array.shape}. {wanted}")
+            raise ArgumentError(f"out[{self.name!r}] is {array.dtype} with shape {array.shape}; {wanted}")
         if not array.flags.writeable:
-            raise ArgumentError(f"out[{self.name!r}] is read-only. {wanted}")
+            raise ArgumentError(f"out[{self.name!r}] is read-only; {wanted}")
 
     def as_array(self, value: object) -> Array:
         if type(value) is np.ndarray:
             return value
         if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-            raise ArgumentError(f"Input {self.name!r} has masked elements. Give them a value with .filled().")
+            raise ArgumentError(f"input {self.name!r} has masked elements; give them a value with .filled()")
         if isinstance(value, Mapping):
-            raise ArgumentError(f"Input {self.name!r} is a mapping, not an array. Pass inputs by name to run().")
+            raise ArgumentError(f"input {self.name!r} is a mapping, not an array; pass inputs by name to run()")
         try:
             array = np.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(f"Input {self.name!r} cannot be read as a NumPy array: {error}") from error
+            raise ArgumentError(f"input {self.name!r} cannot be read as a NumPy array: {error}") from error
         if array.dtype.kind in "OSU":
-            raise ArgumentError(f"Input {self.name!r} is a {type(value).__name__}. Give an array of numbers.")
+            raise ArgumentError(f"input {self.name!r} is of type {type(value).__name__}; give an array of numbers")
         return array
 
     def _converted(self, array: Array) -> Array:
         """Rounding to the module's precision is the only change of value allowed."""
         if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
             raise ArgumentError(
-                f"Input {self.name!r} is {array.dtype}, and the module takes {self.dtype}. Give real numbers."
+                f"input {self.name!r} is {array.dtype}, and the module takes {self.dtype}; give real numbers"
             )
         result = self.allocate()
         with np.errstate(all="ignore"):
@@ -99,8 +99,8 @@ class Port:
             changed = bool(infinite.any() and np.isfinite(array[infinite]).any())
         if changed:
             raise ArgumentError(
-                f"Input {self.name!r} is {array.dtype}, with values that the module's {self.dtype} cannot hold. "
-                f"Scale or round them, and convert the array to {self.dtype}."
+                f"input {self.name!r} is {array.dtype}, with values that the module's {self.dtype} cannot hold; "
+                f"scale or round them, and convert the array to {self.dtype}"
             )
         return result
 
@@ -110,5 +110,5 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         try:
             importlib.import_module("ml_dtypes")  # teaches NumPy the name
         except ImportError as error:
-            raise VoxcError("This module has bfloat16 arrays, which NumPy lacks. Install ml_dtypes.") from error
+            raise VoxcError("this module has bfloat16 arrays, which NumPy lacks; install ml_dtypes") from error
     return np.dtype(name)

@@ -58,8 +58,8 @@ class Contents:
                 raise VoxcError(_not_a_module(label, "a zip archive of another kind"))
             if version != FORMAT_VERSION:
                 raise VoxcError(
-                    f"{label} has module format {version}, and this voxc_runtime reads format {FORMAT_VERSION}. "
-                    "Upgrade voxc_runtime, or compile the model again with this version of voxc."
+                    f"{label} has module format {version}, and this voxc_runtime reads format {FORMAT_VERSION}; "
+                    "upgrade voxc_runtime, or compile the model again with this version of voxc"
                 )
             if archive.read(_MANIFEST_CHECKSUM) != hashlib.sha256(text).hexdigest().encode():
                 raise ValueError(f"{_MANIFEST} does not match its checksum")
@@ -135,15 +135,15 @@ def whole_file(path: FilePath) -> Iterator[BinaryIO]:
                 os.unlink(partial)
     except OSError as error:
         raise VoxcError(
-            f"Cannot write {label}: {error.strerror or error}. Name a file in a writable folder that has room."
+            f"cannot write {label}: {error.strerror or error}; name a file in a writable folder that has room"
         ) from error
 
 
 def _path_text(path: FilePath) -> str:
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"Expected the path of a file, not a value of type {type(path).__name__}.")
+        raise ArgumentError(f"expected the path of a file, not a value of type {type(path).__name__}")
     if not os.fspath(path):
-        raise ArgumentError("The path is empty. Name a file.")
+        raise ArgumentError("the path is empty; name a file")
     return os.path.expanduser(os.fsdecode(path))
 
 
@@ -161,11 +161,11 @@ def _open_archive(path: str) -> zipfile.ZipFile:
         with open(path, "rb") as file:
             start = file.read(64)
     except OSError as error:
-        raise VoxcError(f"Cannot read {path}: {error.strerror}. Check the path of the module.") from error
+        raise VoxcError(f"cannot read {path}: {error.strerror}; check the path of the module") from error
     if not start:
-        raise VoxcError(f"{path} is empty. Copy it again, or compile the model again.")
+        raise VoxcError(f"{path} is empty; copy it again, or compile the model again")
     if start.startswith(b"version https://git-lfs"):
-        raise VoxcError(f"{path} is a Git LFS pointer, not the module itself. Fetch that with `git lfs pull`.")
+        raise VoxcError(f"{path} is a Git LFS pointer, not the module itself; fetch that with `git lfs pull`")
     if not start.startswith(b"PK"):
         raise VoxcError(_not_a_module(path, "some other kind of file"))
     with _reading(path):
@@ -176,7 +176,7 @@ def _open_archive(path: str) -> zipfile.ZipFile:
 
 
 def _not_a_module(path: str, kind: str) -> str:
-    return f"{path} is not a voxc module: it is {kind}. Give the .voxc file that `voxc compile` writes."
+    return f"{path} is not a voxc module: it is {kind}; give the .voxc file that `voxc compile` writes"
 
 
 @contextlib.contextmanager
@@ -186,5 +186,5 @@ def _reading(label: str) -> Iterator[None]:
     except _DAMAGE as error:
         detail = str(error) or type(error).__name__
         raise VoxcError(
-            f"{label} is damaged or incomplete ({detail}). Copy it again, or compile the model again."
+            f"{label} is damaged or incomplete ({detail}); copy it again, or compile the model again"
         ) from error

@@ -26,8 +26,8 @@ class Library:
         except OSError as error:
             reason = error.strerror or str(error).split(": ", 1)[-1]
             raise VoxcError(
-                f"Cannot load the code of {label}: {reason}. "
-                "If it was compiled on a system with a newer C library, compile it again on this one."
+                f"cannot load the code of {label}: {reason}; "
+                "if it was compiled on a system with a newer C library, compile it again on this one"
             ) from error
         self.handle: int = self.symbols._handle
         # Not at exit, when a daemon thread may still be inside it.

@@ -15,8 +15,8 @@ _LARGE = 512 << 10
 
 def out_of_memory(size: int, purpose: str) -> VoxcError:
     return VoxcError(
-        f"Out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}. "
-        "Free some memory, or compile the model for a smaller input."
+        f"out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; "
+        "free some memory, or compile the model for a smaller input"
     )
 
 

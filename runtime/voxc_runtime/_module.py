@@ -54,14 +54,14 @@ class Module:
         if count is None:
             count = min(default_threads(), _MAX_THREADS)
         if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= _MAX_THREADS:
-            raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}.")
-        self._threads = int(count)
+            raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}")
+        self._threads: int = int(count)
 
     def __call__(self, *arrays: npt.ArrayLike) -> Any:
         """Takes the inputs in order. Gives the output, or a tuple where there are several."""
         if len(arrays) != len(self._inputs):
             raise ArgumentError(
-                f"The module takes one array for each of its inputs ({_names(self._inputs)}), and got {len(arrays)}."
+                f"the module takes one array for each of its inputs ({_names(self._inputs)}), and got {len(arrays)}"
             )
         results = self._execute([port.as_array(value) for port, value in zip(self._inputs, arrays, strict=True)], {})
         return results[0] if len(results) == 1 else tuple(results)
@@ -114,7 +114,7 @@ class Module:
     def _in_order(self, inputs: Mapping[str, npt.ArrayLike]) -> list[Array]:
         _check_names(inputs, self._inputs, "inputs", "input")
         if missing := [port for port in self._inputs if port.name not in inputs]:
-            raise ArgumentError(f"Nothing was given for {_names(missing)}. Give all of {_names(self._inputs)}.")
+            raise ArgumentError(f"nothing was given for {_names(missing)}; give all of {_names(self._inputs)}")
         return [port.as_array(inputs[port.name]) for port in self._inputs]
 
     def _check_out(self, out: Mapping[str, Array], arrays: Sequence[Array]) -> None:
@@ -125,7 +125,7 @@ class Module:
                 port.check_out(out[port.name])
                 for owner, other in in_use.items():
                     if np.shares_memory(out[port.name], other):
-                        raise ArgumentError(f"out[{port.name!r}] shares memory with {owner}. Give it its own array.")
+                        raise ArgumentError(f"out[{port.name!r}] shares memory with {owner}; give it its own array")
                 in_use[f"out[{port.name!r}]"] = out[port.name]
 
 
@@ -147,9 +147,9 @@ def _names(ports: Sequence[Port]) -> str:
 def _check_names(arrays: object, ports: Sequence[Port], argument: str, role: str) -> None:
     if not isinstance(arrays, Mapping):
         raise ArgumentError(
-            f"`{argument}` is of type {type(arrays).__name__}. Give a dict of arrays by name ({_names(ports)})."
+            f"`{argument}` is of type {type(arrays).__name__}; give a dict of arrays by name ({_names(ports)})"
         )
     known = {port.name for port in ports}
     for name in arrays:
         if name not in known:
-            raise ArgumentError(f"The module has no {role} named {name!r}. Its {role}s are: {_names(ports)}.")
+            raise ArgumentError(f"the module has no {role} named {name!r}; its {role}s are: {_names(ports)}")

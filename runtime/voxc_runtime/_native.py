@@ -39,7 +39,7 @@ class Native:
         self._free_frames: list[_Frame] = []
         if why_unfit(manifest):
             reasons = "; ".join(f"its code for {each['target']} {why_unfit(each)}" for each in manifest["variants"])
-            raise VoxcError(f"Cannot run {self._label} here: {reasons}. Compile the model for this machine.")
+            raise VoxcError(f"cannot run {self._label} here: {reasons}; compile the model for this machine")
 
         # Every checksum comes before any code.
         weights = _read_weights(contents, manifest["weights"])
@@ -53,8 +53,8 @@ class Native:
         version = ctypes.c_int32.in_dll(self._library.symbols, "voxc_interface_version").value
         if version != INTERFACE_VERSION:
             raise VoxcError(
-                f"{self._label} has C interface {version}, and this voxc_runtime knows interface {INTERFACE_VERSION}. "
-                "Upgrade voxc_runtime."
+                f"{self._label} has C interface {version}, and this voxc_runtime knows interface {INTERFACE_VERSION}; "
+                "upgrade voxc_runtime"
             )
         pool_checksum = manifest["files"][manifest["pool"]]["sha256"]
         if pool_checksum not in _pools:
@@ -103,7 +103,7 @@ class Native:
     def _check(self, status: int) -> None:
         if status:
             reason = FAILURES.get(status, f"status {status}")
-            raise VoxcError(f"The library of {self._label} stopped: {reason}. Compile the model again.")
+            raise VoxcError(f"the library of {self._label} stopped: {reason}; compile the model again")
 
 
 def _attach_scratch(context: Context, manifest: Mapping[str, Any]) -> Area:
