@@ -1,0 +1,178 @@
+"""One of TVM's unscheduled functions as a list of formulas, one for each tensor that it computes."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+Expr = Any
+
+_REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or)
+# Computing an element twice costs about as much as writing it to memory and reading it back.
+_MOST_EVALUATIONS = 2
+# Bounds the copies of an expression, which would otherwise double with each link of a chain.
+_MOST_COPIED_NODES = 600
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    variable: Expr
+    extent: int
+
+    @classmethod
+    def new(cls, name: str, extent: int) -> "Axis":
+        return cls(tirx.Var(name, "int64"), extent)
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """`target[indices] = value` at each point of `spatial`, or the reduction of `value` over `reduced`."""
+
+    target: Any
+    indices: tuple[Expr, ...]
+    value: Expr
+    spatial: tuple[Axis, ...]  # neither holds a unit axis
+    reduced: tuple[Axis, ...] = ()
+    reducer: Callable[[Expr, Expr], Expr] | None = None
+    identity: Expr = None
+
+
+def points(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def index(value: int) -> Expr:
+    return tirx.const(value, "int64")
+
+
+def find(root: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def guards(expression: Expr) -> list[Expr]:
+    """The conditionals that evaluate only one side, as padding does. One that differs between lanes is scalar."""
+    return [call for call in find(expression, tvm.ir.Call) if getattr(call.op, "name", "").endswith("if_then_else")]
+
+
+def substitute(expression: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    def replaced(variable: Expr) -> Expr:
+        return values[variable].astype(str(variable.ty.dtype)) if variable in values else variable
+
+    return tvm_ffi.structural_map(expression, (tvm.ir.Var, replaced))
+
+
+def uses(expression: Expr, axis: Axis) -> bool:
+    return any(variable.same_as(axis.variable) for variable in find(expression, tvm.ir.Var))
+
+
+def read_formulas(function: Any) -> list[Formula] | None:
+    """None if the function is not made of tensor expressions alone, as a scan or a scatter is not."""
+    root = function.body
+    if not isinstance(root, s_tir.SBlockRealize) or root.block.match_buffers:
+        return None
+    formulas: list[Formula] = []
+    for nest in [root] if root.block.iter_vars else tirx.stmt_list(root.block.body):
+        while isinstance(nest, tirx.For):
+            nest = nest.body
+        formula = _read_block(nest) if isinstance(nest, s_tir.SBlockRealize) else None
+        if formula is None or any(formula.target.same_as(earlier.target) for earlier in formulas):
+            return None
+        formulas.append(formula)
+    return formulas
+
+
+def _read_block(realize: Any) -> Formula | None:
+    block, store = realize.block, realize.block.body
+    plain = isinstance(store, tirx.BufferStore) and isinstance(realize.predicate, tirx.IntImm)
+    if not plain or block.match_buffers or block.alloc_buffers:
+        return None
+    spatial: list[Axis] = []
+    reduced: list[Axis] = []
+    renamed = {}
+    for iterator in block.iter_vars:
+        first, extent = iterator.dom.min, iterator.dom.extent
+        if not isinstance(first, tirx.IntImm) or not isinstance(extent, tirx.IntImm):
+            return None
+        axis = Axis.new(iterator.var.name, int(extent))
+        renamed[iterator.var] = index(int(first)) + (0 if axis.extent == 1 else axis.variable)
+        if axis.extent != 1:
+            (reduced if iterator.iter_type == tirx.IterVar.CommReduce else spatial).append(axis)
+
+    indices = tuple(renamed.get(at, at) for at in store.indices)
+    written = [(at, int(size)) for at, size in zip(indices, store.buffer.shape) if int(size) != 1]
+    if len(written) != len(spatial) or not all(
+        at.same_as(axis.variable) and size == axis.extent for (at, size), axis in zip(written, spatial)
+    ):
+        return None
+    value, reducer, identity = store.value, None, None
+    if block.init is not None:
+        if not (isinstance(value, _REDUCERS) and _is_load(value.a, store.buffer)):
+            return None
+        value, reducer, identity = value.b, type(value), _unbounded(block.init.value, type(value))
+    if any(_is_load(load, store.buffer) for load in find(value, tvm.ir.TensorLoad)):
+        return None
+    value = tvm_ffi.structural_map(substitute(value, renamed), (tvm.ir.TensorLoad, _kept_inside))
+    return Formula(store.buffer, indices, value, tuple(spatial), tuple(reduced), reducer, identity)
+
+
+def _is_load(expression: Expr, buffer: Any) -> bool:
+    return isinstance(expression, tvm.ir.TensorLoad) and expression.source.same_as(buffer)
+
+
+def _unbounded(identity: Expr, reducer: Any) -> Expr:
+    """TVM starts a maximum from the lowest finite number, which would win against minus infinity."""
+    if reducer in (tirx.Max, tirx.Min) and isinstance(identity, tirx.FloatImm):
+        return tirx.const(-math.inf if reducer is tirx.Max else math.inf, str(identity.ty.dtype))
+    return identity
+
+
+def _kept_inside(load: Expr) -> Expr:
+    """An index that comes from the data is clamped, so that no input can make a kernel read outside a tensor."""
+    indices = [
+        tirx.max(tirx.min(at.astype("int64"), index(int(size) - 1)), index(0)) if find(at, tvm.ir.TensorLoad) else at
+        for at, size in zip(load.indices, load.source.shape)
+    ]
+    return tirx.BufferLoad(load.source, indices)
+
+
+def inline(formulas: list[Formula], parameters: Iterable[Any]) -> list[Formula]:
+    """Consumers go first, so that each decision sees the recomputation that those after it have caused."""
+    outputs = set(parameters)
+    kept: list[Formula] = []
+    for producer in reversed(formulas):
+        if producer.target in outputs or producer.reduced or not _worth_inlining(producer, kept):
+            kept.insert(0, producer)
+        else:
+            kept = [replace(consumer, value=_inlined(consumer.value, producer)) for consumer in kept]
+    return kept
+
+
+def _worth_inlining(producer: Formula, consumers: list[Formula]) -> bool:
+    copies = evaluations = 0
+    free = isinstance(producer.value, tvm.ir.TensorLoad | tirx.IntImm | tirx.FloatImm)
+    for consumer in consumers:
+        loads = [load for load in find(consumer.value, tvm.ir.TensorLoad) if _is_load(load, producer.target)]
+        distinct = [a for n, a in enumerate(loads) if not any(tvm_ffi.structural_equal(a, b) for b in loads[:n])]
+        if loads and not free and guards(consumer.value):  # it would leave the vectors
+            return False
+        copies += len(loads)
+        evaluations += len(distinct) * points(consumer.spatial + consumer.reduced)
+    if (copies - 1) * len(find(producer.value, tvm.ir.Expr)) > _MOST_COPIED_NODES:
+        return False
+    return free or evaluations <= _MOST_EVALUATIONS * points(producer.spatial)
+
+
+def _inlined(value: Expr, producer: Formula) -> Expr:
+    def element(load: Expr) -> Expr:
+        if not _is_load(load, producer.target):
+            return load
+        places = {own: at for own, at in zip(producer.indices, load.indices) if isinstance(own, tvm.ir.Var)}
+        return substitute(producer.value, places)
+
+    return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, element))
