@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._host import cpu_features
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,10 @@ def shipped_targets() -> list[Target]:
 
 
 def runs_here(target: Target) -> bool:
-    from voxc_runtime._host import cpu_features
-
     return target.triple.partition("-")[0] == platform.machine() and cpu_features().issuperset(target.features)
 
 
 def _host_target() -> Target:
-    from voxc_runtime._host import cpu_features
-
     shipped = shipped_targets()
     usable = [target for target in shipped if runs_here(target)]
     if not usable:

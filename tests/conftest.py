@@ -10,5 +10,6 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="voxc-cache-")
     environment = pytest.MonkeyPatch()
     environment.setenv("VOXC_CACHE_DIR", folder.name)
+    environment.setenv("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime otherwise sends usage data
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(environment.undo)

@@ -1,0 +1,1 @@
+"""voxc beside PyTorch, ONNX Runtime and OpenVINO. Run `python -m benchmarks --help`."""

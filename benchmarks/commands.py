@@ -1,0 +1,126 @@
+"""The command line of the benchmarks."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from voxc.cli import options
+from voxc.cli.console import new_app
+from voxc_runtime._host import default_threads
+
+from . import networks as reference_networks
+from . import report
+from .layer_file import REFERENCE_LAYERS, read_layers
+from .layers import benchmark_layer
+from .measure import PEERS, Result, Settings
+from .models import benchmark_model, benchmark_network
+from .scaling import benchmark_scaling
+
+app = new_app("Time voxc beside PyTorch, ONNX Runtime and OpenVINO, after checking every result.")
+
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default=False)]
+Rounds = Annotated[int, typer.Option(min=1, help="How many turns each side gets.")]
+Peers = Annotated[
+    list[str] | None,
+    typer.Option("--peer", help="Only this peer: pytorch, onnxruntime, openvino or none. Repeatable."),
+]
+
+
+@app.command()
+def layers(
+    names: Names = None,
+    file: Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")] = REFERENCE_LAYERS,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    peers: Peers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Single layers, chosen by name or by group; all of them by default."""
+    settings = _settings(threads, rounds, algorithm, peers)
+    _print((benchmark_layer(layer, settings) for layer in read_layers(file, names or ())), settings, as_json)
+
+
+@app.command()
+def networks(
+    names: Names = None,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    peers: Peers = None,
+    as_json: options.Json = False,
+) -> None:
+    """The reference networks: unet, r3d18, c3d and separable."""
+    settings = _settings(threads, rounds, algorithm, peers)
+    _print((benchmark_network(name, settings) for name in _network_names(names)), settings, as_json)
+
+
+@app.command()
+def model(
+    file: options.Model,
+    inputs: options.OptionalInputs = None,
+    input_shapes: options.InputShapes = None,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    peers: Peers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Any ONNX file, checked against ONNX Runtime."""
+    settings = _settings(threads, rounds, algorithm, peers)
+    _print([benchmark_model(file, inputs or (), input_shapes or (), settings)], settings, as_json)
+
+
+@app.command()
+def scaling(
+    names: Names = None,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Ten times the voxels, on reference layers or on unet; unet_32 and unet by default."""
+    settings = _settings(threads, rounds, algorithm, None)
+    results = [benchmark_scaling(name, settings) for name in names or ("unet_32", "unet")]
+    print(report.growth(results, settings, as_json))
+
+
+@app.command()
+def export(folder: Path, names: Names = None) -> None:
+    """Write the reference networks to a folder, as ONNX."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in _network_names(names):
+        reference_networks.export(*reference_networks.build(name), folder / f"{name}.onnx")
+
+
+def _settings(threads: int | None, rounds: int, algorithm: str, peers: list[str] | None) -> Settings:
+    by_option = {peer.lower().replace(" ", ""): peer for peer in PEERS}
+    chosen = [peer.lower() for peer in peers or by_option]
+    _require_known(chosen, [*by_option, "none"])
+    threads = threads or default_threads()
+    torch.set_num_threads(threads)
+    return Settings(threads, rounds, algorithm, tuple(peer for key, peer in by_option.items() if key in chosen))
+
+
+def _network_names(names: list[str] | None) -> list[str]:
+    known = list(reference_networks.NETWORKS)
+    _require_known(names or [], known)
+    return names or known
+
+
+def _require_known(names: list[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise typer.BadParameter(f"'{name}' is not one of {', '.join(known)}")
+
+
+def _print(pending: Iterable[Result], settings: Settings, as_json: bool) -> None:
+    results = []
+    for result in pending:
+        print(report.details(result), file=sys.stderr)
+        results.append(result)
+    print(report.comparison(results, settings, as_json))

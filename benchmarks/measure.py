@@ -1,0 +1,98 @@
+"""The method: check every side's result, then time the sides in turns."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from voxc.cli.accuracy import Array, relative_error
+from voxc_runtime import VoxcError
+
+VOXC, PYTORCH, ONNX_RUNTIME, OPENVINO = "voxc", "PyTorch", "ONNX Runtime", "OpenVINO"
+PEERS = (PYTORCH, ONNX_RUNTIME, OPENVINO)
+
+PAUSE = 0.3  # seconds between sides: an idle pool spins, and would halve the next side's speed
+TURN = 0.2  # seconds; a turn is at least this long, and at least CALLS calls
+CALLS = 3
+PEER_LIMIT = 1e-3  # past this a peer is not computing the same thing in float32
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    rounds: int = 3
+    algorithm: str = "auto"
+    peers: tuple[str, ...] = PEERS
+
+
+@dataclass(frozen=True)
+class Side:
+    """One way for one library to do the work."""
+
+    library: str
+    variant: str
+    call: Callable[[], Sequence[Array]]  # gives the outputs, with their axes in PyTorch's order
+    counted_share: Callable[[], float] = lambda: 1.0  # of its time, asked after the timing
+
+
+@dataclass(frozen=True)
+class Timing:
+    library: str
+    variant: str
+    error: float
+    ms: float
+    ms_by_round: list[float]
+    counted_share: float
+
+
+@dataclass
+class Result:
+    name: str
+    group: str
+    reference: str  # what the errors are against
+    timings: list[Timing]
+    facts: dict[str, float] = field(default_factory=dict)
+
+    def best(self, *libraries: str) -> Timing | None:
+        chosen = (timing for timing in self.timings if timing.library in libraries)
+        return min(chosen, key=lambda timing: timing.ms, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times faster voxc is than the fastest peer."""
+        ours, theirs = self.best(VOXC), self.best(*PEERS)
+        return theirs.ms / ours.ms if ours and theirs else None
+
+
+def check(name: str, sides: Sequence[Side], reference: Sequence[Array], limit: float) -> list[float]:
+    """Each side's error. Raises if one is wrong."""
+    errors = [max(relative_error(*pair) for pair in zip(side.call(), reference, strict=True)) for side in sides]
+    pytorch = [error for side, error in zip(sides, errors) if side.library == PYTORCH]
+    limit = max(limit, min(pytorch, default=0.0))  # cancellation can put float32 itself past the limit
+    for side, error in zip(sides, errors):
+        problem = f"{name}: {side.library} ({side.variant}) has an error of {error:.1e}, over the limit of {limit:.1e}"
+        if error > PEER_LIMIT or (side.library == VOXC and error > limit):
+            raise VoxcError(f"{problem}, so nothing was timed")
+        if error > limit:
+            warnings.warn(f"{problem}; it still counts as a peer", stacklevel=1)
+    return errors
+
+
+def time_in_turns(sides: Sequence[Side], errors: Sequence[float], rounds: int) -> list[Timing]:
+    by_round = [[_fastest_call(side) for side in sides] for _ in range(rounds)]
+    timings = []
+    for side, error, seconds in zip(sides, errors, zip(*by_round), strict=True):
+        share = side.counted_share()
+        ms = [1000 * share * each for each in seconds]
+        timings.append(Timing(side.library, side.variant, error, min(ms), ms, share))
+    return timings
+
+
+def _fastest_call(side: Side) -> float:
+    time.sleep(PAUSE)
+    seconds: list[float] = []
+    while len(seconds) < CALLS or sum(seconds) < TURN:
+        start = time.perf_counter()
+        side.call()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)

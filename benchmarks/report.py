@@ -1,0 +1,103 @@
+"""Results as Markdown or JSON."""
+
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from voxc.cli.shapes import format_shape
+from voxc.target import load_target
+from voxc_runtime._host import processor_name
+
+from .measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
+from .scaling import Scaling
+
+_DISTRIBUTIONS = {VOXC: "voxc", PYTORCH: "torch", ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino"}
+_FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "gflop": ("GFLOP", lambda value: f"{value:.2f}"),
+    "compile_seconds": ("compile, s", lambda value: f"{value:.0f}"),
+    "peak_bytes": ("peak, MB", lambda value: f"{value / 1e6:.0f}"),
+    "label_agreement": ("same labels", lambda value: f"{value:.5%}"),
+}
+
+
+def comparison(results: Sequence[Result], settings: Settings, as_json: bool) -> str:
+    libraries = [library for library in (*PEERS, VOXC) if results[0].best(library)]
+    machine = _machine(settings, libraries)
+    groups: dict[str, list[float]] = {}
+    for result in results:
+        if result.ratio:
+            groups.setdefault(result.group, []).append(result.ratio)
+    means = {group: statistics.geometric_mean(ratios) for group, ratios in groups.items()}
+    if as_json:
+        entries = [asdict(result) | {"ratio": result.ratio} for result in results]
+        return json.dumps({**machine, "results": entries, "geometric_means": means}, indent=2)
+
+    facts = list(results[0].facts)
+    rows = [["name", *libraries, "ratio", "error", *(_FACTS[fact][0] for fact in facts)]]
+    for result in results:
+        error = max(timing.error for timing in result.timings if timing.library == VOXC)
+        rows.append(
+            [
+                result.name,
+                *(_ms(timing.ms) for timing in map(result.best, libraries) if timing),
+                f"{result.ratio:.2f}x" if result.ratio else "",
+                f"{error:.1e}",
+                *(_FACTS[fact][1](result.facts[fact]) for fact in facts),
+            ]
+        )
+    legend = f"Times are in ms. The ratio is to the fastest peer, and voxc's error is against {results[0].reference}."
+    summaries = [
+        f"- {group}: geometric mean {means[group]:.2f}x over {len(ratios)}, lowest {min(ratios):.2f}x"
+        for group, ratios in groups.items()
+        if len(ratios) > 1
+    ]
+    return "\n".join([_heading(machine), legend, "", _table(rows), "", *summaries]).rstrip()
+
+
+def growth(results: Sequence[Scaling], settings: Settings, as_json: bool) -> str:
+    machine = _machine(settings, [VOXC])
+    if as_json:
+        return json.dumps({**machine, "results": [asdict(result) for result in results]}, indent=2)
+    rows = [["name", "small", "large", "small, ms", "large, ms", "ratio", "error"]]
+    for result in results:
+        sizes = [*map(format_shape, result.volumes), *map(_ms, result.ms)]
+        rows.append([result.name, *sizes, f"{result.ratio:.1f}x", f"{result.error:.1e}"])
+    legend = "The ratio is of the times at exactly ten times the voxels, and the error is against float64."
+    return "\n".join([_heading(machine), legend, "", _table(rows)])
+
+
+def details(result: Result) -> str:
+    """Every variant's time, for the person who waits."""
+    times = "; ".join(f"{timing.library} ({timing.variant}) {_ms(timing.ms)}" for timing in result.timings)
+    return f"{result.name}: " + (f"{result.ratio:.2f}x; " if result.ratio else "") + times
+
+
+def _machine(settings: Settings, libraries: Sequence[str]) -> dict[str, Any]:
+    return {
+        "processor": processor_name(),
+        "target": load_target("host").name,
+        "threads": settings.threads,
+        "rounds": settings.rounds,
+        "algorithm": settings.algorithm,
+        "versions": {library: metadata.version(_DISTRIBUTIONS[library]) for library in libraries},
+    }
+
+
+def _heading(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{library} {version}" for library, version in machine["versions"].items())
+    setup = "{processor} ({target}), threads {threads}, rounds {rounds}, algorithm {algorithm}".format(**machine)
+    return f"{setup}.\n{versions}."
+
+
+def _ms(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(rows: list[list[str]]) -> str:
+    first, *widths = (max(3, *map(len, column)) for column in zip(*rows))
+    rule = ["-" * first, *("-" * (width - 1) + ":" for width in widths)]
+    lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in (rows[0], rule, *rows[1:]))
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)

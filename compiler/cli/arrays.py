@@ -1,0 +1,147 @@
+"""A module's inputs and outputs, in .npy and .npz files."""
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from voxc_runtime import Module, VoxcError
+from voxc_runtime._files import whole_file
+
+from .accuracy import Array
+
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def split_name(text: str, names: Sequence[str]) -> tuple[str | None, Path]:
+    """NAME=FILE, or a file alone. Both a name and a path may hold '='."""
+    for name in sorted(names, key=len, reverse=True):
+        if text.startswith(name + "="):
+            return name, Path(text.removeprefix(name + "=")).expanduser()
+    return None, Path(text).expanduser()
+
+
+def read_inputs(texts: Sequence[str], module: Module) -> dict[str, Array]:
+    """Arrays with no name go to the inputs that are left, in order."""
+    names = [spec.name for spec in module.inputs]
+    named: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for text in texts:
+        given, path = split_name(text, names)
+        if not given and "=" in text and not path.exists():
+            raise VoxcError(f"{text} is neither a file nor NAME=FILE for one of the inputs, which are {_list(names)}")
+        for name, array in _read_for_inputs(path, given, names):
+            if name is None:
+                unnamed.append(array)
+            elif named.setdefault(name, array) is not array:
+                raise VoxcError(f"the input '{name}' is given twice; give each input once")
+    left = [name for name in names if name not in named]
+    if len(unnamed) != len(left):
+        raise VoxcError(
+            f"the module takes {len(names)} array(s), for {_list(names)}, and got {len(named) + len(unnamed)}; "
+            "give -i NAME=FILE.npy for each, or one .npz file with those names"
+        )
+    named.update(zip(left, unnamed))
+    # Converted here, so that an original of another dtype is freed before the run.
+    return {port.name: port.as_input(named[port.name]) for port in module._inputs}
+
+
+def _read_for_inputs(path: Path, given: str | None, names: Sequence[str]) -> list[tuple[str | None, Array]]:
+    """The arrays of a file that the module needs, each with its input if that is known."""
+    try:
+        with path.open("rb") as file:
+            if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, *_ZIP_STARTS)):
+                problem = "is not a .npy or .npz file" if file.peek() else "is empty"
+                raise VoxcError(f"{path} {problem}; save the array with numpy.save")
+            content = np.load(file, allow_pickle=False)
+            if isinstance(content, np.ndarray):
+                return [(given, content)]
+            arrays = [(name, content[key]) for key, name in _members(path, content.files, given, names).items()]
+    except OSError as error:
+        raise VoxcError(f"cannot read {path}: {error.strerror or error}; check the path of the input") from error
+    except (VoxcError, MemoryError):
+        raise
+    except Exception as error:  # NumPy passes on whatever zipfile, zlib and its header's parser raise
+        if "allow_pickle" in str(error):
+            raise VoxcError(f"{path} holds pickled objects, which are unsafe to load; save plain arrays") from error
+        raise VoxcError(f"{path} is damaged or incomplete ({error}); save or copy it again") from error
+    if not all(isinstance(array, np.ndarray) for _, array in arrays):
+        raise VoxcError(f"{path} is a zip archive, but not of arrays; save them with numpy.savez")
+    return arrays
+
+
+def _members(path: Path, keys: list[str], given: str | None, names: Sequence[str]) -> Mapping[str, str | None]:
+    """Which input each member of a .npz file is for. Others, such as a scan's spacing, are left unread."""
+    if matching := [name for name in ([given] if given else names) if name in keys]:
+        return {name: name for name in matching}
+    if len(keys) == 1:
+        return {keys[0]: given}
+    if keys and not given and all(re.fullmatch(r"arr_\d+", key) for key in keys):  # numpy.savez(file, a, b)
+        return dict.fromkeys(sorted(keys, key=lambda key: int(key[4:])))
+    raise VoxcError(f"{path} holds {_list(keys)}, but the module takes {_list(names)}; save the arrays by those names")
+
+
+def random_inputs(module: Module) -> dict[str, Array]:
+    """Seeded. Integers are 0 or 1, which are valid as masks and as most indices."""
+    generator = np.random.default_rng(0)
+    return {
+        spec.name: np.asarray(
+            generator.integers(2, size=spec.shape)
+            if np.dtype(spec.dtype).kind in "biu"
+            else generator.standard_normal(spec.shape, np.float64 if spec.dtype == "float64" else np.float32),
+            spec.dtype,
+        )
+        for spec in module.inputs
+    }
+
+
+def plan_outputs(texts: Sequence[str], module: Module) -> list[tuple[Path, list[str]]]:
+    """Each file, with the outputs that it will hold."""
+    names = [spec.name for spec in module.outputs]
+    files = [split_name(text, names) for text in texts]
+    for _, path in files:
+        if path.suffix.lower() not in (".npy", ".npz"):
+            raise VoxcError(f"cannot tell the format of the output {path}; give a name that ends in .npy or .npz")
+    left = [name for name in names if name not in dict(files)]
+    unnamed = [path for name, path in files if name is None]
+    plan = [(path, [name]) for name, path in files if name is not None]
+    if len(unnamed) == 1 and left and _is_npz(unnamed[0]):
+        return [*plan, (unnamed[0], left)]
+    if unnamed and len(unnamed) != len(left):
+        raise VoxcError(
+            f"the module gives {len(names)} array(s), {_list(names)}, and there are {len(files)} output file(s); "
+            "give -o NAME=FILE.npy for each that you want, or one .npz file for all"
+        )
+    return plan + [(path, [name]) for path, name in zip(unnamed, left)]
+
+
+def write_outputs(plan: Sequence[tuple[Path, list[str]]], outputs: Mapping[str, Array]) -> None:
+    """No file is replaced until all have been written."""
+    with contextlib.ExitStack() as stack:
+        for path, names in plan:
+            file = stack.enter_context(whole_file(path))
+            if _is_npz(path):
+                write_npz(file, {name: outputs[name] for name in names})
+            else:
+                np.save(file, outputs[names[0]], allow_pickle=False)
+            file.flush()
+
+
+def write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """As numpy.savez, which cannot take an array named "file" or "allow_pickle"."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _list(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "nothing"

@@ -1,0 +1,165 @@
+"""The commands, and their options."""
+
+import json
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import voxc_runtime
+from voxc_runtime import VoxcError
+from voxc_runtime._files import read_manifest
+
+from ..target import load_target, runs_here, shipped_targets
+from . import options
+from .arrays import plan_outputs, random_inputs, read_inputs, split_name, write_outputs
+from .console import compile_progress, new_app, print_table, say
+from .destinations import check_destinations, check_module_destination
+from .shapes import format_shape, parse_input_shapes
+from .summary import print_summary, summarize
+from .timing import print_timing, time_module
+from .verification import compare, onnx_runtime_outputs
+
+app = new_app("Compile volumetric networks into fast native modules, and run them.")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"voxc {metadata.version('voxc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("compile")
+def compile_command(
+    model: options.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", readable=False, help="The .voxc to write.")],
+    target: Annotated[
+        str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
+    ] = "host",
+    input_shapes: options.InputShapes = None,
+    records: Annotated[str | None, typer.Option(metavar="none", help="none ignores all tuning records.")] = None,
+    algorithm: options.Algorithm = "auto",
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler here.")] = None,
+    cc: Annotated[str | None, typer.Option(metavar="PATH", help="The C compiler that links the module.")] = None,
+) -> None:
+    """Compile an ONNX model into a module."""
+    start = time.perf_counter()
+    model, output = model.expanduser(), output.expanduser()
+    shapes = parse_input_shapes(input_shapes or (), lambda: _input_names(model))
+    check_module_destination(output, model)
+    with compile_progress() as progress:
+        from ..pipeline import compile_model
+
+        dump = dump and dump.expanduser()
+        module = compile_model(model, target, shapes, records, algorithm=algorithm, dump=dump, cc=cc, progress=progress)
+    module.save(output)
+    manifest = module._manifest
+    seconds = time.perf_counter() - start
+    say(f"Wrote {output} for {manifest['target']}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
+
+
+def _input_names(model: Path) -> list[str]:
+    from ..frontend.onnx_file import read_model
+
+    graph = read_model(model).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in weights]
+
+
+@app.command()
+def run(
+    module_file: options.ModuleFile,
+    inputs: options.Inputs,
+    outputs: Annotated[
+        list[str],
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .npy file, NAME=FILE.npy, or a .npz file for all. Repeatable."
+        ),
+    ],
+    threads: options.Threads = None,
+) -> None:
+    """Run a module on arrays in files."""
+    module = voxc_runtime.load(module_file, threads)
+    plan = plan_outputs(outputs, module)
+    sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
+    check_destinations([path for path, _ in plan], [module_file.expanduser(), *sources])
+    arrays = read_inputs(inputs, module)
+    start = time.perf_counter()
+    results = module.run(arrays)
+    seconds = time.perf_counter() - start
+    del module, arrays  # writing a .npz takes memory of its own
+    write_outputs(plan, results)
+    say(f"Ran in {seconds:.3f} s")
+    for path, names in plan:
+        contents = (f"{name} {format_shape(results[name].shape)} {results[name].dtype}" for name in names)
+        say(f"Wrote {path}: {', '.join(contents)}")
+
+
+@app.command()
+def verify(module_file: options.ModuleFile, model: options.Model, inputs: options.OptionalInputs = None) -> None:
+    """Check a module against ONNX Runtime."""
+    module = voxc_runtime.load(module_file)
+    arrays = read_inputs(inputs, module) if inputs else random_inputs(module)
+    references = onnx_runtime_outputs(model.expanduser(), module, arrays)
+    if not compare(module.run(arrays), references, "ONNX Runtime"):
+        raise VoxcError(
+            f"{module_file} does not match {model}; check that it was compiled from this model, and if the input "
+            "has NaNs, infinities or a very wide range, compile with --algorithm direct"
+        )
+
+
+@app.command()
+def bench(
+    module_file: options.ModuleFile,
+    threads: options.Threads = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Time a module on random input."""
+    module = voxc_runtime.load(module_file, threads)
+    report = time_module(module, random_inputs(module), profile)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_timing(report)
+
+
+@app.command()
+def inspect(module_file: options.ModuleFile, as_json: options.Json = False) -> None:
+    """Describe a module, without loading its code."""
+    manifest = read_manifest(module_file)
+    if as_json:
+        print(json.dumps(summarize(manifest), indent=2))
+    else:
+        print_summary(manifest)
+
+
+@app.command()
+def targets() -> None:
+    """List the targets, and which of them run here."""
+    shipped = shipped_targets()
+    host = load_target("host") if any(map(runs_here, shipped)) else None
+    rows = (
+        [target.name, "yes (host)" if target == host else "yes" if runs_here(target) else "no", target.description]
+        for target in shipped
+    )
+    print_table(["target", "runs here", "description"], rows)
+
+
+@app.command()
+def demo() -> None:
+    """Compile, run, check and time a small 3D U-Net."""
+    from .demo import run_demo
+
+    run_demo()

@@ -1,0 +1,97 @@
+"""Messages, tables and progress. Text from a model is never taken for markup or for terminal codes."""
+
+import contextlib
+import io
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import typer
+from rich import progress
+from rich.console import Console
+from rich.table import Column, Table
+
+from voxc_runtime import VoxcError
+
+_UNLIMITED_WIDTH = 10_000  # in a file or a pipe a row is always one line
+
+
+def new_app(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def run_app(app: typer.Typer, name: str) -> None:
+    """Typer itself exits with 2 on wrong usage, and quietly with 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(prog_name=name)
+        except VoxcError as error:
+            problem = str(error)
+        except MemoryError:
+            problem = "out of memory; free some, or use a smaller input"
+        except OSError as error:
+            problem = f"{error}; check the path, its permissions and the free space"
+        else:
+            return
+    print("error: " + "\n".join(map(_printable, problem.strip().splitlines())), file=sys.stderr)
+    sys.exit(1)
+
+
+def say(line: str = "") -> None:
+    print(_printable(line), flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+    columns = (
+        Column(heading, justify="right", no_wrap=True) if heading in numeric else Column(heading, overflow="fold")
+        for heading in headings
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_printable, row))
+    width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+@contextlib.contextmanager
+def compile_progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, a line at most every ten seconds."""
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    task = bar.add_task("Reading the model", total=None)
+    last_line = bar.get_time()
+
+    def update(done: int, total: int) -> None:
+        nonlocal last_line
+        bar.update(task, description="Compiling kernels" if done < total else "Linking", completed=done, total=total)
+        if bar.disable and bar.get_time() - last_line > 10:
+            last_line = bar.get_time()
+            print(f"Compiled {done} of {total} kernels", file=sys.stderr)
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        yield update
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print("warning: " + _printable(" ".join(str(message).split())), file=sys.stderr)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

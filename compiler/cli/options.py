@@ -1,0 +1,25 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+# Typer's own check of a path would be a usage error, and would say less than the reader of the file does.
+Model = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX file.")]
+ModuleFile = Annotated[Path, typer.Argument(metavar="MODULE", readable=False, help="A .voxc file.")]
+
+_INPUT_HELP = "A .npy file, NAME=FILE.npy, or a .npz file of arrays by name. Repeatable."
+Inputs = Annotated[list[str], typer.Option("--input", "-i", metavar="FILE", help=_INPUT_HELP)]
+OptionalInputs = Annotated[
+    list[str] | None, typer.Option("--input", "-i", metavar="FILE", help=f"{_INPUT_HELP} Seeded random by default.")
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option("--input-shape", metavar="NAME=SHAPE", help="Fix an input's shape, as in x=1x1x96x96x96. Repeatable."),
+]
+Algorithm = Annotated[
+    Literal["auto", "direct"], typer.Option(case_sensitive=False, help="direct never uses Winograd's algorithm.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="All cores by default.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,52 @@
+"""What `voxc inspect` says of a module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from voxc_runtime._host import why_unfit
+
+from .console import print_table, say
+from .shapes import format_shape
+
+_SIZES = {
+    "weights_bytes": "weights",
+    "packed_bytes": "packed weights",
+    "arena_bytes": "arena",
+    "scratch_bytes": "scratch for each thread",
+}
+_FACTS = ("format_version", "compiler_version", "target", "features", "inputs", "outputs", *_SIZES, "kernels")
+
+
+def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: manifest[key] for key in _FACTS} | {"runs_here": not why_unfit(manifest)}
+
+
+def print_summary(manifest: Mapping[str, Any]) -> None:
+    unfit = why_unfit(manifest)
+    say(f"Module format {manifest['format_version']}, compiled by voxc {manifest['compiler_version']}")
+    say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
+    say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))
+    for role in ("input", "output"):
+        for port in manifest[role + "s"]:
+            say(f"{role.title()} {port['name']}: {format_shape(port['shape'])} {port['dtype']}")
+    say()
+    rows = (
+        [
+            kernel["name"],
+            kernel["operator"],
+            format_shape(kernel["shape"]),
+            f"{kernel['flops'] / 1e6:,.1f}" if kernel["flops"] else "",
+            kernel["template"],
+            " ".join(f"{knob}={_knob_text(value)}" for knob, value in kernel["knobs"].items()),
+        ]
+        for kernel in manifest["kernels"]
+    )
+    print_table(["kernel", "operator", "shape", "MFLOP", "template", "knobs"], rows, ["MFLOP"])
+
+
+def format_bytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def _knob_text(value: object) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list) else str(value)

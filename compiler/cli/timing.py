@@ -1,0 +1,74 @@
+"""Times a module, as a whole and by kernel."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from voxc_runtime import Module
+from voxc_runtime._host import processor_name
+
+from .accuracy import Array
+from .console import print_table, say
+from .shapes import format_shape
+
+_T = TypeVar("_T")
+
+_LEAST_RUNS, _MOST_RUNS = 3, 1000
+_SECONDS = 1.0
+
+
+def time_module(module: Module, inputs: Mapping[str, Array], by_kernel: bool) -> dict[str, Any]:
+    outputs = module.run(inputs)  # the first run also pays for its pages
+
+    def run_once() -> float:
+        start = time.perf_counter()
+        module.run(inputs, out=outputs)
+        return time.perf_counter() - start
+
+    seconds = _repeat(run_once)
+    kernels = module._manifest["kernels"]
+    report = {
+        "processor": processor_name(),
+        "target": module._manifest["target"],
+        "threads": module.threads,
+        "runs": len(seconds),
+        "best_ms": 1000 * min(seconds),
+        "median_ms": 1000 * statistics.median(seconds),
+        "flops": sum(kernel["flops"] for kernel in kernels),
+    }
+    if by_kernel:
+        profiles = _repeat(lambda: module._profile(inputs))
+        report["kernels"] = [{**kernel, "ms": 1000 * min(times)} for kernel, times in zip(kernels, zip(*profiles))]
+    return report
+
+
+def print_timing(report: Mapping[str, Any]) -> None:
+    if "kernels" in report:
+        total = sum(kernel["ms"] for kernel in report["kernels"])
+        rows = (
+            [
+                kernel["name"],
+                kernel["operator"],
+                format_shape(kernel["shape"]),
+                kernel["template"],
+                f"{kernel['ms']:.3f}",
+                f"{kernel['ms'] / total:.1%}" if total else "",
+                f"{kernel['flops'] / kernel['ms'] / 1e6:.0f}" if kernel["flops"] and kernel["ms"] else "",
+            ]
+            for kernel in report["kernels"]
+        )
+        numeric = ["ms", "share", "GFLOP/s"]
+        print_table(["kernel", "operator", "shape", "template", *numeric], rows, numeric)
+        say()
+    rate = f", {report['flops'] / report['best_ms'] / 1e6:.1f} GFLOP/s" if report["flops"] else ""
+    say(f"Best {report['best_ms']:.3f} ms{rate}; median {report['median_ms']:.3f} ms of {report['runs']} runs")
+    say(f"{report['processor']}, {report['target']}, threads: {report['threads']}")
+
+
+def _repeat(measure: Callable[[], _T]) -> list[_T]:
+    results: list[_T] = []
+    end = time.perf_counter() + _SECONDS
+    while len(results) < _LEAST_RUNS or (len(results) < _MOST_RUNS and time.perf_counter() < end):
+        results.append(measure())
+    return results
