@@ -1,0 +1,1 @@
+"""Schedules for processors with vector registers, from the facts in their target."""

@@ -1,0 +1,133 @@
+"""Gives every tensor a layout and a place, so that concatenations and reshapes are views."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..export.program import Buffer, Pointer
+from ..schedules.cpu.generic import needs_planar
+from ..target import Target
+from ..te_ops.functions import arithmetic_dtype
+from ..te_ops.operators import Concat, Convolution, Reshape
+from ..te_ops.view import View
+from .ir import Generic, Graph, Node, Tensor
+
+
+@dataclass(frozen=True)
+class Place:
+    pointer: Pointer
+    view: View
+
+
+def place_tensors(graph: Graph, target: Target, channels_last: set[Tensor]) -> dict[Tensor, Place]:
+    """Rewrites the graph: copies come in where a view cannot do, and `Concat` and `Reshape` go.
+
+    `channels_last` holds those of the graph's inputs and outputs that are not planar.
+    """
+    planner = _Planner(graph, target, channels_last)
+    for node in graph.nodes:
+        planner.add(node)
+    graph.nodes = planner.nodes
+    tensors = [*graph.inputs.values(), *graph.outputs.values(), *(t for n in graph.nodes for t in n.reads + n.outputs)]
+    return {tensor: planner.place(tensor) for tensor in tensors}
+
+
+def separate_outputs(graph: Graph) -> None:
+    """Make each output a tensor that a kernel writes and that is no other output."""
+    written = {tensor for node in graph.nodes if not isinstance(node.operator, Reshape) for tensor in node.outputs}
+    for name, tensor in graph.outputs.items():
+        if tensor not in written:
+            graph.outputs[name] = Tensor(tensor.shape, tensor.dtype)
+            graph.nodes.append(Node(None, [tensor], [graph.outputs[name]], name))
+        written.discard(tensor)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, target: Target, channels_last: set[Tensor]) -> None:
+        self.nodes: list[Node] = []
+        self._target = target
+        self._channels_last = set(channels_last)
+        self._ports = {*graph.inputs.values(), *graph.outputs.values()}
+        self._slices: dict[Tensor, tuple[Tensor, int, int]] = {}  # of a whole, along an axis, from a start
+        self._reshapes: dict[Tensor, Tensor] = {}
+        self._converted: dict[tuple[Tensor, bool], Tensor] = {}
+        self._places: dict[Tensor, Place] = {}
+        # Tensors that must have no gaps, and so cannot be a slice.
+        self._dense = set(self._ports)
+        for node in graph.nodes:
+            if isinstance(node.operator, Reshape) or _needs_planar(node):
+                self._dense.update(node.inputs + node.outputs)
+
+    def add(self, node: Node) -> None:
+        if isinstance(node.operator, Reshape):
+            self._reshapes[node.outputs[0]] = self._in_layout(node.inputs[0], False, node)
+            return
+        if _needs_planar(node):
+            node.inputs = [self._in_layout(tensor, False, node) for tensor in node.inputs]
+        else:
+            self._choose_layouts(node)
+        if isinstance(node.operator, Concat):
+            self._concatenate(node)
+        else:
+            self.nodes.append(node)
+
+    def place(self, tensor: Tensor) -> Place:
+        if tensor not in self._places:
+            self._places[tensor] = self._new_place(tensor)
+        return self._places[tensor]
+
+    def _is_wide(self, tensor: Tensor) -> bool:
+        """Whether its channels fill a vector."""
+        size = np.dtype(arithmetic_dtype(tensor.dtype)).itemsize
+        return 3 <= len(tensor.shape) <= 5 and tensor.shape[1] * size >= self._target.vector_bytes
+
+    def _choose_layouts(self, node: Node) -> None:
+        follows = any(tensor in self._channels_last for tensor in node.inputs)
+        if isinstance(convolution := node.operator, Convolution):
+            source, result = node.inputs[0], node.outputs[0]
+            stays_planar = result in self._ports and result not in self._channels_last and convolution.group_filters == 1
+            if self._is_wide(source) and math.prod(convolution.kernel) > 1 and not stays_planar:
+                node.inputs[0] = self._in_layout(source, True, node)
+            follows = True
+        for tensor in node.outputs:
+            if follows and self._is_wide(tensor) and tensor not in self._ports:
+                self._channels_last.add(tensor)
+
+    def _in_layout(self, tensor: Tensor, channels_last: bool, user: Node) -> Tensor:
+        if (tensor in self._channels_last) == channels_last or tensor.shape[1] in (1, math.prod(tensor.shape[1:])):
+            return tensor
+        if (tensor, channels_last) not in self._converted:
+            copy = self._converted[tensor, channels_last] = Tensor(tensor.shape, tensor.dtype)
+            self.nodes.append(Node(None, [tensor], [copy], user.name))
+            if channels_last:
+                self._channels_last.add(copy)
+        return self._converted[tensor, channels_last]
+
+    def _concatenate(self, node: Node) -> None:
+        whole, axis, start = node.outputs[0], node.operator.axis, 0
+        for part in node.inputs:
+            # Slices of the volume would have uneven rows, which not every kernel reads.
+            if axis > 1 or part.data is not None or part in self._dense or part in self._slices:
+                copy = Tensor(part.shape, part.dtype)
+                self.nodes.append(Node(None, [part], [copy], node.name))
+                part = copy
+            self._slices[part] = (whole, axis, start)
+            start += part.shape[axis]
+
+    def _new_place(self, tensor: Tensor) -> Place:
+        size = np.dtype(tensor.dtype).itemsize
+        if tensor in self._reshapes:
+            return Place(self.place(self._reshapes[tensor]).pointer, View.planar(tensor.shape, tensor.dtype))
+        if tensor in self._slices:
+            whole, axis, start = self._slices[tensor]
+            outer = self.place(whole)
+            pointer = replace(outer.pointer, offset=outer.pointer.offset + start * outer.view.strides[axis] * size)
+            return Place(pointer, replace(outer.view, shape=tensor.shape))
+        view = (View.channels_last if tensor in self._channels_last else View.planar)(tensor.shape, tensor.dtype)
+        data = None if tensor.data is None else np.ascontiguousarray(tensor.data)
+        return Place(Pointer(Buffer(view.span * size, data)), view)
+
+
+def _needs_planar(node: Node) -> bool:
+    return isinstance(node.operator, Generic) and needs_planar(node.operator.function)

@@ -1,0 +1,53 @@
+"""The whole path, from a model to a module."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from voxc_runtime import ArgumentError, Module, VoxcError
+
+from .export import build_module
+from .export.link import find_compiler
+from .target import load_target
+
+if TYPE_CHECKING:
+    import onnx
+
+ALGORITHMS = ("auto", "direct")
+
+
+def check_algorithm(algorithm: str) -> None:
+    if algorithm not in ALGORITHMS:
+        raise ArgumentError(f"algorithm must be 'auto' or 'direct', not {algorithm!r}")
+
+
+def compile_model(
+    model: "str | os.PathLike[str] | onnx.ModelProto",
+    target: str | os.PathLike[str] = "host",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    records: str | os.PathLike[str] | None = None,
+    *,
+    algorithm: str = "auto",
+    dump: str | os.PathLike[str] | None = None,
+    cc: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Module:
+    check_algorithm(algorithm)
+    if records not in (None, "none"):
+        raise ArgumentError(f"Cannot apply {records}: this version reads no tuning records. Give 'none' or nothing.")
+    processor = load_target(os.fspath(target))
+    find_compiler(cc, processor)
+    folder = None if dump is None else Path(dump)
+    if folder:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Dump to another one.") from error
+
+    # Importing TVM takes seconds, so it waits until the arguments are known to be good.
+    from .frontend import import_onnx
+    from .graph.lower import lower
+
+    program = lower(import_onnx(model, input_shapes, folder), processor, algorithm, dump=folder, progress=progress)
+    return build_module(program, processor, cc=cc, dump=folder)

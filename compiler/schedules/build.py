@@ -1,0 +1,55 @@
+"""Compiles one kernel, through the cache on disk."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ..cache import cached
+from ..export.program import KernelCode, Stage
+from ..target import Target
+from ..te_ops.kernel import Kernel
+from ..te_ops.view import View
+from .cpu.codegen import buffer_bytes, compile_function
+from .cpu.generic import schedule_generic
+from .cpu.template import Template
+
+
+@dataclass(frozen=True)
+class Built:
+    code: KernelCode
+    last_bytes: int  # of its last parameter: for a packing kernel, the packed weights
+
+
+def build_kernel(kernel: Kernel, template: Template, target: Target, dump: Path | None = None) -> Built:
+    return _build(template.name, repr((kernel, template)), lambda: template.schedule(kernel, target), target, dump)
+
+
+def build_packing(kernel: Kernel, template: Template, target: Target, dump: Path | None = None) -> Built:
+    return _build("pack", repr((kernel, template)), lambda: template.packing(kernel, target), target, dump)
+
+
+def build_generic(function: Any, views: tuple[View, ...], target: Target, dump: Path | None = None) -> Built:
+    key = repr((tvm.ir.save_json(function), views))
+    return _build("generic", key, lambda: schedule_generic(function, views, target), target, dump)
+
+
+def _build(kind: str, key: str, schedule: Callable[[], Any], target: Target, dump: Path | None) -> Built:
+    key = repr((kind, key, target))
+    symbol = f"{kind}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+
+    def compile_() -> bytes:
+        function = schedule()
+        code = compile_function(function, target, symbol, dump)
+        stages = [astuple(stage) for stage in code.stages]
+        text = base64.b64encode(code.object_code).decode()
+        return json.dumps([text, stages, code.workspaces, buffer_bytes(function.params[-1])]).encode()
+
+    text, stages, workspaces, last_bytes = json.loads(compile_() if dump else cached("kernel", key, compile_))
+    stages = tuple(Stage(name, tasks, tuple(scratch)) for name, tasks, scratch in stages)
+    return Built(KernelCode(base64.b64decode(text), stages, tuple(workspaces)), last_bytes)

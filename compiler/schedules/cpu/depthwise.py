@@ -1,0 +1,118 @@
+"""Depthwise and grouped convolution: each lane is an output channel with a few input channels of its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ...target import Target
+from ...te_ops.kernel import Kernel
+from ...te_ops.operands import Array, Operands, Position, destination, weight
+from ...te_ops.operators import Convolution
+from ...te_ops.stages import Expr, Index, compute, placeholder, reduce, unravel, within
+from .nest import Nest
+from .result import Columns, Result
+from .template import Template, ceil_div, even_part, lanes_of
+from .tiling import TAPS, ChannelSlab, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+
+
+@dataclass(frozen=True)
+class Depthwise(Template):
+    name = "depthwise"
+
+    box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
+    rows: int  # neighbours along the width that accumulate at once, and share their loads
+    panels: int  # vectors of channels in one task
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
+        return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16)}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return self.rows + 4 <= target.registers
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        convolution = kernel.operator
+        columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).count
+        most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
+        boxes = cls.space(kernel, target)["box"]
+        candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
+
+        def cycles(knobs: "Depthwise") -> float:
+            tiles = tilings(convolution, knobs._whole_box)
+            count = math.prod(box_axes(convolution, tiles).values())
+            slab = slab_voxels(tiles) * convolution.group_channels
+            taps = math.prod(convolution.kernel) * convolution.group_channels
+            work = math.prod(knobs._whole_box) * taps * max(0.5, 4.5 / knobs.rows) + 3 * slab + 50
+            return count * work * (1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)) * (1 + 2 / count)
+
+        return min(candidates, key=cycles)
+
+    @property
+    def _whole_box(self) -> tuple[int, ...]:
+        return (*self.box[:2], ceil_div(self.box[2], self.rows) * self.rows)
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
+        boxes, volume = tilings(convolution, self._whole_box), kernel.result.shape[2:]
+        *column, lane = columns.axes.items()
+        task = dict([*box_axes(convolution, boxes).items(), *column])
+        weights = placeholder("weights", _packed_axes(kernel, columns), operands.dtype)
+
+        def source_channel(at: Index) -> Expr:
+            return columns.filter(at) // convolution.group_filters * convolution.group_channels + at.channel
+
+        def voxel(at: Index) -> list[Expr]:
+            return [at.d, at.h, at.strip * self.rows + at.row]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(at))
+            return (at.sample, columns.channel(at), *landed), within(landed, volume)
+
+        slab = ChannelSlab(operands, boxes, task, dict([("channel", convolution.group_channels), lane]), source_channel)
+        voxels = {"d": self.box[0], "h": self.box[1], "strip": boxes[2].tile // self.rows, "row": self.rows}
+        axes = dict([*task.items(), *voxels.items(), lane])
+        over = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
+        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
+        result = Result(operands, axes, total, locate, columns, summed=list(voxels))
+
+        nest = result.nest(weights)
+        nest.arrange(result.stage, unrolled=["row"])
+        result.sum_statistics_at(nest, "h")
+        nest.compute_at(total, result.stage, "strip")
+        unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
+        nest.arrange(total, [axis for axis in over if axis not in unrolled], [*unrolled, "row"])
+        nest.zero_before(total, "channel")
+        nest.compute_at(slab.stage, result.stage, "vector")
+        nest.arrange(slab.stage, unrolled=["channel"] if convolution.group_channels <= 16 else [])
+        nest.parallel(result.stage, list(task)[:-2])
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        convolution, columns = kernel.operator, self._columns(kernel, target)
+        weights = Array("weights", kernel.weights)
+
+        def moved(at: Index) -> Expr:
+            group, filter_ = unravel(columns.filter(at), (convolution.groups, convolution.group_filters))
+            return weight(weights, kernel, (group, filter_, at.channel), columns.phase(at), at.on(TAPS))
+
+        packed = compute("packed", _packed_axes(kernel, columns), moved)
+        nest = Nest([weights.stage, packed])
+        nest.parallel(packed, ["group", "part"])
+        return nest.function()
+
+    def _columns(self, kernel: Kernel, target: Target) -> Columns:
+        return Columns(kernel, 1, kernel.operator.filters, lanes_of(kernel, target), panels=self.panels)
+
+
+def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:
+    *column, lane = columns.axes.items()
+    return dict([*column, ("channel", kernel.operator.group_channels), *zip(TAPS, kernel.operator.kernel), lane])

@@ -1,0 +1,84 @@
+"""What every CPU template has: knobs, a rule for when it applies, a default, and a schedule."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import tvm
+
+from ...target import Target
+from ...te_ops.functions import arithmetic_dtype
+from ...te_ops.kernel import Kernel
+
+FMA_LATENCY = 4  # cycles
+FMAS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
+
+
+class Template(abc.ABC):
+    """A subclass is a frozen dataclass whose fields are its knobs."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abc.abstractmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        """Why no choice of knobs can compute this kernel."""
+
+    @classmethod
+    @abc.abstractmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        """The choices for each knob."""
+
+    @classmethod
+    @abc.abstractmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self: ...
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        """Whether these knobs go together."""
+        return True
+
+    @abc.abstractmethod
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        """The scheduled function."""
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        """The scheduled function from the weights as given to the form that `schedule` reads."""
+        raise NotImplementedError(f"{self.name} has no weights")
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        assert dataclasses.is_dataclass(self)
+        return dataclasses.asdict(self)
+
+
+def element_bytes(kernel: Kernel) -> int:
+    return int(tvm.DataType(arithmetic_dtype(kernel.dtype)).itemsize)
+
+
+def lanes_of(kernel: Kernel, target: Target) -> int:
+    return target.vector_bytes // element_bytes(kernel)
+
+
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def even_part(size: int, most: int) -> int:
+    """The size of the parts when `size` is cut, as evenly as can be, into parts of at most `most`."""
+    return ceil_div(size, ceil_div(size, max(most, 1)))
+
+
+def divisor(size: int, most: int) -> int:
+    return max(part for part in range(1, max(most, 1) + 1) if size % part == 0)
+
+
+def fits_registers(scalars: int, vectors: int, target: Target) -> bool:
+    """Room for the accumulators of an outer product, its vectors, and one broadcast."""
+    return scalars * vectors + vectors + 1 <= target.registers
+
+
+def outer_product_cycles(scalars: int, vectors: int) -> float:
+    """Bound by multiply-adds, by loads or by latency; loads cost a little even where they are not the bound."""
+    loads = (scalars + vectors) / FMAS_PER_CYCLE
+    return max(scalars * vectors / FMAS_PER_CYCLE, loads, FMA_LATENCY + 0.5) + loads / 8

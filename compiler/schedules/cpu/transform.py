@@ -1,0 +1,58 @@
+"""A separable Winograd transform: one pass for each axis, with a line of the tile in registers."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tvm import tirx
+
+from ...te_ops.functions import dtype_of
+from ...te_ops.stages import Axes, Expr, Index, Stage, choose, compute, index
+from ...te_ops.toom_cook import Matrix, combinations
+from .nest import Nest
+
+Formula = Callable[[Index], Expr]
+
+
+class Transform:
+    """`value` is the formula of the last pass, whose stage the caller makes, with the given `axes`.
+
+    With `load_once`, each line of the source goes to registers first: that is for a source that is costly to read.
+    """
+
+    def __init__(
+        self, name: str, axes: Axes, matrices: Mapping[str, Matrix], source: Formula, *, load_once: bool = False
+    ) -> None:
+        passes = {axis: matrix for axis, matrix in matrices.items() if not _is_identity(matrix)}
+        self._untouched = [axis for axis in matrices if axis not in passes]
+        self._order = list(passes)
+        self._stages: list[tuple[int, Stage]] = []  # with the number of passes done
+        self.value = source
+        sizes = {**axes, **{axis: len(matrix[0]) for axis, matrix in passes.items()}}
+        for done, (axis, matrix) in enumerate(passes.items()):
+            if done or load_once:
+                source = compute(f"{name}_{done}", dict(sizes), self.value)
+                self._stages.append((done, source))
+            self.value, sizes[axis] = _along(axis, matrix, source), len(matrix)
+
+    def schedule(self, nest: Nest, last: Stage, outer: Sequence[str]) -> str:
+        """Transform one tile in each iteration of `outer`. Returns the loop in which `last` does one line."""
+        order = self._order
+        outer = [*outer, *self._untouched]
+        nest.arrange(last, [*outer, *order[:-1]], order[-1:])
+        consumer = last
+        for done, stage in reversed(self._stages):
+            nest.compute_at(stage, consumer, order[done + 1] if done + 1 < len(order) else outer[-1])
+            nest.arrange(stage, [*order[done:][::-1][: None if done else -1], *order[: max(done - 1, 0)]], [order[max(done - 1, 0)]])
+            consumer = stage
+        return [*outer, *order[:-1]][-1]
+
+
+def _is_identity(matrix: Matrix) -> bool:
+    return matrix == tuple(tuple(int(row == column) for column in range(len(matrix))) for row in range(len(matrix)))
+
+
+def _along(axis: str, matrix: Matrix, source: Formula) -> Formula:
+    def formula(at: Index) -> Expr:
+        line = [source(at.but(**{axis: index(column)})) for column in range(len(matrix[0]))]
+        return choose(at[axis], combinations(matrix, line.__getitem__, lambda c: tirx.const(c, dtype_of(line[0]))))
+
+    return formula

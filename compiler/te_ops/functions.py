@@ -1,0 +1,170 @@
+"""Scalar functions as plain arithmetic, so that they stay in vectors. Each one keeps a NaN."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from .operators import Elementwise
+
+Expr = Any
+
+# Terms of e^r - 1 that reach the type's rounding error for |r| <= ln(2) / 2.
+_TAYLOR_TERMS = {"float32": 6, "float64": 12}
+# ln(2) in two parts. The first has trailing zeros, so that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
+
+
+def dtype_of(x: Expr) -> str:
+    return str(x.ty.dtype)
+
+
+def arithmetic_dtype(storage: str) -> str:
+    return "float32" if storage in ("float16", "bfloat16") else storage
+
+
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Name a value that is used more than once; otherwise a chain of functions grows exponentially."""
+    name = tirx.Var("value", dtype_of(value))
+    return tirx.Let(name, value, body(name))
+
+
+def like(x: Expr, number: float) -> Expr:
+    return tirx.const(number, dtype_of(x))
+
+
+def is_float(x: Expr) -> bool:
+    return dtype_of(x).startswith("float")
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    if not is_float(a):
+        return tirx.max(a, b)
+    return let(a, lambda a: let(b, lambda b: tirx.Select(tirx.isnan(a), a, tirx.Select(a > b, a, b))))
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    if not is_float(a):
+        return tirx.min(a, b)
+    return let(a, lambda a: let(b, lambda b: tirx.Select(tirx.isnan(a), a, tirx.Select(a < b, a, b))))
+
+
+def clip(x: Expr, lowest: float, highest: float) -> Expr:
+    if lowest != -math.inf:
+        x = let(x, lambda x: tirx.Select(x < like(x, lowest), like(x, lowest), x))
+    if highest != math.inf:
+        x = let(x, lambda x: tirx.Select(x > like(x, highest), like(x, highest), x))
+    return x
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + like(x, coefficient)
+    return total
+
+
+def _exponential(x: Expr, combine: Callable[[Expr, Expr], Expr], *, halved: bool = False) -> Expr:
+    """`combine(2^n, e^r - 1)`, where x = n ln(2) + r. Past the type's range 2^n is 0 or infinite.
+
+    `halved` gives 2^(n - 1) instead, which is finite for every finite e^x.
+    """
+    dtype = dtype_of(x)
+    info = np.finfo(dtype)
+    integer, bias = f"int{info.bits}", info.maxexp - 1 - halved
+    # Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
+    rounder = like(x, 1.5 * 2.0**info.nmant + bias)
+    series = [1 / math.factorial(power + 1) for power in range(_TAYLOR_TERMS[dtype])]
+
+    def reduce(x: Expr, rounded: Expr, n: Expr) -> Expr:
+        power = tirx.reinterpret(dtype, tirx.reinterpret(integer, rounded) << tirx.const(info.nmant, integer))
+        remainder = n * like(x, -_LN2_LOW) + (n * like(x, -_LN2_HIGH) + x)
+        return let(remainder, lambda r: let(power, lambda power: combine(power, r * _polynomial(r, series))))
+
+    def split(x: Expr) -> Expr:
+        rounded = x * like(x, 1 / math.log(2)) + rounder
+        return let(rounded, lambda rounded: let(rounded - rounder, lambda n: reduce(x, rounded, n)))
+
+    return let(clip(x, -bias * math.log(2), (info.maxexp + halved) * math.log(2)), split)
+
+
+def _in_arithmetic_dtype(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    def converted(x: Expr) -> Expr:
+        dtype = dtype_of(x)
+        return let(x.astype(arithmetic_dtype(dtype)), function).astype(dtype)
+
+    return converted
+
+
+@_in_arithmetic_dtype
+def exp(x: Expr) -> Expr:
+    return _exponential(x, lambda half, rest: half * (rest * like(x, 2) + like(x, 2)), halved=True)
+
+
+def _expm1(x: Expr) -> Expr:
+    """For x that is far from overflow."""
+    return _exponential(x, lambda power, rest: power * rest + (power - like(x, 1)))
+
+
+def _logistic_divisor(x: Expr) -> Expr:
+    return _exponential(-x, lambda power, rest: power * (rest + like(x, 1)) + like(x, 1))
+
+
+@_in_arithmetic_dtype
+def sigmoid(x: Expr) -> Expr:
+    return like(x, 1) / _logistic_divisor(x)
+
+
+@_in_arithmetic_dtype
+def tanh(x: Expr) -> Expr:
+    # Beyond 20 it is 1 even in float64.
+    return let(_expm1(clip(x, -math.inf, 20) * like(x, 2)), lambda grown: grown / (grown + like(x, 2)))
+
+
+@_in_arithmetic_dtype
+def erf(x: Expr) -> Expr:
+    if dtype_of(x) == "float64":
+        return tirx.erf(x)
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+    near_zero = x * _polynomial(x * x, series)
+    # Abramowitz and Stegun, 7.1.26. Its error is absolute, so small arguments take the series.
+    tail = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    t = like(x, 1) / (tirx.abs(x) * like(x, 0.3275911) + like(x, 1))
+    magnitude = like(x, 1) - let(t, lambda t: _polynomial(t, tail)) * exp(-(x * x))
+    far = let(magnitude, lambda magnitude: tirx.Select(x < like(x, 0), -magnitude, magnitude))
+    return tirx.Select(tirx.abs(x) < like(x, 0.5), near_zero, far)
+
+
+def _leaky(x: Expr, slope: Expr) -> Expr:
+    return tirx.Select(x < like(x, 0), x * slope, x)
+
+
+def _leaky_relu(x: Expr, slope: float) -> Expr:
+    if 0 < slope < 1:  # one maximum, rather than a comparison and a blend
+        return let(x * like(x, slope), lambda scaled: tirx.Select(x > scaled, x, scaled))
+    return _leaky(x, like(x, slope))
+
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "add": lambda x, operand: x + operand,
+    "subtract": lambda x, operand: x - operand,
+    "multiply": lambda x, operand: x * operand,
+    "prelu": _leaky,
+    "relu": lambda x: clip(x, 0, math.inf),
+    "leaky_relu": _leaky_relu,
+    "elu": lambda x, alpha: tirx.Select(x < like(x, 0), _expm1(x) * like(x, alpha), x),
+    "silu": lambda x: x / _logistic_divisor(x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "clip": clip,
+}
+
+
+def elementwise(operator: Elementwise, x: Expr, operand: Expr | None) -> Expr:
+    formula = _FORMULAS[operator.function]
+    if operator.function in ("add", "subtract", "multiply"):  # unnamed, so that a multiply and an add can fuse
+        return formula(x, operand)
+    arguments = operator.constants if operand is None else (operand,)
+    return let(x, lambda x: formula(x, *arguments))

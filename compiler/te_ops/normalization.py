@@ -1,0 +1,52 @@
+"""Instance normalisation's statistics. They are summed in float64: in float32 a large mean swamps the variance."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from .functions import arithmetic_dtype, let
+from .kernel import Kernel
+from .stages import Axes, Expr, Index, Stage, choose, compute, placeholder, reduce
+
+
+def moment(at: Index, value: Expr) -> Expr:
+    """The value on the axis "moment" 0, and its square on 1."""
+    return let(value.astype("float64"), lambda wide: choose(at.moment, [wide, wide * wide]))
+
+
+@dataclass(frozen=True)
+class NormTerms:
+    """The norm is `(x - mean) * factor + shift`. Subtracting first keeps it accurate where the mean is large."""
+
+    parameters: list[Stage]  # scale, bias
+    totals: Stage
+    terms: list[Stage]  # mean, factor, shift
+
+
+def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]) -> NormTerms:
+    """`partial_sum` gives one part of a "moment" of a "channel" of a "sample"."""
+    view = kernel.result or kernel.source
+    assert view and kernel.norm
+    dtype, epsilon = arithmetic_dtype(view.dtype), tirx.const(kernel.norm.epsilon, "float64")
+    axes, zero = {"sample": view.shape[0], "channel": view.shape[1]}, tirx.const(0, "float64")
+    voxels = tirx.const(math.prod(view.shape[2:]), "float64")
+    scale, bias = (placeholder(name, {"channel": view.shape[1]}, view.dtype) for name in ("scale", "bias"))
+    totals = reduce("totals", {**axes, "moment": 2}, parts, partial_sum)
+
+    def mean(at: Index) -> Expr:
+        return totals(at, moment=0) / voxels
+
+    def factor(at: Index) -> Expr:
+        variance = totals(at, moment=1) / voxels - mean(at) * mean(at)
+        return scale(at).astype("float64") / tirx.sqrt(tirx.Select(variance < zero, zero, variance) + epsilon)
+
+    means = compute("mean", axes, lambda at: mean(at).astype(dtype))
+
+    def shift(at: Index) -> Expr:
+        rounding = means(at).astype("float64") - mean(at)
+        return (rounding * factor(at) + bias(at).astype("float64")).astype(dtype)
+
+    terms = [means, compute("factor", axes, lambda at: factor(at).astype(dtype)), compute("shift", axes, shift)]
+    return NormTerms([scale, bias], totals, terms)

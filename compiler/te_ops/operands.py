@@ -1,0 +1,82 @@
+"""A kernel's arguments as tensor expressions: reading with the prologue, and finishing with the epilogue."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from .functions import arithmetic_dtype, elementwise
+from .kernel import Applied, Kernel
+from .stages import Expr, Stage, guarded, index, placeholder
+from .view import View
+
+Position = Sequence[Expr]  # (n, c, d, h, w)
+
+
+class Array:
+    """Memory behind a view."""
+
+    def __init__(self, name: str, view: View) -> None:
+        self.view = view
+        self.stage = placeholder(name, {"element": max(view.span, 1)}, view.dtype)
+
+    def load(self, position: Position) -> Expr:
+        return self.stage({"element": self.view.offset(position)})
+
+    def __getitem__(self, position: Position) -> Expr:
+        return self.load(position).astype(arithmetic_dtype(self.view.dtype))
+
+
+class Operands:
+    def __init__(self, kernel: Kernel) -> None:
+        def arrays(name: str, steps: tuple[Applied, ...]) -> list[Array | None]:
+            return [step.operand and Array(f"{name}{number}", step.operand) for number, step in enumerate(steps)]
+
+        self.kernel = kernel
+        self.dtype = arithmetic_dtype(kernel.dtype)
+        self.source = kernel.source and Array("source", kernel.source)
+        self._prologue, self._epilogue = arrays("prologue", kernel.prologue), arrays("epilogue", kernel.epilogue)
+
+    def parameters(self, weights: Stage | None) -> list[Stage]:
+        fused = [array.stage for array in self._prologue + self._epilogue if array]
+        return [stage for stage in (self.source and self.source.stage, weights, *fused) if stage]
+
+    def constant(self, number: float) -> Expr:
+        return tirx.const(number, self.dtype)
+
+    def read(self, position: Position) -> Expr:
+        return self._before(self.source[position], position) if self.source else self.constant(0)
+
+    def read_padded(self, position: Position, fill: float = 0, *, lanes_differ: bool = False) -> Expr:
+        """`fill` outside the volume. `lanes_differ` says that some lanes of a vector may be inside and some not."""
+        assert self.source
+        voxel, volume = position[2:], self.source.view.shape[2:]
+        inside = tirx.all(*(tirx.all(index(at) >= 0, index(at) < size) for at, size in zip(voxel, volume)))
+        if not lanes_differ:
+            return tirx.if_then_else(inside, self.read(position), self.constant(fill))
+        value = guarded(inside, self.source.load(position)).astype(self.dtype)
+        if self.kernel.prologue or fill:
+            return tirx.Select(inside, self._before(value, position), self.constant(fill))
+        return value
+
+    def finish(self, value: Expr, position: Position) -> Expr:
+        return _apply(self.kernel.epilogue, self._epilogue, value, position).astype(self.kernel.dtype)
+
+    def _before(self, value: Expr, position: Position) -> Expr:
+        return _apply(self.kernel.prologue, self._prologue, value, position)
+
+
+def _apply(steps: tuple[Applied, ...], operands: list[Array | None], value: Expr, position: Position) -> Expr:
+    for step, operand in zip(steps, operands):
+        value = elementwise(step.operator, value, operand[position] if operand else None)
+    return value
+
+
+def weight(weights: Array, kernel: Kernel, filter_: Sequence[Expr], phase: Sequence[Expr], tap: Sequence[Expr]) -> Expr:
+    """`filter_` is (group, output channel in the group, input channel in the group)."""
+    taps = [axis.first_tap + at * axis.tap_step + own for axis, at, own in zip(kernel.phases, tap, phase)]
+    return weights[(*filter_, *taps)]
+
+
+def destination(kernel: Kernel, voxel: Sequence[Expr], phase: Sequence[Expr] = (0, 0, 0)) -> list[Expr]:
+    """Where an output of the kernel's convolution lands in the result."""
+    return [axis.start + at * axis.step + own for axis, at, own in zip(kernel.phases, voxel, phase)]

@@ -1,0 +1,104 @@
+"""Tensor expressions whose axes have names, so that a formula mentions only the indices that it changes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+Expr = Any
+Axes = Mapping[str, int]
+
+# `guarded(condition, load)`: the load where the condition holds and 0 elsewhere, lane by lane. TVM's own
+# `if_then_else` would turn a vector loop into a scalar one. Each backend lowers this in its own way.
+GUARDED = "tirx.voxc_guarded"
+tvm.ir.register_op_attr(GUARDED, "TVectorizable", True)
+tvm.ir.register_op_attr(GUARDED, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+tvm.ir.register_op_attr(GUARDED, "TScriptPrinterName", "voxc_guarded")
+
+
+class Index(dict[str, Expr]):
+    """A point of a stage: `at.row` is its index on the axis "row"."""
+
+    def __getattr__(self, axis: str) -> Expr:
+        return self[axis]
+
+    def on(self, axes: Sequence[str]) -> list[Expr]:
+        return [self[axis] for axis in axes]
+
+    def but(self, **changes: Expr) -> "Index":
+        return Index(self, **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Its axes are in the order of storage. A schedule is free to loop over them in another."""
+
+    name: str
+    axes: Axes
+    tensor: Any
+    reduced: Axes = field(default_factory=dict)
+
+    def __call__(self, at: Mapping[str, Expr], **changes: Expr) -> Expr:
+        merged = {**at, **changes}
+        return self.tensor[tuple(index(merged[axis]) for axis in self.axes)].asobject()
+
+
+def index(value: Expr) -> Expr:
+    """Indices have 64 bits, since a tensor may have more than 2^31 elements."""
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def placeholder(name: str, axes: Axes, dtype: str) -> Stage:
+    return Stage(name, axes, te.placeholder([index(size) for size in axes.values()], dtype, name))
+
+
+def compute(name: str, axes: Axes, formula: Callable[[Index], Expr]) -> Stage:
+    shape = [index(size) for size in axes.values()]
+    tensor = te.compute(shape, lambda *at: formula(Index(zip(axes, at))), name=name, varargs_names=list(axes))
+    return Stage(name, axes, tensor)
+
+
+def reduce(name: str, axes: Axes, over: Axes, term: Callable[[Index], Expr], reducer: Any = te.sum) -> Stage:
+    loops = {axis: te.reduce_axis((index(0), index(size)), axis) for axis, size in over.items()}
+    variables = {axis: loop.var for axis, loop in loops.items()}
+    stage = compute(name, axes, lambda at: reducer(term(at.but(**variables)), axis=list(loops.values())))
+    return Stage(name, axes, stage.tensor, over)
+
+
+def unravel(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
+    """Row-major indices. The first is not wrapped, so it shows when `flat` is past the end."""
+    indices = []
+    for size in reversed(sizes[1:]):
+        indices.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(indices)]
+
+
+def at_most(value: Expr, limit: int) -> Expr:
+    return min(value, limit) if isinstance(value, int) else tirx.min(value, index(limit))
+
+
+def within(indices: Sequence[Expr], sizes: Sequence[int]) -> Expr:
+    return tirx.all(*(tirx.all(index(at) >= 0, index(at) < size) for at, size in zip(indices, sizes, strict=True)))
+
+
+def choose(which: Expr, options: Sequence[Expr]) -> Expr:
+    """`options[which]`. The selects vanish once the loop over `which` is unrolled."""
+    result = options[-1]
+    for number in reversed(range(len(options) - 1)):
+        result = tirx.Select(tirx.EQ(which, index(number)), options[number], result)
+    return result
+
+
+def guarded(condition: Expr, load: Expr) -> Expr:
+    return tirx.call_intrin(str(load.ty.dtype), GUARDED, condition, load)
+
+
+def ravel(at: Mapping[str, Expr], axes: Axes) -> Expr:
+    """The row-major offset of a point. An axis that `at` leaves out counts as 0."""
+    flat: Expr = 0
+    for axis, size in axes.items():
+        flat = flat * size + at.get(axis, 0)
+    return flat

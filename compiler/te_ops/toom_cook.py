@@ -1,0 +1,111 @@
+"""Winograd's minimal filtering along one axis: `outputs @ ((weights @ taps) * (inputs @ window))`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+Expr = Any
+Matrix = tuple[tuple[Fraction, ...], ...]
+
+# Infinity is always the last point. Reciprocal pairs near 1 keep the transforms well conditioned.
+_POINTS = {
+    2: ("0",),
+    3: ("0", "1"),
+    4: ("0", "1", "-1"),
+    5: ("0", "1", "-1", "1/2"),
+    6: ("0", "2/3", "-2/3", "3/2", "-3/2"),
+}
+MOST_POINTS = max(_POINTS)  # more would break float32's accuracy limit
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    inputs: Matrix  # points x window
+    weights: Matrix  # points x taps
+    outputs: Matrix  # tile x points
+
+    @property
+    def points(self) -> int:
+        return len(self.inputs)
+
+
+def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
+    """The coefficients of the monic polynomial, lowest power first."""
+    coefficients = [Fraction(1)]
+    for root in roots:
+        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0])]
+    return coefficients
+
+
+def _unit_stride(tile: int, taps: int) -> tuple[list[list[Any]], list[list[Any]], list[list[Any]]]:
+    """Each point's row of the input matrix and of the weight matrix, and its column of the output matrix."""
+
+    def unit(position: int, size: int) -> list[int]:
+        return [int(column == position) for column in range(size)]
+
+    size = tile + taps - 1
+    if tile == 1 or taps == 1:  # nothing to save: one plain product for each point
+        pairs = [(output, tap) for output in range(tile) for tap in range(taps)]
+        return (
+            [unit(output + tap, size) for output, tap in pairs],
+            [unit(tap, taps) for _, tap in pairs],
+            [unit(output, tile) for output, _ in pairs],
+        )
+    points = [Fraction(point) for point in _POINTS[size]]
+    inputs, weights, outputs = [], [], []
+    for point in points:
+        lagrange = _with_roots([other for other in points if other != point])
+        at_point = sum(coefficient * point**power for power, coefficient in enumerate(lagrange))
+        inputs.append([*lagrange, Fraction(0)])
+        weights.append([point**power / at_point for power in range(taps)])
+        outputs.append([point**power for power in range(tile)])
+    return [*inputs, _with_roots(points)], [*weights, unit(taps - 1, taps)], [*outputs, unit(tile - 1, tile)]
+
+
+def exists(tile: int, taps: int, stride: int) -> bool:
+    return tile == 1 or (taps > stride and tile + -(-taps // stride) - 1 <= MOST_POINTS)
+
+
+@functools.cache
+def algorithm(tile: int, taps: int, stride: int = 1) -> Algorithm:
+    """With a stride, each phase of the input meets its own taps in a stride-1 algorithm, and the results add up."""
+
+    def spread(row: list[Any], phase: int, size: int) -> tuple[Fraction, ...]:
+        return tuple(Fraction(row[at // stride] if at in range(phase, len(row) * stride, stride) else 0) for at in range(size))
+
+    inputs, weights, columns = [], [], []
+    for phase in range(min(stride, taps)):
+        own_inputs, own_weights, own_columns = _unit_stride(tile, len(range(phase, taps, stride)))
+        inputs += [spread(row, phase, (tile - 1) * stride + taps) for row in own_inputs]
+        weights += [spread(row, phase, taps) for row in own_weights]
+        columns += own_columns
+    return Algorithm(tuple(inputs), tuple(weights), tuple(tuple(map(Fraction, row)) for row in zip(*columns)))
+
+
+def combinations(matrix: Matrix, element: Callable[[int], Expr], constant: Callable[[float], Expr]) -> list[Expr]:
+    """The rows of `matrix @ element`, written so that the points +p and -p share their subexpressions."""
+
+    def total(terms: list[tuple[Fraction, Expr]]) -> Expr:
+        terms = sorted(terms, key=lambda term: term[0] != 1)  # start from a term that needs no multiplication
+        result = terms[0][1] if terms[0][0] == 1 else terms[0][1] * constant(float(terms[0][0]))
+        for coefficient, value in terms[1:]:
+            result = result - value if coefficient == -1 else value * constant(float(coefficient)) + result
+        return result
+
+    def factored(terms: list[tuple[Fraction, Expr]]) -> tuple[Fraction, Expr]:
+        lead = terms[-1][0]
+        return lead, total([(coefficient / lead, value) for coefficient, value in terms])
+
+    rows = []
+    is_tall = len(matrix) >= len(matrix[0])
+    for row in matrix:
+        # Rows for +p and -p differ in the sign of their odd columns; columns for +p and -p, in sign at most.
+        groups: dict[Any, list[tuple[Fraction, Expr]]] = {}
+        for column, coefficient in enumerate(row):
+            if coefficient:
+                key = column % 2 if is_tall else tuple(abs(other[column]) for other in matrix)
+                groups.setdefault(key, []).append((coefficient, element(column)))
+        rows.append(total([factored(terms) for terms in groups.values()]))
+    return rows
