@@ -10,10 +10,13 @@ demo: .venv/voxc-installed
 test: .venv/dev-installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# mypy knows a package by the name of its folder, so the benchmarks see voxc through a link.
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	mkdir -p .venv/typed && ln -sfn ../../compiler .venv/typed/voxc
+	MYPYPATH=.venv/typed:runtime $(BIN)/mypy --follow-imports=silent -p benchmarks
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks layers

@@ -16,7 +16,8 @@ _COLUMN_BYTES = 1 << 27
 
 def reference(network: nn.Module, x: Tensor) -> Array:
     with torch.inference_mode(), _InSlabs():
-        return copy.deepcopy(network).double()(x.double()).numpy()
+        y: Tensor = copy.deepcopy(network).double()(x.double())
+    return y.numpy()
 
 
 class _InSlabs(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -42,13 +43,13 @@ def checked_layer(layer: Layer, settings: Settings) -> tuple[list[Side], list[fl
             if ONNX_RUNTIME in settings.peers and not last:
                 sides.append(onnx_runtime_side(onnx_file, inputs, settings.threads))
             if OPENVINO in settings.peers:
-                sides.append(openvino_side(onnx_file, inputs, settings.threads, layer=True, channels_last=last))
+                sides.append(openvino_side(onnx_file, inputs, settings.threads, channels_last=last))
     return sides, check(layer.name, sides, [float64.reference(model, x)], OPERATOR_LIMIT)
 
 
 def _pytorch_layer(operator: Convolution) -> tuple[nn.Conv3d | nn.ConvTranspose3d, Tensor]:
     torch.manual_seed(0)
-    kind = nn.ConvTranspose3d if isinstance(operator, TransposedConvolution) else nn.Conv3d
+    kind: Any = nn.ConvTranspose3d if isinstance(operator, TransposedConvolution) else nn.Conv3d
     model = kind(
         operator.channels,
         operator.filters,

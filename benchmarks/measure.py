@@ -32,7 +32,6 @@ class Side:
     library: str
     variant: str
     call: Callable[[], Sequence[Array]]  # gives the outputs, with their axes in PyTorch's order
-    counted_share: Callable[[], float] = lambda: 1.0  # of its time, asked after the timing
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class Timing:
     error: float
     ms: float
     ms_by_round: list[float]
-    counted_share: float
 
 
 @dataclass
@@ -79,13 +77,11 @@ def check(name: str, sides: Sequence[Side], reference: Sequence[Array], limit: f
 
 
 def time_in_turns(sides: Sequence[Side], errors: Sequence[float], rounds: int) -> list[Timing]:
-    by_round = [[_fastest_call(side) for side in sides] for _ in range(rounds)]
-    timings = []
-    for side, error, seconds in zip(sides, errors, zip(*by_round), strict=True):
-        share = side.counted_share()
-        ms = [1000 * share * each for each in seconds]
-        timings.append(Timing(side.library, side.variant, error, min(ms), ms, share))
-    return timings
+    by_round = [[1000 * _fastest_call(side) for side in sides] for _ in range(rounds)]
+    return [
+        Timing(side.library, side.variant, error, min(ms), list(ms))
+        for side, error, ms in zip(sides, errors, zip(*by_round), strict=True)
+    ]
 
 
 def _fastest_call(side: Side) -> float:

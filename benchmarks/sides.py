@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,12 +46,12 @@ def pytorch_layer_sides(layer: nn.Conv3d | nn.ConvTranspose3d, x: Tensor) -> lis
     for variant, layout in LAYOUTS.items():
         model, operand = _in_layout(layer, layout), x.to(memory_format=layout)
         sides.append(_pytorch_side(variant, partial(model, operand)))
-        arrays = (operand, model.weight, model.bias)
+        arrays: tuple[Any, ...] = (operand, model.weight, model.bias)
         settings = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups)
         backend = torch._C._select_conv_backend(*arrays, *settings)
         if not layer.transposed and backend.name != "Mkldnn":  # PyTorch leaves oneDNN on small inputs
-            call = partial(torch.mkldnn_convolution, *arrays, layer.padding, layer.stride, layer.dilation, layer.groups)
-            sides.append(_pytorch_side(f"{variant}, mkldnn_convolution", call))
+            arguments = (*arrays, layer.padding, layer.stride, layer.dilation, layer.groups)
+            sides.append(_pytorch_side(f"{variant}, mkldnn_convolution", partial(torch.mkldnn_convolution, *arguments)))
     return sides
 
 
@@ -71,14 +72,8 @@ def onnx_runtime_side(model: Path, inputs: Mapping[str, Array], threads: int) ->
     return Side(ONNX_RUNTIME, "planar", partial(Session(model, threads).run, inputs))
 
 
-def openvino_side(
-    model: Path, inputs: Mapping[str, Array], threads: int, *, layer: bool = False, channels_last: bool = False
-) -> Side:
-    """With `channels_last` the model's own input and output are (N, D, H, W, C).
-
-    OpenVINO's best layout is often a blocked one that no caller can pass. Between two layers of a network it would
-    not convert, so for a `layer` the share of the time that its profile gives to conversions is not counted.
-    """
+def openvino_side(model: Path, inputs: Mapping[str, Array], threads: int, channels_last: bool = False) -> Side:
+    """With `channels_last` the model's own arrays are (N, D, H, W, C), which its convolutions use with no reorder."""
     if importlib.util.find_spec("openvino_telemetry"):
         raise VoxcError("OpenVINO would send usage data; run 'pip uninstall openvino-telemetry'")
     try:
@@ -93,7 +88,6 @@ def openvino_side(
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the other sides
-        "PERF_COUNT": layer,
     }
     core = openvino.Core()
     try:
@@ -109,12 +103,4 @@ def openvino_side(
         outputs = request.infer(share_outputs=True).to_tuple()
         return [np.moveaxis(array, -1, 1) if channels_last else array for array in outputs]
 
-    def share_without_conversions() -> float:
-        nodes = [(node.node_type, node.real_time.total_seconds()) for node in request.profiling_info]
-        work = sum(seconds for kind, seconds in nodes if kind not in ("Reorder", "Transpose", "Reshape"))
-        return float(work / sum(seconds for _, seconds in nodes)) if work else 1.0
-
-    variant = "channels-last" if channels_last else "planar"
-    if layer:
-        return Side(OPENVINO, f"{variant}, less conversions", call, share_without_conversions)
-    return Side(OPENVINO, variant, call)
+    return Side(OPENVINO, "channels-last" if channels_last else "planar", call)

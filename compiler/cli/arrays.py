@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
@@ -127,7 +128,8 @@ def write_outputs(plan: Sequence[tuple[Path, list[str]]], outputs: Mapping[str, 
             if _is_npz(path):
                 write_npz(file, {name: outputs[name] for name in names})
             else:
-                np.save(file, outputs[names[0]], allow_pickle=False)
+                # Given a real file, NumPy writes through C's stdio, and misses an error in the last few kilobytes.
+                np.save(SimpleNamespace(write=file.write), outputs[names[0]], allow_pickle=False)
             file.flush()
 
 

@@ -12,6 +12,7 @@ import voxc_runtime
 from voxc_runtime import VoxcError
 from voxc_runtime._files import read_manifest
 
+from ..pipeline import compile_model
 from ..target import load_target, runs_here, shipped_targets
 from . import options
 from .arrays import plan_outputs, random_inputs, read_inputs, split_name, write_outputs
@@ -55,13 +56,10 @@ def compile_command(
 ) -> None:
     """Compile an ONNX model into a module."""
     start = time.perf_counter()
-    model, output = model.expanduser(), output.expanduser()
+    model, output, dump = model.expanduser(), output.expanduser(), dump and dump.expanduser()
     shapes = parse_input_shapes(input_shapes or (), lambda: _input_names(model))
     check_module_destination(output, model)
     with compile_progress() as progress:
-        from ..pipeline import compile_model
-
-        dump = dump and dump.expanduser()
         module = compile_model(model, target, shapes, records, algorithm=algorithm, dump=dump, cc=cc, progress=progress)
     module.save(output)
     manifest = module._manifest

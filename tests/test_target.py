@@ -1,0 +1,94 @@
+import dataclasses
+from importlib import resources
+
+import pytest
+
+from voxc import target as target_module
+from voxc.target import load_target, shipped_targets
+from voxc_runtime import ArgumentError, VoxcError
+
+AVX2 = resources.files("voxc.targets").joinpath("x86-avx2.toml").read_text(encoding="utf-8")
+
+
+def pretend(monkeypatch, features, machine="x86_64"):
+    monkeypatch.setattr(target_module, "cpu_features", lambda: frozenset(features))
+    monkeypatch.setattr(target_module.platform, "machine", lambda: machine)
+
+
+def with_line(key, line):
+    return "\n".join(line if each.startswith(f"{key} =") else each for each in AVX2.splitlines())
+
+
+def test_shipped_targets_load_by_name():
+    shipped = {target.name: target for target in shipped_targets()}
+    assert (shipped["x86-avx2"].vector_bytes, shipped["x86-avx2"].registers) == (32, 16)
+    assert (shipped["x86-avx512"].vector_bytes, shipped["x86-avx512"].registers) == (64, 32)
+    assert {load_target(name) for name in shipped} == set(shipped.values())
+
+
+def test_host_is_the_widest_target_that_runs(monkeypatch):
+    features = set(load_target("x86-avx512").features)
+    pretend(monkeypatch, features)
+    assert load_target("host").name == "x86-avx512"
+    pretend(monkeypatch, features - {"avx512vl"})
+    assert load_target("host").name == "x86-avx2"
+
+
+def test_host_without_a_target_says_what_is_missing(monkeypatch):
+    features = set(load_target("x86-avx2").features)
+    pretend(monkeypatch, features - {"fma"})
+    with pytest.raises(VoxcError, match="x86-avx2 needs fma"):
+        load_target("host")
+    pretend(monkeypatch, features, "riscv64")
+    with pytest.raises(VoxcError, match="riscv64"):
+        load_target("host")
+
+
+def test_an_unknown_name_lists_the_choices():
+    with pytest.raises(ArgumentError, match=r"no target 'avx2'.*host.*x86-avx2"):
+        load_target("avx2")
+
+
+@pytest.mark.parametrize("content", [AVX2.encode(), AVX2.replace("\n", "\r\n").encode("utf-8-sig")], ids=["lf", "bom"])
+@pytest.mark.parametrize("kind", [str, lambda path: path])
+def test_a_file_is_named_by_its_stem(tmp_path, content, kind):
+    path = tmp_path / "my box.TOML"
+    path.write_bytes(content)
+    assert load_target(kind(path)) == dataclasses.replace(load_target("x86-avx2"), name="my box")
+
+
+@pytest.mark.parametrize(
+    ("key", "line", "message"),
+    [
+        ("registers", "", "missing 'registers'"),
+        ("registers", "regsiters = 16", "'regsiters' is unknown: write 'registers'"),
+        ("registers", 'registers = 16\nname = "x"', "'name' is unknown: remove it"),
+        ("registers", 'registers = "16"', "'registers' must be a whole number"),
+        ("registers", "registers = 16.0", "'registers' must be a whole number"),
+        ("registers", "registers = ", "not valid TOML"),
+        ("l3_bytes_per_cycle", "l3_bytes_per_cycle = true", "must be a whole number"),
+        ("memory_bytes_per_cycle", "memory_bytes_per_cycle = 0", "from 1 to"),
+        ("vector_bytes", "vector_bytes = 256", "from 16 to 64, not 256"),
+        ("vector_bytes", "vector_bytes = 48", "a power of two"),
+        ("l1_bytes", "l1_bytes = 32", "'l1_bytes' must be"),
+        ("l3_bytes", "l3_bytes = 65536", "caches must grow"),
+        ("features", 'features = "avx2"', "a list of names"),
+        ("features", 'features = ["avx2 fma"]', "a list of names"),
+        ("cpu", 'cpu = ""', "'cpu' must be one word"),
+        ("description", "description = 3", "text in quotes"),
+    ],
+)
+def test_a_wrong_fact_is_named(tmp_path, key, line, message):
+    path = tmp_path / "mine.toml"
+    path.write_text(with_line(key, line))
+    with pytest.raises(VoxcError, match=f"mine.toml.*{message}"):
+        load_target(path)
+
+
+def test_an_unreadable_file_is_explained(tmp_path):
+    path = tmp_path / "mine.toml"
+    with pytest.raises(VoxcError, match="No such file"):
+        load_target(path)
+    path.write_text(AVX2, encoding="utf-16")
+    with pytest.raises(VoxcError, match="save it as UTF-8"):
+        load_target(path)
