@@ -68,7 +68,9 @@ def _calls(node: Node, places: Mapping[Tensor, Place]) -> Iterator[Call]:
         source, result = _as_bits(source), _as_bits(result)
 
     def applied(steps: list[Fused], shape: tuple[int, ...]) -> tuple[Applied, ...]:
-        return tuple(Applied(s.operator, s.operand and places[s.operand].view.broadcast_to(shape).in_5d()) for s in steps)
+        return tuple(
+            Applied(s.operator, s.operand and places[s.operand].view.broadcast_to(shape).in_5d()) for s in steps
+        )
 
     prologue, epilogue = applied(node.prologue, source.shape), applied(node.epilogue, result.shape)
     weights = _weights(operator, places[node.inputs[1]].view) if isinstance(operator, Convolution) else None

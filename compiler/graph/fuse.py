@@ -58,7 +58,11 @@ def fuse_prologues(graph: Graph) -> None:
     chains = {node.outputs[0]: node for node in graph.nodes if node.operator is None and _is_cheap(node)}
     absorbed = set()
     for node in graph.nodes:
-        if isinstance(node.operator, Convolution) and (chain := chains.get(node.inputs[0])) and uses[node.inputs[0]] == 1:
+        if (
+            isinstance(node.operator, Convolution)
+            and (chain := chains.get(node.inputs[0]))
+            and uses[node.inputs[0]] == 1
+        ):
             node.inputs[0], node.prologue = chain.inputs[0], chain.epilogue
             absorbed.add(chain)
     graph.nodes = [node for node in graph.nodes if node not in absorbed]

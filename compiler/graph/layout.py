@@ -86,7 +86,9 @@ class _Planner:
         follows = any(tensor in self._channels_last for tensor in node.inputs)
         if isinstance(convolution := node.operator, Convolution):
             source, result = node.inputs[0], node.outputs[0]
-            stays_planar = result in self._ports and result not in self._channels_last and convolution.group_filters == 1
+            stays_planar = (
+                result in self._ports and result not in self._channels_last and convolution.group_filters == 1
+            )
             if self._is_wide(source) and math.prod(convolution.kernel) > 1 and not stays_planar:
                 node.inputs[0] = self._in_layout(source, True, node)
             follows = True

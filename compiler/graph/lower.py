@@ -56,7 +56,9 @@ def lower(
             source, weights, *others = reads
             packed = Pointer(Buffer(own.packing.last_bytes))
             label = replace(summary, operator="pack weights", flops=0)
-            (run if weights.buffer.data is None else prepare).append(Step(own.packing.code, (weights,), (packed,), label))
+            (run if weights.buffer.data is None else prepare).append(
+                Step(own.packing.code, (weights,), (packed,), label)
+            )
             reads = (source, packed, *others)
         run.append(Step(own.kernel.code, reads, call.writes, summary))
     if dump:

@@ -25,6 +25,32 @@ def arithmetic_dtype(storage: str) -> str:
     return "float32" if storage in ("float16", "bfloat16") else storage
 
 
+def storage_dtype(dtype: str) -> str:
+    """The dtype of a buffer in a tensor expression. LLVM has no vectors of bfloat16 on most processors."""
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def widen(stored: Expr, dtype: str) -> Expr:
+    """An element of a tensor of `dtype`, ready for arithmetic."""
+    if dtype == "bfloat16":
+        return tirx.reinterpret("float32", stored.astype("uint32") << tirx.const(16, "uint32"))
+    return stored.astype(arithmetic_dtype(dtype))
+
+
+def narrow(value: Expr, dtype: str) -> Expr:
+    """The inverse of `widen`. Floats round to even, and integers truncate."""
+    value = value.astype(arithmetic_dtype(dtype))
+    if dtype != "bfloat16":
+        return value.astype(dtype)
+
+    def rounded(x: Expr) -> Expr:
+        bits = tirx.reinterpret("uint32", x)
+        one, sixteen, below_half, nan = (like(bits, number) for number in (1, 16, 0x7FFF, 0x7FC0))
+        return tirx.Select(tirx.isnan(x), nan, (bits + below_half + ((bits >> sixteen) & one)) >> sixteen)
+
+    return let(value, rounded).astype("uint16")
+
+
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """Name a value that is used more than once; otherwise a chain of functions grows exponentially."""
     name = tirx.Var("value", dtype_of(value))
@@ -33,6 +59,10 @@ def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
 
 def like(x: Expr, number: float) -> Expr:
     return tirx.const(number, dtype_of(x))
+
+
+def lowest(dtype: str) -> float:
+    return -math.inf if "float" in dtype else int(np.iinfo(dtype).min)
 
 
 def is_float(x: Expr) -> bool:
@@ -51,11 +81,11 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return let(a, lambda a: let(b, lambda b: tirx.Select(tirx.isnan(a), a, tirx.Select(a < b, a, b))))
 
 
-def clip(x: Expr, lowest: float, highest: float) -> Expr:
-    if lowest != -math.inf:
-        x = let(x, lambda x: tirx.Select(x < like(x, lowest), like(x, lowest), x))
-    if highest != math.inf:
-        x = let(x, lambda x: tirx.Select(x > like(x, highest), like(x, highest), x))
+def clip(x: Expr, low: float, high: float) -> Expr:
+    if low != -math.inf:
+        x = let(x, lambda x: tirx.Select(x < like(x, low), like(x, low), x))
+    if high != math.inf:
+        x = let(x, lambda x: tirx.Select(x > like(x, high), like(x, high), x))
     return x
 
 
@@ -166,5 +196,7 @@ def elementwise(operator: Elementwise, x: Expr, operand: Expr | None) -> Expr:
     formula = _FORMULAS[operator.function]
     if operator.function in ("add", "subtract", "multiply"):  # unnamed, so that a multiply and an add can fuse
         return formula(x, operand)
+    if not is_float(x) and operator.function not in ("relu", "prelu"):  # as C does: in double, then truncated
+        return elementwise(operator, x.astype("float64"), operand).astype(dtype_of(x))
     arguments = operator.constants if operand is None else (operand,)
     return let(x, lambda x: formula(x, *arguments))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from .functions import arithmetic_dtype, let
+from .functions import arithmetic_dtype, let, storage_dtype, widen
 from .kernel import Kernel
 from .stages import Axes, Expr, Index, Stage, choose, compute, placeholder, reduce
 
@@ -32,7 +32,8 @@ def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]
     dtype, epsilon = arithmetic_dtype(view.dtype), tirx.const(kernel.norm.epsilon, "float64")
     axes, zero = {"sample": view.shape[0], "channel": view.shape[1]}, tirx.const(0, "float64")
     voxels = tirx.const(math.prod(view.shape[2:]), "float64")
-    scale, bias = (placeholder(name, {"channel": view.shape[1]}, view.dtype) for name in ("scale", "bias"))
+    stored = storage_dtype(view.dtype)
+    scale, bias = (placeholder(name, {"channel": view.shape[1]}, stored) for name in ("scale", "bias"))
     totals = reduce("totals", {**axes, "moment": 2}, parts, partial_sum)
 
     def mean(at: Index) -> Expr:
@@ -40,13 +41,15 @@ def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]
 
     def factor(at: Index) -> Expr:
         variance = totals(at, moment=1) / voxels - mean(at) * mean(at)
-        return scale(at).astype("float64") / tirx.sqrt(tirx.Select(variance < zero, zero, variance) + epsilon)
+        return widen(scale(at), view.dtype).astype("float64") / tirx.sqrt(
+            tirx.Select(variance < zero, zero, variance) + epsilon
+        )
 
     means = compute("mean", axes, lambda at: mean(at).astype(dtype))
 
     def shift(at: Index) -> Expr:
         rounding = means(at).astype("float64") - mean(at)
-        return (rounding * factor(at) + bias(at).astype("float64")).astype(dtype)
+        return (rounding * factor(at) + widen(bias(at), view.dtype).astype("float64")).astype(dtype)
 
     terms = [means, compute("factor", axes, lambda at: factor(at).astype(dtype)), compute("shift", axes, shift)]
     return NormTerms([scale, bias], totals, terms)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from .functions import arithmetic_dtype, elementwise
+from .functions import arithmetic_dtype, elementwise, let, narrow, storage_dtype, widen
 from .kernel import Applied, Kernel
 from .stages import Expr, Stage, guarded, index, placeholder
 from .view import View
@@ -17,13 +17,13 @@ class Array:
 
     def __init__(self, name: str, view: View) -> None:
         self.view = view
-        self.stage = placeholder(name, {"element": max(view.span, 1)}, view.dtype)
+        self.stage = placeholder(name, {"element": max(view.span, 1)}, storage_dtype(view.dtype))
 
     def load(self, position: Position) -> Expr:
         return self.stage({"element": self.view.offset(position)})
 
     def __getitem__(self, position: Position) -> Expr:
-        return self.load(position).astype(arithmetic_dtype(self.view.dtype))
+        return widen(self.load(position), self.view.dtype)
 
 
 class Operands:
@@ -53,13 +53,14 @@ class Operands:
         inside = tirx.all(*(tirx.all(index(at) >= 0, index(at) < size) for at, size in zip(voxel, volume)))
         if not lanes_differ:
             return tirx.if_then_else(inside, self.read(position), self.constant(fill))
-        value = guarded(inside, self.source.load(position)).astype(self.dtype)
+        value = widen(guarded(inside, self.source.load(position)), self.source.view.dtype)
         if self.kernel.prologue or fill:
-            return tirx.Select(inside, self._before(value, position), self.constant(fill))
+            # Loaded outside the select: inside it, the simplifier would take the guard for granted.
+            return let(value, lambda value: tirx.Select(inside, self._before(value, position), self.constant(fill)))
         return value
 
     def finish(self, value: Expr, position: Position) -> Expr:
-        return _apply(self.kernel.epilogue, self._epilogue, value, position).astype(self.kernel.dtype)
+        return narrow(_apply(self.kernel.epilogue, self._epilogue, value, position), self.kernel.dtype)
 
     def _before(self, value: Expr, position: Position) -> Expr:
         return _apply(self.kernel.prologue, self._prologue, value, position)

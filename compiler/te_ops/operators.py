@@ -119,6 +119,16 @@ class TransposedConvolution(Convolution):
         return 2 * self.batch * math.prod(self.volume) * math.prod(self.weight_shape)
 
 
+@dataclass(frozen=True)
+class WeightGradient:
+    """Inputs: the convolution's input and the gradient of its output. The output has the shape of its weights.
+
+    A transposed convolution's is that of the convolution that it transposes, with the two inputs swapped.
+    """
+
+    convolution: Convolution
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pooling(Window):
     """Input: the volume. Under `ceil_mode` the last window starts inside the input or its leading padding."""

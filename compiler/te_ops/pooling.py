@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import te, tirx
 
+from .functions import is_float, lowest, maximum
 from .operands import Operands, Position
 from .operators import Pooling
 from .stages import Expr, index
@@ -20,7 +21,10 @@ def tap(operands: Operands, output: Position, taps: Sequence[Expr], *, lanes_dif
     if not any(_leaves(window, axis, 0, window.volume[axis]) for axis in range(3)):
         read = operands.read(position)
     else:
-        read = operands.read_padded(position, -math.inf if window.kind == "max" else 0, lanes_differ=lanes_differ)
+        fill = lowest(operands.dtype) if window.kind == "max" else 0
+        read = operands.read_padded(position, fill, lanes_differ=lanes_differ)
+    if window.kind == "average" and not is_float(read):
+        return read.astype("int64")
     is_long_sum = window.kind == "average" and math.prod(window.kernel) > _LONGEST_FLOAT32_SUM
     return read.astype("float64") if is_long_sum else read
 
@@ -28,11 +32,7 @@ def tap(operands: Operands, output: Position, taps: Sequence[Expr], *, lanes_dif
 def reducer(window: Pooling) -> Any:
     if window.kind == "average":
         return te.sum
-    return te.comm_reducer(
-        lambda best, new: tirx.Select(tirx.isnan(new), new, tirx.Select(new > best, new, best)),
-        lambda dtype: tirx.const(-math.inf, dtype),
-        name="max_or_nan",
-    )
+    return te.comm_reducer(lambda best, new: maximum(new, best), lambda dtype: tirx.const(lowest(str(dtype)), dtype))
 
 
 def value(operands: Operands, total: Expr, output: Position) -> Expr:
@@ -40,6 +40,8 @@ def value(operands: Operands, total: Expr, output: Position) -> Expr:
     if window.kind == "max":
         return total
     count = math.prod((_taps_counted(window, axis, output[2 + axis]) for axis in range(3)), start=index(1))
+    if not is_float(total):
+        return tirx.truncdiv(total, tirx.max(count, index(1))).astype(operands.dtype)
     return total.astype(operands.dtype) / count.astype(operands.dtype)
 
 

@@ -73,7 +73,9 @@ def algorithm(tile: int, taps: int, stride: int = 1) -> Algorithm:
     """With a stride, each phase of the input meets its own taps in a stride-1 algorithm, and the results add up."""
 
     def spread(row: list[Any], phase: int, size: int) -> tuple[Fraction, ...]:
-        return tuple(Fraction(row[at // stride] if at in range(phase, len(row) * stride, stride) else 0) for at in range(size))
+        return tuple(
+            Fraction(row[at // stride] if at in range(phase, len(row) * stride, stride) else 0) for at in range(size)
+        )
 
     inputs, weights, columns = [], [], []
     for phase in range(min(stride, taps)):

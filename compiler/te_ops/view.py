@@ -40,7 +40,9 @@ class View:
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides))
 
     def offset(self, index: Sequence[Any]) -> Any:
-        return sum(at * step for at, size, step in zip(index, self.shape, self.strides, strict=True) if size > 1 and step)
+        return sum(
+            at * step for at, size, step in zip(index, self.shape, self.strides, strict=True) if size > 1 and step
+        )
 
     def broadcast_to(self, shape: Shape) -> "View":
         strides = tuple(step if size > 1 else 0 for size, step in zip(self.shape, self.strides))

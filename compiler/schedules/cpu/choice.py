@@ -18,6 +18,9 @@ from .winograd import Winograd
 _WINOGRAD_CHANNELS = 8
 
 
+TEMPLATES: tuple[type[Template], ...] = (Winograd, Direct, Depthwise, Planar, Pool, Map, Statistics)
+
+
 @functools.lru_cache(maxsize=1024)
 def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
     if isinstance(kernel.operator, Pooling):
@@ -30,9 +33,28 @@ def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
     if convolution.groups > 1 and convolution.group_filters < lanes and convolution.group_channels <= lanes:
         return Depthwise.default(kernel, target)
     candidates: list[Direct | Winograd] = [Direct.default(kernel, target)]
-    if algorithm == "auto" and convolution.group_channels >= _WINOGRAD_CHANNELS and not Winograd.refusal(kernel, target):
+    if (
+        algorithm == "auto"
+        and convolution.group_channels >= _WINOGRAD_CHANNELS
+        and not Winograd.refusal(kernel, target)
+    ):
         candidates.append(Winograd.default(kernel, target))
     return min(candidates, key=lambda template: template.cycles(kernel, target))
+
+
+def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Template]]:
+    """The templates that can compute the kernel and that might be the fastest."""
+    templates = [template for template in TEMPLATES if not template.refusal(kernel, target)]
+    if not isinstance(convolution := kernel.operator, Convolution):
+        return templates
+    assert kernel.source and kernel.result
+    lanes = lanes_of(kernel, target)
+    suits = {
+        Winograd: algorithm == "auto" and convolution.group_channels >= _WINOGRAD_CHANNELS,
+        Depthwise: convolution.groups > 1 and convolution.group_channels <= lanes,
+        Planar: not kernel.source.is_channels_last and not kernel.result.is_channels_last,
+    }
+    return [template for template in templates if suits.get(template, True)]
 
 
 def gathers_statistics(kernel: Kernel, target: Target) -> bool:

@@ -112,7 +112,7 @@ class Nest:
         """
         function, number = self.function(), self._parameters.index(tiled)
         old = function.params[number]
-        new = tirx.decl_buffer([index(view.span)], view.dtype, "result")
+        new = tirx.decl_buffer([index(view.span)], str(old.dtype), "result")
 
         def find(indices: Sequence[Expr]) -> tuple[list[Expr], Expr]:
             position, inside = locate(Index(zip(tiled.axes, indices)))
@@ -128,7 +128,7 @@ class Nest:
             if not expression.source.same_as(old):
                 return expression
             where, inside = find(expression.indices)
-            return tirx.if_then_else(inside, tirx.BufferLoad(new, where), tirx.const(0, view.dtype))
+            return tirx.if_then_else(inside, tirx.BufferLoad(new, where), tirx.const(0, str(old.dtype)))
 
         def region(touched: Any) -> Any:
             whole = [tvm.ir.Range(index(0), index(view.span))]

@@ -40,7 +40,11 @@ class Pool(Template):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         assert kernel.source
         _, height, width = kernel.operator.out_volume
-        row = width * math.prod(kernel.operator.kernel) * (kernel.source.shape[1] if kernel.source.is_channels_last else 1)
+        row = (
+            width
+            * math.prod(kernel.operator.kernel)
+            * (kernel.source.shape[1] if kernel.source.is_channels_last else 1)
+        )
         return cls(even_part(height, target.l1_bytes // row))
 
     def schedule(self, kernel: Kernel, target: Target) -> Any:

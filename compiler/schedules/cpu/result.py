@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...te_ops.functions import widen
 from ...te_ops.kernel import Kernel
 from ...te_ops.normalization import NormTerms, moment, norm_terms
 from ...te_ops.operands import Operands, Position
@@ -101,7 +102,9 @@ class Result:
             assert columns
             tasks = {axis: size for axis, size in axes.items() if axis not in (*summed, "lane")}
             kept, over = {**tasks, "moment": 2, "lane": axes["lane"]}, {axis: axes[axis] for axis in summed}
-            self._sums = sums = reduce("sums", kept, over, lambda at: moment(at, self.stage(at)))
+            self._sums = sums = reduce(
+                "sums", kept, over, lambda at: moment(at, widen(self.stage(at), operands.kernel.dtype))
+            )
             parts = {axis: size for axis, size in tasks.items() if axis not in ("sample", *COLUMNS)}
             parts["phase"] = math.prod(axis.count for axis in operands.kernel.phases)
             self._norm = norm_terms(operands.kernel, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))

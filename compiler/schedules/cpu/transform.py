@@ -41,7 +41,11 @@ class Transform:
         consumer = last
         for done, stage in reversed(self._stages):
             nest.compute_at(stage, consumer, order[done + 1] if done + 1 < len(order) else outer[-1])
-            nest.arrange(stage, [*order[done:][::-1][: None if done else -1], *order[: max(done - 1, 0)]], [order[max(done - 1, 0)]])
+            nest.arrange(
+                stage,
+                [*order[done:][::-1][: None if done else -1], *order[: max(done - 1, 0)]],
+                [order[max(done - 1, 0)]],
+            )
             consumer = stage
         return [*outer, *order[:-1]][-1]
 

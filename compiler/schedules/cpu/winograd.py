@@ -165,7 +165,9 @@ class _Plan:
         self.tilings = tilings(convolution, knobs.tile)
         self.algorithms = dict(zip(VOXEL, (toom_cook.algorithm(a.tile, a.taps, a.stride) for a in self.tilings)))
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
-        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors, knobs.panels)
+        self.columns = Columns(
+            kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors, knobs.panels
+        )
 
         # A block may straddle samples, unless it keeps the statistics of one.
         self.samples = convolution.batch if kernel.norm else 1
@@ -218,6 +220,8 @@ class _Plan:
         near = target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         first = weights * columns.groups / target.memory_bytes_per_cycle
         streaming = first + (blocks - columns.groups) * weights / near * (held + weights > target.l2_bytes)
-        total = math.hypot(blocks * product, streaming) + blocks * (transforms + scratch / target.l3_bytes_per_cycle / 2)
+        total = math.hypot(blocks * product, streaming) + blocks * (
+            transforms + scratch / target.l3_bytes_per_cycle / 2
+        )
         tasks = blocks * (columns.parts if knobs.shared else 1)
         return total * (1 + 2 / tasks)  # the last tasks leave threads idle

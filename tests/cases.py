@@ -1,0 +1,194 @@
+"""Seeded random layers, built as graphs and computed by PyTorch in float64."""
+
+import contextlib
+import dataclasses
+import platform
+from unittest import mock
+
+import numpy as np
+import torch
+from guarded import run_guarded
+from torch.nn import functional
+
+from voxc.graph import lower
+from voxc.graph.ir import Graph, Node, Tensor
+from voxc.target import load_target
+from voxc.te_ops.operators import Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
+from voxc_runtime import ArgumentError
+from voxc_runtime._host import cpu_features
+
+LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
+
+ACTIVATIONS = {
+    Elementwise("relu"): torch.relu,
+    Elementwise("leaky_relu", (0.01,)): lambda x: functional.leaky_relu(x, 0.01),
+    Elementwise("leaky_relu", (1.5,)): lambda x: functional.leaky_relu(x, 1.5),
+    Elementwise("elu", (0.7,)): lambda x: functional.elu(x, 0.7),
+    Elementwise("silu"): functional.silu,
+    Elementwise("sigmoid"): torch.sigmoid,
+    Elementwise("tanh"): torch.tanh,
+    Elementwise("clip", (-0.5, 2.0)): lambda x: x.clamp(-0.5, 2.0),
+}
+OPERANDS = {
+    "add": torch.add,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "prelu": lambda x, a: x.where(x >= 0, a * x),
+}
+
+
+def runnable(name):
+    """Without AVX-512, its schedules still run: LLVM splits their vectors into AVX2's."""
+    target = load_target(name)
+    if set(target.features) <= cpu_features():
+        return target
+    assert platform.machine() == "x86_64"
+    avx2 = load_target("x86-avx2")
+    return dataclasses.replace(target, cpu=avx2.cpu, features=avx2.features)
+
+
+TARGETS = ["x86-avx2", "x86-avx512"]
+
+
+def assert_close(actual, expected, limit=LIMITS["float32"]):
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape
+    error = np.abs(actual.astype(np.float64) - expected).max() / max(np.abs(expected).max(), 1e-300)
+    assert error <= limit, f"the error is {error:.2e}"
+
+
+class Builder:
+    """Makes a graph, and beside it the float64 value of each tensor."""
+
+    def __init__(self, seed, dtype="float32"):
+        self.random, self.dtype = np.random.default_rng(seed), dtype
+        self.graph, self.values = Graph({}, {}, []), {}
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def normal(self, shape, scale=1.0, mean=0.0):
+        return (self.random.standard_normal(shape) * scale + mean).astype(self.dtype)
+
+    def constant(self, values):
+        tensor = Tensor(values.shape, self.dtype, values)
+        self.values[tensor] = torch.from_numpy(values).double()
+        return tensor
+
+    def input(self, values):
+        tensor = self.constant(values)
+        tensor.data, self.graph.inputs[f"x{len(self.graph.inputs)}"] = None, tensor
+        return tensor
+
+    def add(self, operator, inputs, value):
+        tensor = Tensor(tuple(value.shape), self.dtype)
+        self.graph.nodes.append(Node(operator, inputs, [tensor]))
+        self.values[tensor] = value
+        return tensor
+
+    def window(self, operator, x):
+        if isinstance(operator, Pooling):
+            return self.add(operator, [x], pool(operator, self.values[x]))
+        fan_in = operator.group_channels * np.prod(operator.kernel)
+        w = self.constant(self.normal(operator.weight_shape, fan_in**-0.5))
+        return self.add(operator, [x, w], convolve(operator, self.values[x], self.values[w]))
+
+    def conv(self, x, filters, kernel=3, **settings):
+        pad = (kernel // 2,) * 3
+        shape = {"batch": x.shape[0], "channels": x.shape[1], "volume": x.shape[2:]}
+        return self.window(
+            Convolution(**shape, filters=filters, kernel=(kernel,) * 3, before=pad, after=pad, **settings), x
+        )
+
+    def activation(self, x, operator=None):
+        operator = operator or self.pick(list(ACTIVATIONS))
+        return self.add(operator, [x], ACTIVATIONS[operator](self.values[x]))
+
+    def binary(self, function, x, operand=None):
+        operand = operand or self.constant(self.normal((1, x.shape[1], 1, 1, 1)))
+        return self.add(Elementwise(function), [x, operand], OPERANDS[function](self.values[x], self.values[operand]))
+
+    def norm(self, x):
+        scale, bias = (self.constant(self.normal(x.shape[1])) for _ in range(2))
+        value = self.values[x]
+        value = (value - value.mean((2, 3, 4), True)) / (value.var((2, 3, 4), correction=0, keepdim=True) + 1e-5).sqrt()
+        value = value * self.values[scale].view(-1, 1, 1, 1) + self.values[bias].view(-1, 1, 1, 1)
+        return self.add(InstanceNorm(1e-5), [x, scale, bias], value)
+
+    def random_window(self, window, sizes=(9, 12, 21), kernels=(1, 2, 3, 3, 3, 4, 5), **settings):
+        while True:
+            with contextlib.suppress(ArgumentError):
+                kernel = tuple(self.pick(kernels) for _ in range(3))
+                low = -2 if window is TransposedConvolution else 0
+                most = [size // 2 + 1 if window is Pooling else size + 1 for size in kernel]
+                return window(
+                    batch=self.pick([1, 1, 2, 3]),
+                    volume=tuple(int(self.random.integers(1, size + 1)) for size in sizes),
+                    kernel=kernel,
+                    stride=tuple(self.pick([1, 1, 1, 2, 2, 3]) for _ in range(3)),
+                    dilation=tuple(self.pick([1, 1, 1, 2, 3]) for _ in range(3)),
+                    before=tuple(int(self.random.integers(0, limit)) for limit in most),
+                    after=tuple(int(self.random.integers(low, limit)) for limit in most),
+                    **settings,
+                )
+
+    def random_knobs(self, template, kernel, target):
+        while True:
+            knobs = template(**{name: self.pick(options) for name, options in template.space(kernel, target).items()})
+            if knobs.is_legal(kernel, target):
+                return knobs
+
+    def lower(self, outputs, target, channels_last=(), template=None, algorithm="auto"):
+        """With a template, every kernel that it applies to takes it, with random legal knobs."""
+        self.graph.outputs = {f"y{number}": tensor for number, tensor in enumerate(outputs)}
+        default = lower.choose
+
+        def choose(kernel, target, algorithm):
+            if template and not template.refusal(kernel, target):
+                return self.random_knobs(template, kernel, target)
+            return default(kernel, target, algorithm)
+
+        # One thread, so that the knobs are drawn in a fixed order.
+        with mock.patch.object(lower, "choose", choose), mock.patch.object(lower, "default_threads", lambda: 1):
+            return lower.lower(self.graph, target, algorithm, channels_last)
+
+    def inputs(self):
+        return [self.values[tensor].numpy().astype(self.dtype) for tensor in self.graph.inputs.values()]
+
+    def check(self, outputs, target, channels_last=(), template=None, limit=None):
+        """Compiles, runs between protected pages, compares, and returns the program."""
+        program = self.lower(outputs, target, channels_last, template)
+        for at_start in (False, True):
+            for actual, tensor in zip(run_guarded(program, target, self.inputs(), at_start), outputs, strict=True):
+                assert_close(actual, self.values[tensor], limit or LIMITS[self.dtype])
+        return program
+
+
+def _padding(before, after):
+    return [size for pair in zip(before[::-1], after[::-1], strict=True) for size in pair]
+
+
+def convolve(operator, x, w):
+    stride, dilation, groups = operator.stride, operator.dilation, operator.groups
+    padding = _padding(operator.before, operator.after)
+    if isinstance(operator, TransposedConvolution):
+        whole = functional.conv_transpose3d(x, w, None, stride, 0, 0, groups, dilation)
+        whole = functional.pad(whole, _padding((0, 0, 0), [max(-size, 0) for size in operator.after]))
+        return whole[(..., *(slice(a, a + n) for a, n in zip(operator.before, operator.out_volume, strict=True)))]
+    return functional.conv3d(functional.pad(x, padding), w, None, stride, 0, dilation, groups)
+
+
+def pool(operator, x):
+    def taps(padded, beyond):
+        """Every window, with its taps on the last three axes."""
+        padded = functional.pad(padded, _padding((0, 0, 0), operator.stride), value=beyond)
+        for axis in range(3):
+            padded = padded.unfold(2 + axis, operator.reach[axis], operator.stride[axis])
+        (d, h, w), (a, b, c) = operator.out_volume, operator.dilation
+        return padded[:, :, :d, :h, :w, ::a, ::b, ::c]
+
+    padding = _padding(operator.before, operator.after)
+    if operator.kind == "max":
+        return taps(functional.pad(x, padding, value=-np.inf), -np.inf).amax((5, 6, 7))
+    counted = functional.pad(torch.ones_like(x), padding, value=float(operator.count_padding))
+    return taps(functional.pad(x, padding), 0).sum((5, 6, 7)) / taps(counted, 0).sum((5, 6, 7))

@@ -1,0 +1,57 @@
+"""Runs a program's kernels one task at a time, with a protected page after every buffer, or before it."""
+
+import ctypes
+import mmap
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from voxc.export.link import link_library
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def fenced(size, at_start=False):
+    """Bytes that end, or start, at a page that cannot be touched. They read as NaN until they are written."""
+    pages = -(-size // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    memory[:] = 0xFF
+    for page in (0, pages + 1):
+        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE if at_start else (pages + 1) * mmap.PAGESIZE - size
+    return memory[start : start + size]
+
+
+def run_guarded(program, target, inputs, at_start=False):
+    steps = program.prepare + program.run
+    objects = list(dict.fromkeys(step.code.object_code for step in steps))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.so").write_bytes(link_library(objects, "", target))
+        library = ctypes.CDLL(str(Path(folder, "kernels.so")))
+    memory = {}
+
+    def bytes_of(buffer):
+        if buffer not in memory:
+            memory[buffer] = fenced(buffer.size, at_start)
+            if buffer.data is not None:
+                memory[buffer][:] = buffer.data.reshape(-1).view(np.uint8)
+        return memory[buffer]
+
+    def array(port):
+        flat = bytes_of(port.buffer).view(port.view.dtype)
+        return np.lib.stride_tricks.as_strided(flat, port.view.shape, [s * flat.itemsize for s in port.view.strides])
+
+    def aligned(sizes):
+        return [fenced(-(-size // 64) * 64, at_start) for size in sizes]
+
+    for port, values in zip(program.inputs, inputs, strict=True):
+        array(port)[...] = values
+    for step in steps:
+        shared = [bytes_of(p.buffer)[p.offset :] for p in step.reads + step.writes] + aligned(step.code.workspaces)
+        for stage in step.code.stages:
+            buffers = shared + aligned(stage.scratch)
+            pointers = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
+            for task in reversed(range(stage.tasks)):
+                library[stage.symbol](ctypes.c_int64(task), *pointers)
+    return [array(port).copy() for port in program.outputs]

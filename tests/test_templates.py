@@ -1,0 +1,103 @@
+"""Every template, on random shapes with random legal knobs, against float64."""
+
+import os
+
+import pytest
+from cases import OPERANDS, TARGETS, Builder, runnable
+
+from voxc.schedules.cpu.depthwise import Depthwise
+from voxc.schedules.cpu.direct import Direct
+from voxc.schedules.cpu.elementwise import Map
+from voxc.schedules.cpu.planar import Planar
+from voxc.schedules.cpu.pooling import Pool
+from voxc.schedules.cpu.statistics import Statistics
+from voxc.schedules.cpu.winograd import Winograd
+from voxc.te_ops.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+
+# For a longer search, set VOXC_TEST_SEEDS.
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 5))))
+targets = pytest.mark.parametrize("target", TARGETS)
+
+# (groups, input channels of a group, output channels of a group)
+CHANNELS = {
+    Winograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
+    Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
+    Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
+    Planar: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
+}
+
+
+def builder(*labels):
+    return Builder(list(repr(labels).encode()))
+
+
+def templates_used(program):
+    return {step.summary.template for step in program.run}
+
+
+def check_convolution(b, template, kind, target):
+    groups, channels, filters = (b.pick(options) for options in CHANNELS[template])
+    planar = template is Planar
+    sizes = (7, 11, 70) if planar else (7, 9, 15)
+    while True:
+        operator = b.random_window(kind, sizes, channels=groups * channels, filters=groups * filters, groups=groups)
+        transformable = any(
+            k > s and d == 1 for k, s, d in zip(operator.kernel, operator.stride, operator.dilation, strict=True)
+        )
+        if template is not Winograd or transformable:
+            break
+    y = x = b.input(b.normal(operator.input_shape))
+    if b.pick([False, True]):
+        y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))
+    y = b.window(operator, y)
+    ending = b.pick(["none", "activation", "residual", "norm"])
+    if ending == "norm" and y.shape[2] * y.shape[3] * y.shape[4] >= 8:
+        y = b.norm(y)
+    elif ending == "residual":
+        y = b.binary(b.pick(list(OPERANDS)), y, b.input(b.normal(y.shape)))
+    elif ending == "activation":
+        y = b.activation(b.binary("add", y))
+    channels_last = [] if planar else [tensor for tensor in (x, y) if b.pick([True, True, False])]
+    assert template.name in templates_used(b.check([y], runnable(target), channels_last, template))
+
+
+@seeds
+@targets
+@pytest.mark.parametrize("template", list(CHANNELS))
+def test_convolution(template, target, seed):
+    check_convolution(builder(template.name, target, seed), template, Convolution, target)
+
+
+@seeds
+@pytest.mark.parametrize("template", list(CHANNELS))
+def test_transposed_convolution(template, seed):
+    check_convolution(builder(template.name, seed), template, TransposedConvolution, TARGETS[seed % 2])
+
+
+@seeds
+@targets
+@pytest.mark.parametrize("kind", ["max", "average"])
+def test_pooling(kind, target, seed):
+    b = builder(kind, target, seed)
+    while True:
+        settings = {"ceil_mode": b.pick([False, True]), "count_padding": b.pick([False, True])}
+        operator = b.random_window(Pooling, (9, 12, 45), kind=kind, channels=b.pick([1, 3, 16, 21]), **settings)
+        x = b.input(b.normal(operator.input_shape))
+        y = b.window(operator, x)
+        if b.values[y].isfinite().all():  # dilation can make a window miss the input
+            break
+        b.graph.inputs.clear()
+        b.graph.nodes.clear()
+    assert templates_used(b.check([y], runnable(target), [x, y][: 2 * (seed % 2)], Pool)) == {"pool"}
+
+
+@seeds
+@targets
+@pytest.mark.parametrize("template", [Map, Statistics])
+def test_norm_and_elementwise(template, target, seed):
+    b = builder(template.name, target, seed)
+    shape = (b.pick([1, 2]), b.pick([1, 3, 16, 21, 40]), *(int(b.random.integers(2, size)) for size in (6, 12, 40)))
+    x, other = b.input(b.normal(shape, mean=100)), b.input(b.normal(shape))
+    y = b.binary(b.pick(list(OPERANDS)), b.activation(b.norm(x)), other)
+    program = b.check([y], runnable(target), [tensor for tensor in (x, other, y) if b.pick([False, True])], template)
+    assert templates_used(program) == {"elementwise", "statistics"}
