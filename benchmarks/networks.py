@@ -1,5 +1,7 @@
 """The reference networks, with seeded random weights."""
 
+import logging
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -127,6 +129,8 @@ def build(name: str, volume: tuple[int, ...] | None = None) -> tuple[nn.Module, 
 
 
 def export(network: nn.Module, example: Tensor, path: Path) -> None:
-    torch.onnx.export(
-        network, (example,), path, input_names=["x"], output_names=["y"], external_data=False, verbose=False
-    )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports that torchvision is missing
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's own code
+        torch.onnx.export(
+            network, (example,), path, input_names=["x"], output_names=["y"], external_data=False, verbose=False
+        )

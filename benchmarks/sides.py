@@ -50,7 +50,7 @@ def pytorch_layer_sides(layer: nn.Conv3d | nn.ConvTranspose3d, x: Tensor) -> lis
         settings = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding, layer.groups)
         backend = torch._C._select_conv_backend(*arrays, *settings)
         if not layer.transposed and backend.name != "Mkldnn":  # PyTorch leaves oneDNN on small inputs
-            arguments = (*arrays, layer.padding, layer.stride, layer.dilation, layer.groups)
+            arguments: Any = (*arrays, layer.padding, layer.stride, layer.dilation, layer.groups)
             sides.append(_pytorch_side(f"{variant}, mkldnn_convolution", partial(torch.mkldnn_convolution, *arguments)))
     return sides
 
