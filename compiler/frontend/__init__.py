@@ -28,7 +28,7 @@ def import_onnx(
     if dump:
         dump.mkdir(parents=True, exist_ok=True)
         (dump / "relax-imported.py").write_text(imported.script(), encoding="utf-8")
-    legalized = legalize(imported)
+    legalized = legalize(imported, importer)
     if dump:
         (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
     return read_graph(legalized, importer, inputs)

@@ -15,7 +15,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from voxc_runtime import VoxcError
 
 from ..graph.ir import Tensor
-from . import elementwise, mended, normalisation, resize, windows
+from . import elementwise, indexing, mended, normalisation, resize, windows
 from .input_shapes import DTYPES, dtype_name
 from .onnx_file import all_graphs
 from .site import (
@@ -34,10 +34,14 @@ from .site import (
 
 _OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_STOCK = onnx_frontend._get_convert_map()
-_CONVERTERS = (
-    windows.CONVERTERS | elementwise.CONVERTERS | normalisation.CONVERTERS | resize.CONVERTERS | mended.CONVERTERS
-)
+# TVM's "Attention" is Microsoft's operator, not the standard one of that name.
+_STOCK = onnx_frontend._get_convert_map().keys() - {"Attention"}
+_CONVERTERS = {
+    operator: converter
+    for group in (windows, elementwise, normalisation, resize, indexing, mended)
+    for operator, converter in group.CONVERTERS.items()
+}
+_CONTAINERS = ("Optional", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
 # TVM imports these, but they cannot be exported. On constants they fold away.
 _REFUSED = {
     **dict.fromkeys(
@@ -49,7 +53,7 @@ _REFUSED = {
 _NEVER_FOLDED = {*windows.CONVERTERS, *resize.CONVERTERS, "Identity", "Dropout", "Pad", "BatchNormalization"}
 # These gain nothing from float32 arithmetic, or choose their own output type.
 _KEEP_FLOAT16 = {"Cast", "CastLike", "EyeLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-_REMEDY = "change or remove that part of the model, and export it again"
+REMEDY = "change or remove that part of the model, and export it again"
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
@@ -57,7 +61,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         super().__init__({}, {})
         self.opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
         self.emitter = Emitter(self.bb)
-        self.producers: dict[Value, str] = {}  # the name of the node that gave each value
+        self.producers: dict[Value, onnx.NodeProto] = {}
         self.outputs: dict[str, Value] = {}
         self._graph = model.graph
         self._read = {
@@ -117,7 +121,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                 for position, name in enumerate(node.output):
                     if name in self._read:
                         if position >= len(results):
-                            raise Refusal(f"has its output '{name}' in use, which is not supported; {_REMEDY}")
+                            raise Refusal(f"has its output '{name}' in use, which is not supported; {REMEDY}")
                         self._nodes[name] = self._settled(results[position], node)
             except Refusal as refusal:
                 raise VoxcError(f"{label} {refusal}") from None
@@ -128,7 +132,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                 shapes = ", ".join(str(shape_of(value)) for value in values if is_tensor(value))
                 raise VoxcError(
                     f"cannot import {label} with inputs of shape {shapes}: {cause(error)}; "
-                    f"check --input-shape, or {_REMEDY}"
+                    f"check --input-shape, or {REMEDY}"
                 ) from None
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Value]:
@@ -145,12 +149,14 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             return [constant(shape_of(inputs[0])[attributes.get("start") : attributes.get("end")], "int64")]
         if operator == "Size":
             return [constant(math.prod(shape_of(inputs[0])), "int64")]
-        if all(map(is_constant, given)) and operator not in _NEVER_FOLDED and not _makes_container(operator):
+        if operator == "CastLike" and is_constant(inputs[0]):
+            return [constant(array_of(inputs[0]), dtype_of(inputs[1]))]
+        if all(map(is_constant, given)) and operator not in _NEVER_FOLDED and operator not in _CONTAINERS:
             return self._folded(node)
         if operator in _REFUSED:
-            raise Refusal(f"{_REFUSED[operator]}; {_REMEDY}")
+            raise Refusal(f"{_REFUSED[operator]}; {REMEDY}")
         if operator not in ("Concat", "Resize") and any(_is_empty_data(value) for value in given):
-            raise Refusal(f"has an empty input, which is not supported; check --input-shape, or {_REMEDY}")
+            raise Refusal(f"has an empty input, which is not supported; check --input-shape, or {REMEDY}")
 
         used = tuple(name in self._read for name in node.output)
         site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes, used, self._stock)
@@ -169,7 +175,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return self._convert_operator(site.operator, onnx_frontend.onnx_input(site.inputs), attributes, self.opset)
 
     def _unpacked(self, site: Site, result: Value) -> list[Value]:
-        if _makes_container(site.operator) or not isinstance(result.ty, relax.TupleType):
+        if site.operator in _CONTAINERS or not isinstance(result.ty, relax.TupleType):
             return [result]
         if isinstance(result, relax.Tuple):
             return list(result.fields)
@@ -178,7 +184,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
         if not is_constant(condition):
-            raise Refusal(f"is control flow that depends on the data, which is not supported; {_REMEDY}")
+            raise Refusal(f"is control flow that depends on the data, which is not supported; {REMEDY}")
         branch = branches["then_branch" if array_of(condition).item() else "else_branch"]
         outer = dict(self._nodes)
         self._construct_nodes(branch)
@@ -200,19 +206,19 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _settled(self, value: Value, node: onnx.NodeProto) -> Value:
         """A converter's result as a constant, or as a variable of fixed shape."""
-        if _makes_container(node.op_type):
+        if node.op_type in _CONTAINERS:
             return value
         value = self.bb.normalize(value)
         shape = value.ty.shape if is_tensor(value) else None
         if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(size, tirx.IntImm) for size in shape.values):
-            raise Refusal(f"has an output whose shape depends on the data, and voxc needs fixed shapes; {_REMEDY}")
+            raise Refusal(f"has an output whose shape depends on the data, and voxc needs fixed shapes; {REMEDY}")
         if dtype_of(value) not in DTYPES:
             raise Refusal(f"gives the unsupported type {dtype_of(value)}; export the model in float32")
         if 0 in shape_of(value):
             return constant(np.zeros(shape_of(value)), dtype_of(value))
         if not is_constant(value) and not isinstance(value, relax.Var):
             value = self.bb.emit(value)
-        self.producers.setdefault(value, node_name(node))
+        self.producers.setdefault(value, node)
         return value
 
     def _output(self, declared: onnx.ValueInfoProto) -> Value:
@@ -247,14 +253,6 @@ def _weights(tensor: onnx.TensorProto) -> Value:
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     return tuple(value) if isinstance(value, list) else value
-
-
-def _makes_container(operator: str) -> bool:
-    return operator in (
-        "Optional",
-        "SplitToSequence",
-        *(f"Sequence{how}" for how in ("Construct", "Empty", "Erase", "Insert")),
-    )
 
 
 def _is_empty_data(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Converters for operators that have no template, where TVM's own would be wrong, slow or fail."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,72 +22,6 @@ def cast(site: Site) -> Value:
     if dtype_of(x) in FLOATS and "int" in dtype:
         return None
     return site.cast(x, dtype)
-
-
-def pad(site: Site) -> Value:
-    x, mode = site.input(0), site.text("mode", "constant")
-    shape = shape_of(x)
-    pads, axes = site.setting(1, "pads"), site.setting(3, "axes", range(len(shape)))
-    if len(pads) != 2 * len(axes):
-        raise Refusal(f"has {len(pads)} pads for {len(axes)} axes; check the model")
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise Refusal(f"has the unknown mode '{mode}'; use constant, reflect, edge or wrap")
-    before, after = [0] * len(shape), [0] * len(shape)
-    for axis, first, last in zip(axes, pads, pads[len(axes) :]):
-        before[axis_of(axis, x)], after[axis_of(axis, x)] = first, last
-    kept = [(max(0, -first), size - max(0, -last)) for size, first, last in zip(shape, before, after)]
-    if any(start >= end for start, end in kept):
-        raise Refusal(f"crops all of its input of shape {shape}; give --input-shape a larger size")
-    if min(pads, default=0) < 0:
-        x = site.emit(relax.op.strided_slice(x, list(range(len(shape))), *map(list, zip(*kept))))
-    margins = [(max(0, first), max(0, last)) for first, last in zip(before, after)]
-    if mode != "constant":
-        for axis, (size, margin) in enumerate(zip(shape_of(x), margins)):
-            if any(margin):
-                x = site.emit(relax.op.take(x, constant(np.pad(np.arange(size), margin, mode)), axis))  # type: ignore[call-overload]
-        return x
-    if max(pads, default=0) <= 0:
-        return x
-    fill = site.input(2)
-    fill = constant(site.attributes.get("value", 0), dtype_of(x)) if fill is None else site.reshape(fill, ())
-
-    def padded(source: Any, outside: Any) -> Any:
-        def element(*index: Any) -> Any:
-            moved = [at - first for at, (first, _) in zip(index, margins)]
-            axes = zip(moved, source.shape, margins)
-            inside = tirx.all(*(tirx.all(at >= 0, at < size) for at, size, margin in axes if any(margin)))
-            return tirx.if_then_else(inside, source(*moved), outside())
-
-        return te.compute([size + sum(margin) for size, margin in zip(source.shape, margins)], element, name="padded")
-
-    result = site.compute(padded, x, fill)
-    if is_constant(fill) and array_of(fill) == 0:
-        site.emitter.zero_padded[result] = (x, *zip(*margins))
-    return result
-
-
-def slice_(site: Site) -> Value:
-    """Python's slices clamp as ONNX's do."""
-    x = site.input(0)
-    shape = shape_of(x)
-    starts, ends = site.setting(1, "starts"), site.setting(2, "ends")
-    axes, steps = site.setting(3, "axes", range(len(starts))), site.setting(4, "steps", [1] * len(starts))
-    ranges = [range(size) for size in shape]
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = shape[axis_of(axis, x)]
-        ranges[axis] = range(size)[max(start, -size) : end : step]
-    if ranges == [range(size) for size in shape]:
-        return x
-    if not all(ranges):
-        return constant(np.zeros([len(kept) for kept in ranges]), dtype_of(x))
-
-    def sliced(source: Any) -> Any:
-        def element(*index: Any) -> Any:
-            return source(*(kept.start + at * (kept.step if len(kept) > 1 else 0) for kept, at in zip(ranges, index)))
-
-        return te.compute([tirx.const(len(kept), "int64") for kept in ranges], element, name="sliced")
-
-    return site.compute(sliced, x)
 
 
 def arg_extreme(site: Site) -> Value:
@@ -122,15 +57,6 @@ def arg_extreme(site: Site) -> Value:
     return site.compute(place, x)
 
 
-def indexed(site: Site) -> None:
-    """Checks constant indices, which TVM would follow outside the tensor."""
-    x, indices = site.inputs[:2]
-    if is_constant(indices):
-        size, values = shape_of(x)[axis_of(site.attributes.get("axis", 0), x)], array_of(indices)
-        if values.size and not -size <= values.min() <= values.max() < size:
-            raise Refusal(f"has an index outside its input of shape {shape_of(x)}; check the model and --input-shape")
-
-
 def cumulative_sum(site: Site) -> Value:
     x = site.input(0)
     axis = constant(axis_of(np.asarray(site.setting(1, "axis")).item(), x))
@@ -139,21 +65,98 @@ def cumulative_sum(site: Site) -> Value:
 
 
 def mean(site: Site) -> Value:
-    return functools.reduce(relax.op.add, site.inputs) / constant(len(site.inputs), dtype_of(site.input(0)))
+    terms = [site.widened(term) for term in site.inputs]
+    result = functools.reduce(relax.op.add, terms) / constant(len(terms), dtype_of(terms[0]))
+    return site.cast(site.emit(result), dtype_of(site.input(0)))
+
+
+def power(site: Site) -> Value:
+    x, exponent = site.inputs
+    if is_constant(exponent) and not shape_of(exponent) and array_of(exponent).item() in (1, 2, 3, 4):
+        return functools.reduce(relax.op.multiply, [x] * int(array_of(exponent)))  # pow is a call for each lane
+    wide = "float32" if dtype_of(x) in ("float16", "float32") else "float64"
+    shape = np.broadcast_shapes(shape_of(x), shape_of(exponent))
+    # TVM prints a warning for a scalar exponent above 2.
+    exponent = site.reshape(site.cast(exponent, wide), shape_of(exponent) or (1,))
+    return site.reshape(site.cast(site.emit(relax.op.power(site.cast(x, wide), exponent)), dtype_of(x)), shape)
+
+
+def gelu(site: Site) -> Value:
+    if site.text("approximate", "none") != "tanh":
+        return None
+    x = site.widened(site.input(0))
+    wide = dtype_of(x)
+    inner = x * (x * x * constant(0.044715, wide) + constant(1, wide)) * constant(math.sqrt(8 / math.pi), wide)
+    return site.cast(site.emit(x * relax.op.sigmoid(inner)), dtype_of(site.input(0)))
+
+
+def is_infinite(site: Site) -> Value:
+    x = site.input(0)
+    signs = (("detect_positive", math.inf), ("detect_negative", -math.inf))
+    # Nothing equals a NaN.
+    sought = [constant(value if site.attributes.get(name, 1) else math.nan, dtype_of(x)) for name, value in signs]
+    return relax.op.logical_or(*(relax.op.equal(x, value) for value in sought))
+
+
+def modulo(site: Site) -> None:
+    if dtype_of(site.input(0)) in FLOATS and not site.attributes.get("fmod", 0):
+        raise Refusal("takes floats with fmod=0, which is not supported; use fmod=1, or x - floor(x / y) * y")
+
+
+def bit_shift(site: Site) -> Value:
+    """A processor takes the count modulo the width, where ONNX shifts every bit out."""
+    x, count = site.inputs
+    dtype, left = dtype_of(x), site.text("direction", "LEFT") == "LEFT"
+    zero, most = constant(0, dtype), constant(np.iinfo(dtype).bits - 1, dtype)
+    shift = relax.op.left_shift if left else relax.op.right_shift
+    clamped = relax.op.minimum(relax.op.maximum(count, zero), most)
+    return relax.op.where(relax.op.equal(count, clamped), shift(x, clamped), shift(shift(x, most), constant(1, dtype)))
+
+
+def dynamic_quantize(site: Site) -> list[Value]:
+    """TVM's converter divides by zero when the input is all zeros."""
+    x, zero, top = site.input(0), constant(0, "float32"), constant(255, "float32")
+    lowest = relax.op.minimum(relax.op.min(x), zero)
+    spread = relax.op.maximum(relax.op.max(x), zero) - lowest
+    scale = site.emit(relax.op.where(relax.op.equal(spread, zero), top, spread) / top)
+    origin = site.emit(relax.op.astype(relax.op.round(relax.op.clip(zero - lowest / scale, 0, 255)), "uint8"))
+    return [relax.op.quantize(x, scale, origin, axis=0, out_dtype="uint8"), scale, origin]
+
+
+def fixed(setting: str) -> Converter:
+    """Leaves a node to TVM once its second input, on which the output's shape depends, is known to be constant."""
+
+    def convert(site: Site) -> None:
+        site.setting(1, setting)
+
+    return convert
+
+
+def extreme(site: Site) -> Value:
+    site.setting(1, "axes")
+    if dtype_of(site.input(0)) != "bool":
+        return None
+    inputs = [site.cast(site.input(0), "uint8"), *site.inputs[1:]]
+    return site.cast(site.emit(site.stock(replace(site, inputs=inputs))), "bool")
 
 
 CONVERTERS: dict[str, Converter] = {
     "Cast": cast,
     "CastLike": cast,
-    "Pad": pad,
-    "Slice": slice_,
     "ArgMax": arg_extreme,
     "ArgMin": arg_extreme,
-    "Gather": indexed,
-    "GatherElements": indexed,
-    "ScatterElements": indexed,
     "CumSum": cumulative_sum,
     "Max": lambda site: functools.reduce(relax.op.maximum, site.inputs),
     "Min": lambda site: functools.reduce(relax.op.minimum, site.inputs),
     "Mean": mean,
+    "ReduceMax": extreme,
+    "ReduceMin": extreme,
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split"), fixed("sizes")),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum", "ReduceMean"), fixed("axes")),
+    "Pow": power,
+    "Gelu": gelu,
+    "IsInf": is_infinite,
+    "Mod": modulo,
+    "BitShift": bit_shift,
+    "DynamicQuantizeLinear": dynamic_quantize,
 }

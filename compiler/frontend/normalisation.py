@@ -69,9 +69,8 @@ def batch_norm(site: Site) -> Value:
 
 def layer_norm(site: Site) -> list[Value]:
     """TVM's converter gives zeros for the statistics, and takes its axes from the shape of the scale."""
-    dtype = dtype_of(site.input(0))
-    wide = "float64" if dtype == "float64" else "float32"
-    x = site.cast(site.input(0), wide)
+    x = site.widened(site.input(0))
+    dtype, wide = dtype_of(site.input(0)), dtype_of(x)
     axes = list(range(axis_of(site.attributes.get("axis", -1), x), len(shape_of(x))))
     mean = site.emit(relax.op.mean(x, axes, keepdims=True))
     variance = relax.op.mean(relax.op.square(x - mean), axes, keepdims=True)
@@ -80,6 +79,22 @@ def layer_norm(site: Site) -> list[Value]:
     if site.input(2) is not None:
         result = result + site.cast(site.input(2), wide)
     return [site.cast(site.emit(result), dtype), site.cast(mean, "float32"), site.cast(inverse, "float32")]
+
+
+def rms_norm(site: Site) -> Value:
+    x, scale = map(site.widened, site.inputs)
+    axes = list(range(axis_of(site.attributes.get("axis", -1), x), len(shape_of(x))))
+    power = relax.op.mean(relax.op.square(x), axes, keepdims=True) + constant(_epsilon(site), dtype_of(x))
+    return site.cast(site.emit(x * relax.op.rsqrt(power) * site.cast(scale, dtype_of(x))), dtype_of(site.input(1)))
+
+
+def mean_variance_norm(site: Site) -> Value:
+    """TVM's converter leaves out the epsilon, and its variance cancels when the mean is large."""
+    x, axes = site.widened(site.input(0)), list(site.attributes.get("axes", (0, 2, 3)))
+    centred = site.emit(x - relax.op.mean(x, axes, keepdims=True))
+    deviation = relax.op.sqrt(relax.op.mean(relax.op.square(centred), axes, keepdims=True))
+    epsilon = constant(site.attributes.get("epsilon", 1e-9), dtype_of(x))
+    return site.cast(site.emit(centred / (deviation + epsilon)), dtype_of(site.input(0)))
 
 
 def _epsilon(site: Site) -> float:
@@ -103,5 +118,7 @@ CONVERTERS: dict[str, Converter] = {
     "InstanceNormalization": instance_norm,
     "GroupNormalization": group_norm,
     "BatchNormalization": batch_norm,
+    "RMSNormalization": rms_norm,
+    "MeanVarianceNormalization": mean_variance_norm,
     "LayerNormalization": layer_norm,
 }

@@ -11,14 +11,13 @@ from voxc_runtime import VoxcError
 
 from ..graph.ir import Generic, Graph, Node, Tensor
 from ..te_ops.operators import Reshape
-from .importer import Importer, cause
-from .site import array_of, dtype_of, is_constant, shape_of
+from .importer import REMEDY, Importer, cause
+from .site import array_of, dtype_of, is_constant, node_name, shape_of
 
 _RESHAPE_BLOCK = re.compile(r"(root|T_reshape|T_squeeze|expand_dims)[_\d]*")
-_REMEDY = "change or remove that part of the model, and export it again"
 
 
-def legalize(module: Any) -> Any:
+def legalize(module: Any, importer: Importer) -> Any:
     passes = relax.transform
     pipeline = [
         passes.DeadCodeElimination(),
@@ -36,7 +35,21 @@ def legalize(module: Any) -> Any:
         with tvm.target.Target({"kind": "llvm"}):
             return tvm.transform.Sequential(pipeline)(module)
     except Exception as error:  # TVM's legalisers raise every kind
-        raise VoxcError(f"TVM cannot lower an operator of the model: {cause(error)}; {_REMEDY}") from None
+        raise VoxcError(f"cannot compile {_culprit(module, importer)}: {cause(error)}; {REMEDY}") from None
+
+
+def _culprit(module: Any, importer: Importer) -> str:
+    """The first node with a call that fails on its own. A node's result is bound after the calls that lead to it."""
+    failed = False
+    for binding in module["main"].body.blocks[0].bindings:
+        try:
+            alone = relax.Function(relax.analysis.free_vars(binding.value), binding.value)
+            relax.transform.LegalizeOps()(relax.transform.Normalize()(tvm.IRModule({"main": alone})))
+        except Exception:
+            failed = True
+        if failed and (node := importer.producers.get(binding.var)):
+            return f"{node.op_type} node '{node_name(node)}'"
+    return "the model"
 
 
 def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Graph:
@@ -55,18 +68,19 @@ def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Gr
         if is_constant(expression) and expression not in values:
             values[expression] = Tensor(shape_of(expression), dtype_of(expression), array_of(expression))
         if expression not in values:
-            raise VoxcError(f"the model computes a shape from its data, and voxc needs fixed shapes; {_REMEDY}")
+            raise VoxcError(f"the model computes a shape from its data, and voxc needs fixed shapes; {REMEDY}")
         return values[expression]
 
     def note_names(tensors: list[Tensor], imported: Any) -> None:
         for tensor, value in zip(tensors, imported):
-            names.setdefault(tensor, importer.producers.get(value, ""))
+            if value in importer.producers:
+                names[tensor] = node_name(importer.producers[value])
 
     def read_call(call: Any) -> Any:
         kind, several = getattr(call.op, "name", "a packed call"), isinstance(call.ty, relax.TupleType)
         claim = importer.emitter.claims.get(call.args[0].global_symbol) if kind == "relax.call_dps_packed" else None
         if not claim and kind != "relax.call_tir":
-            raise VoxcError(f"the model needs {kind}, which works only inside TVM's runtime; {_REMEDY}")
+            raise VoxcError(f"the model needs {kind}, which works only inside TVM's runtime; {REMEDY}")
         types = call.ty.fields if several else [call.ty]
         outputs = [Tensor(tuple(int(size) for size in ty.shape.values), str(ty.dtype.dtype)) for ty in types]
         arguments = read(call.args[1])
@@ -98,7 +112,7 @@ def _operator(name: str, function: Any) -> Generic | Reshape:
         ],
     )
     if any("packed" in call for call in calls):
-        raise VoxcError(f"the model needs {name}, which works only inside TVM's runtime; {_REMEDY}")
+        raise VoxcError(f"the model needs {name}, which works only inside TVM's runtime; {REMEDY}")
     if len(function.params) == 2 and len(blocks) > 1 and all(map(_RESHAPE_BLOCK.fullmatch, blocks)):
         return Reshape()
     return Generic(name, function)

@@ -86,6 +86,10 @@ class Site:
             return value
         return constant(array_of(value), dtype) if is_constant(value) else self.emit(relax.op.astype(value, dtype))
 
+    def widened(self, value: Value) -> Value:
+        """In the type that arithmetic is done in: float16 is only for storage."""
+        return self.cast(value, "float32") if dtype_of(value) == "float16" else value
+
     def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape) -> Value:
         dtypes = [dtype_of(value) for value in inputs]
         if len(set(dtypes)) > 1:

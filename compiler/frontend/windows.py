@@ -1,10 +1,15 @@
 """Converters for convolution and pooling."""
 
+import functools
+import math
+from dataclasses import replace
 from typing import Any
+
+from tvm import relax
 
 from ..te_ops.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
 from .input_shapes import FLOATS
-from .site import Converter, Refusal, Site, Value, dtype_of, shape_of
+from .site import Converter, Refusal, Site, Value, constant, dtype_of, shape_of
 
 _CHECK = "check the model and --input-shape"
 
@@ -62,6 +67,17 @@ def pooling(site: Site) -> Value:
         return site.claim(operator, [x], _output_shape(operator, x))
     # ONNX pools only 8-bit integers, which float32 holds exactly.
     return site.cast(site.claim(operator, [site.cast(x, "float32")], _output_shape(operator, x)), dtype_of(x))
+
+
+def power_pooling(site: Site) -> Value:
+    """On voxc's average, since TVM's is wrong with dilations and auto_pad."""
+    if site.attributes.get("ceil_mode", 0):
+        raise Refusal("uses ceil_mode, which is not supported; pad its input instead")
+    x, p = site.widened(site.input(0)), site.attributes.get("p", 2)
+    powers = site.emit(functools.reduce(relax.op.multiply, [site.emit(relax.op.abs(x))] * p))
+    average = pooling(replace(site, inputs=[powers], attributes=site.attributes | {"count_include_pad": 1}))
+    total = average * constant(math.prod(site.attributes["kernel_shape"]), dtype_of(x))
+    return site.cast(site.emit(relax.op.power(total, constant(1 / p, dtype_of(x)))), dtype_of(site.input(0)))
 
 
 def _window(site: Site, kernel: Shape) -> dict[str, Any]:
@@ -137,4 +153,5 @@ CONVERTERS: dict[str, Converter] = {
     "ConvTranspose": transposed_convolution,
     "MaxPool": pooling,
     "AveragePool": pooling,
+    "LpPool": power_pooling,
 }

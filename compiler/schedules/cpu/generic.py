@@ -1,9 +1,7 @@
 """A parallel, vectorised schedule for any of TVM's functions, on tensors with any strides."""
 
-import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,19 +10,10 @@ import tvm_ffi
 from tvm import sym, tirx
 
 from ...target import Target
-from ...te_ops import functions
 from ...te_ops.view import View
-from .generic_formulas import Axis, Expr, Formula, find, guards, index, inline, read_formulas, substitute, uses
+from .generic_formulas import Axis, Expr, Formula, find, index, inline, read_formulas, substitute, uses
+from .generic_functions import with_own_functions
 from .generic_loops import in_tasks, lower, step
-
-# TVM's own would call the C library for each lane.
-_IN_VECTORS: dict[str, Callable[[Expr], Expr]] = {
-    "exp": functions.exp,
-    "tanh": functions.tanh,
-    "sigmoid": functions.sigmoid,
-    "erf": functions.erf,
-}
-_SMALL_POWERS = (1, 2, 3, 4)
 
 
 def needs_planar(function: Any) -> bool:
@@ -47,7 +36,7 @@ def schedule_generic(function: Any, views: Sequence[View], target: Target) -> An
             statements.append(tirx.AllocBuffer(memory[formula.target]))
         statements += lower(_merge_axes(_on_memory(formula, layouts, memory)), target)
     parameters = [memory[buffer] for buffer in function.params]
-    return tirx.PrimFunc(parameters, _with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
+    return tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
 
 
 def _itemsize(dtype: str) -> int:
@@ -131,37 +120,6 @@ def _walked_as_one(formula: Formula, outer: Axis, inner: Axis) -> bool:
     return is_even(formula.indices[0]) and not uses(rest, outer) and not uses(rest, inner)
 
 
-def _with_own_functions(body: Any) -> Any:
-    """TVM's maximum and minimum may drop a NaN."""
-
-    def call(expression: Expr) -> Expr:
-        name, arguments = getattr(expression.op, "name", "").rpartition(".")[2], expression.args
-        if name in _IN_VECTORS:
-            return _IN_VECTORS[name](arguments[0])
-        if name == "pow" and isinstance(arguments[1], tirx.FloatImm) and arguments[1].value in _SMALL_POWERS:
-            return functions.let(arguments[0], lambda x: functools.reduce(operator.mul, [x] * int(arguments[1].value)))
-        return expression
-
-    def extreme(expression: Expr) -> Expr:
-        own = functions.maximum if isinstance(expression, tirx.Max) else functions.minimum
-        return own(expression.a, expression.b) if functions.is_float(expression) else expression
-
-    body = tvm_ffi.structural_map(body, [(tvm.ir.Call, call), ((tirx.Max, tirx.Min), extreme)])
-    return tvm_ffi.structural_map(body, (tirx.Let, _unnested))
-
-
-def _unnested(let: Expr) -> Expr:
-    """Moves the bindings inside a bound value out in front of it. TVM's simplifier would bind them twice, and fail."""
-    if any(find(guard, tirx.Let) for guard in guards(let.value)):
-        return let
-    inner: list[Expr] = []
-    tvm_ffi.structural_walk(let.value, (tirx.Let, inner.append), order="pre")
-    result = tirx.Let(let.var, tvm_ffi.structural_map(let.value, (tirx.Let, lambda bound: bound.body)), let.body)
-    for bound in reversed(inner):
-        result = tirx.Let(bound.var, bound.value, result)
-    return result
-
-
 def _as_written(function: Any, views: Sequence[View]) -> Any:
     if not all(view.same_order(View.planar(view.shape, view.dtype)) for view in views):
         raise ValueError("a function that computes its own addresses takes only dense planar views")
@@ -171,9 +129,13 @@ def _as_written(function: Any, views: Sequence[View]) -> Any:
             return loop
         return in_tasks(int(loop.extent), lambda at: substitute(loop.body, {loop.loop_var: loop.min + at}))
 
+    def without_pragma(attribute: Any) -> Any:
+        return attribute.body if attribute.attr_key == "pragma_scope" else attribute  # TVM warns that it is unknown
+
     loose = {
         buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, data_alignment=_itemsize(str(buffer.dtype)))
         for buffer in function.params
     }
     function = tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: loose.get(variable, variable)))
-    return function.with_body(_with_own_functions(tvm_ffi.structural_map(function.body, (tirx.For, coarsen))))
+    body = tvm_ffi.structural_map(function.body, [(tirx.For, coarsen), (tirx.AttrStmt, without_pragma)])
+    return function.with_body(with_own_functions(body))

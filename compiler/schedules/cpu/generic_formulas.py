@@ -159,13 +159,20 @@ def _worth_inlining(producer: Formula, consumers: list[Formula]) -> bool:
     for consumer in consumers:
         loads = [load for load in find(consumer.value, tvm.ir.TensorLoad) if _is_load(load, producer.target)]
         distinct = [a for n, a in enumerate(loads) if not any(tvm_ffi.structural_equal(a, b) for b in loads[:n])]
-        if loads and not free and guards(consumer.value):  # it would leave the vectors
+        if loads and (_spoils(producer, consumer) or _spoils(consumer, producer)):
             return False
         copies += len(loads)
         evaluations += len(distinct) * points(consumer.spatial + consumer.reduced)
     if (copies - 1) * len(find(producer.value, tvm.ir.Expr)) > _MOST_COPIED_NODES:
         return False
     return free or evaluations <= _MOST_EVALUATIONS * points(producer.spatial)
+
+
+def _spoils(guarded: Formula, other: Formula) -> bool:
+    """Whether the guards of one formula would take the costly functions of another out of vectors."""
+    calls = len(find(other.value, tvm.ir.Call)) - len(guards(other.value))
+    extremes = [found for found in find(other.value, (tirx.Max, tirx.Min)) if "float" in str(found.ty.dtype)]
+    return bool(guards(guarded.value) and (calls or extremes))
 
 
 def _inlined(value: Expr, producer: Formula) -> Expr:
