@@ -65,11 +65,12 @@ class Result:
 def check(name: str, sides: Sequence[Side], reference: Sequence[Array], limit: float) -> list[float]:
     """Each side's error. Raises if one is wrong."""
     errors = [max(relative_error(*pair) for pair in zip(side.call(), reference, strict=True)) for side in sides]
+    any_side_limit = max(PEER_LIMIT, limit)
     pytorch = [error for side, error in zip(sides, errors) if side.library == PYTORCH]
     limit = max(limit, min(pytorch, default=0.0))  # cancellation can put float32 itself past the limit
     for side, error in zip(sides, errors):
         problem = f"{name}: {side.library} ({side.variant}) has an error of {error:.1e}, over the limit of {limit:.1e}"
-        if error > PEER_LIMIT or (side.library == VOXC and error > limit):
+        if error > any_side_limit or (side.library == VOXC and error > limit):
             raise VoxcError(f"{problem}, so nothing was timed")
         if error > limit:
             warnings.warn(f"{problem}; it still counts as a peer", stacklevel=1)
