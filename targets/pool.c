@@ -176,7 +176,7 @@ static int32_t launch_alone(VoxcTask task, void *closure, int64_t tasks) {
     return status;
 }
 
-static int32_t launch_on(Team *team, int32_t threads, VoxcTask task, void *closure, int64_t tasks) {
+static void share_out(Team *team, int32_t threads, VoxcTask task, void *closure, int64_t tasks) {
     team->task = task;
     team->closure = closure;
     team->float_mode = get_float_mode();
@@ -186,6 +186,10 @@ static int32_t launch_on(Team *team, int32_t threads, VoxcTask task, void *closu
         atomic_store_explicit(&team->members[thread]->next, tasks * thread / threads, memory_order_relaxed);
         team->members[thread]->end = tasks * (thread + 1) / threads;
     }
+}
+
+static int32_t launch_on(Team *team, int32_t threads, VoxcTask task, void *closure, int64_t tasks) {
+    share_out(team, threads, task, closure, tasks);
     for (int32_t thread = 1; thread < threads; thread++)
         if (atomic_exchange(&team->members[thread]->state, OFFERED) == ASLEEP) wake(team->members[thread]);
     do_tasks(team, 0);
@@ -205,6 +209,39 @@ int32_t voxc_pool_launch(void *pool, int32_t threads, VoxcTask task, void *closu
     int32_t status = threads > 1 ? launch_on(team, threads, task, closure, tasks) : launch_alone(task, closure, tasks);
     return_team(team);
     return status;
+}
+
+/* GOMP_parallel and omp_get_thread_num, of an OpenMP runtime that the process already has. */
+typedef struct {
+    void (*parallel)(void (*function)(void *), void *data, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+} OpenMP;
+
+typedef struct {
+    const OpenMP *openmp;
+    Team team;
+} Borrowed;
+
+static void work_borrowed(void *opaque) {
+    Borrowed *borrowed = opaque;
+    uint64_t own_mode = get_float_mode();
+    if (own_mode != borrowed->team.float_mode) set_float_mode(borrowed->team.float_mode);
+    do_tasks(&borrowed->team, borrowed->openmp->thread_number());
+    if (own_mode != borrowed->team.float_mode) set_float_mode(own_mode);
+}
+
+/* Runs on the threads of the `OpenMP` at `pool`, which would otherwise spin on the cores that ours need. It asks for
+ * all `threads` even for a few tasks, since libgomp ends those that a team leaves out. Fewer may come. */
+int32_t voxc_pool_launch_openmp(void *pool, int32_t threads, VoxcTask task, void *closure, int64_t tasks) {
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
+    if (threads < 2) return launch_alone(task, closure, tasks);
+    Member members[threads];
+    Borrowed borrowed;
+    borrowed.openmp = pool;
+    for (int32_t thread = 0; thread < threads; thread++) borrowed.team.members[thread] = &members[thread];
+    share_out(&borrowed.team, threads, task, closure, tasks);
+    borrowed.openmp->parallel(work_borrowed, &borrowed, (unsigned)threads, 0);
+    return atomic_load(&borrowed.team.status);
 }
 
 void voxc_pool_profile(void *profiler, int64_t kernel) { ((double *)profiler)[kernel] = now(); }

@@ -301,6 +301,21 @@ def test_a_collected_module_leaves_no_code_memory_or_file(tmp_path):
     np.testing.assert_array_equal(y, network()[1](X))
 
 
+def test_modules_share_a_workspace_that_goes_with_the_largest():
+    def large_areas():
+        return sorted(each.size >> 20 for each in gc.get_objects() if type(each) is Area and each.size >> 30)
+
+    y = port("y", (1,))
+    codes = [kernel("float *y, char *room", (1, "*y = *room = 7"), workspaces=(mib << 20,)) for mib in (1024, 1030)]
+    small, large = (module_of([], [y], [step(code, [], [y.buffer])]) for code in codes)
+    assert [small(), large(), small()] == [7, 7, 7]
+    assert large_areas() == [1030]
+    del large
+    assert large_areas() == []
+    assert small() == 7
+    assert large_areas() == [1024]
+
+
 def test_modules_loaded_together_each_run_their_own_code():
     y = port("y", (1,))
     modules = [module_of([], [y], [step(kernel("float *y", (1, f"*y = {n}")), [], [y.buffer])]) for n in range(3)]

@@ -2,6 +2,8 @@
 
 import contextlib
 import mmap
+import weakref
+from typing import ClassVar
 
 import numpy as np
 
@@ -35,6 +37,7 @@ class Area:
         if page == _HUGE_PAGE:
             with contextlib.suppress(OSError):  # a kernel built without huge pages
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.size = size
         self.bytes = whole[self._start : self._start + size].data
         self.address = whole.ctypes.data + self._start
         self.tensor = host_tensor(self.address, (size,), (1,), "uint8")
@@ -46,3 +49,38 @@ class Area:
         if end < len(self._mapping):
             with contextlib.suppress(OSError):  # a process that has locked its memory
                 self._mapping.madvise(mmap.MADV_DONTNEED, end)
+
+
+class Workspace:
+    """Where one call at a time keeps its arena and scratch, whatever its module.
+
+    It grows to the largest call that has used it, and is released along with that call's module.
+    """
+
+    _free: ClassVar[list["Workspace"]] = []  # popping is atomic, so there is no lock for a fork to copy
+
+    def __init__(self) -> None:
+        self._area: Area | None = None
+        self._largest_user: weakref.ref[object] | None = None
+
+    @classmethod
+    def take(cls) -> "Workspace":
+        try:
+            return cls._free.pop()
+        except IndexError:
+            return cls()
+
+    def give_back(self) -> None:
+        self._free.append(self)
+
+    def area(self, size: int, user: object) -> Area:
+        """Hold the result during the call: the workspace may let go of it at any moment."""
+        area = self._area
+        if area is None or area.size < size:
+            area = self._area = None  # before its successor is mapped
+            self._largest_user = weakref.ref(user, self._release)
+            area = self._area = Area(size, "the module's intermediate results")
+        return area
+
+    def _release(self, _: object) -> None:
+        self._area = None

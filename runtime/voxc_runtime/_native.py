@@ -1,6 +1,7 @@
 """A module's code, loaded and prepared, and the memory of its calls."""
 
 import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,21 +9,25 @@ from ._arrays import Array
 from ._errors import VoxcError
 from ._files import Contents
 from ._host import why_unfit
-from ._interface import FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
+from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
 from ._library import Library
-from ._memory import Area
+from ._memory import Area, Workspace
 
 # By checksum, so that modules share their threads. A pool is never unloaded, since those are running its code.
 _pools: dict[str, Library] = {}
 
 
+class OpenMP(ctypes.Structure):
+    """Another library's OpenMP runtime, as in pool.c. Calls that borrow its threads do not compete with them."""
+
+    _fields_ = (("parallel", ctypes.c_void_p), ("thread_number", ctypes.c_void_p))
+
+
 class _Frame:
-    """All that one call in progress needs for itself."""
+    """The arguments of one call in progress."""
 
     def __init__(self, manifest: Mapping[str, Any], context: Context) -> None:
         self.context = context
-        self._scratch = _attach_scratch(context, manifest)
-        self.arena = Area(manifest["arena_bytes"], "the module's intermediate results")
         ports = manifest["inputs"] + manifest["outputs"]
         self._all_tensors = (DLTensor * len(ports))(
             *(host_tensor(0, port["shape"], port["strides"], port["dtype"]) for port in ports)
@@ -62,41 +67,57 @@ class Native:
         self._pool = _pools[pool_checksum]
         self._run = self._library.symbols["voxc_run"]
         self._run.argtypes = [ctypes.POINTER(Context), *[ctypes.POINTER(DLTensor)] * 2, *[ctypes.c_void_p] * 2]
+        self._launch = self._pool.address("voxc_pool_launch")
+        self._arena_bytes: int = -(-manifest["arena_bytes"] // ALIGNMENT) * ALIGNMENT
+        self._scratch_bytes: int = manifest["scratch_bytes"]
         self._packed = self._prepare(weights, threads)
 
     def run(self, arrays: Sequence[Array], threads: int, stamps: Array | None = None) -> None:
         """`arrays` are the inputs and then the outputs. `stamps` gets the clock before each kernel, and at the end."""
-        frame = self._take_frame(threads)
-        for tensor, array in zip(frame.tensors, arrays, strict=True):
-            tensor.data = array.ctypes.data
+        self.run_at([array.ctypes.data for array in arrays], threads, stamps=stamps)
+
+    def run_at(
+        self, addresses: Sequence[int], threads: int, openmp: OpenMP | None = None, stamps: Array | None = None
+    ) -> None:
+        """The caller vouches that each address holds an array with its port's shape, strides and dtype."""
+        try:
+            frame = self._free_frames.pop()  # atomic, so there is no lock for a fork to copy
+        except IndexError:
+            frame = _Frame(self._manifest, self._context())
+        for tensor, address in zip(frame.tensors, addresses, strict=True):
+            tensor.data = address
         context = frame.context
+        context.threads = threads
+        context.launch, context.pool = (self._launch_openmp, ctypes.addressof(openmp)) if openmp else (self._launch, 0)
         if stamps is not None:
             context = Context.from_buffer_copy(context)
             context.profile = self._pool.address("voxc_pool_profile")
             context.profiler = stamps.ctypes.data
-        status = self._run(context, self._packed.tensor, frame.arena.tensor, frame.inputs, frame.outputs)
+        workspace = Workspace.take()
+        try:
+            area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self)
+            context.scratch = area.address + self._arena_bytes
+            status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)
+        finally:
+            workspace.give_back()
         self._free_frames.append(frame)
         self._check(status)
 
-    def _take_frame(self, threads: int) -> _Frame:
-        try:
-            frame = self._free_frames.pop()  # atomic, so there is no lock for a fork to copy
-        except IndexError:
-            return _Frame(self._manifest, self._context(threads))
-        return frame if frame.context.threads == threads else _Frame(self._manifest, self._context(threads))
+    @functools.cached_property
+    def _launch_openmp(self) -> int | None:
+        return self._pool.address("voxc_pool_launch_openmp")
 
-    def _context(self, threads: int) -> Context:
+    def _context(self) -> Context:
         handles = (ctypes.c_void_p * len(self._bundled))(*(library.handle for library in self._bundled))
-        launch = self._pool.address("voxc_pool_launch")
-        return Context(size=ctypes.sizeof(Context), launch=launch, threads=threads, bundled=handles)
+        return Context(ctypes.sizeof(Context), self._launch, scratch_bytes=self._scratch_bytes, bundled=handles)
 
     def _prepare(self, weights: Area, threads: int) -> Area:
         packed = Area(self._manifest["prepare_bytes"], "the module's packed weights")
-        context = self._context(threads)
-        scratch = _attach_scratch(context, self._manifest)
+        scratch = Area(threads * self._scratch_bytes, f"the scratch of {threads} threads")
+        context = self._context()
+        context.threads, context.scratch = threads, scratch.address
         arguments = map(ctypes.byref, (context, weights.tensor, packed.tensor))
         self._check(self._library.symbols["voxc_prepare"](*arguments))
-        del scratch
         packed.keep_only(self._manifest["packed_bytes"])
         return packed
 
@@ -104,14 +125,6 @@ class Native:
         if status:
             reason = FAILURES.get(status, f"status {status}")
             raise VoxcError(f"the library of {self._label} stopped: {reason}; compile the model again")
-
-
-def _attach_scratch(context: Context, manifest: Mapping[str, Any]) -> Area:
-    """The result must outlive the context's calls."""
-    scratch = Area(context.threads * manifest["scratch_bytes"], f"the scratch of {context.threads} threads")
-    context.scratch = scratch.address
-    context.scratch_bytes = manifest["scratch_bytes"]
-    return scratch
 
 
 def _read_weights(contents: Contents, name: str) -> Area:
