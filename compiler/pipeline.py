@@ -14,6 +14,8 @@ from .target import load_target
 if TYPE_CHECKING:
     import onnx
 
+    from .ops._builder import Builder
+
 ALGORITHMS = ("auto", "direct")
 
 
@@ -23,7 +25,7 @@ def check_algorithm(algorithm: str) -> None:
 
 
 def compile_model(
-    model: "str | os.PathLike[str] | onnx.ModelProto",
+    model: "str | os.PathLike[str] | onnx.ModelProto | Builder",
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     records: str | os.PathLike[str] | None = None,
@@ -46,8 +48,8 @@ def compile_model(
             raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Dump to another one.") from error
 
     # Importing TVM takes seconds, so it waits until the arguments are known to be good.
-    from .frontend import import_onnx
+    from .frontend import import_model
     from .graph.lower import lower
 
-    program = lower(import_onnx(model, input_shapes, folder), processor, algorithm, dump=folder, progress=progress)
+    program = lower(import_model(model, input_shapes, folder), processor, algorithm, dump=folder, progress=progress)
     return build_module(program, processor, cc=cc, dump=folder)

@@ -1,4 +1,4 @@
-"""From an ONNX model to a graph. Importing this package does not import TVM."""
+"""From an ONNX model, or one operator, to a graph. Importing this package does not import TVM."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,23 @@ from pathlib import Path
 import onnx
 
 from ..graph.ir import Graph
+from ..ops._builder import Builder
 from .input_shapes import resolve_inputs
 from .onnx_file import checked_model, read_model
+from .operator_file import import_operator
+
+
+def import_model(
+    model: str | os.PathLike[str] | onnx.ModelProto | Builder,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dump: Path | None = None,
+) -> Graph:
+    """A new graph of an ONNX model, of an operator's TOML file, or of a call of `voxc.ops`."""
+    if isinstance(model, Builder):
+        return model.graph()
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
+        return import_operator(model, input_shapes)
+    return import_onnx(model, input_shapes, dump)
 
 
 def import_onnx(

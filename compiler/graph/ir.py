@@ -6,6 +6,7 @@ from typing import Any
 import numpy.typing as npt
 
 from ..te_ops.operators import Elementwise, Shape
+from ..te_ops.view import View
 
 
 @dataclass(eq=False)
@@ -52,3 +53,5 @@ class Graph:
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
     nodes: list[Node]
+    channels_last: set[Tensor] = field(default_factory=set)  # the tensors that must not be planar
+    port_views: dict[str, View] = field(default_factory=dict)  # where the caller sees a port's memory in another shape

@@ -43,7 +43,7 @@ def lower(
     fold_affine(graph)
     fuse_prologues(graph)
     separate_outputs(graph)
-    places = place_tensors(graph, target, set(channels_last))
+    places = place_tensors(graph, target, {*channels_last, *graph.channels_last})
     calls = kernel_calls(graph, places, target)
     compiled = _compile_all(list(dict.fromkeys(call.kernel for call in calls)), target, algorithm, dump, progress)
 
@@ -66,7 +66,8 @@ def lower(
         (dump / "kernels.txt").write_text("".join(lines), encoding="utf-8")
 
     def ports(tensors: dict[str, Tensor]) -> tuple[Port, ...]:
-        return tuple(Port(name, places[t].view, places[t].pointer.buffer) for name, t in tensors.items())
+        views = {name: graph.port_views.get(name, places[tensor].view) for name, tensor in tensors.items()}
+        return tuple(Port(name, views[name], places[tensor].pointer.buffer) for name, tensor in tensors.items())
 
     return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run))
 

@@ -44,7 +44,8 @@ def _itemsize(dtype: str) -> int:
 
 
 def _flat(buffer: Any, view: View, alignment: int) -> Any:
-    return tirx.decl_buffer((index(view.span),), view.dtype, buffer.name, data_alignment=alignment)
+    dtype = "uint16" if str(buffer.dtype) == "uint16" else view.dtype  # as which a formula may take bfloat16
+    return tirx.decl_buffer((index(view.span),), dtype, buffer.name, data_alignment=alignment)
 
 
 def _strides_in_largest_input(formula: Formula, layouts: dict[Any, View]) -> dict[Axis, float]:

@@ -1,0 +1,126 @@
+"""Eager calls: an operator is compiled on first use, and found again by its arguments."""
+
+import functools
+import numbers
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec
+
+import numpy as np
+
+from voxc_runtime import ArgumentError, Module
+
+from .. import pipeline
+from ._arrays import Array, ArraySpec, as_array, describe
+from ._builder import Builder
+from ._registry import ARRAYS, OPERATORS, Operator, find_operator
+
+__all__ = ["ArraySpec", "define", "module_for"]
+
+Parameters = ParamSpec("Parameters")
+
+_MOST_MODULES = 1024  # the layers of a large network, with their gradients, for a few shapes
+_SCALE = ArraySpec((), "float64")  # an input of the module, so that a new value compiles nothing
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    module: Module
+    input_names: list[str]
+    destination: str | None
+    index_limit: int | None
+
+
+@functools.lru_cache(maxsize=_MOST_MODULES)
+def _slot(key: Hashable) -> list[_Prepared]:
+    """Empty until a call has compiled. Two threads may both do so, and the cache on disk spares one the work."""
+    return []
+
+
+def _frozen(value: Any) -> Hashable:
+    """Equal only for values that mean the same, which True, 1 and 1.0 do not."""
+    kind = type(value)
+    if kind is int or kind is ArraySpec or kind is str or value is None:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, tuple | list):
+        return (tuple, *map(_frozen, value))
+    if isinstance(value, float | int | np.generic):
+        return (kind, repr(value))
+    if isinstance(value, np.ndarray):
+        return (kind, _frozen(value.tolist()))
+    return (kind, repr(value))
+
+
+def _prepare(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Prepared:
+    slot = _slot((operator, len(args), *kwargs, *map(_frozen, args), *map(_frozen, kwargs.values())))
+    if not slot:
+        build = operator.apply(args, kwargs)
+        module = pipeline.compile_model(build, algorithm=kwargs.get("algorithm", "auto"))
+        slot.append(_Prepared(module, build.input_names, build.destination, build.index_limit))
+    return slot[0]
+
+
+def module_for(name: str, /, *args: Any, **kwargs: Any) -> Module:
+    """The cached module of an operator, from an `ArraySpec` for each array. It takes the arrays in order.
+
+    `_channels_last=True` asks a convolution or a pooling for a channels-last result, whatever its input's layout.
+    """
+    return _prepare(find_operator(name), args, kwargs).module
+
+
+def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    arrays: dict[str, Array] = {}
+
+    def spec(name: str, value: Any) -> ArraySpec:
+        array = arrays[name] = value if type(value) is np.ndarray else as_array(value, f"{operator.name}: {name}")
+        return describe(array.shape, array.strides, array.dtype, operator.rank)
+
+    def described(name: str, value: Any) -> Any:
+        if name == "arrays":
+            is_list = isinstance(value, list | tuple)
+            return [spec(f"arrays[{number}]", each) for number, each in enumerate(value)] if is_list else None
+        if name in ARRAYS:
+            return None if value is None else spec(name, value)
+        if name == "scale" and isinstance(value, numbers.Real) and not isinstance(value, bool):
+            arrays[name] = np.array(float(value))
+            return _SCALE
+        return value
+
+    specs = [*map(described, operator.positional, args), *args[len(operator.positional) :]]
+    prepared = _prepare(operator, specs, {name: described(name, value) for name, value in kwargs.items()})
+    if prepared.index_limit is not None:
+        _check_indices(operator, arrays["indices"], prepared.index_limit)
+    destination = arrays[prepared.destination] if prepared.destination else None
+    if destination is not None and not destination.flags.writeable:
+        raise ArgumentError(f"{operator.name}: {prepared.destination} is read-only; give a writable array")
+    result = prepared.module(*[arrays[name] for name in prepared.input_names])
+    if destination is None:
+        return result
+    np.copyto(destination, result)  # afterwards, since it may overlap an input
+    return destination
+
+
+def _check_indices(operator: Operator, indices: Array, limit: int) -> None:
+    if indices.size and not 0 <= indices.min() <= indices.max() < limit:
+        place = tuple(map(int, np.argwhere((indices < 0) | (indices >= limit))[0]))
+        raise ArgumentError(
+            f"{operator.name}: indices{list(place)} is {indices[place]}, out of range for an input_size with {limit} "
+            f"voxels in a channel; give the indices {indices.shape} and the input's size from one forward call"
+        )
+
+
+def define(
+    name: str, definition: Callable[Concatenate[Builder, Parameters], None], rank: int = 0
+) -> Callable[Parameters, Any]:
+    """Registers an operator, and gives its public function."""
+    operator = OPERATORS[name] = Operator(name, rank, definition)
+
+    def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        return _call(operator, args, kwargs)
+
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = __package__ or __name__, definition.__doc__
+    public = [each for each in operator.signature.parameters.values() if not each.name.startswith("_")]
+    bare = [each.replace(annotation=each.empty) for each in public]
+    function.__signature__ = operator.signature.replace(parameters=bare)  # type: ignore[attr-defined]
+    return function
