@@ -9,6 +9,7 @@ from voxc.schedules.cpu.depthwise import Depthwise
 from voxc.schedules.cpu.direct import Direct
 from voxc.schedules.cpu.elementwise import Map
 from voxc.schedules.cpu.planar import Planar
+from voxc.schedules.cpu.planar_winograd import PlanarWinograd
 from voxc.schedules.cpu.pooling import Pool
 from voxc.schedules.cpu.statistics import Statistics
 from voxc.schedules.cpu.winograd import Winograd
@@ -24,6 +25,7 @@ CHANNELS = {
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
     Planar: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
+    PlanarWinograd: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
 }
 
 
@@ -35,17 +37,21 @@ def templates_used(program):
     return {step.summary.template for step in program.run}
 
 
-def check_convolution(b, template, kind, target):
-    groups, channels, filters = (b.pick(options) for options in CHANNELS[template])
-    planar = template is Planar
-    sizes = (7, 11, 70) if planar else (7, 9, 15)
+def random_convolution(b, kind, template, choices, sizes):
+    groups, channels, filters = (b.pick(options) for options in choices)
     while True:
         operator = b.random_window(kind, sizes, channels=groups * channels, filters=groups * filters, groups=groups)
-        transformable = any(
-            k > s and d == 1 for k, s, d in zip(operator.kernel, operator.stride, operator.dilation, strict=True)
-        )
-        if template is not Winograd or transformable:
-            break
+        axes = zip(operator.kernel[:2], operator.stride[:2], operator.dilation[:2], strict=True)
+        transformable = any(taps > stride and gap == 1 for taps, stride, gap in axes)
+        if template is PlanarWinograd and kind is Convolution and operator.stride[2] > 1:
+            continue
+        if transformable or "winograd" not in template.name:
+            return operator
+
+
+def check_convolution(b, template, kind, target):
+    planar = "planar" in template.name
+    operator = random_convolution(b, kind, template, CHANNELS[template], (7, 11, 70) if planar else (7, 9, 15))
     y = x = b.input(b.normal(operator.input_shape))
     if b.pick([False, True]):
         y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))

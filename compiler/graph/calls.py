@@ -10,7 +10,7 @@ from ..export.program import Pointer
 from ..schedules.cpu.choice import gathers_statistics
 from ..target import Target
 from ..te_ops.kernel import Applied, Kernel
-from ..te_ops.operators import Convolution, InstanceNorm, TransposedConvolution
+from ..te_ops.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient
 from ..te_ops.transposed import by_phase, leaves_gaps
 from ..te_ops.view import View
 from .ir import Fused, Generic, Graph, Node, Tensor
@@ -73,8 +73,13 @@ def _calls(node: Node, places: Mapping[Tensor, Place]) -> Iterator[Call]:
         )
 
     prologue, epilogue = applied(node.prologue, source.shape), applied(node.epilogue, result.shape)
-    weights = _weights(operator, places[node.inputs[1]].view) if isinstance(operator, Convolution) else None
-    kernel = Kernel(operator, source.in_5d(), result.in_5d(), weights, prologue, epilogue)
+    kernel = Kernel(operator, source.in_5d(), result.in_5d(), None, prologue, epilogue)
+    if isinstance(operator, Convolution):
+        weights = places[node.inputs[1]]
+        is_constant = weights.pointer.buffer.data is not None
+        kernel = replace(kernel, weights=_weights(operator, weights.view), constant_weights=is_constant)
+    elif isinstance(operator, WeightGradient):
+        kernel = replace(kernel, gradient=places[node.inputs[1]].view.in_5d())
     if not isinstance(operator, TransposedConvolution):
         yield Call(node, kernel.flattened(), reads, writes)
         return

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 
 from ..te_ops.functions import arithmetic_dtype
-from ..te_ops.operators import Convolution, Elementwise, InstanceNorm, Pooling
+from ..te_ops.operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
 from .ir import Fused, Graph, Node, Tensor
 
 _LONGEST_CHAIN = 8  # a longer one is unrolled into more code than the instruction cache holds
@@ -24,7 +24,9 @@ def fuse_epilogues(graph: Graph) -> None:
         node = producers.get(tensor)
         if not node or uses[tensor] > 1 or len(node.epilogue) >= _LONGEST_CHAIN:
             return None
-        return node if node.operator is None or isinstance(node.operator, Convolution | Pooling) else None
+        return (
+            node if node.operator is None or isinstance(node.operator, Convolution | WeightGradient | Pooling) else None
+        )
 
     def add(node: Node) -> None:
         nodes[node] = None

@@ -9,7 +9,7 @@ from ..export.program import Buffer, Pointer
 from ..schedules.cpu.generic import needs_planar
 from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
-from ..te_ops.operators import Concat, Convolution, Reshape
+from ..te_ops.operators import Concat, Convolution, Reshape, WeightGradient
 from ..te_ops.view import View
 from .ir import Generic, Graph, Node, Tensor
 
@@ -83,6 +83,9 @@ class _Planner:
         return 3 <= len(tensor.shape) <= 5 and tensor.shape[1] * size >= self._target.vector_bytes
 
     def _choose_layouts(self, node: Node) -> None:
+        if isinstance(node.operator, WeightGradient):
+            node.inputs = [self._in_layout(t, True, node) if self._is_wide(t) else t for t in node.inputs]
+            return
         follows = any(tensor in self._channels_last for tensor in node.inputs)
         if isinstance(convolution := node.operator, Convolution):
             source, result = node.inputs[0], node.outputs[0]

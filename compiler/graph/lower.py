@@ -12,7 +12,7 @@ from ..schedules.build import Built, build_generic, build_kernel, build_packing
 from ..schedules.cpu.choice import choose
 from ..target import Target
 from ..te_ops.kernel import Kernel
-from ..te_ops.operators import Convolution, Pooling, TransposedConvolution
+from ..te_ops.operators import Convolution, Pooling, TransposedConvolution, WeightGradient
 from .calls import Call, GenericKernel, kernel_calls
 from .fold import fold_affine
 from .fuse import fuse_epilogues, fuse_prologues
@@ -101,8 +101,8 @@ def _summary(call: Call, compiled: _Compiled) -> Summary:
         words = [kernel.operator.name]
     else:
         words = [step.operator.function for step in kernel.prologue]
-        if isinstance(kernel.operator, Convolution):
-            flops = kernel.operator.flops * kernel.phase_count
+        if isinstance(kernel.operator, Convolution | WeightGradient):
+            flops = kernel.convolution.flops * kernel.phase_count
         if kernel.operator:
             words.append(_describe(call.node.operator))
         words += [step.operator.function for step in kernel.epilogue] + ["statistics"] * bool(kernel.norm)
@@ -110,10 +110,12 @@ def _summary(call: Call, compiled: _Compiled) -> Summary:
     return Summary(call.node.name, text, call.node.outputs[0].shape, compiled.template, compiled.knobs, flops)
 
 
-def _describe(window: Convolution | Pooling) -> str:
+def _describe(window: Convolution | WeightGradient | Pooling) -> str:
     def axes(values: tuple[int, ...]) -> str:
         return "x".join(map(str, values))
 
+    if isinstance(window, WeightGradient):
+        return f"weight gradient of {_describe(window.convolution)}"
     if isinstance(window, Pooling):
         words = [f"{window.kind} pool", axes(window.kernel)]
     else:

@@ -14,9 +14,11 @@ from ..cache import cached
 from ..export.program import KernelCode, Stage
 from ..target import Target
 from ..te_ops.kernel import Kernel
+from ..te_ops.norm_training import Normalization, NormalizationGradients
 from ..te_ops.view import View
 from .cpu.codegen import buffer_bytes, compile_function
 from .cpu.generic import schedule_generic
+from .cpu.norm_training import schedule_normalization
 from .cpu.template import Template
 
 
@@ -37,6 +39,10 @@ def build_packing(kernel: Kernel, template: Template, target: Target, dump: Path
 def build_generic(function: Any, views: tuple[View, ...], target: Target, dump: Path | None = None) -> Built:
     key = repr((tvm.ir.save_json(function), views))
     return _build("generic", key, lambda: schedule_generic(function, views, target), target, dump)
+
+
+def build_normalization(operator: Normalization | NormalizationGradients, target: Target) -> Built:
+    return _build("normalization", repr(operator), lambda: schedule_normalization(operator, target), target, None)
 
 
 def _build(kind: str, key: str, schedule: Callable[[], Any], target: Target, dump: Path | None) -> Built:

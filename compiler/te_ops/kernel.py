@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .operators import Convolution, Elementwise, InstanceNorm, Pooling
+from .operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
 from .view import View
 
 
@@ -35,11 +35,11 @@ class Phases:
 class Kernel:
     """Views are 5D.
 
-    It reads the source, the packed weights, the operands of the prologue and of the epilogue, and the norm's scale and
-    bias. It writes the result, and then the norm's three (N, C) terms of `(result - mean) * factor + shift`.
+    It reads the source, the packed weights or the gradient, the operands of the prologue and of the epilogue, and the
+    norm's scale and bias. It writes the result, then the norm's (N, C) terms of `(result - mean) * factor + shift`.
     """
 
-    operator: Any  # a Convolution or Pooling, or None where there is only the epilogue
+    operator: Any  # a Convolution, WeightGradient or Pooling, or None where there is only the epilogue
     source: View | None  # None stands for zeros
     result: View | None  # None where only the source's statistics are wanted
     weights: View | None = None  # as given, but seen as (groups, filters, channels, D, H, W)
@@ -47,6 +47,14 @@ class Kernel:
     epilogue: tuple[Applied, ...] = ()
     norm: InstanceNorm | None = None  # whose statistics are gathered on the way
     phases: tuple[Phases, ...] = (Phases(),) * 3
+    gradient: View | None = None  # of the convolution's output, for a weight gradient
+    constant_weights: bool = True  # if not, they are packed on every call, and their size counts
+
+    @property
+    def convolution(self) -> Convolution:
+        convolution = self.operator.convolution if isinstance(self.operator, WeightGradient) else self.operator
+        assert isinstance(convolution, Convolution)
+        return convolution
 
     @property
     def dtype(self) -> str:
@@ -61,7 +69,7 @@ class Kernel:
     def flattened(self) -> "Kernel":
         """With the whole volume as one row, if voxels are independent of each other and evenly spaced."""
         operator = self.operator
-        if isinstance(operator, Pooling) or self.phases != Kernel.phases:
+        if isinstance(operator, Pooling | WeightGradient) or self.phases != Kernel.phases:
             return self
         if isinstance(operator, Convolution):
             if {*operator.kernel, *operator.stride} != {1} or any(operator.before + operator.after):

@@ -34,11 +34,14 @@ class Operands:
         self.kernel = kernel
         self.dtype = arithmetic_dtype(kernel.dtype)
         self.source = kernel.source and Array("source", kernel.source)
+        self.gradient = kernel.gradient and Array("gradient", kernel.gradient)
         self._prologue, self._epilogue = arrays("prologue", kernel.prologue), arrays("epilogue", kernel.epilogue)
 
     def parameters(self, weights: Stage | None) -> list[Stage]:
-        fused = [array.stage for array in self._prologue + self._epilogue if array]
-        return [stage for stage in (self.source and self.source.stage, weights, *fused) if stage]
+        source, *others = (
+            array and array.stage for array in (self.source, self.gradient, *self._prologue, *self._epilogue)
+        )
+        return [stage for stage in (source, weights, *others) if stage]
 
     def constant(self, number: float) -> Expr:
         return tirx.const(number, self.dtype)

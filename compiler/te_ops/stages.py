@@ -17,6 +17,8 @@ tvm.ir.register_op_attr(GUARDED, "TVectorizable", True)
 tvm.ir.register_op_attr(GUARDED, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
 tvm.ir.register_op_attr(GUARDED, "TScriptPrinterName", "voxc_guarded")
 
+ALWAYS = tirx.const(True, "bool")
+
 
 class Index(dict[str, Expr]):
     """A point of a stage: `at.row` is its index on the axis "row"."""

@@ -20,7 +20,7 @@ class _Run:
 
 
 def _runs(size: int, out_size: int, taps: int, stride: int, dilation: int, crop: int) -> list[_Run]:
-    """Input i reaches output `i * stride + tap * dilation - crop`; a phase is that sum, uncropped, modulo the stride."""
+    """Input i reaches output `i * stride + tap * dilation - crop`; its phase is `tap * dilation % stride`."""
     common = math.gcd(stride, dilation)
     tap_step, gap = stride // common, dilation // common
     classes: list[list[int]] = []  # the first tap of each phase

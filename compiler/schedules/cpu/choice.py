@@ -4,55 +4,60 @@ import functools
 
 from ...target import Target
 from ...te_ops.kernel import Kernel
-from ...te_ops.operators import Convolution, Pooling
+from ...te_ops.operators import Convolution, WeightGradient
 from .depthwise import Depthwise
 from .direct import Direct
 from .elementwise import Map
+from .gradient_depthwise import DepthwiseGradient
+from .gradient_direct import DirectGradient
+from .gradient_winograd import WinogradGradient
 from .planar import Planar
+from .planar_winograd import PlanarWinograd
 from .pooling import Pool
 from .statistics import Statistics
-from .template import Template, lanes_of
+from .template import EstimatedTemplate, Template, lanes_of
 from .winograd import Winograd
 
+TEMPLATES: tuple[type[Template], ...] = (
+    *(Winograd, Direct, Depthwise, Planar, PlanarWinograd),
+    *(WinogradGradient, DirectGradient, DepthwiseGradient),
+    *(Pool, Map, Statistics),
+)
+
 # Below this a layer is a stem. It sees raw intensities, whose large mean Winograd would amplify.
-_WINOGRAD_CHANNELS = 8
-
-
-TEMPLATES: tuple[type[Template], ...] = (Winograd, Direct, Depthwise, Planar, Pool, Map, Statistics)
+_WINOGRAD_CHANNELS = 5
+_PLANAR = (Planar, PlanarWinograd)
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
-    if isinstance(kernel.operator, Pooling):
-        return Pool.default(kernel, target)
-    if not isinstance(kernel.operator, Convolution):
-        return (Map if kernel.result else Statistics).default(kernel, target)
-    convolution, lanes = kernel.operator, lanes_of(kernel, target)
-    if _is_narrow(kernel, target):
-        return Planar.default(kernel, target)
-    if convolution.groups > 1 and convolution.group_filters < lanes and convolution.group_channels <= lanes:
-        return Depthwise.default(kernel, target)
-    candidates: list[Direct | Winograd] = [Direct.default(kernel, target)]
-    if (
-        algorithm == "auto"
-        and convolution.group_channels >= _WINOGRAD_CHANNELS
-        and not Winograd.refusal(kernel, target)
-    ):
-        candidates.append(Winograd.default(kernel, target))
-    return min(candidates, key=lambda template: template.cycles(kernel, target))
+    templates = worth_trying(kernel, target, algorithm)
+    if len(templates) > 1:
+        # The estimates leave out the cost of gathering lanes, so the layout decides first.
+        planar = [template for template in templates if template in _PLANAR]
+        lane_wise = [template for template in templates if template in (Depthwise, DepthwiseGradient)]
+        has_few_filters = kernel.convolution.group_filters < lanes_of(kernel, target)
+        others = [template for template in templates if template not in planar + lane_wise]
+        templates = (planar or lane_wise or others) if has_few_filters else others
+    defaults = [template.default(kernel, target) for template in templates]
+    return min(defaults, key=lambda own: own.cycles(kernel, target) if isinstance(own, EstimatedTemplate) else 0)
 
 
 def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Template]]:
     """The templates that can compute the kernel and that might be the fastest."""
     templates = [template for template in TEMPLATES if not template.refusal(kernel, target)]
-    if not isinstance(convolution := kernel.operator, Convolution):
+    if not isinstance(kernel.operator, Convolution | WeightGradient):
         return templates
-    assert kernel.source and kernel.result
-    lanes = lanes_of(kernel, target)
-    suits = {
-        Winograd: algorithm == "auto" and convolution.group_channels >= _WINOGRAD_CHANNELS,
-        Depthwise: convolution.groups > 1 and convolution.group_channels <= lanes,
-        Planar: not kernel.source.is_channels_last and not kernel.result.is_channels_last,
+    convolution = kernel.convolution
+    transforms = algorithm == "auto" and convolution.group_channels >= _WINOGRAD_CHANNELS
+    lane_wise = convolution.groups > 1 and convolution.group_channels <= lanes_of(kernel, target)
+    suits: dict[type[Template], bool] = {
+        Winograd: transforms,
+        WinogradGradient: transforms,
+        Depthwise: lane_wise,
+        DepthwiseGradient: lane_wise,
+        Planar: _is_planar(kernel),
+        PlanarWinograd: _is_planar(kernel) and transforms,
     }
     return [template for template in templates if suits.get(template, True)]
 
@@ -62,7 +67,10 @@ def gathers_statistics(kernel: Kernel, target: Target) -> bool:
     return isinstance(kernel.operator, Convolution) and not _is_narrow(kernel, target)
 
 
-def _is_narrow(kernel: Kernel, target: Target) -> bool:
+def _is_planar(kernel: Kernel) -> bool:
     assert kernel.source and kernel.result
-    is_planar = not kernel.source.is_channels_last and not kernel.result.is_channels_last
-    return is_planar and bool(kernel.operator.group_filters < lanes_of(kernel, target))
+    return not kernel.source.is_channels_last and not kernel.result.is_channels_last
+
+
+def _is_narrow(kernel: Kernel, target: Target) -> bool:
+    return _is_planar(kernel) and kernel.convolution.group_filters < lanes_of(kernel, target)

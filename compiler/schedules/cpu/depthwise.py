@@ -1,7 +1,7 @@
 """Depthwise and grouped convolution: each lane is an output channel with a few input channels of its own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,15 +9,23 @@ from ...target import Target
 from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Array, Operands, Position, destination, weight
 from ...te_ops.operators import Convolution
-from ...te_ops.stages import Expr, Index, compute, placeholder, reduce, unravel, within
+from ...te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, unravel, within
 from .nest import Nest
 from .result import Columns, Result
-from .template import Template, ceil_div, even_part, lanes_of
-from .tiling import TAPS, ChannelSlab, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .slabs import ChannelSlab, Place
+from .template import (
+    FMA_LATENCY,
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    even_part,
+    lanes_of,
+)
+from .tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, slab_voxels, tilings
 
 
 @dataclass(frozen=True)
-class Depthwise(Template):
+class Depthwise(EstimatedTemplate):
     name = "depthwise"
 
     box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
@@ -43,16 +51,23 @@ class Depthwise(Template):
         most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
         boxes = cls.space(kernel, target)["box"]
         candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
+        return cls.best(candidates, kernel, target)
 
-        def cycles(knobs: "Depthwise") -> float:
-            tiles = tilings(convolution, knobs._whole_box)
-            count = math.prod(box_axes(convolution, tiles).values())
-            slab = slab_voxels(tiles) * convolution.group_channels
-            taps = math.prod(convolution.kernel) * convolution.group_channels
-            work = math.prod(knobs._whole_box) * taps * max(0.5, 4.5 / knobs.rows) + 3 * slab + 50
-            return count * work * (1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)) * (1 + 2 / count)
-
-        return min(candidates, key=cycles)
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        convolution, columns = kernel.operator, self._columns(kernel, target)
+        boxes = tilings(convolution, self._whole_box)
+        tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
+        slab = slab_voxels(boxes) * convolution.group_channels
+        multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
+        work = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows) + 3 * slab + 50
+        return Estimate(
+            work=tasks * self.panels * work * (1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)),
+            tasks=tasks,
+            multiply_adds=tasks * self.panels * multiply_adds,
+            accumulators=self.rows,
+            inner_bytes=slab * target.vector_bytes,
+            task_bytes=slab * target.vector_bytes * self.panels,
+        )
 
     @property
     def _whole_box(self) -> tuple[int, ...]:
@@ -66,9 +81,6 @@ class Depthwise(Template):
         task = dict([*box_axes(convolution, boxes).items(), *column])
         weights = placeholder("weights", _packed_axes(kernel, columns), operands.dtype)
 
-        def source_channel(at: Index) -> Expr:
-            return columns.filter(at) // convolution.group_filters * convolution.group_channels + at.channel
-
         def voxel(at: Index) -> list[Expr]:
             return [at.d, at.h, at.strip * self.rows + at.row]
 
@@ -76,7 +88,7 @@ class Depthwise(Template):
             landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(at))
             return (at.sample, columns.channel(at), *landed), within(landed, volume)
 
-        slab = ChannelSlab(operands, boxes, task, dict([("channel", convolution.group_channels), lane]), source_channel)
+        slab = lane_slab(operands, boxes, task, columns.lanes, columns.filter)
         voxels = {"d": self.box[0], "h": self.box[1], "strip": boxes[2].tile // self.rows, "row": self.rows}
         axes = dict([*task.items(), *voxels.items(), lane])
         over = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
@@ -91,7 +103,7 @@ class Depthwise(Template):
         nest.arrange(total, [axis for axis in over if axis not in unrolled], [*unrolled, "row"])
         nest.zero_before(total, "channel")
         nest.compute_at(slab.stage, result.stage, "vector")
-        nest.arrange(slab.stage, unrolled=["channel"] if convolution.group_channels <= 16 else [])
+        slab.schedule(nest)
         nest.parallel(result.stage, list(task)[:-2])
         return result.function(nest)
 
@@ -111,6 +123,18 @@ class Depthwise(Template):
 
     def _columns(self, kernel: Kernel, target: Target) -> Columns:
         return Columns(kernel, 1, kernel.operator.filters, lanes_of(kernel, target), panels=self.panels)
+
+
+def lane_slab(
+    operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, filter_: Callable[[Index], Expr], *place: Place
+) -> ChannelSlab:
+    """Each lane holds, in turn, the input channels of its own filter."""
+    convolution = operands.kernel.convolution
+
+    def channel(at: Index) -> Expr:
+        return filter_(at) // convolution.group_filters * convolution.group_channels + at.channel
+
+    return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, *place)
 
 
 def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:

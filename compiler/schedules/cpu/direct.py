@@ -12,12 +12,14 @@ from ...target import Target
 from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Array, Operands, Position, destination, weight
 from ...te_ops.operators import Convolution
-from ...te_ops.stages import Expr, Index, at_most, compute, index, ravel, unravel, within
+from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
 from .nest import Nest
 from .product import Product, packed_axes
 from .result import Columns, Result
+from .slabs import ScalarSlab
 from .template import (
-    Template,
+    Estimate,
+    EstimatedTemplate,
     ceil_div,
     divisor,
     element_bytes,
@@ -26,14 +28,13 @@ from .template import (
     lanes_of,
     outer_product_cycles,
 )
-from .tiling import TAPS, ChannelSlab, WidthSlab, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .tiling import TAPS, box_axes, box_sizes, box_voxel, slab_voxels, tilings
 
 _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
-_LONGEST_VECTOR = 512
 
 
 @dataclass(frozen=True)
-class Direct(Template):
+class Direct(EstimatedTemplate):
     name = "direct"
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
@@ -63,10 +64,9 @@ class Direct(Template):
             rows = {even_part(math.prod(box), most_rows), divisor(box[2], most_rows)}
             panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4, 8, 16)}
             candidates += [cls(box, count, vectors, own) for count, own in itertools.product(rows, panels)]
-        return min(candidates, key=lambda knobs: knobs.cycles(kernel, target))
+        return cls.best(candidates, kernel, target)
 
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        """An estimate for one core, good enough to rank knobs and templates."""
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, columns = kernel.operator, self._columns(kernel, target)
         boxes, (runs, steps) = tilings(convolution, self.box), _reduction(convolution)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
@@ -82,10 +82,18 @@ class Direct(Template):
         products = strips * self.rows * self.panels * self.vectors * target.vector_bytes
         near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
+        packing = 0 if kernel.constant_weights else 2.5 * all_weights / target.memory_bytes_per_cycle
         copying = slab / target.l3_bytes_per_cycle + 50 * boxes[0].span * boxes[1].span + 200
         spilled = 0.2 * product * max(0, (slab + products) / target.l2_bytes - 0.4)
         spilled += products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5
-        return tasks * (math.hypot(product, streaming) + copying + spilled) * (1 + 2 / tasks)
+        return Estimate(
+            work=tasks * (math.hypot(product, streaming) + copying + spilled) + packing,
+            tasks=tasks,
+            multiply_adds=tasks * strips * self.rows * self.panels * self.vectors * depth,
+            accumulators=self.rows * self.vectors,
+            inner_bytes=weights / self.panels / math.prod(runs.values()),
+            task_bytes=slab + products,
+        )
 
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.source and kernel.result
@@ -105,24 +113,12 @@ class Direct(Template):
             inside = tirx.all(index(at.strip * self.rows + at.row) < voxels, within(landed, volume))
             return (at.sample, columns.channel(at), *landed), inside
 
-        slab: ChannelSlab | WidthSlab | None = None
-        if kernel.source.is_channels_last:
-            # Channels that the lanes do not divide are one long vector, which LLVM cuts up.
-            lanes = divisor(channels, _LONGEST_VECTOR) if channels % widest else widest
-            lines = {"line": channels // lanes, "lane": lanes}
-            if _needs_slab(kernel):
-                slab = ChannelSlab(operands, boxes, place, lines, lambda at: at.group * channels + ravel(at, lines))
-        else:
-            slab = WidthSlab(
-                operands, boxes, place, {"channel": channels}, lambda at: at.group * channels + at.channel, widest
-            )
+        slab = ScalarSlab(operands, boxes, place, widest) if _needs_slab(kernel) else None
 
         def left(at: Index) -> Expr:
             channel = at.run * steps["channel"] + at.channel
-            if isinstance(slab, WidthSlab):
-                return slab(at.but(channel=channel), voxel(at), at.on(TAPS))
             if slab:
-                return slab(at.but(line=channel // lanes, lane=channel % lanes), voxel(at), at.on(TAPS))
+                return slab(at, channel, voxel(at), at.on(TAPS))
             output = [at_most(own, axis.size - 1) for axis, own in zip(boxes, box_voxel(boxes, at, voxel(at)))]
             source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, output, at.on(TAPS))]
             return operands.read((at.sample, at.group * channels + channel, *source))
@@ -135,8 +131,7 @@ class Direct(Template):
         result.sum_statistics_at(nest, "part")
         product.schedule(nest, result.stage)
         if slab:
-            nest.compute_at(slab.stage, result.stage, "part")
-            slab.schedule(nest)
+            slab.schedule(nest, result.stage, "part")
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
@@ -174,5 +169,7 @@ def _reduction(convolution: Convolution) -> tuple[dict[str, int], dict[str, int]
 
 
 def _needs_slab(kernel: Kernel) -> bool:
+    assert kernel.source
     window = kernel.operator
-    return bool(kernel.prologue) or max(window.before + window.after) > 0 or kernel.dtype.endswith("float16")
+    is_plain = not kernel.prologue and max(window.before + window.after) <= 0 and not kernel.dtype.endswith("float16")
+    return not (is_plain and kernel.source.is_channels_last)

@@ -21,7 +21,7 @@ class Nest:
         self._parameters = list(parameters)
         self._loops: dict[Stage, Loops] = {}
         self._deferred: list[Callable[[], Any]] = []
-        self._prologues: list[tuple[Any, Any]] = []
+        self._prefetches: list[tuple[Any, int, Expr, bool]] = []
 
     def block(self, stage: Stage) -> Any:
         return self.schedule.get_sblock(stage.name)
@@ -77,40 +77,37 @@ class Nest:
     def variables(self, stage: Stage, axes: Sequence[str]) -> Index:
         return Index({axis: self.schedule.get(self.loops(stage)[axis]).loop_var for axis in axes})
 
-    def buffer(self, parameter: Stage) -> Any:
-        return self.schedule.mod["main"].params[self._parameters.index(parameter)]
-
-    def prefetch(self, stage: Stage, axis: str, addresses: Sequence[Expr], *, into_l1: bool = True) -> None:
-        """At the top of each iteration over `axis`, ask for these cache lines."""
-        settings = [tirx.const(number, "int32") for number in (0, 3 if into_l1 else 2, 1)]  # read, locality, data
-        calls = [tirx.call_llvm_intrin("void", "llvm.prefetch", address, *settings) for address in addresses]
-        self._prologues += [(self.variables(stage, [axis])[axis], tirx.Evaluate(call)) for call in calls]
-
-    def address(self, parameter: Stage, elements: Expr) -> Expr:
-        """It may lie outside the buffer, which a prefetch does not mind."""
-        buffer = self.buffer(parameter)
-        start = tirx.address_of(tirx.BufferLoad(buffer, [index(0)] * len(parameter.axes)))
-        return tirx.handle_add_byte_offset(start, index(elements) * int(tvm.DataType(str(buffer.dtype)).itemsize))
+    def prefetch(self, stage: Stage, axis: str, lines: Sequence[tuple[Stage, Expr]], *, into_l1: bool = True) -> None:
+        """At the top of each iteration over `axis`, ask for elements of parameters. They need not exist."""
+        loop = self.variables(stage, [axis])[axis]
+        self._prefetches += [(loop, self._parameters.index(owner), element, into_l1) for owner, element in lines]
 
     def function(self) -> Any:
+        return self._with_prefetches(self._scheduled())
+
+    def _scheduled(self) -> Any:
         for step in self._deferred:
             step()
+        return self.schedule.mod["main"]
 
+    def _with_prefetches(self, function: Any) -> Any:
         def prepend(loop: Any) -> Any:
-            first = [statement for variable, statement in self._prologues if variable.same_as(loop.loop_var)]
-            if not first:
-                return loop
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(*first, loop.body))
+            first = [
+                _prefetch(function.params[number], element, into_l1)
+                for variable, number, element, into_l1 in self._prefetches
+                if variable.same_as(loop.loop_var)
+            ]
+            body = tirx.stmt_seq(*first, loop.body)
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if first else loop
 
-        function = self.schedule.mod["main"]
-        return tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prologues else function
+        return tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prefetches else function
 
     def scattered(self, tiled: Stage, view: View, locate: Callable[[Index], tuple[Sequence[Expr], Expr]]) -> Any:
         """The function, with a result in tile space replaced by the true one. What lies outside is dropped.
 
         A result of the true shape cannot be scheduled for every size: ragged tiles give `compute_at` symbolic extents.
         """
-        function, number = self.function(), self._parameters.index(tiled)
+        function, number = self._scheduled(), self._parameters.index(tiled)
         old = function.params[number]
         new = tirx.decl_buffer([index(view.span)], str(old.dtype), "result")
 
@@ -136,4 +133,12 @@ class Nest:
 
         rules = [(tirx.BufferStore, store), (tvm.ir.TensorLoad, load), (tvm.ir.TensorRegion, region)]
         parameters = [new if at == number else parameter for at, parameter in enumerate(function.params)]
-        return tirx.PrimFunc(parameters, tvm_ffi.structural_map(function.body, rules), attrs=function.attrs)
+        body = tvm_ffi.structural_map(function.body, rules)
+        return self._with_prefetches(tirx.PrimFunc(parameters, body, attrs=function.attrs))
+
+
+def _prefetch(buffer: Any, element: Expr, into_l1: bool) -> Any:
+    start = tirx.address_of(tirx.BufferLoad(buffer, [index(0)] * len(buffer.shape)))
+    address = tirx.handle_add_byte_offset(start, index(element) * int(tvm.DataType(str(buffer.dtype)).itemsize))
+    settings = [tirx.const(number, "int32") for number in (0, 3 if into_l1 else 2, 1)]  # a read, its locality, of data
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *settings))

@@ -13,12 +13,22 @@ from ...te_ops.operators import Convolution
 from ...te_ops.stages import Axes, Expr, Index, at_most, compute, placeholder, reduce, within
 from .nest import Nest
 from .result import Columns, Result
-from .template import Template, ceil_div, element_bytes, even_part, fits_registers, lanes_of, outer_product_cycles
-from .tiling import TAPS, WidthSlab, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .slabs import WidthSlab
+from .template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    outer_product_cycles,
+)
+from .tiling import TAPS, box_axes, box_sizes, box_voxel, slab_voxels, tilings
 
 
 @dataclass(frozen=True)
-class Planar(Template):
+class Planar(EstimatedTemplate):
     name = "planar"
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
@@ -43,10 +53,9 @@ class Planar(Template):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         boxes = cls.space(kernel, target)["box"]
         candidates = [cls(box, *tile) for box, tile in itertools.product(boxes, register_tiles(kernel, target))]
-        return min(candidates, key=lambda knobs: knobs.cycles(kernel, target))
+        return cls.best(candidates, kernel, target)
 
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        """An estimate for one core, good enough to rank knobs and templates."""
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, strips = kernel.operator, Strips.of(self.box[2], self.vectors, kernel, target)
         boxes, columns = tilings(convolution, self.box, width_in_lanes=True), scalar_columns(kernel, self.filters)
         tasks = math.prod(box_axes(convolution, boxes).values()) * convolution.groups
@@ -56,7 +65,15 @@ class Planar(Template):
         slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
         copying = slab / target.l3_bytes_per_cycle + 10 * boxes[0].span * boxes[1].span + 200
         spilled = 0.2 * product * max(0, slab / target.l2_bytes - 0.5)
-        return tasks * (product + copying + spilled) * (1 + 2 / tasks)
+        accumulators = self.filters * strips.vectors
+        return Estimate(
+            work=tasks * (product + copying + spilled),
+            tasks=tasks,
+            multiply_adds=tasks * product / register_tile * accumulators * depth,
+            accumulators=accumulators,
+            inner_bytes=slab / (boxes[0].span * boxes[1].span) * math.prod(convolution.kernel[:2]),
+            task_bytes=slab,
+        )
 
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.result
@@ -73,9 +90,7 @@ class Planar(Template):
             landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(column(at)))
             return (at.sample, columns.channel(column(at)), *landed), exists(kernel, landed, volume)
 
-        slab = WidthSlab(
-            operands, boxes, task, {"channel": channels}, lambda at: at.group * channels + at.channel, strips.lanes
-        )
+        slab = WidthSlab(operands, boxes, task, strips.lanes)
         axes = {**task, "d": self.box[0], "h": self.box[1], "panel": columns.panels, "strip": strips.count}
         axes |= {"filter": self.filters, "vector": strips.vectors, "lane": strips.lanes}
         over = {"channel": channels, **dict(zip(TAPS, convolution.kernel))}
@@ -155,6 +170,6 @@ def scalar_weight(weights: Array, columns: Columns, at: Index, taps: Sequence[Ex
 
 
 def exists(kernel: Kernel, voxel: Sequence[Expr], volume: Sequence[int]) -> Expr:
-    """Along the width only a phase can fall outside. A condition on it makes the stores scalar, as their stride does."""
+    """Along the width only a phase can fall outside, and its stores are scalar anyway."""
     checked = 3 if kernel.phases[2].count > 1 else 2
     return within(voxel[:checked], volume[:checked])

@@ -21,7 +21,7 @@ def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict
 class Product:
     """One product for each of `points`. The reduction is over `runs`, each of them `steps` summed in registers.
 
-    A run's weights stay in the first cache while every strip of rows goes by, and short runs keep rounding errors small.
+    A run's weights stay in the first cache while every strip of rows goes by. Short runs round less, too.
     """
 
     def __init__(
@@ -71,5 +71,5 @@ class Product:
         now = ravel({**at, **nest.variables(self._partial, list(iterations))}, during)
         each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
         start = ravel(at, axes) + max(run, _PREFETCH_BYTES // self._element_bytes) + now * each
-        lines = [nest.address(self.weights, start + offset) for offset in range(0, each, line)]
+        lines = [(self.weights, start + offset) for offset in range(0, each, line)]
         nest.prefetch(self._partial, list(iterations)[-1], lines)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import tvm
@@ -46,10 +46,57 @@ class Template(abc.ABC):
         """The scheduled function from the weights as given to the form that `schedule` reads."""
         raise NotImplementedError(f"{self.name} has no weights")
 
+    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
+        """What a tuner's cost model sees besides the knobs."""
+        return {}
+
     @property
     def knobs(self) -> dict[str, Any]:
         assert dataclasses.is_dataclass(self)
         return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    work: float  # cycles of one core
+    tasks: int
+    multiply_adds: float  # of vectors, the wasted ones included
+    accumulators: int
+    inner_bytes: float  # what the innermost loops come back to
+    task_bytes: float  # what a task comes back to
+
+    @property
+    def cycles(self) -> float:
+        return self.work * (1 + 2 / self.tasks)  # the last tasks leave threads idle
+
+
+class EstimatedTemplate(Template):
+    """A template whose default is the best by an estimate from the target's facts."""
+
+    @abc.abstractmethod
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate: ...
+
+    def cycles(self, kernel: Kernel, target: Target) -> float:
+        """Good enough to rank knobs and templates."""
+        return self.estimate(kernel, target).cycles
+
+    @classmethod
+    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: Target) -> Self:
+        legal = (knobs for knobs in dict.fromkeys(candidates) if knobs.is_legal(kernel, target))
+        return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
+
+    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
+        estimate = self.estimate(kernel, target)
+        plain = max(kernel.convolution.flops * kernel.phase_count / 2 / lanes_of(kernel, target), 1)
+        return {
+            "tasks": estimate.tasks,
+            "relative_work": estimate.work / plain,
+            "relative_multiply_adds": estimate.multiply_adds / plain,
+            "register_share": estimate.accumulators / target.registers,
+            "l1_share": estimate.inner_bytes / target.l1_bytes,
+            "l2_share": estimate.task_bytes / target.l2_bytes,
+            "l3_share": estimate.task_bytes / target.l3_bytes,
+        }
 
 
 def element_bytes(kernel: Kernel) -> int:

@@ -1,14 +1,12 @@
-"""Cutting a sliding window's output into boxes, and the padded piece of input that one box reads."""
+"""Cutting a sliding window's output into boxes."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...te_ops.operands import Operands
 from ...te_ops.operators import Window
-from ...te_ops.stages import Axes, Expr, Index, at_most, compute
-from .nest import Nest
+from ...te_ops.stages import Expr, Index, at_most
 from .template import ceil_div, even_part
 
 BOXES = ("box_d", "box_h", "box_w")
@@ -87,66 +85,9 @@ def box_voxel(boxes: Sequence[Tiling], at: Index, voxel: Sequence[Expr]) -> list
     return [axis.output(box, own) for axis, box, own in zip(boxes, at.on(BOXES), voxel)]
 
 
+def box_input(boxes: Sequence[Tiling], at: Index, local: Sequence[Expr]) -> list[Expr]:
+    return [axis.input(box, own) for axis, box, own in zip(boxes, at.on(BOXES), local)]
+
+
 def slab_voxels(boxes: Sequence[Tiling]) -> int:
     return math.prod(axis.span for axis in boxes)
-
-
-class ChannelSlab:
-    """The input of one box with channels innermost: padded, converted, and through the prologue.
-
-    `channel` maps a point of `task` and `channels`, whose last axis is "lane", to a channel of the source.
-    """
-
-    def __init__(
-        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, channels: Axes, channel: Expr, fill: float = 0
-    ) -> None:
-        def padded(at: Index) -> Expr:
-            voxel = [axis.input(box, own) for axis, box, own in zip(boxes, at.on(BOXES), at.on(VOXEL))]
-            return operands.read_padded((at.sample, channel(at), *voxel), fill)
-
-        self._boxes = boxes
-        self.stage = compute("slab", {**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}, padded)
-
-    def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-        return self.stage(at, **{name: a.local(own, tap) for name, a, own, tap in zip(VOXEL, self._boxes, voxel, taps)})
-
-    def schedule(self, nest: Nest) -> None:
-        nest.arrange(self.stage)
-
-
-class WidthSlab:
-    """The same with the width innermost. Where lanes run along a strided width, its phases are stored apart."""
-
-    def __init__(
-        self,
-        operands: Operands,
-        boxes: Sequence[Tiling],
-        task: Axes,
-        channels: Axes,
-        channel: Expr,
-        lanes: int,
-        fill: float = 0,
-    ) -> None:
-        width = boxes[2]
-        self._boxes, self._phases = boxes, width.stride if width.in_lanes else 1
-        self._lanes = lanes
-
-        def padded(at: Index) -> Expr:
-            local = (at.d, at.h, at.w * self._phases + at.phase)
-            voxel = [axis.input(box, own) for axis, box, own in zip(boxes, at.on(BOXES), local)]
-            return operands.read_padded((at.sample, channel(at), *voxel), fill, lanes_differ=True)
-
-        self.width = ceil_div(ceil_div(width.span, self._phases), lanes) * lanes
-        rows = {"d": boxes[0].span, "h": boxes[1].span, "phase": min(self._phases, width.span)}
-        self.stage = compute("slab", {**task, **channels, **rows, "w": self.width}, padded)
-
-    def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-        d, h, w = (axis.local(own, tap) for axis, own, tap in zip(self._boxes, voxel, taps))
-        if self._phases == 1:
-            return self.stage(at, d=d, h=h, phase=0, w=w)
-        reach = taps[2] * self._boxes[2].dilation
-        return self.stage(at, d=d, h=h, phase=reach % self._phases, w=voxel[2] + reach // self._phases)
-
-    def schedule(self, nest: Nest) -> None:
-        nest.split(self.stage, "w", "lane", self._lanes)
-        nest.arrange(self.stage)

@@ -1,15 +1,41 @@
 """A separable Winograd transform: one pass for each axis, with a line of the tile in registers."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
 
+from ...te_ops import toom_cook
 from ...te_ops.functions import dtype_of
+from ...te_ops.kernel import Kernel
+from ...te_ops.operators import Convolution
 from ...te_ops.stages import Axes, Expr, Index, Stage, choose, compute, index
 from ...te_ops.toom_cook import Matrix, combinations
 from .nest import Nest
+from .tiling import VOXEL, Tiling
 
 Formula = Callable[[Index], Expr]
+
+
+def tile_choices(convolution: Convolution) -> list[tuple[int, ...]]:
+    """Every tile that saves multiplications along some axis."""
+    along_each = [
+        [tile for tile in range(1, 5) if toom_cook.exists(tile, taps, stride) and 1 in (tile, stride, dilation)]
+        for taps, stride, dilation in zip(convolution.kernel, convolution.stride, convolution.dilation)
+    ]
+    return list(itertools.product(*along_each))[1:]
+
+
+def winograd_refusal(kernel: Kernel) -> str | None:
+    if "float" not in kernel.dtype:
+        return "it is not exact"
+    if not tile_choices(kernel.convolution):
+        return "no axis has more taps than its stride and few enough for an accurate transform"
+    return None
+
+
+def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:
+    return {name: toom_cook.algorithm(axis.tile, axis.taps, axis.stride) for name, axis in zip(VOXEL, tilings)}
 
 
 class Transform:
@@ -31,7 +57,7 @@ class Transform:
             if done or load_once:
                 source = compute(f"{name}_{done}", dict(sizes), self.value)
                 self._stages.append((done, source))
-            self.value, sizes[axis] = _along(axis, matrix, source), len(matrix)
+            self.value, sizes[axis] = along(axis, matrix, source), len(matrix)
 
     def schedule(self, nest: Nest, last: Stage, outer: Sequence[str]) -> str:
         """Transform one tile in each iteration of `outer`. Returns the loop in which `last` does one line."""
@@ -54,7 +80,9 @@ def _is_identity(matrix: Matrix) -> bool:
     return matrix == tuple(tuple(int(row == column) for column in range(len(matrix))) for row in range(len(matrix)))
 
 
-def _along(axis: str, matrix: Matrix, source: Formula) -> Formula:
+def along(axis: str, matrix: Matrix, source: Formula) -> Formula:
+    """One pass: the matrix applied along one axis."""
+
     def formula(at: Index) -> Expr:
         line = [source(at.but(**{axis: index(column)})) for column in range(len(matrix[0]))]
         return choose(at[axis], combinations(matrix, line.__getitem__, lambda c: tirx.const(c, dtype_of(line[0]))))

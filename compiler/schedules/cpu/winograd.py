@@ -21,15 +21,24 @@ from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel, with
 from .nest import Nest
 from .product import Product, packed_axes
 from .result import Columns, Result, channel_of
-from .template import Template, ceil_div, element_bytes, even_part, fits_registers, lanes_of, outer_product_cycles
+from .template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    outer_product_cycles,
+)
 from .tiling import VOXEL, tilings
-from .transform import Transform
+from .transform import Transform, algorithms, tile_choices, winograd_refusal
 
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
 
 
 @dataclass(frozen=True)
-class Winograd(Template):
+class Winograd(EstimatedTemplate):
     name = "winograd"
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
@@ -41,16 +50,12 @@ class Winograd(Template):
 
     @classmethod
     def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Convolution) or "float" not in kernel.dtype:
-            return "it is for convolutions of floats"
-        if all(len(choices) == 1 for choices in tile_choices(kernel.operator)):
-            return "no axis has more taps than its stride and few enough for an accurate transform"
-        return None
+        return winograd_refusal(kernel) if isinstance(kernel.operator, Convolution) else "it is for convolutions"
 
     @classmethod
     def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
         return {
-            "tile": list(itertools.product(*tile_choices(kernel.operator)))[1:],
+            "tile": tile_choices(kernel.operator),
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8, 12, 16),
@@ -64,20 +69,25 @@ class Winograd(Template):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         columns = Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
-        candidates = []
-        for tile, vectors in itertools.product(cls.space(kernel, target)["tile"], range(1, min(columns, 4) + 1)):
-            tiles = _Plan(cls(tile, 1, 1, 1, 1, False), kernel, target).tiles
-            most_rows = min((target.registers - 1) // vectors - 1, 14)
-            panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4)}
-            for most_strips, shared in itertools.product((1, 2, 3, 4, 6, 8), (False, True)):
+
+        def variants(tile: tuple[int, ...], strip_limits: Sequence[int], panel_limits: Sequence[int]) -> list[Self]:
+            tiles, found = _Plan(cls(tile, 1, 1, 1, 1, False), kernel, target).tiles, []
+            for vectors, most_strips in itertools.product(range(min(columns, 2), min(columns, 4) + 1), strip_limits):
+                most_rows = min((target.registers - 1) // vectors - 1, 14)
                 block = even_part(tiles, most_strips * most_rows)
                 rows = even_part(block, most_rows)
-                candidates += [cls(tile, rows, vectors, ceil_div(block, rows), count, shared) for count in panels]
-        return min(dict.fromkeys(candidates), key=lambda knobs: knobs.cycles(kernel, target))
+                for most_panels, shared in itertools.product(panel_limits, (False, True)):
+                    panels = even_part(ceil_div(columns, vectors), most_panels)
+                    found.append(cls(tile, rows, vectors, ceil_div(block, rows), panels, shared))
+            return found
 
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        """An estimate for one core, good enough to rank knobs and templates."""
-        return _Plan(self, kernel, target).cycles(target)
+        rough = [cls.best(variants(tile, (3, 8), (2,)), kernel, target) for tile in tile_choices(kernel.operator)]
+        tiles = [knobs.tile for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]]
+        candidates = [knobs for tile in tiles for knobs in variants(tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        return _Plan(self, kernel, target).estimate(target)
 
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         plan, operands = _Plan(self, kernel, target), Operands(kernel)
@@ -148,14 +158,6 @@ class Winograd(Template):
         return nest.function()
 
 
-def tile_choices(convolution: Convolution) -> list[list[int]]:
-    axes = zip(convolution.kernel, convolution.stride, convolution.dilation)
-    return [
-        [tile for tile in range(1, 5) if toom_cook.exists(tile, taps, stride) and 1 in (tile, stride, dilation)]
-        for taps, stride, dilation in axes
-    ]
-
-
 class _Plan:
     """The sizes that follow from the knobs."""
 
@@ -163,7 +165,7 @@ class _Plan:
         convolution, widest = kernel.operator, lanes_of(kernel, target)
         self.knobs, self.kernel = knobs, kernel
         self.tilings = tilings(convolution, knobs.tile)
-        self.algorithms = dict(zip(VOXEL, (toom_cook.algorithm(a.tile, a.taps, a.stride) for a in self.tilings)))
+        self.algorithms = algorithms(self.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
         self.columns = Columns(
             kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors, knobs.panels
@@ -196,7 +198,7 @@ class _Plan:
         sample, *tiles = unravel(at_most(at.block * self.block + tile, self.tiles - 1), self.grid)
         return [at.sample + sample, *tiles]
 
-    def cycles(self, target: Target) -> float:
+    def estimate(self, target: Target) -> Estimate:
         knobs, columns, size = self.knobs, self.columns, element_bytes(self.kernel)
         points, depth = math.prod(self.points.values()), self.lines * self.in_lanes
         panels = columns.parts * columns.panels
@@ -223,5 +225,11 @@ class _Plan:
         total = math.hypot(blocks * product, streaming) + blocks * (
             transforms + scratch / target.l3_bytes_per_cycle / 2
         )
-        tasks = blocks * (columns.parts if knobs.shared else 1)
-        return total * (1 + 2 / tasks)  # the last tasks leave threads idle
+        return Estimate(
+            work=total + (0 if self.kernel.constant_weights else 2.5 * first),
+            tasks=blocks * (columns.parts if knobs.shared else 1),
+            multiply_adds=blocks * points * panels * knobs.vectors * self.block * depth,
+            accumulators=knobs.rows * knobs.vectors,
+            inner_bytes=self.block * depth * size + self.steps["channel"] * knobs.vectors * vector_bytes,
+            task_bytes=held,
+        )

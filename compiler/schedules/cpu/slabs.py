@@ -1,0 +1,99 @@
+"""The input of one box, staged in cache: padded, converted, and through the prologue."""
+
+from collections.abc import Callable, Sequence
+
+from ...te_ops.operands import Operands
+from ...te_ops.stages import Axes, Expr, Index, Stage, compute, ravel
+from .nest import Nest
+from .template import ceil_div, divisor
+from .tiling import VOXEL, Tiling, box_input
+
+# Adds the sample and the box to a point of a stage whose axes do not name them.
+Place = Callable[[Index], Index]
+
+_LONGEST_VECTOR = 512
+
+
+def _as_named(at: Index) -> Index:
+    return at
+
+
+class ChannelSlab:
+    """Channels are innermost. `channel` maps a point, whose last axis is "lane", to a channel of the source."""
+
+    def __init__(
+        self,
+        operands: Operands,
+        boxes: Sequence[Tiling],
+        task: Axes,
+        channels: Axes,
+        channel: Callable[[Index], Expr],
+        place: Place = _as_named,
+    ) -> None:
+        def padded(at: Index) -> Expr:
+            at = place(at)
+            return operands.read_padded((at.sample, channel(at), *box_input(boxes, at, at.on(VOXEL))))
+
+        self._boxes = boxes
+        self.stage = compute("slab", {**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}, padded)
+
+    def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        return self.stage(at, **{name: a.local(own, tap) for name, a, own, tap in zip(VOXEL, self._boxes, voxel, taps)})
+
+    def schedule(self, nest: Nest) -> None:
+        # With the channel known, LLVM turns a grouped convolution's gather into a shuffle.
+        nest.arrange(self.stage, unrolled=["channel"] if self.stage.axes.get("channel", 17) <= 16 else [])
+
+
+class WidthSlab:
+    """The channels of one group, with the width innermost. Under a stride, lanes need its phases stored apart."""
+
+    def __init__(
+        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, place: Place = _as_named
+    ) -> None:
+        width, channels = boxes[2], operands.kernel.convolution.group_channels
+        self._boxes, self._lanes, self._phases = boxes, lanes, width.stride if width.in_lanes else 1
+
+        def padded(at: Index) -> Expr:
+            at = place(at)
+            voxel = box_input(boxes, at, (at.d, at.h, at.w * self._phases + at.phase))
+            return operands.read_padded((at.sample, at.group * channels + at.channel, *voxel), lanes_differ=True)
+
+        rows = {"channel": channels, "d": boxes[0].span, "h": boxes[1].span, "phase": min(self._phases, width.span)}
+        self.stage = compute("slab", {**task, **rows, "w": ceil_div(width.span, self._phases * lanes) * lanes}, padded)
+
+    def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        d, h, w = (axis.local(own, tap) for axis, own, tap in zip(self._boxes, voxel, taps))
+        if self._phases == 1:
+            return self.stage(at, d=d, h=h, phase=0, w=w)
+        reach = taps[2] * self._boxes[2].dilation
+        return self.stage(at, d=d, h=h, phase=reach % self._phases, w=voxel[2] + reach // self._phases)
+
+    def schedule(self, nest: Nest) -> None:
+        nest.split(self.stage, "w", "lane", self._lanes)
+        nest.arrange(self.stage)
+
+
+class ScalarSlab:
+    """The channels of one group, for a product that reads an element at a time. It keeps the source's order."""
+
+    def __init__(
+        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, widest: int, place: Place = _as_named
+    ) -> None:
+        assert operands.kernel.source
+        channels = operands.kernel.convolution.group_channels
+        # Channels that the lanes do not divide are one long vector, which LLVM cuts up.
+        self._lanes = divisor(channels, _LONGEST_VECTOR) if channels % widest else widest
+        lines = {"line": channels // self._lanes, "lane": self._lanes}
+        self._slab = (
+            ChannelSlab(operands, boxes, task, lines, lambda at: at.group * channels + ravel(at, lines), place)
+            if operands.kernel.source.is_channels_last
+            else WidthSlab(operands, boxes, task, widest, place)
+        )
+
+    def __call__(self, at: Index, channel: Expr, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        return self._slab(at.but(channel=channel, line=channel // self._lanes, lane=channel % self._lanes), voxel, taps)
+
+    def schedule(self, nest: Nest, consumer: Stage, axis: str) -> None:
+        nest.compute_at(self._slab.stage, consumer, axis)
+        self._slab.schedule(nest)
