@@ -281,6 +281,7 @@ REFUSED = {
     "Gemm node 'gemm_2' has an empty input": lambda net, x: net.Gemm(
         net.Slice(net.Flatten(x), [0], [0], [1]), net.normal(0, 3), net.input((3,))
     ),
+    "mode=max": lambda net, x: net.RoiAlign(x, [[0.0, 0, 3, 3]], [0], mode="max"),
     "index outside": lambda net, x: net.Gather(x, [2], axis=1),
     "unsupported type bfloat16": lambda net, x: net.Cast(x, to=TensorProto.BFLOAT16),
     "export it with sizes": lambda net, x: net.Resize(
@@ -314,6 +315,11 @@ MENDED = {
     "one hot": lambda net, x: net.OneHot(net.ArgMax(x, axis=1, keepdims=0), 3, [0.5, 2.0], axis=1),
     "integer exponent": lambda net, x: net.Pow(x, 5),
     "any": lambda net, x: net.ReduceMax(net.Less(x, -1.0), [2]),
+    "convolution of constants": lambda net, x: net.Add(x, net.Conv(net.normal(1, 3, 6, 8), net.normal(2, 3, 1, 1))),
+    "rank 6": lambda net, x: net.Elu(net.Relu(net.Unsqueeze(x, [0, 2]))),
+    "rank 0": lambda net, x: net.Sub(net.Tanh(net.ReduceMean(x, keepdims=0)), 1.0),
+    "empty part": lambda net, x: net.Concat(x, net.Slice(x, [2], [2], [1]), net.normal(1, 1, 6, 8), axis=1),
+    "clip from the data": lambda net, x: net.Clip(x, net.ReduceMean(x, keepdims=0)),
     "cosh": lambda net, x: net.Cosh(x),
     "chain of functions": lambda net, x: net.Asin(net.Erf(net.Softplus(net.Neg(net.Exp(net.Max(x, -1.0)))))),
     "function of padding": lambda net, x: net.Erf(net.Pad(net.Exp(x), [0, 0, 1, 1, 0, 0, 1, 1])),

@@ -184,6 +184,12 @@ def test_layer_norm_gives_its_statistics():
     check(net, *net.LayerNormalization(net.input((3, 7, 20)), net.normal(20), axis=2, outputs=3))
 
 
+@pytest.mark.parametrize("padding", ["zeros", "reflection"])
+def test_grid_sample(padding):
+    net = Net()
+    check(net, net.GridSample(net.input((1, 3, 6, 7)), net.input((1, 5, 9, 2)), padding_mode=padding))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_resizing(seed):
     net = Net(seed=seed)

@@ -49,7 +49,7 @@ def pad(site: Site) -> Value:
 
     result = site.compute(padded, x, fill)
     if is_constant(fill) and array_of(fill) == 0:
-        site.emitter.zero_padded[result] = (x, *zip(*margins))
+        site.emitter.zero_padded[result] = (x, tuple(m[0] for m in margins), tuple(m[1] for m in margins))
     return result
 
 

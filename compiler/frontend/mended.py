@@ -81,6 +81,13 @@ def power(site: Site) -> Value:
     return site.reshape(site.cast(site.emit(relax.op.power(site.cast(x, wide), exponent)), dtype_of(x)), shape)
 
 
+def global_power_pool(site: Site) -> Value:
+    x, p = site.widened(site.input(0)), site.attributes.get("p", 2)
+    powers = power(replace(site, inputs=[site.emit(relax.op.abs(x)), constant(p, dtype_of(x))]))
+    total = relax.op.sum(powers, list(range(2, len(shape_of(x)))), keepdims=True)
+    return site.cast(site.emit(relax.op.power(total, constant(1 / p, dtype_of(x)))), dtype_of(site.input(0)))
+
+
 def gelu(site: Site) -> Value:
     if site.text("approximate", "none") != "tanh":
         return None
@@ -101,6 +108,11 @@ def is_infinite(site: Site) -> Value:
 def modulo(site: Site) -> None:
     if dtype_of(site.input(0)) in FLOATS and not site.attributes.get("fmod", 0):
         raise Refusal("takes floats with fmod=0, which is not supported; use fmod=1, or x - floor(x / y) * y")
+
+
+def roi_align(site: Site) -> None:
+    if site.text("mode", "avg") != "avg":  # TVM's simplifier does not finish on its loops
+        raise Refusal("has mode=max, which is not supported; use mode=avg")
 
 
 def bit_shift(site: Site) -> Value:
@@ -154,6 +166,8 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Split"), fixed("sizes")),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum", "ReduceMean"), fixed("axes")),
     "Pow": power,
+    "GlobalLpPool": global_power_pool,
+    "RoiAlign": roi_align,
     "Gelu": gelu,
     "IsInf": is_infinite,
     "Mod": modulo,

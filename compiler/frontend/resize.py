@@ -6,6 +6,7 @@ TVM's converter derives the scale from the rounded output size, and ignores seve
 import functools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from .site import Converter, Refusal, Site, Value, axis_of, constant, dtype_of, 
 
 Array = npt.NDArray[Any]
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -95,7 +96,8 @@ def _resized_axes(site: Site) -> dict[int, _Axis]:
 def _coordinates(site: Site, axis: _Axis, real: type[np.floating[Any]]) -> Array:
     """Where each output element lies in the input."""
     mode = "asymmetric" if _is_early(site) else site.text("coordinate_transformation_mode", "half_pixel")
-    at, scale = np.arange(axis.resized, dtype=real), real(axis.scale)
+    at: Array = np.arange(axis.resized, dtype=real)
+    scale = axis.scale  # NumPy rounds a Python float to the array's type
     match mode:
         case "asymmetric":
             return at / scale
@@ -113,7 +115,7 @@ def _coordinates(site: Site, axis: _Axis, real: type[np.floating[Any]]) -> Array
                     f"aligns corners while it scales {axis.size} by {axis.scale:g}, which is no whole size, and ONNX "
                     "and ONNX Runtime disagree on the result; export it with sizes instead of scales"
                 )
-            return at * (axis.size - 1) / max(1, axis.resized - 1)
+            return np.asarray(at * (axis.size - 1) / max(1, axis.resized - 1))
     raise Refusal(f"has the unknown coordinate_transformation_mode '{mode}'; use half_pixel")
 
 

@@ -55,9 +55,9 @@ def find(root: Any, kind: Any) -> list[Any]:
     return found
 
 
-def guards(expression: Expr) -> list[Expr]:
-    """The conditionals that evaluate only one side, as padding does. One that differs between lanes is scalar."""
-    return [call for call in find(expression, tvm.ir.Call) if getattr(call.op, "name", "").endswith("if_then_else")]
+def is_guard(call: Expr) -> bool:
+    """Whether it evaluates only one of two sides, as padding does. One that differs between lanes is scalar."""
+    return str(getattr(call.op, "name", "")).endswith("if_then_else")
 
 
 def substitute(expression: Expr, values: Mapping[Expr, Expr]) -> Expr:
@@ -170,9 +170,9 @@ def _worth_inlining(producer: Formula, consumers: list[Formula]) -> bool:
 
 def _spoils(guarded: Formula, other: Formula) -> bool:
     """Whether the guards of one formula would take the costly functions of another out of vectors."""
-    calls = len(find(other.value, tvm.ir.Call)) - len(guards(other.value))
+    calls = [call for call in find(other.value, tvm.ir.Call) if not is_guard(call)]
     extremes = [found for found in find(other.value, (tirx.Max, tirx.Min)) if "float" in str(found.ty.dtype)]
-    return bool(guards(guarded.value) and (calls or extremes))
+    return bool(calls or extremes) and any(map(is_guard, find(guarded.value, tvm.ir.Call)))
 
 
 def _inlined(value: Expr, producer: Formula) -> Expr:

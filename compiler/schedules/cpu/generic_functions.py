@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ...te_ops import functions
-from .generic_formulas import Expr, find, guards, index, substitute
+from .generic_formulas import Expr, find, index, is_guard, substitute
 
 _IN_VECTORS: dict[str, Callable[[Expr], Expr]] = {
     "exp": functions.exp,
@@ -39,29 +39,44 @@ def _extreme(extreme: Expr) -> Expr:
 def _vector_in_steps(loop: Any) -> Any:
     if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(loop.body, tirx.BufferStore):
         return loop
-    return _in_steps(loop.body, loop) if _has_steps(loop.body) else loop
-
-
-def _has_steps(store: Any) -> bool:
-    """What is behind a guard must stay there, since it may load from outside a tensor."""
-    return bool(find(store.value, tirx.Let)) and not any(find(guard, tirx.Let) for guard in guards(store.value))
+    return _in_steps(loop.body, loop) if find(loop.body, tirx.Let) else loop
 
 
 def _in_steps(store: Any, loop: Any = None) -> Any:
     """Each bound value goes into a buffer of one vector, which LLVM turns into a register."""
-    if not _has_steps(store):
+    if not find(store.value, tirx.Let):
         return store
     width, lane = (index(1), index(0)) if loop is None else (loop.extent, loop.loop_var)
-    steps, loads = [], {}
+    buffers, loads = [], {}
 
-    def bind(let: Expr) -> Expr:
-        buffer = tirx.decl_buffer((width,), functions.dtype_of(let.var), "value", scope="local")
-        steps.append(tirx.BufferStore(buffer, unbound(let.value), [lane]))
-        loads[let.var] = buffer[lane]
-        return unbound(let.body)
+    def new_buffer(like: Expr) -> Any:
+        buffers.append(tirx.decl_buffer((width,), functions.dtype_of(like), "value", scope="local"))
+        return buffers[-1]
 
-    def unbound(expression: Expr) -> Expr:
-        return substitute(tvm_ffi.structural_map(expression, (tirx.Let, bind), order="pre"), loads)
+    def assigned(buffer: Any, indices: Any, value: Expr) -> list[Any]:
+        steps = []
+
+        def bind(let: Expr) -> Expr:
+            bound = new_buffer(let.var)
+            steps.extend(assigned(bound, [lane], let.value))
+            loads[let.var] = bound[lane]
+            return unbound(let.body)
+
+        def branch(call: Expr) -> Expr:
+            """What is behind a guard must stay there, since it may load from outside a tensor."""
+            if not is_guard(call) or not find(call, tirx.Let):
+                return call
+            condition, chosen = unbound(call.args[0]), new_buffer(call)
+            sides = (tirx.stmt_seq(*assigned(chosen, [lane], side)) for side in list(call.args)[1:])
+            steps.append(tirx.IfThenElse(condition, *sides))
+            return chosen[lane]
+
+        def unbound(expression: Expr) -> Expr:
+            callbacks = [(tirx.Let, bind), (tvm.ir.Call, branch)]
+            return substitute(tvm_ffi.structural_map(expression, callbacks, order="pre"), loads)
+
+        last = tirx.BufferStore(buffer, unbound(value), indices)
+        return [*steps, last]
 
     def each_lane(statement: Any) -> Any:
         if loop is None:
@@ -69,5 +84,5 @@ def _in_steps(store: Any, loop: Any = None) -> Any:
         own = tirx.Var("lane", "int64")
         return tirx.For(own, loop.min, width, loop.kind, substitute(statement, {lane: own}))
 
-    last = tirx.BufferStore(store.buffer, unbound(store.value), store.indices)
-    return tirx.stmt_seq(*(tirx.AllocBuffer(step.buffer) for step in steps), *map(each_lane, [*steps, last]))
+    statements = assigned(store.buffer, store.indices, store.value)
+    return tirx.stmt_seq(*map(tirx.AllocBuffer, buffers), *map(each_lane, statements))
