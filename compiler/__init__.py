@@ -1,17 +1,20 @@
-"""voxc: a tensor compiler for 3D networks. Its public names are `compile`, `ops` and `VoxcError`."""
+"""voxc: a tensor compiler for 3D networks. Its public names are `compile`, `compile_op`, `ops`, `torch` and `VoxcError`."""
 
+import importlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from voxc_runtime import Module, VoxcError
 
 from . import ops, pipeline
+from .ops._registry import find_operator as _find_operator
 
 if TYPE_CHECKING:
     import onnx
 
-__all__ = ["VoxcError", "compile", "ops"]
+__all__ = ["VoxcError", "compile", "compile_op", "ops", "tune"]
 
 
 def compile(
@@ -27,12 +30,78 @@ def compile(
     """Compile an ONNX model into a module that can be called, or saved.
 
     Args:
-        model: A path, or a loaded model.
+        model: A loaded model, or the path of an ONNX file or of an operator's TOML file.
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
         input_shapes: By input name, for dimensions that the model leaves open.
-        records: "none" ignores all tuning records.
+        records: A file that `tune` wrote. "none" ignores the shipped records too.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: The C compiler that links the module.
     """
     return pipeline.compile_model(model, target, input_shapes, records, algorithm=algorithm, dump=dump, cc=cc)
+
+
+def tune(
+    model: "str | os.PathLike[str] | onnx.ModelProto",
+    output: str | os.PathLike[str],
+    target: str | os.PathLike[str] = "host",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    threads: int | None = None,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    plot: str | os.PathLike[str] | None = None,
+    tracker: str | None = None,
+    key: str | None = None,
+) -> list[dict[str, Any]]:
+    """Search for the fastest template and knobs of each kernel, for `voxc.compile(records=output)`.
+
+    Args:
+        model: An ONNX file or model, or an operator's TOML file.
+        output: The file of records. If it exists, the run resumes from it.
+        target: As for `compile`.
+        input_shapes: As for `compile`.
+        threads: To time with; all of the measuring machine's by default.
+        trials: How many candidates the file should hold for this model. By default 32 for each kernel, or as many
+            as fit in the time limit.
+        time_limit: Seconds.
+        plot: An image file that gets the curve of the model's time against trials.
+        tracker: "HOST:PORT" of TVM's RPC tracker, to measure on the machines that run `voxc serve`.
+        key: Which of the tracker's servers to use.
+
+    Returns:
+        For each distinct kernel: name, operator, shape, calls, trials, template, knobs, default_seconds and
+        tuned_seconds. The times are None where the kernel was not measured.
+    """
+    from .autotune import session
+
+    budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
+    return session.tune(model, output, target, input_shapes, **budget, plot=plot, tracker=tracker, key=key)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`voxc.torch` imports PyTorch, so it waits for its first use."""
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def compile_op(
+    name: str,
+    /,
+    *args: Any,
+    target: str | os.PathLike[str] = "host",
+    dtype: str = "float32",
+    records: str | os.PathLike[str] | None = None,
+    algorithm: str = "auto",
+    dump: str | os.PathLike[str] | None = None,
+    cc: str | None = None,
+    **kwargs: Any,
+) -> Module:
+    """Compile one operator of `voxc.ops` into a module that takes its arrays, in order.
+
+    The arguments are the operator's. Of an array only the shape, dtype and layout count, and a shape may stand for a
+    planar array of `dtype`. The other options are those of `compile`.
+    """
+    build = _find_operator(name).apply(args, kwargs, dtype)
+    return pipeline.compile_model(build, target, None, records, algorithm=algorithm, dump=dump, cc=cc)

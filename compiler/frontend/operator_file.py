@@ -9,7 +9,7 @@ from typing import Any
 from voxc_runtime import ArgumentError, VoxcError
 
 from ..graph.ir import Graph
-from ..ops._arrays import DTYPES, ArraySpec
+from ..ops._arrays import ArraySpec, dtype_name
 from ..ops._builder import Builder
 from ..ops._registry import ARRAYS, find_operator, suggestion
 from ..ops._settings import shape_of
@@ -41,9 +41,7 @@ def _build(entries: dict[str, Any], input_shapes: Mapping[str, Sequence[int]]) -
         found = f" (it has {', '.join(entries)})" if entries else ""
         raise ArgumentError(f"the key 'operator' is missing{found}; add a line such as operator = \"conv3d\"")
     operator = find_operator(entries.pop("operator"))
-    dtype, channels_last = entries.pop("dtype", "float32"), entries.pop("channels_last", False)
-    if dtype not in DTYPES:
-        raise ArgumentError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    dtype, channels_last = dtype_name(entries.pop("dtype", "float32")), entries.pop("channels_last", False)
     if not isinstance(channels_last, bool):
         raise ArgumentError(f"channels_last must be true or false, not {channels_last!r}")
     if "algorithm" in entries:

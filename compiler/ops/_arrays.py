@@ -25,6 +25,14 @@ class ArraySpec(NamedTuple):
     channels_last: bool = False
 
 
+def dtype_name(dtype: Any) -> str:
+    """Of a name, or of a dtype of NumPy or PyTorch."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise ArgumentError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return name
+
+
 def as_array(value: Any, label: str) -> Array:
     """A view of a NumPy array or of a DLPack tensor."""
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():

@@ -15,7 +15,7 @@ from ._arrays import Array, ArraySpec, as_array, describe
 from ._builder import Builder
 from ._registry import ARRAYS, OPERATORS, Operator, find_operator
 
-__all__ = ["ArraySpec", "define", "module_for"]
+__all__ = ["ArraySpec", "define", "module_for", "output_shape"]
 
 Parameters = ParamSpec("Parameters")
 
@@ -66,6 +66,16 @@ def module_for(name: str, /, *args: Any, **kwargs: Any) -> Module:
     `_channels_last=True` asks a convolution or a pooling for a channels-last result, whatever its input's layout.
     """
     return _prepare(find_operator(name), args, kwargs).module
+
+
+def output_shape(name: str, /, *shapes: Any, **settings: Any) -> Any:
+    """The shape of an operator's result, with nothing compiled. A shape stands for each array.
+
+    Max pooling with `return_indices` gives two shapes.
+    """
+    build = find_operator(name).apply(shapes, settings)
+    results = tuple(build.port_views[output].shape for output in build.outputs)
+    return results[0] if len(results) == 1 else results
 
 
 def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

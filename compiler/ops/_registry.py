@@ -7,7 +7,7 @@ from typing import Any
 
 from voxc_runtime import ArgumentError
 
-from ._arrays import ArraySpec, as_array, describe
+from ._arrays import ArraySpec, as_array, describe, dtype_name
 from ._builder import Argument, Builder
 from ._settings import shape_of
 
@@ -66,7 +66,7 @@ class Operator:
             array = as_array(value, f"{self.name}: {name}")
             return describe(array.shape, array.strides, array.dtype, self.rank)
         shape = shape_of(Builder(self.name, self.rank, ()), name, value)
-        return ArraySpec(shape, "int64" if name == "indices" else dtype)
+        return ArraySpec(shape, "int64" if name == "indices" else dtype_name(dtype))
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -100,7 +100,7 @@ def geometry(build: Builder, kernel: Shape, stride: Any, padding: Any, dilation:
     return {**steps, "before": in_3d(before, 0), "after": in_3d(after, 0)}
 
 
-def window(build: Builder, kind: type[AnyWindow], shape: Shape, **fields: Any) -> AnyWindow:
+def window(build: Builder, kind: type[AnyWindow], shape: Shape, /, **fields: Any) -> AnyWindow:
     """Over an input of `shape`, which has a batch axis."""
     try:
         result = kind(batch=shape[0], channels=shape[1], volume=in_3d(shape[2:]), **fields)

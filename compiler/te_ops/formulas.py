@@ -3,16 +3,22 @@
 A formula takes the `Result` that it must make, then its inputs, then its settings. It returns the finished tensor.
 """
 
+import functools
+import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
 
-from .functions import arithmetic_dtype, is_float, narrow, storage_dtype, widen
+from .functions import arithmetic_dtype, dtype_of, is_float, like, narrow, storage_dtype, widen
 from .operators import Shape
 
 Expr = Any
+
+_MOST_UNROLLED = 8  # terms of a sum, which is then too short to need float64
 
 
 def index(value: int) -> Expr:
@@ -30,6 +36,15 @@ def reduction_axes(extents: Sequence[int]) -> list[Any]:
 
 def for_long_sum(value: Expr) -> Expr:
     return value.astype("float64" if is_float(value) else "int64")
+
+
+def or_zero(conditions: Sequence[Expr], value: Expr) -> Expr:
+    return tirx.Select(tirx.all(*conditions), value, like(value, 0)) if conditions else value
+
+
+def divided(total: Expr, count: Expr) -> Expr:
+    """Integers are truncated, as C does."""
+    return total / count.astype(dtype_of(total)) if is_float(total) else tirx.truncdiv(total.astype("int64"), count)
 
 
 class Input:
@@ -57,8 +72,9 @@ class Result:
 
     def sum(self, extents: Sequence[int], term: Callable[[Sequence[Expr], Sequence[Expr]], Expr]) -> Any:
         """Each element is the sum of `term(its position, a point of extents)`."""
-        if all(extent == 1 for extent in extents):
-            return self(lambda *at: term(at, [index(0)] * len(extents)))
+        if math.prod(extents) <= _MOST_UNROLLED:
+            points = list(itertools.product(*([*map(index, range(extent))] for extent in extents)))
+            return self(lambda *at: functools.reduce(operator.add, (term(at, point) for point in points)))
         axes = reduction_axes(extents)
         if self.dtype == self.arithmetic:
             return compute("result", self.shape, lambda *at: te.sum(term(at, axes).astype(self.dtype), axes))
