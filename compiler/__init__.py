@@ -1,4 +1,7 @@
-"""voxc: a tensor compiler for 3D networks. Its public names are `compile`, `compile_op`, `ops`, `torch` and `VoxcError`."""
+"""voxc: a tensor compiler for 3D networks.
+
+Its public names are `compile`, `compile_op`, `tune`, `ops`, `torch` and `VoxcError`.
+"""
 
 import importlib
 import os

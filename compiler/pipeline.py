@@ -1,12 +1,15 @@
 """The whole path, from a model to a module."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, Module, VoxcError
 
+from .autotune.lookup import Lookup
+from .autotune.records import read_records, records_path
 from .export import build_module
 from .export.link import find_compiler
 from .target import load_target
@@ -36,8 +39,8 @@ def compile_model(
     progress: Callable[[int, int], None] | None = None,
 ) -> Module:
     check_algorithm(algorithm)
-    if records not in (None, "none"):
-        raise ArgumentError(f"Cannot apply {records}: this version reads no tuning records. Give 'none' or nothing.")
+    no_records = isinstance(records, str) and records.strip().lower() == "none"
+    own_records = [] if records is None or no_records else read_records(records_path(records))
     processor = load_target(os.fspath(target))
     find_compiler(cc, processor)
     folder = None if dump is None else Path(dump)
@@ -51,5 +54,12 @@ def compile_model(
     from .frontend import import_model
     from .graph.lower import lower
 
-    program = lower(import_model(model, input_shapes, folder), processor, algorithm, dump=folder, progress=progress)
+    graph, lookup = import_model(model, input_shapes, folder), Lookup(own_records, shipped=not no_records)
+    program = lower(graph, processor, algorithm, dump=folder, progress=progress, records=lookup)
+    if records is not None and not no_records and not lookup.own_matches:
+        warnings.warn(
+            f"{records} has no record for this model's kernels on {processor.name}; "
+            "tune with the same target and input shapes",
+            stacklevel=3,
+        )
     return build_module(program, processor, cc=cc, dump=folder)

@@ -14,11 +14,11 @@ from voxc_runtime._files import read_manifest
 
 from ..pipeline import compile_model
 from ..target import load_target, runs_here, shipped_targets
-from . import options
+from . import options, tuning
 from .arrays import plan_outputs, random_inputs, read_inputs, split_name, write_outputs
 from .console import compile_progress, new_app, print_table, say
 from .destinations import check_destinations, check_module_destination
-from .shapes import format_shape, parse_input_shapes
+from .shapes import format_shape, input_names, parse_input_shapes
 from .summary import print_summary, summarize
 from .timing import print_timing, time_module
 from .verification import compare, onnx_runtime_outputs
@@ -49,7 +49,10 @@ def compile_command(
         str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
     ] = "host",
     input_shapes: options.InputShapes = None,
-    records: Annotated[str | None, typer.Option(metavar="none", help="none ignores all tuning records.")] = None,
+    records: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|none", help="Apply these tuning records, or ignore even the shipped ones."),
+    ] = None,
     algorithm: options.Algorithm = "auto",
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler here.")] = None,
     cc: Annotated[str | None, typer.Option(metavar="PATH", help="The C compiler that links the module.")] = None,
@@ -57,7 +60,7 @@ def compile_command(
     """Compile an ONNX model into a module."""
     start = time.perf_counter()
     model, output, dump = model.expanduser(), output.expanduser(), dump and dump.expanduser()
-    shapes = parse_input_shapes(input_shapes or (), lambda: _input_names(model))
+    shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     check_module_destination(output, model)
     with compile_progress() as progress:
         module = compile_model(model, target, shapes, records, algorithm=algorithm, dump=dump, cc=cc, progress=progress)
@@ -65,14 +68,6 @@ def compile_command(
     manifest = module._manifest
     seconds = time.perf_counter() - start
     say(f"Wrote {output} for {manifest['target']}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
-
-
-def _input_names(model: Path) -> list[str]:
-    from ..frontend.onnx_file import read_model
-
-    graph = read_model(model).graph
-    weights = {tensor.name for tensor in graph.initializer}
-    return [value.name for value in graph.input if value.name not in weights]
 
 
 @app.command()
@@ -141,6 +136,10 @@ def inspect(module_file: options.ModuleFile, as_json: options.Json = False) -> N
         print(json.dumps(summarize(manifest), indent=2))
     else:
         print_summary(manifest)
+
+
+app.command()(tuning.tune)
+app.command()(tuning.serve)
 
 
 @app.command()

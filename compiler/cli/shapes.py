@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import typer
 
@@ -25,6 +26,14 @@ def parse_input_shapes(texts: Sequence[str], input_names: Callable[[], Sequence[
             raise _misuse(f"the input '{name}' is given more than one shape")
         shapes[name] = shape
     return shapes
+
+
+def input_names(model: Path) -> list[str]:
+    from ..frontend.onnx_file import read_model
+
+    graph = read_model(model).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in weights]
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

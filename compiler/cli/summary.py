@@ -37,11 +37,12 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
             format_shape(kernel["shape"]),
             f"{kernel['flops'] / 1e6:,.1f}" if kernel["flops"] else "",
             kernel["template"],
+            "record" if kernel.get("tuned") else "default",
             " ".join(f"{knob}={_knob_text(value)}" for knob, value in kernel["knobs"].items()),
         ]
         for kernel in manifest["kernels"]
     )
-    print_table(["kernel", "operator", "shape", "MFLOP", "template", "knobs"], rows, ["MFLOP"])
+    print_table(["kernel", "operator", "shape", "MFLOP", "template", "from", "knobs"], rows, ["MFLOP"])
 
 
 def format_bytes(size: int) -> str:

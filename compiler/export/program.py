@@ -53,6 +53,7 @@ class Summary:
     template: str
     knobs: dict[str, Any]
     flops: int  # of the plain formula; 0 where there is no useful count
+    tuned: bool = False  # the template and its knobs came from a record
 
 
 @dataclass(frozen=True)

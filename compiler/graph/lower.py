@@ -1,5 +1,6 @@
 """From a graph to a program: runs the passes, then compiles every distinct kernel."""
 
+import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -7,9 +8,11 @@ from pathlib import Path
 
 from voxc_runtime._host import default_threads
 
+from ..autotune.lookup import Lookup
 from ..export.program import Buffer, Pointer, Port, Program, Step, Summary
 from ..schedules.build import Built, build_generic, build_kernel, build_packing
 from ..schedules.cpu.choice import choose
+from ..schedules.cpu.template import Template
 from ..target import Target
 from ..te_ops.kernel import Kernel
 from ..te_ops.operators import Convolution, Pooling, TransposedConvolution, WeightGradient
@@ -17,7 +20,7 @@ from .calls import Call, GenericKernel, kernel_calls
 from .fold import fold_affine
 from .fuse import fuse_epilogues, fuse_prologues
 from .ir import Graph, Tensor
-from .layout import place_tensors, separate_outputs
+from .layout import Place, place_tensors, separate_outputs
 
 Progress = Callable[[int, int], None]
 
@@ -28,6 +31,7 @@ class _Compiled:
     knobs: dict[str, object]
     kernel: Built
     packing: Built | None = None
+    tuned: bool = False
 
 
 def lower(
@@ -37,21 +41,21 @@ def lower(
     channels_last: Collection[Tensor] = (),
     dump: Path | None = None,
     progress: Progress | None = None,
+    records: Lookup | None = None,
 ) -> Program:
-    """`channels_last` holds those of the graph's inputs and outputs that are not planar."""
-    fuse_epilogues(graph)
-    fold_affine(graph)
-    fuse_prologues(graph)
-    separate_outputs(graph)
-    places = place_tensors(graph, target, {*channels_last, *graph.channels_last})
-    calls = kernel_calls(graph, places, target)
-    compiled = _compile_all(list(dict.fromkeys(call.kernel for call in calls)), target, algorithm, dump, progress)
+    """`channels_last` holds those of the graph's inputs and outputs that are not planar.
+
+    Without `records`, the shipped ones apply.
+    """
+    places, calls = run_passes(graph, target, channels_last)
+    kernels = list(dict.fromkeys(call.kernel for call in calls))
+    compiled = _compile_all(kernels, target, algorithm, records or Lookup(), dump, progress)
 
     prepare: list[Step] = []
     run: list[Step] = []
     for call in calls:
         own, reads = compiled[call.kernel], call.reads
-        summary = _summary(call, own)
+        summary = replace(summarize(call), template=own.template, knobs=own.knobs, tuned=own.tuned)
         if own.packing:
             source, weights, *others = reads
             packed = Pointer(Buffer(own.packing.last_bytes))
@@ -72,15 +76,38 @@ def lower(
     return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run))
 
 
+def run_passes(
+    graph: Graph, target: Target, channels_last: Collection[Tensor] = ()
+) -> tuple[dict[Tensor, Place], list[Call]]:
+    fuse_epilogues(graph)
+    fold_affine(graph)
+    fuse_prologues(graph)
+    separate_outputs(graph)
+    places = place_tensors(graph, target, {*channels_last, *graph.channels_last})
+    return places, kernel_calls(graph, places, target)
+
+
 def _compile_all(
-    kernels: list[Kernel | GenericKernel], target: Target, algorithm: str, dump: Path | None, progress: Progress | None
+    kernels: list[Kernel | GenericKernel],
+    target: Target,
+    algorithm: str,
+    records: Lookup,
+    dump: Path | None,
+    progress: Progress | None,
 ) -> dict[Kernel | GenericKernel, _Compiled]:
+    def build(kernel: Kernel, template: Template, tuned: bool) -> _Compiled:
+        packing = build_packing(kernel, template, target, dump) if kernel.weights else None
+        return _Compiled(template.name, template.knobs, build_kernel(kernel, template, target, dump), packing, tuned)
+
     def compile_(kernel: Kernel | GenericKernel) -> _Compiled:
         if isinstance(kernel, GenericKernel):
             return _Compiled("generic", {}, build_generic(kernel.operator.function, kernel.views, target, dump))
-        template = choose(kernel, target, algorithm)
-        packing = build_packing(kernel, template, target, dump) if kernel.weights else None
-        return _Compiled(template.name, template.knobs, build_kernel(kernel, template, target, dump), packing)
+        if recorded := records.find(kernel, target, algorithm, default_threads()):
+            try:
+                return build(kernel, recorded, tuned=True)
+            except Exception:  # a record of another fusion, or an edited one, was never built for this kernel
+                warnings.warn(f"the recorded {recorded} does not compile, so the default is used", stacklevel=2)
+        return build(kernel, choose(kernel, target, algorithm), tuned=False)
 
     compiled = {}
     report = progress or (lambda done, total: None)
@@ -95,7 +122,8 @@ def _compile_all(
     return compiled
 
 
-def _summary(call: Call, compiled: _Compiled) -> Summary:
+def summarize(call: Call) -> Summary:
+    """With no template yet."""
     kernel, flops = call.kernel, 0
     if isinstance(kernel, GenericKernel):
         words = [kernel.operator.name]
@@ -107,7 +135,7 @@ def _summary(call: Call, compiled: _Compiled) -> Summary:
             words.append(_describe(call.node.operator))
         words += [step.operator.function for step in kernel.epilogue] + ["statistics"] * bool(kernel.norm)
     text = " + ".join(words).replace("subtract + multiply + add", "normalise") or "copy"
-    return Summary(call.node.name, text, call.node.outputs[0].shape, compiled.template, compiled.knobs, flops)
+    return Summary(call.node.name, text, call.node.outputs[0].shape, "", {}, flops)
 
 
 def _describe(window: Convolution | WeightGradient | Pooling) -> str:

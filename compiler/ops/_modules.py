@@ -29,10 +29,16 @@ def convolution_module(
     algorithm: str = "auto",
 ) -> Module:
     """One layer with constant weights, as it would be in a network."""
+    return build(convolution_graph(operator, weight, bias, channels_last), (), algorithm)
+
+
+def convolution_graph(
+    operator: Convolution, weight: npt.NDArray[Any], bias: npt.NDArray[Any] | None, channels_last: bool
+) -> Graph:
     dtype = str(weight.dtype)
     x, y = Tensor(operator.input_shape, dtype), Tensor(operator.output_shape, dtype)
     node = Node(operator, [x, Tensor(weight.shape, dtype, weight)], [y])
     if bias is not None:
         bias = bias.reshape(1, -1, 1, 1, 1)
         node.epilogue.append(Fused(Elementwise("add"), Tensor(bias.shape, dtype, bias)))
-    return build(Graph({"x": x}, {"y": y}, [node]), (x, y) if channels_last else (), algorithm)
+    return Graph({"x": x}, {"y": y}, [node], channels_last={x, y} if channels_last else set())

@@ -1,0 +1,1 @@
+"""AutoTVM's method: a search over templates and knobs, a cost model, measurement, and records."""

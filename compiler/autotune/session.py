@@ -1,0 +1,116 @@
+"""One run of `voxc tune`, from its arguments to its results."""
+
+import contextlib
+import math
+import numbers
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._module import _MAX_THREADS
+
+from ..export.link import find_compiler
+from ..graph.ir import Graph
+from ..target import Target, load_target
+from .fleet import FleetRunner, parse_address
+from .plot import check_plot, plot_curve
+from .progress import live_progress
+from .records import append_records, read_records, records_path
+from .runner import LocalRunner, Machine, Runner
+
+if TYPE_CHECKING:
+    import onnx
+
+    from .tasks import Task
+
+_TRIALS_PER_KERNEL = 32
+
+
+def tune(
+    model: "str | os.PathLike[str] | onnx.ModelProto | Graph",
+    output: str | os.PathLike[str],
+    target: str | os.PathLike[str] = "host",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    threads: int | None = None,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    plot: str | os.PathLike[str] | None = None,
+    tracker: str | None = None,
+    key: str | None = None,
+) -> list[dict[str, Any]]:
+    """As `voxc.tune` describes it."""
+    start = time.monotonic()
+    _check_numbers(threads, trials, time_limit)
+    if (tracker is None) != (key is None):
+        raise ArgumentError("a tracker and a key go together; give both to measure on servers, or neither")
+    address = None if tracker is None else parse_address(tracker)
+    processor, path = load_target(os.fspath(target)), records_path(output)
+    find_compiler(None, processor)
+    if path.exists() and not path.is_file():
+        raise VoxcError(f"{path} is not a regular file; name a .jsonl file for the records")
+    records = read_records(path) if path.exists() else []
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise VoxcError(f"cannot write {path}; name a file in a folder that exists and is writable")
+    picture = None if plot is None else check_plot(plot, path)
+
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True)))
+        runner: Runner = FleetRunner(address, key or "") if address else LocalRunner(folder)
+        _check_machine(runner.machine, processor)
+
+        # Importing TVM takes seconds, so it waits until the arguments are known to be good.
+        from ..frontend import import_model
+        from .builders import Builders
+        from .tasks import extract_tasks
+        from .trials import Trials
+        from .tuner import Tuner
+
+        builders = stack.enter_context(contextlib.closing(Builders(folder)))
+        tasks = extract_tasks(model if isinstance(model, Graph) else import_model(model, input_shapes), processor)
+        append_records(path, [])
+        measuring = Trials(builders, runner, int(threads or runner.machine.threads), path)
+        tuner = Tuner(tasks, measuring, records)
+        most = trials if trials is not None else math.inf if time_limit else _TRIALS_PER_KERNEL * len(tasks)
+        with live_progress(tasks, most) as measuring.on_record:
+            tuner.run(most, start + (time_limit or math.inf))
+    if picture:
+        plot_curve(tasks, path, picture)
+    return list(map(_result, tasks))
+
+
+def _check_numbers(threads: object, trials: object, time_limit: object) -> None:
+    for name, value, least, most in (("threads", threads, 1, _MAX_THREADS), ("trials", trials, 0, 10**9)):
+        is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if value is not None and not (is_whole and least <= value <= most):  # type: ignore[operator]
+            raise ArgumentError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    is_real = isinstance(time_limit, numbers.Real) and not isinstance(time_limit, bool)
+    if time_limit is not None and not (is_real and 0 < time_limit < math.inf):  # type: ignore[operator]
+        raise ArgumentError(f"the time limit must be a positive number of seconds, not {time_limit!r}")
+
+
+def _check_machine(machine: Machine, target: Target) -> None:
+    if machine.architecture != target.triple.partition("-")[0] or not machine.features.issuperset(target.features):
+        raise VoxcError(
+            f"{machine.processor} cannot run code for {target.name}, and tuning must run it; "
+            "name that processor's own target, or measure on other machines with --tracker and --key"
+        )
+
+
+def _result(task: "Task") -> dict[str, Any]:
+    template, default_seconds, tuned_seconds = task.verdict()
+    return {
+        "name": task.summary.name,
+        "operator": task.summary.operator,
+        "shape": task.summary.shape,
+        "calls": task.calls,
+        "trials": task.trials,
+        "template": template.name,
+        "knobs": template.knobs,
+        "default_seconds": default_seconds,
+        "tuned_seconds": tuned_seconds,
+    }

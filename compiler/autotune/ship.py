@@ -1,0 +1,81 @@
+"""Boils files of records down into autotune_logs/: `python -m voxc.autotune.ship FILE...`."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from voxc_runtime._files import whole_file
+
+from ..cli.console import new_app, run_app, say
+from ..target import shipped_targets
+from .knobs import Space, Unusable
+from .lookup import log_name, winners
+from .records import Record, read_records
+
+app = new_app("Keep each kernel's default and its winner, and a few trials for the cost model to start from.")
+
+
+def boil_down(records: Iterable[Record], trials: int) -> list[Record]:
+    """A compile takes the same knobs from the result as from the whole, where the finals were held."""
+    targets = {target.name: target for target in shipped_targets()}
+    kept = []
+    for group in _grouped(record for record in records if record.target in targets).values():
+        space = Space(group[0].kernel, targets[group[0].target])
+        usable = [record for record in group if _is_usable(record, space)]
+        if defaults := [record for record in usable if record.default and record.seconds]:
+            # With a gain, the default says that only finalists may displace it.
+            kept.append(dataclasses.replace(defaults[-1], gain=1.0))
+            kept += [record for record in winners(usable) if record.gain][:1]
+            timed = sorted((r for r in usable if r.seconds and not r.gain), key=lambda record: record.seconds or 0)
+            kept += _spread(timed, trials)
+    return kept
+
+
+@app.command()
+def main(
+    files: list[Path],
+    folder: Annotated[Path | None, typer.Option(help="autotune_logs/ by default.")] = None,
+    trials: Annotated[int, typer.Option(min=0, help="How many trials to keep of each kernel.")] = 6,
+) -> None:
+    """The files' kernels replace their namesakes in the log of their processor. Its other kernels stay."""
+    folder = folder or Path(str(resources.files("voxc.autotune_logs")))
+    fresh = boil_down([record for file in files for record in read_records(file)], trials)
+    for name in sorted({log_name(record.processor) for record in fresh}):
+        path = folder / name
+        groups = _grouped(read_records(path) if path.exists() else [])
+        groups |= _grouped(record for record in fresh if log_name(record.processor) == name)
+        with whole_file(path) as file:
+            size = file.write(b"".join(record.line() for group in groups.values() for record in group))
+        won = sum(bool(winners(group)) for group in groups.values())
+        say(f"Wrote {path}: {len(groups)} kernels, {won} of them faster than the default, {size / 1e3:.0f} kB")
+
+
+def _grouped(records: Iterable[Record]) -> dict[object, list[Record]]:
+    groups: dict[object, list[Record]] = defaultdict(list)
+    for record in records:
+        groups[record.kernel, record.target, record.processor, record.threads].append(record)
+    return groups
+
+
+def _is_usable(record: Record, space: Space) -> bool:
+    try:
+        space.validated(record)
+    except Unusable:
+        return False
+    return True
+
+
+def _spread(records: Sequence[Record], count: int) -> list[Record]:
+    """From the fastest to the slowest."""
+    if len(records) <= count:
+        return list(records)
+    return [records[step * (len(records) - 1) // max(count - 1, 1)] for step in range(count)]
+
+
+if __name__ == "__main__":
+    run_app(app, "python -m voxc.autotune.ship")

@@ -1,0 +1,107 @@
+"""A model's distinct kernels, and what is known of each so far."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from voxc_runtime._stopwatch import Package
+
+from ..export.program import Summary
+from ..graph.ir import Graph
+from ..graph.lower import run_passes, summarize
+from ..schedules.cpu.codegen import buffer_bytes
+from ..schedules.cpu.template import Template
+from ..target import Target
+from ..te_ops.kernel import Kernel
+from .candidate import arguments, view_bytes
+from .cost_model import estimated_cycles
+from .knobs import Space, Unusable
+from .lookup import winners
+from .records import Record
+from .search import Search
+
+_CYCLES_PER_SECOND = 3e9  # roughly: it only orders kernels that have no timing yet
+
+
+@dataclass(eq=False)
+class Task:
+    summary: Summary  # of its first call
+    calls: int
+    space: Space
+    cold: bool = False
+    records: list[Record] = field(default_factory=list)
+    measured: dict[Template, float] = field(default_factory=dict)  # seconds; a failure takes infinitely long
+    packages: dict[Template, Package] = field(default_factory=dict)
+    reference: Package | None = None
+    incumbent: Template | None = None  # what the compiler would take from the records at hand
+    closed: bool = False  # nothing more can be tried
+
+    def __post_init__(self) -> None:
+        self.search = Search(self.space, seed=0)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.space.kernel
+
+    @property
+    def trials(self) -> int:
+        return len(self.measured) - (self.space.default in self.measured)
+
+    @property
+    def best_seconds(self) -> float:
+        return min(self.measured.values(), default=math.inf)
+
+    def expected_seconds(self, threads: int) -> float:
+        if math.isfinite(self.best_seconds):
+            return self.best_seconds
+        target, (reads, writes) = self.space.target, arguments(self.kernel)
+        moving = sum(map(view_bytes, (reads | writes).values())) / target.memory_bytes_per_cycle
+        cycles = estimated_cycles(self.space.default, self.kernel, target) or 0
+        return max(cycles, moving) / _CYCLES_PER_SECOND / threads
+
+    def note(self, record: Record) -> None:
+        try:
+            template = self.space.validated(record)
+        except Unusable:
+            return
+        self.records.append(record)
+        if record.error is not None:
+            self.measured[template] = math.inf
+        elif record.seconds:
+            self.measured.setdefault(template, record.seconds)
+
+    def verdict(self) -> tuple[Template, float | None, float | None]:
+        """What the compiler will take, the default's time, and its own. Finalists have the same turns' times."""
+        default = self.space.default
+        if not (best := winners(self.records)):
+            seconds = self.measured.get(default, math.inf)
+            return (default, seconds, seconds) if math.isfinite(seconds) else (default, None, None)
+        latest = next(
+            r for r in reversed(self.records) if r.choice == best[0].choice and bool(r.gain) == bool(best[0].gain)
+        )
+        before = self.records[: self.records.index(latest) + 1] if latest.gain else self.records
+        beside = next((record.seconds for record in reversed(before) if record.default), None)
+        return self.space.validated(latest), beside, latest.seconds
+
+
+def extract_tasks(graph: Graph, target: Target) -> list[Task]:
+    """Generic kernels have no knobs, and are left out."""
+    calls = [(call.kernel, call) for call in run_passes(graph, target)[1] if isinstance(call.kernel, Kernel)]
+    counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
+    tasks = [Task(summarize(first[kernel]), count, Space(kernel, target)) for kernel, count in counts.items()]
+    constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
+    if sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
+        for task in constant:
+            task.cold = True
+    return tasks
+
+
+def _overflow_cache(tasks: Sequence[Task], target: Target) -> bool:
+    """Whether the packed weights do. The largest come first, which spares scheduling the rest."""
+    total = 0
+    for task in sorted(tasks, key=lambda task: -(task.kernel.weights.span if task.kernel.weights else 0)):
+        total += task.calls * buffer_bytes(task.space.default.packing(task.kernel, target).params[-1])
+        if total > target.l3_bytes:
+            return True
+    return False
