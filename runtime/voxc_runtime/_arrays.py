@@ -30,7 +30,7 @@ class Port:
         self.name: str = entry["name"]
         self.shape = tuple(entry["shape"])
         self.dtype = _numpy_dtype(entry["dtype"])
-        self._strides = tuple(stride * self.dtype.itemsize for stride in entry["strides"])
+        self.strides = tuple(stride * self.dtype.itemsize for stride in entry["strides"])
         self._size = math.prod(self.shape) * self.dtype.itemsize
 
     def allocate(self) -> Array:
@@ -38,23 +38,20 @@ class Port:
             memory = np.empty(self._size + ALIGNMENT, np.uint8)
         except (MemoryError, ValueError) as error:
             raise out_of_memory(self._size, f"the array {self.name!r}") from error
-        return np.ndarray(self.shape, self.dtype, memory, -memory.ctypes.data % ALIGNMENT, self._strides)
+        return np.ndarray(self.shape, self.dtype, memory, -memory.ctypes.data % ALIGNMENT, self.strides)
 
     def is_ready(self, array: Array) -> bool:
         """Whether the library can use an array of the right shape where it is."""
         if array.dtype != self.dtype or not array.flags.aligned:
             return False
-        return array.strides == self._strides or all(
+        return array.strides == self.strides or all(
             size == 1 or given == wanted
-            for size, given, wanted in zip(self.shape, array.strides, self._strides, strict=True)
+            for size, given, wanted in zip(self.shape, array.strides, self.strides, strict=True)
         )
 
     def as_input(self, array: Array) -> Array:
         if array.shape != self.shape:
-            raise ArgumentError(
-                f"input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}; "
-                "give an array of that shape, or compile the model again with --input-shape"
-            )
+            array = self._with_every_axis(array)
         return array if self.is_ready(array) else self._converted(array)
 
     def check_out(self, array: object) -> None:
@@ -67,19 +64,20 @@ class Port:
             raise ArgumentError(f"out[{self.name!r}] is read-only; {wanted}")
 
     def as_array(self, value: object) -> Array:
-        if type(value) is np.ndarray:
-            return value
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-            raise ArgumentError(f"input {self.name!r} has masked elements; give them a value with .filled()")
-        if isinstance(value, Mapping):
-            raise ArgumentError(f"input {self.name!r} is a mapping, not an array; pass inputs by name to run()")
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(f"input {self.name!r} cannot be read as a NumPy array: {error}") from error
-        if array.dtype.kind in "OSU":
-            raise ArgumentError(f"input {self.name!r} is of type {type(value).__name__}; give an array of numbers")
-        return array
+        return value if type(value) is np.ndarray else as_array(value, f"input {self.name!r}")
+
+    def _with_every_axis(self, array: Array) -> Array:
+        """A batch or channel axis of size 1 may be left out, since it can go back in only one way."""
+        for missing in ((0,), (1,), (0, 1)) if len(self.shape) > 2 else ():
+            if (
+                array.ndim + len(missing) == len(self.shape)
+                and (whole := np.expand_dims(array, missing)).shape == self.shape
+            ):
+                return whole
+        raise ArgumentError(
+            f"input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}; "
+            "give an array of that shape, or compile the model again with --input-shape"
+        )
 
     def _converted(self, array: Array) -> Array:
         """Rounding to the module's precision is the only change of value allowed."""
@@ -103,6 +101,22 @@ class Port:
                 f"scale or round them, and convert the array to {self.dtype}"
             )
         return result
+
+
+def as_array(value: Any, label: str) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise ArgumentError(f"{label} has masked elements; give them a value with .filled()")
+    if isinstance(value, Mapping):
+        raise ArgumentError(f"{label} is a mapping, not an array; only run() takes inputs by name")
+    if hasattr(value, "detach") and hasattr(value, "dtype"):  # PyTorch withholds gradients and bfloat16 from NumPy
+        value = value.detach().float() if str(value.dtype) == "torch.bfloat16" else value.detach()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{label} cannot be read as a NumPy array: {error}") from error
+    if array.dtype.kind in "OSU":
+        raise ArgumentError(f"{label} is of type {type(value).__name__}; give an array of numbers")
+    return array
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:

@@ -18,11 +18,14 @@ from ._errors import ArgumentError, VoxcError
 from ._host import why_unfit
 
 FORMAT_VERSION = 1
+MAX_UNPACKED_BYTES = 16 << 30
 
 FilePath = str | os.PathLike[str]
 
+_CHECKPOINT = "a PyTorch checkpoint, whose model must first be exported with torch.onnx.export"
 _MANIFEST = "manifest.json"
 _MANIFEST_CHECKSUM = "manifest.sha256"
+_MAX_MANIFEST_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
 # What zipfile and json raise, between them, on bytes that have been altered.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError)
@@ -51,7 +54,7 @@ class Contents:
         label = _path_text(path)
         archive = _open_archive(label)
         with _reading(label):
-            text = archive.read(_MANIFEST)
+            text = _read_at_most(archive, _MANIFEST, _MAX_MANIFEST_BYTES)
             manifest = json.loads(text)
             version = manifest.get("format_version") if isinstance(manifest, dict) else None
             if not isinstance(version, int):
@@ -61,9 +64,14 @@ class Contents:
                     f"{label} has module format {version}, and this voxc_runtime reads format {FORMAT_VERSION}; "
                     "upgrade voxc_runtime, or compile the model again with this version of voxc"
                 )
-            if archive.read(_MANIFEST_CHECKSUM) != hashlib.sha256(text).hexdigest().encode():
+            if _read_at_most(archive, _MANIFEST_CHECKSUM, 64) != hashlib.sha256(text).hexdigest().encode():
                 raise ValueError(f"{_MANIFEST} does not match its checksum")
+            check_unpacked_size(sum(listed["bytes"] for listed in manifest["files"].values()), label)
         return cls(label, manifest, archive.open)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, for a worker that cannot see the file."""
+        return Contents.in_memory, (self.manifest, {name: self.read(name) for name in self.manifest["files"]})
 
     def flat_manifest(self) -> dict[str, Any]:
         """The manifest with one variant merged in: the first that this machine runs, or else the first."""
@@ -99,6 +107,14 @@ class Contents:
                 with archive.open(_member(name, listed["bytes"]), "w") as member:
                     for chunk in self.chunks(name):
                         member.write(chunk)
+
+
+def check_unpacked_size(size: int, label: str) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise VoxcError(
+            f"{label} takes {size:,} bytes unpacked, and the limit is {MAX_UNPACKED_BYTES:,}; "
+            "split the model, and compile each part"
+        )
 
 
 def read_manifest(path: FilePath) -> dict[str, Any]:
@@ -167,12 +183,21 @@ def _open_archive(path: str) -> zipfile.ZipFile:
     if start.startswith(b"version https://git-lfs"):
         raise VoxcError(f"{path} is a Git LFS pointer, not the module itself; fetch that with `git lfs pull`")
     if not start.startswith(b"PK"):
-        raise VoxcError(_not_a_module(path, "some other kind of file"))
+        kinds = {".onnx": "an ONNX model", ".pt": _CHECKPOINT, ".pth": _CHECKPOINT}
+        raise VoxcError(_not_a_module(path, kinds.get(os.path.splitext(path)[1].lower(), "some other kind of file")))
     with _reading(path):
         archive = zipfile.ZipFile(path)
     if _MANIFEST not in archive.namelist():
-        raise VoxcError(_not_a_module(path, f"a zip archive with no {_MANIFEST}"))
+        is_checkpoint = any(name.endswith("data.pkl") for name in archive.namelist())
+        raise VoxcError(_not_a_module(path, _CHECKPOINT if is_checkpoint else f"a zip archive with no {_MANIFEST}"))
     return archive
+
+
+def _read_at_most(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    if (size := archive.getinfo(name).file_size) > limit:
+        raise ValueError(f"{name} takes {size:,} bytes unpacked, and the limit is {limit:,}")
+    with archive.open(name) as file:
+        return file.read(size)
 
 
 def _not_a_module(path: str, kind: str) -> str:

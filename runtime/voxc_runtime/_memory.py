@@ -15,10 +15,9 @@ _HUGE_PAGE = 2 << 20
 _LARGE = 512 << 10
 
 
-def out_of_memory(size: int, purpose: str) -> VoxcError:
+def out_of_memory(size: int, purpose: str, remedy: str = "compile the model for a smaller input") -> VoxcError:
     return VoxcError(
-        f"out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; "
-        "free some memory, or compile the model for a smaller input"
+        f"out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; free some memory, or {remedy}"
     )
 
 

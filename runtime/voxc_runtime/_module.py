@@ -51,11 +51,8 @@ class Module:
 
     @threads.setter
     def threads(self, count: int | None) -> None:
-        if count is None:
-            count = min(default_threads(), _MAX_THREADS)
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= count <= _MAX_THREADS:
-            raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}")
-        self._threads: int = int(count)
+        self._threads: int = min(default_threads(), _MAX_THREADS) if count is None else checked_threads(count)
+        self._chosen_threads = count
 
     def __call__(self, *arrays: npt.ArrayLike) -> Any:
         """Takes the inputs in order. Gives the output, or a tuple where there are several."""
@@ -78,6 +75,10 @@ class Module:
         """Writes the module file whole, or not at all."""
         self._contents.save(path)
 
+    def __reduce__(self) -> tuple[type["Module"], tuple[Contents, int | None]]:
+        """The copy chooses its variant and its default threads where it arrives, and loads at its first call."""
+        return Module, (self._contents, self._chosen_threads)
+
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{port.name!r}: {port.dtype}{list(port.shape)}" for port in ports)
@@ -97,14 +98,16 @@ class Module:
                 self._native = Native(self._contents, self._manifest, self._threads)
             return self._native
 
-    def _execute(self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None) -> list[Array]:
+    def _execute(
+        self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None, threads: int | None = None
+    ) -> list[Array]:
         inputs = [port.as_input(array) for port, array in zip(self._inputs, arrays, strict=True)]
         native = self._native or self._load()
         results = [
             out[port.name] if port.name in out and port.is_ready(out[port.name]) else port.allocate()
             for port in self._outputs
         ]
-        native.run(inputs + results, self._threads, stamps)
+        native.run(inputs + results, threads or self._threads, stamps)
         for index, port in enumerate(self._outputs if out else ()):
             if port.name in out and results[index] is not out[port.name]:
                 np.copyto(out[port.name], results[index])
@@ -134,6 +137,12 @@ def load(path: FilePath, threads: int | None = None) -> Module:
     module = Module(Contents.on_disk(path), threads)
     module._load()
     return module
+
+
+def checked_threads(count: object) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= _MAX_THREADS:
+        raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}")
+    return int(count)
 
 
 def _specs(ports: Sequence[Port]) -> tuple[Spec, ...]:
