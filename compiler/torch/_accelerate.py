@@ -1,0 +1,151 @@
+"""Gives each layer a subclass of its own class, whose `forward` runs on voxc. Nothing else about it changes."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.module import _has_any_global_hook
+from torch.nn.utils.parametrize import is_parametrized
+
+from voxc_runtime import ArgumentError
+
+from ._layers import LAYERS, Result, is_plain
+from ._layout import looks_channels_last, shown
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# A layer that has its own version of one of these may compute anything.
+_METHODS = ("forward", "__call__", "__iter__", "_call_impl", "_conv_forward", "_apply_instance_norm")
+
+# These work in any layout, and give the one that they are given.
+_ELEMENTWISE = frozenset(
+    (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus)
+    + (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Identity)
+)
+
+
+def accelerate(model: Model) -> Model:
+    """Run a model's convolutions, pooling and normalisation on voxc's kernels, forward and backward.
+
+    The model is changed in place, and returned. It keeps its parameters, buffers and hooks. Each new shape is compiled
+    at its first use, and whatever voxc does not take stays with PyTorch.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}; give it the model")
+    for layer in model.modules():
+        if not is_parametrized(layer) and vars(layer).keys().isdisjoint(_METHODS):
+            layer.__class__ = _accelerated(type(layer))
+    return model
+
+
+class _Accelerated(nn.Module):
+    _voxc_original: ClassVar[type[nn.Module]]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle cannot find the class by its name."""
+        return _blank, (self._voxc_original,), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript gets PyTorch's own layer."""
+        plain = object.__new__(self._voxc_original)
+        vars(plain).update(vars(self))
+        return plain
+
+
+class _Layer(_Accelerated):
+    _voxc_compute: ClassVar[Callable[..., Result]]
+
+    def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_ordinary(input) and (result := _attempt(self, input, looks_channels_last(input), *args, **kwargs)):
+            return shown(*result)
+        return self._voxc_original.forward(self, input, *args, **kwargs)
+
+
+class _Sequence(_Accelerated):
+    """Between layers whose results no other code can see, tensors stay in the layout that suits voxc."""
+
+    def forward(self, input: Any) -> Any:
+        if torch.compiler.is_compiling() or not _is_ordinary(input) or _has_any_global_hook():
+            return self._voxc_original.forward(self, input)
+        layers = list(_flattened(self))
+        looks_last: bool | None = None  # in PyTorch, of a result that is not yet in that layout
+        for number, layer in enumerate(layers):
+            if _is_unseen_layer(layer) and _is_ordinary(input):
+                if result := _attempt(layer, input, looks_channels_last(input) if looks_last is None else looks_last):
+                    input, looks_last = result
+                    continue
+            # A last activation gets the final layout, or it would keep a second copy for its gradient.
+            is_inner = _is_elementwise(layer) and _reaches_unseen_layer(layers[number + 1 :])
+            if looks_last is not None and not is_inner:
+                input, looks_last = shown(input, looks_last), None
+            input = layer(input)
+        return input if looks_last is None else shown(input, looks_last)
+
+
+@functools.cache
+def _accelerated(original: type[nn.Module]) -> type[nn.Module]:
+    base = next((base for base in (*LAYERS, nn.Sequential) if issubclass(original, base)), None)
+    if base is None or any(getattr(original, name, None) is not getattr(base, name, None) for name in _METHODS):
+        return original
+    # With the same name and module, it prints as before and is still a leaf to torch.fx.
+    members: dict[str, Any] = {"__module__": original.__module__, "_voxc_original": original}
+    if base is nn.Sequential:
+        return type(original.__name__, (_Sequence, original), members)
+    if final := getattr(original, "cls_to_become", None):  # a lazy layer changes its class at its first call
+        members["cls_to_become"] = _accelerated(final)
+    return type(original.__name__, (_Layer, original), members | {"_voxc_compute": staticmethod(LAYERS[base])})
+
+
+def _blank(original: type[nn.Module]) -> nn.Module:
+    """Pickled models name this function."""
+    return object.__new__(_accelerated(original))
+
+
+def _is_ordinary(x: object) -> bool:
+    """Whether a layer is asked for no more than its result and its gradients, of a tensor that voxc takes."""
+    return is_plain(x) and not (
+        torch.is_autocast_enabled("cpu")
+        or torch.jit.is_tracing()
+        or torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _attempt(layer: Any, x: Tensor, looks_last: bool, *args: Any, **kwargs: Any) -> Result:
+    if "parametrizations" in layer._modules:  # reading such a weight twice may change it, as with a spectral norm
+        return None
+    try:
+        result: Result = layer._voxc_compute(layer, x, looks_last, *args, **kwargs)
+    except ArgumentError:
+        return None  # PyTorch either takes these arguments, or raises the error that its users expect
+    return result
+
+
+def _is_unseen(layer: nn.Module) -> bool:
+    """Whether calling the layer runs its class's `forward` and nothing else."""
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return not hooks and "forward" not in vars(layer) and layer._compiled_call_impl is None
+
+
+def _is_unseen_layer(layer: nn.Module) -> bool:
+    return type(layer).forward is _Layer.forward and _is_unseen(layer)
+
+
+def _is_elementwise(layer: nn.Module) -> bool:
+    return type(layer) in _ELEMENTWISE and _is_unseen(layer)
+
+
+def _reaches_unseen_layer(layers: list[nn.Module]) -> bool:
+    return next((_is_unseen_layer(layer) for layer in layers if not _is_elementwise(layer)), False)
+
+
+def _flattened(sequence: Any) -> Iterator[nn.Module]:
+    for layer in sequence:
+        if type(layer).forward is _Sequence.forward and _is_unseen(layer):
+            yield from _flattened(layer)
+        else:
+            yield layer

@@ -1,0 +1,43 @@
+"""Changes of layout that autograd can follow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from ._calls import empty, in_layout, view_of
+
+
+def shown(tensor: Tensor, channels_last: bool) -> Tensor:
+    if tensor.stride() == view_of(tensor.shape, tensor.dtype, channels_last).strides:
+        return tensor
+    result: Tensor = relayout(tensor, channels_last)
+    return result
+
+
+def looks_channels_last(tensor: Tensor) -> bool:
+    """What PyTorch makes of the strides when it chooses the layout of a result."""
+    return (
+        tensor.dim() in (4, 5)
+        and tensor.stride(1) <= tensor.stride(-1)
+        and (suggest_memory_format(tensor) != torch.contiguous_format)
+    )
+
+
+@torch.library.custom_op("voxc::relayout", mutates_args=(), device_types="cpu")
+def relayout(x: Tensor, channels_last: bool) -> Tensor:
+    y = in_layout(x, channels_last)
+    return empty(x, x.shape, channels_last).copy_(x) if y.data_ptr() == x.data_ptr() else y
+
+
+@relayout.register_fake
+def _(x: Tensor, channels_last: bool) -> Tensor:
+    return empty(x, x.shape, channels_last)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    return gradient, None  # the layer before takes it in any layout
+
+
+relayout.register_autograd(_backward)
