@@ -101,10 +101,19 @@ def test_max_pooling_and_its_gradient(case):
     np.testing.assert_array_equal(indices, expected_indices.numpy(), strict=True)
     dy = case.volume(*y.shape)
     expected.backward(exact(dy))
-    for window in (None, settings):
-        dx = case.operator("max_pool{}d_backward")(dy, indices, x.shape, _window=window)
-        case.check(dx, tx.grad)
-        case.check_layout(dx, dy)
+    dx = case.operator("max_pool{}d_backward")(dy, indices, x.shape)
+    case.check(dx, tx.grad)
+    case.check_layout(dx, dy)
+
+
+@pytest.mark.parametrize("window", [(2, 2, 0, 1, False), ((2, 3, 1), (3, 3, 2), (1, 1, 0), (2, 1, 1), True)])
+def test_the_gradient_of_max_pooling_gathers_when_it_knows_the_window(window):
+    case = Case(0)
+    (tx,) = differentiable(case.values(2, 19, 5, 7, 9))
+    y, indices = functional.max_pool3d(tx, *window, True)
+    dy = channels_last(case.values(*y.shape))
+    y.backward(exact(dy))
+    assert_matches(ops.max_pool3d_backward(dy, indices, tx.shape, _window=window), tx.grad)
 
 
 @cases(4000)

@@ -37,15 +37,13 @@ def _slot(key: Hashable) -> list[_Prepared]:
     return []
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Equal only for values that mean the same, which True, 1 and 1.0 do not."""
     kind = type(value)
     if kind is int or kind is ArraySpec or kind is str or value is None:
-        return value  # type: ignore[no-any-return]
+        return value
     if isinstance(value, tuple | list):
         return (tuple, *map(_frozen, value))
-    if isinstance(value, float | int | np.generic):
-        return (kind, repr(value))
     if isinstance(value, np.ndarray):
         return (kind, _frozen(value.tolist()))
     return (kind, repr(value))
@@ -111,7 +109,8 @@ def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def _check_indices(operator: Operator, indices: Array, limit: int) -> None:
-    if indices.size and not 0 <= indices.min() <= indices.max() < limit:
+    unsigned = indices.view(indices.dtype.str.replace("i", "u"))  # one pass then finds the negative ones too
+    if indices.size and int(unsigned.max()) >= min(limit, 2 ** (8 * indices.itemsize - 1)):
         place = tuple(map(int, np.argwhere((indices < 0) | (indices >= limit))[0]))
         raise ArgumentError(
             f"{operator.name}: indices{list(place)} is {indices[place]}, out of range for an input_size with {limit} "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..graph.ir import Tensor
-from ..te_ops.operators import Concat, Convolution, Elementwise, InstanceNorm
+from ..te_ops.operators import Concat, Convolution, Elementwise
 from ._builder import Argument, Builder
 from ._settings import ArrayLike, flag, real, whole
 
@@ -51,6 +51,8 @@ def batch_norm(
     """Batch normalisation by running statistics, as in `torch.nn.functional`."""
     if flag(build, "training", training):
         raise build.error("it takes only training=False; to train, use voxc.torch.accelerate")
+    if not running_mean or not running_var:
+        raise build.error("it needs running_mean and running_var")
     dtype = _norm_dtype(build, input, running_mean, running_var, weight, bias)
     operands = [*map(build.read, (input, running_mean, running_var)), *_affine(build, input, weight, bias)]
     result = build.formula("norms.batch_norm", operands, input.shape, dtype, real(build, "eps", eps, 0))
@@ -72,20 +74,11 @@ def instance_norm(
     if len(input.shape) < 3:
         raise build.error("the input must be (N, C, ...), with at least one more axis")
     if not flag(build, "use_input_stats", use_input_stats):
-        if not running_mean or not running_var:
-            raise build.error("use_input_stats=False needs running_mean and running_var")
         batch_norm(build, input, running_mean, running_var, weight, bias, eps=eps)
         return
     if running_mean or running_var:
         raise build.error("it does not update running statistics; leave them out, or give use_input_stats=False")
-    dtype = _norm_dtype(build, input, weight, bias)
-    # The template takes one pass for both moments, which has digits to spare for all but the widest types.
-    if dtype in ("float64", "int32") or dtype != input.dtype or len(input.shape) > 5:
-        group_norm(build, input, max(input.shape[1], 1), weight, bias, eps)
-        return
-    operands = [build.read(input), *(build.converted(each, dtype) for each in _affine(build, input, weight, bias))]
-    result = build.node(InstanceNorm(real(build, "eps", eps, 0)), operands, input.shape)
-    build.write(result, input.shape, input.channels_last)
+    group_norm(build, input, max(input.shape[1], 1), weight, bias, eps)
 
 
 def group_norm(

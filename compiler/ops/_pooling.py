@@ -55,9 +55,11 @@ def max_pool_backward(
     if indices.dtype not in ("int32", "int64"):
         raise build.error(f"indices is {indices.dtype}; give the int64 array that return_indices=True gave")
     build.index_limit = math.prod(shape[2:])
-    if _window:  # (kernel_size, stride, padding, dilation, ceil_mode), with which it can gather
-        pool = _pool(build, shape, *_window, kind="max")
-        expect_gradient(build, grad_output, pool.output_shape, grad_output.shape)
+    # `_window` is (kernel_size, stride, padding, dilation, ceil_mode). A gather is the faster where it reads whole
+    # vectors, and one window for each voxel.
+    pool = _pool(build, shape, *_window, kind="max") if _window else None
+    if pool and grad_output.channels_last and all(reach <= step for reach, step in zip(pool.reach, pool.stride)):
+        expect_gradient(build, grad_output, pool.output_shape, shape[-len(grad_output.shape) :])
         operands = [build.read_volume(grad_output), build.read_volume(indices)]
         build.write_volume(build.formula("sliding.max_gradient", operands, shape, dtype, pool), grad_output)
         return

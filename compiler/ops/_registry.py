@@ -15,6 +15,7 @@ from ._settings import shape_of
 ARRAYS = frozenset(
     ("input", "weight", "bias", "grad_output", "indices", "columns", "running_mean", "running_var", "out", "arrays")
 )
+_MAY_BE_NONE = frozenset(("running_mean", "running_var"))  # though they have no default, as in PyTorch
 
 
 class Operator:
@@ -39,10 +40,10 @@ class Operator:
                 if not isinstance(value, list | tuple) or not value:
                     raise ArgumentError(f"{self.name}: arrays must be a list with at least one array")
                 bound[name] = [argument(f"arrays[{number}]", each) for number, each in enumerate(value)]
-            elif isinstance(value, ArraySpec) or (
-                name in ARRAYS and (value is not None or self.signature.parameters[name].default is not None)
-            ):
+            elif isinstance(value, ArraySpec) or (name in ARRAYS and value is not None):
                 bound[name] = argument(name, value)
+            elif name in ARRAYS - _MAY_BE_NONE and self.signature.parameters[name].default is not None:
+                raise ArgumentError(f"{self.name}: {name} is None; give an array")
         build = Builder(self.name, self.rank, arguments)
         build.wants_channels_last = bool(kwargs.get("_channels_last"))
         self._definition(build, **bound)

@@ -100,7 +100,8 @@ def zeros(result: Result) -> Any:
 def scaled_sum(result: Result, gradient: Input, scale: Input, previous: Input | None = None) -> Any:
     def element(*at: Expr) -> Expr:
         scaled = gradient(*at).astype("float64") * scale(index(0))
-        return previous(*at).astype("float64") + scaled if previous else scaled
+        total = previous(*at).astype("float64") + scaled if previous else scaled
+        return total.astype("int64") if result.dtype == "int32" else total  # so that an overflow wraps
 
     return result(element)
 

@@ -6,28 +6,37 @@ from typing import Any
 
 from tvm import te, tirx
 
-from .formulas import Expr, Input, Result, compute, reduction_axes
+from .formulas import Expr, Input, Result, compute, index, reduction_axes
 from .operators import Shape
 
 Term = Callable[..., Expr]
 
 
 def _normalised(
-    result: Result, x: Input, planes: Shape, mean: Term, variance: Term, scale: Input, bias: Input, epsilon: float
+    result: Result,
+    x: Input,
+    planes: Shape,
+    statistics: tuple[Term, Term, Term],
+    scale: Input,
+    bias: Input,
+    epsilon: float,
 ) -> Any:
-    """`planes` is (C,) or (N, C): what the statistics depend on. Integers are computed in float64, and truncated."""
-    dtype = "float64" if result.dtype == "int32" else result.arithmetic
+    """`statistics` is a pivot, the mean's distance from it, and the variance, over `planes`: (C,) or (N, C)."""
+    pivot, distance, variance = statistics
+
+    def deviation(*at: Expr) -> Expr:
+        return tirx.sqrt(variance(*at).astype("float64") + tirx.const(epsilon, "float64"))
 
     def factor(*at: Expr) -> Expr:
-        deviation = tirx.sqrt(variance(*at).astype("float64") + tirx.const(epsilon, "float64"))
-        return scale(at[-1]).astype("float64") / deviation
+        return scale(at[-1]).astype("float64") / deviation(*at)
 
     def shift(*at: Expr) -> Expr:
         """It makes up for the rounding of the mean."""
-        rounding = means(*at).astype("float64") - mean(*at).astype("float64")
+        rounding = (means(*at).astype("float64") - pivot(*at).astype("float64")) - distance(*at)
         return rounding * factor(*at) + bias(at[-1]).astype("float64")
 
-    means = compute("mean", planes, lambda *at: mean(*at).astype(dtype))
+    dtype = "float64" if result.dtype == "int32" else result.arithmetic
+    means = compute("mean", planes, lambda *at: (pivot(*at).astype("float64") + distance(*at)).astype(dtype))
     factors = compute("factor", planes, lambda *at: factor(*at).astype(dtype))
     shifts = compute("shift", planes, lambda *at: shift(*at).astype(dtype))
 
@@ -37,8 +46,7 @@ def _normalised(
         if result.dtype != "int32":
             return centred * factors(*plane) + shifts(*plane)
         # With a rounded reciprocal, a whole quotient could fall just short, and be truncated to one less.
-        deviation = tirx.sqrt(variance(*plane).astype(dtype) + tirx.const(epsilon, dtype))
-        return centred / deviation * scale(at[1]).astype(dtype) + bias(at[1]).astype(dtype)
+        return centred / deviation(*plane) * scale(at[1]).astype(dtype) + bias(at[1]).astype(dtype)
 
     return result(element)
 
@@ -46,28 +54,47 @@ def _normalised(
 def batch_norm(
     result: Result, x: Input, mean: Input, variance: Input, scale: Input, bias: Input, epsilon: float
 ) -> Any:
-    return _normalised(result, x, x.shape[1:2], mean, variance, scale, bias, epsilon)
+    return _normalised(
+        result, x, x.shape[1:2], (mean, lambda channel: tirx.const(0, "float64"), variance), scale, bias, epsilon
+    )
 
 
 def group_norm(result: Result, x: Input, scale: Input, bias: Input, groups: int, epsilon: float) -> Any:
-    """The variance is summed about the mean, in a pass of its own, so that a large mean costs no accuracy."""
-    (samples, channels), members = x.shape[:2], x.shape[1] // groups
+    """Moments are summed about a pivot, so that a large mean costs no accuracy.
+
+    Any voxel of the group will do for a narrow type. One with no digits to spare takes the mean, from a pass before.
+    """
+    planes, members, zero = x.shape[:2], x.shape[1] // groups, tirx.const(0, "float64")
     count = tirx.const(members * math.prod(x.shape[2:]), "float64")
+    # Summed slice by slice, a volume is still in the cache for its second moment.
+    sliced = len(x.shape) > 4
+    slices = x.shape[2] if sliced else 1
 
-    def average(name: str, value: Term) -> Any:
-        """Over each channel's group. Channels are summed apart first, which suits both layouts."""
-        voxel, (member,) = reduction_axes(x.shape[2:]), reduction_axes([members])
-        sums = value
-        if voxel:
-            sums = compute(f"{name}_sums", (samples, channels), lambda n, c: te.sum(value(n, c, *voxel), voxel))
-        totals = compute(
-            f"{name}_totals", (samples, groups), lambda n, g: te.sum(sums(n, g * members + member), member)
-        )
-        return compute(name, (samples, channels), lambda n, c: totals[n, c // members] / count)
+    def moments(name: str, pivot: Term, powers: int) -> Term:
+        voxel, (part, member) = reduction_axes(x.shape[2 + sliced :]), reduction_axes([slices, members])
 
-    def square(*at: Expr) -> Expr:
-        distance = x(*at).astype("float64") - mean(*at[:2])
-        return distance * distance
+        def partial(sample: Expr, depth: Expr, power: Expr, channel: Expr) -> Expr:
+            distance = x(sample, channel, *[depth] * sliced, *voxel).astype("float64") - pivot(sample, channel)
+            term = tirx.Select(power > 0, distance * distance, distance)
+            return te.sum(term, voxel) if voxel else term
 
-    mean = average("average", lambda *at: x(*at).astype("float64"))
-    return _normalised(result, x, (samples, channels), mean, average("variance", square), scale, bias, epsilon)
+        def total(sample: Expr, group: Expr, power: Expr) -> Expr:
+            return te.sum(partials(sample, part, power, group * members + member), [part, member])
+
+        partials = compute(f"{name}_partials", (planes[0], slices, powers, planes[1]), partial)
+        totals = compute(f"{name}_totals", (planes[0], groups, powers), total)
+        return lambda sample, channel, power: totals(sample, channel // members, index(power)) / count
+
+    if result.dtype in ("float64", "int32"):
+        rough = moments("rough", lambda sample, channel: zero, 1)
+        pivot = compute("pivot", planes, lambda *at: rough(*at, 0))
+    else:
+        corner = [index(0)] * len(x.shape[2:])
+        pivot = compute("pivot", planes, lambda n, c: x(n, c // members * members, *corner).astype("float64"))
+    moment = moments("moment", pivot, 2)
+
+    def variance(*at: Expr) -> Expr:
+        value = moment(*at, 1) - moment(*at, 0) * moment(*at, 0)
+        return tirx.Select(value < zero, zero, value)
+
+    return _normalised(result, x, planes, (pivot, lambda *at: moment(*at, 0), variance), scale, bias, epsilon)

@@ -29,8 +29,8 @@ def max_gradient_from_indices(
     """All three tensors are flat. `planes` is (N, C), and `channels_last` has the layout of each, the result first."""
     (samples, channels), (size,) = planes, result.shape
     whole, pooled, chosen = (
-        (View.channels_last if is_last else View.planar)((*planes, tensor.shape[0] // (samples * channels)), "")
-        for tensor, is_last in zip((result, gradient, indices), channels_last)
+        (View.channels_last if is_last else View.planar)((*planes, elements // (samples * channels)), "")
+        for (elements,), is_last in zip((result.shape, gradient.shape, indices.shape), channels_last)
     )
     voxels = whole.shape[2]
     block = math.gcd(channels, _LINE_BYTES // 4) if whole.is_channels_last else 1
