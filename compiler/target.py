@@ -1,9 +1,11 @@
 """The facts of a processor, which is all that a schedule may know of it."""
 
+import contextlib
 import difflib
 import platform
 import tomllib
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -27,9 +29,19 @@ class Target:
     l3_bytes: int  # what one process can count on
     l3_bytes_per_cycle: int  # for one core
     memory_bytes_per_cycle: int
+    multiply_by_lane: bool = False  # a multiply-add can take one factor from any lane of a register
+    masked_loads: bool = True
 
 
-_KEYS = tuple(field.name for field in fields(Target) if field.name != "name")
+@dataclass(frozen=True)
+class DpuTarget(Target):
+    """An accelerator beside a processor, whose facts it has."""
+
+    host: Target = field(kw_only=True)
+
+
+_KEYS = tuple(fact.name for fact in fields(Target) if fact.name != "name")
+_SWITCHES = ("multiply_by_lane", "masked_loads")  # they may be left out
 
 # Wide enough for any real processor, and narrow enough to catch a size given in bits or kilobytes.
 _RANGES = {
@@ -43,36 +55,67 @@ _RANGES = {
 }
 
 
+# Names for several targets in one module. The best comes first, since the runtime takes the first that fits.
+FAMILIES = {"x86": ("x86-avx512", "x86-avx2")}
+
+
+def load_targets(name_or_path: str | Path) -> list[Target]:
+    """One target, or each of a family's."""
+    members = FAMILIES.get(name_or_path) if isinstance(name_or_path, str) else None
+    return [load_target(member) for member in members or [name_or_path]]
+
+
 def load_target(name_or_path: str | Path) -> Target:
     """The target for "host", for the name of a shipped target, or for the path of a TOML file."""
-    if name_or_path == "host":
-        return _host_target()
-    shipped = {target.name: target for target in shipped_targets()}
-    if isinstance(name_or_path, str) and name_or_path in shipped:
-        return shipped[name_or_path]
-    path = Path(name_or_path).expanduser()
-    if path.suffix.lower() != ".toml" and not path.is_file():
-        names = ", ".join(["host", *shipped])
-        raise ArgumentError(f"there is no target '{name_or_path}'; use one of {names}, or the path of a TOML file")
-    return _read_target(path)
+    return _host_target() if name_or_path == "host" else _read_target(_find_file(name_or_path))
 
 
 def shipped_targets() -> list[Target]:
-    files = resources.files("voxc.targets").iterdir()
-    return sorted((_read_target(file) for file in files if file.name.endswith(".toml")), key=lambda each: each.name)
+    """Less those that need this machine as their host, if no shipped processor describes it."""
+    targets = []
+    for file in _shipped_files().values():
+        with contextlib.suppress(_UnknownHost):
+            targets.append(_read_target(file))
+    return targets
 
 
 def runs_here(target: Target) -> bool:
     return target.triple.partition("-")[0] == platform.machine() and cpu_features().issuperset(target.features)
 
 
+class _UnknownHost(VoxcError):
+    pass
+
+
+def _shipped_files() -> dict[str, Traversable]:
+    files = {Path(file.name).stem: file for file in resources.files("voxc.targets").iterdir() if _is_toml(file.name)}
+    return dict(sorted(files.items()))
+
+
+def _is_toml(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def _find_file(name_or_path: str | Path, folder: Path = Path()) -> Traversable:
+    shipped = _shipped_files()
+    if isinstance(name_or_path, str) and name_or_path in shipped:
+        return shipped[name_or_path]
+    if isinstance(name_or_path, str) and name_or_path in FAMILIES:
+        raise ArgumentError(f"'{name_or_path}' is several targets; name {' or '.join(FAMILIES[name_or_path])}")
+    path = folder / Path(name_or_path).expanduser()
+    if not _is_toml(path.name) and not path.is_file():
+        names = ", ".join(["host", *shipped, *FAMILIES])
+        raise ArgumentError(f"there is no target '{name_or_path}'; use one of {names}, or the path of a TOML file")
+    return path
+
+
 def _host_target() -> Target:
-    shipped = shipped_targets()
+    shipped = [_read_target(file) for file in _shipped_files().values() if _is_processor(file)]
     usable = [target for target in shipped if runs_here(target)]
     if not usable:
-        plainest = min(shipped, key=lambda target: len(target.features))
+        plainest = min(shipped, key=lambda own: (not own.triple.startswith(platform.machine()), len(own.features)))
         missing = ", ".join(sorted(set(plainest.features) - cpu_features()))
-        raise VoxcError(
+        raise _UnknownHost(
             f"no shipped target runs on this {platform.machine()} processor ({plainest.name} needs "
             f"{missing or plainest.triple}); to compile for another machine, name its target: "
             + ", ".join(target.name for target in shipped)
@@ -81,33 +124,72 @@ def _host_target() -> Target:
 
 
 def _read_target(file: Traversable) -> Target:
+    facts = _read_facts(file)
+    kind = facts.pop("kind", "cpu")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        _refuse(file, [f"'kind' must be {' or '.join(map(repr, _KINDS))}, not {kind!r}"])
+    return _KINDS[kind](file, facts)
+
+
+def _is_processor(file: Traversable) -> bool:
+    return bool(_read_facts(file).get("kind", "cpu") == "cpu")
+
+
+def _read_facts(file: Traversable) -> dict[str, Any]:
     try:
-        facts = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise VoxcError(f"cannot read the target file {file}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:
         raise VoxcError(f"the target file {file} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
         raise VoxcError(f"the target file {file} is not valid TOML: {error}; correct it") from error
-    if problems := _problems(facts):
-        raise VoxcError(f"in the target file {file}, " + "; ".join(problems))
+
+
+def _processor(file: Traversable, facts: dict[str, Any]) -> Target:
+    _refuse(file, _problems(facts, _KEYS))
+    if not facts["l1_bytes"] <= facts["l2_bytes"] <= facts["l3_bytes"]:
+        _refuse(file, ["the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)"])
     features = tuple(feature.strip().lower() for feature in facts["features"])
     return Target(name=Path(file.name).stem, **{**facts, "features": features})
 
 
-def _problems(facts: dict[str, Any]) -> list[str]:
+def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
+    _refuse(file, _problems(facts, ("description", "host")))
+    host = _host_beside(file, facts["host"])
+    return DpuTarget(**vars(host) | {"name": Path(file.name).stem, "description": facts["description"]}, host=host)
+
+
+# By the value of a file's `kind`. Each checks its own keys.
+_KINDS: dict[str, Callable[[Traversable, dict[str, Any]], Target]] = {"cpu": _processor, "dpu": _dpu}
+
+
+def _host_beside(file: Traversable, name_or_path: str) -> Target:
+    """The processor that an accelerator's file names. A path is relative to that file."""
+    if name_or_path == "host":
+        return _host_target()
+    host = _find_file(name_or_path, Path(str(file)).parent)
+    if not _is_processor(host):
+        _refuse(file, [f"'host' must name a processor, and {name_or_path!r} is an accelerator"])
+    return _read_target(host)
+
+
+def _refuse(file: Traversable, problems: Sequence[str]) -> None:
+    if problems:
+        raise VoxcError(f"in the target file {file}, " + "; ".join(problems))
+
+
+def _problems(facts: dict[str, Any], keys: Sequence[str]) -> list[str]:
     problems = []
-    missing = [key for key in _KEYS if key not in facts]
+    absent = [key for key in keys if key not in facts]
     for key, value in facts.items():
-        if key not in _KEYS:
-            similar = difflib.get_close_matches(key.lower(), missing, n=1)
+        if key not in keys:
+            similar = difflib.get_close_matches(key.lower(), [*absent, "kind"], n=1)
             problems.append(f"the key '{key}' is unknown: " + (f"write '{similar[0]}'" if similar else "remove it"))
         elif expected := _unmet_requirement(key, value):
             problems.append(f"'{key}' must be {expected}, not {value!r}")
-    if missing:
+    if missing := [key for key in absent if key not in _SWITCHES]:
         problems.append("add the missing " + ", ".join(f"'{key}'" for key in missing))
-    if not problems and not facts["l1_bytes"] <= facts["l2_bytes"] <= facts["l3_bytes"]:
-        problems.append("the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)")
     return problems
 
 
@@ -115,7 +197,9 @@ def _unmet_requirement(key: str, value: object) -> str | None:
     if key == "features":
         valid = isinstance(value, list) and all(isinstance(item, str) and len(item.split()) == 1 for item in value)
         return None if valid else 'a list of names, such as ["avx2", "fma"]'
-    if key == "description":
+    if key in _SWITCHES:
+        return None if isinstance(value, bool) else "true or false"
+    if key in ("description", "host"):
         return None if isinstance(value, str) else "text in quotes"
     if key in ("triple", "cpu"):
         return None if isinstance(value, str) and value.split() == [value] else "one word in quotes, as LLVM names it"
