@@ -10,9 +10,9 @@ from voxc_runtime import ArgumentError, Module, VoxcError
 
 from .autotune.lookup import Lookup
 from .autotune.records import read_records, records_path
-from .export import build_module
+from .export import Variant, build_variants
 from .export.link import find_compiler
-from .target import load_target
+from .target import load_targets
 
 if TYPE_CHECKING:
     import onnx
@@ -41,25 +41,36 @@ def compile_model(
     check_algorithm(algorithm)
     no_records = isinstance(records, str) and records.strip().lower() == "none"
     own_records = [] if records is None or no_records else read_records(records_path(records))
-    processor = load_target(os.fspath(target))
-    find_compiler(cc, processor)
-    folder = None if dump is None else Path(dump)
-    if folder:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Dump to another one.") from error
+    processors = load_targets(os.fspath(target))
+    find_compiler(cc, processors[0])
+    folders = [_dump_folder(dump, processor.name if len(processors) > 1 else "") for processor in processors]
 
     # Importing TVM takes seconds, so it waits until the arguments are known to be good.
     from .frontend import import_model
     from .graph.lower import lower
+    from .limits import check_graph
 
-    graph, lookup = import_model(model, input_shapes, folder), Lookup(own_records, shipped=not no_records)
-    program = lower(graph, processor, algorithm, dump=folder, progress=progress, records=lookup)
+    lookup, variants = Lookup(own_records, shipped=not no_records), []
+    for processor, folder in zip(processors, folders):
+        graph = import_model(model, input_shapes, folder)  # a new one, since lowering rewrites it
+        check_graph(graph)
+        program = lower(graph, processor, algorithm, dump=folder, progress=progress, records=lookup)
+        variants.append(Variant(program, processor, folder))
     if records is not None and not no_records and not lookup.own_matches:
         warnings.warn(
-            f"{records} has no record for this model's kernels on {processor.name}; "
+            f"{records} has no record for this model's kernels on {' or '.join(each.name for each in processors)}; "
             "tune with the same target and input shapes",
             stacklevel=3,
         )
-    return build_module(program, processor, cc=cc, dump=folder)
+    return build_variants(variants, cc)
+
+
+def _dump_folder(dump: str | os.PathLike[str] | None, part: str) -> Path | None:
+    if dump is None:
+        return None
+    folder = Path(dump, part)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise VoxcError(f"Cannot make the folder {folder}: {error.strerror}. Dump to another one.") from error
+    return folder

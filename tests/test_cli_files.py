@@ -131,7 +131,7 @@ def test_a_bad_input_is_explained_and_changes_nothing(message):
         ("pair.voxc -i a.npy -i b.npy -o y.npy", "gives 2 array(s)"),
         ("pair.voxc -i a.npy -i b.npy -o y.npy -o ./y.npy", "another output"),
         ("pair.voxc -i a.npy -i b.npy -o y.npy -o none/y.npy", "cannot write none/y.npy"),
-        ("copy.voxc -i a.npy -o y.txt", "ends in .npy or .npz"),
+        ("copy.voxc -i a.npy -o y.txt", "ends in .npy, .npz"),
         ("copy.voxc -i x=a.npy -o ./a.npy", "would overwrite a.npy"),
         ("copy.voxc -i a.npy -o link.npy", "would overwrite a.npy"),
         ("copy.voxc -i a.npy -o module.npz", "would overwrite copy.voxc"),

@@ -1,4 +1,4 @@
-"""A module's inputs and outputs, in .npy and .npz files."""
+"""A module's inputs and outputs, in .npy, .npz and NIfTI files."""
 
 import contextlib
 import re
@@ -14,6 +14,7 @@ from voxc_runtime import Module, VoxcError
 from voxc_runtime._files import whole_file
 
 from .accuracy import Array
+from .nifti import Grid, grid_difference, is_nifti, read_nifti, write_nifti
 
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -27,19 +28,41 @@ def split_name(text: str, names: Sequence[str]) -> tuple[str | None, Path]:
 
 
 def read_inputs(texts: Sequence[str], module: Module) -> dict[str, Array]:
-    """Arrays with no name go to the inputs that are left, in order."""
+    return read_inputs_and_grids(texts, module)[0]
+
+
+def read_inputs_and_grids(texts: Sequence[str], module: Module) -> tuple[dict[str, Array], list[Grid]]:
+    """Arrays with no name go to the inputs that are left, in order. NIfTI files for one input are its channels."""
     names = [spec.name for spec in module.inputs]
+    channels: dict[str, list[Path]] = {}
+    grids: list[Grid] = []
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
+
+    def take(name: str | None, array: Array) -> None:
+        if name is None:
+            unnamed.append(array)
+        elif named.setdefault(name, array) is not array:
+            raise VoxcError(f"the input '{name}' is given twice; give each input once")
+
+    def take_nifti(name: str | None, paths: Sequence[Path]) -> None:
+        array, grid = read_nifti(paths)
+        grids.append(grid)
+        take(name, array[0] if len(array) == 1 else array)
+
     for text in texts:
         given, path = split_name(text, names)
         if not given and "=" in text and not path.exists():
             raise VoxcError(f"{text} is neither a file nor NAME=FILE for one of the inputs, which are {_list(names)}")
-        for name, array in _read_for_inputs(path, given, names):
-            if name is None:
-                unnamed.append(array)
-            elif named.setdefault(name, array) is not array:
-                raise VoxcError(f"the input '{name}' is given twice; give each input once")
+        if not is_nifti(path):
+            for name, array in read_arrays(path, given, names):
+                take(name, array)
+        elif given or len(names) == 1:
+            channels.setdefault(given or names[0], []).append(path)
+        else:
+            take_nifti(None, [path])
+    for name, paths in channels.items():
+        take_nifti(name, paths)
     left = [name for name in names if name not in named]
     if len(unnamed) != len(left):
         raise VoxcError(
@@ -48,16 +71,27 @@ def read_inputs(texts: Sequence[str], module: Module) -> dict[str, Array]:
         )
     named.update(zip(left, unnamed))
     # Converted here, so that an original of another dtype is freed before the run.
-    return {port.name: port.as_input(named[port.name]) for port in module._inputs}
+    return {port.name: port.as_input(named[port.name]) for port in module._inputs}, grids
 
 
-def _read_for_inputs(path: Path, given: str | None, names: Sequence[str]) -> list[tuple[str | None, Array]]:
+def shared_grid(grids: Sequence[Grid]) -> Grid | None:
+    """The grid of a NIfTI output."""
+    for grid in grids[1:]:
+        if difference := grid_difference(grids[0], grid):
+            raise VoxcError(
+                f"{grids[0].path} and {grid.path} are on different grids ({difference}), so a NIfTI output has "
+                "no one affine; resample one onto the other, or write a .npy file"
+            )
+    return grids[0] if grids else None
+
+
+def read_arrays(path: Path, given: str | None, names: Sequence[str]) -> list[tuple[str | None, Array]]:
     """The arrays of a file that the module needs, each with its input if that is known."""
     try:
         with path.open("rb") as file:
             if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, *_ZIP_STARTS)):
                 problem = "is not a .npy or .npz file" if file.peek() else "is empty"
-                raise VoxcError(f"{path} {problem}; save the array with numpy.save")
+                raise VoxcError(f"{path} {problem}; save the array with numpy.save, or give a .nii or .nii.gz file")
             content = np.load(file, allow_pickle=False)
             if isinstance(content, np.ndarray):
                 return [(given, content)]
@@ -105,8 +139,10 @@ def plan_outputs(texts: Sequence[str], module: Module) -> list[tuple[Path, list[
     names = [spec.name for spec in module.outputs]
     files = [split_name(text, names) for text in texts]
     for _, path in files:
-        if path.suffix.lower() not in (".npy", ".npz"):
-            raise VoxcError(f"cannot tell the format of the output {path}; give a name that ends in .npy or .npz")
+        if path.suffix.lower() not in (".npy", ".npz") and not is_nifti(path):
+            raise VoxcError(
+                f"cannot tell the format of the output {path}; give a name that ends in .npy, .npz, .nii or .nii.gz"
+            )
     left = [name for name in names if name not in dict(files)]
     unnamed = [path for name, path in files if name is None]
     plan = [(path, [name]) for name, path in files if name is not None]
@@ -120,17 +156,23 @@ def plan_outputs(texts: Sequence[str], module: Module) -> list[tuple[Path, list[
     return plan + [(path, [name]) for path, name in zip(unnamed, left)]
 
 
-def write_outputs(plan: Sequence[tuple[Path, list[str]]], outputs: Mapping[str, Array]) -> None:
+def write_outputs(plan: Sequence[tuple[Path, list[str]]], outputs: Mapping[str, Array], grid: Grid | None) -> None:
     """No file is replaced until all have been written."""
     with contextlib.ExitStack() as stack:
         for path, names in plan:
             file = stack.enter_context(whole_file(path))
             if _is_npz(path):
                 write_npz(file, {name: outputs[name] for name in names})
+            elif is_nifti(path):
+                write_nifti(file, path, outputs[names[0]], grid)
             else:
-                # Given a real file, NumPy writes through C's stdio, and misses an error in the last few kilobytes.
-                np.save(SimpleNamespace(write=file.write), outputs[names[0]], allow_pickle=False)
+                write_npy(file, outputs[names[0]])
             file.flush()
+
+
+def write_npy(file: BinaryIO, array: Array) -> None:
+    # Given a real file, NumPy writes through C's stdio, and misses an error in the last few kilobytes.
+    np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 def write_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:

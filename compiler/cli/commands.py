@@ -12,12 +12,22 @@ import voxc_runtime
 from voxc_runtime import VoxcError
 from voxc_runtime._files import read_manifest
 
+from ..export.for_c import export_module
 from ..pipeline import compile_model
-from ..target import load_target, runs_here, shipped_targets
-from . import options, tuning
-from .arrays import plan_outputs, random_inputs, read_inputs, split_name, write_outputs
+from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
+from . import options, segmentation, tuning
+from .arrays import (
+    plan_outputs,
+    random_inputs,
+    read_inputs,
+    read_inputs_and_grids,
+    shared_grid,
+    split_name,
+    write_outputs,
+)
 from .console import compile_progress, new_app, print_table, say
 from .destinations import check_destinations, check_module_destination
+from .nifti import check_nifti_output, is_nifti
 from .shapes import format_shape, input_names, parse_input_shapes
 from .summary import print_summary, summarize
 from .timing import print_timing, time_module
@@ -66,8 +76,9 @@ def compile_command(
         module = compile_model(model, target, shapes, records, algorithm=algorithm, dump=dump, cc=cc, progress=progress)
     module.save(output)
     manifest = module._manifest
+    built_for = " and ".join(variant["target"] for variant in manifest["variants"])
     seconds = time.perf_counter() - start
-    say(f"Wrote {output} for {manifest['target']}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
+    say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
 
 
 @app.command()
@@ -77,7 +88,7 @@ def run(
     outputs: Annotated[
         list[str],
         typer.Option(
-            "--output", "-o", metavar="FILE", help="A .npy file, NAME=FILE.npy, or a .npz file for all. Repeatable."
+            "--output", "-o", metavar="FILE", help="A .npy or NIfTI file, NAME=FILE, or a .npz for all. Repeatable."
         ),
     ],
     threads: options.Threads = None,
@@ -87,16 +98,23 @@ def run(
     plan = plan_outputs(outputs, module)
     sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
     check_destinations([path for path, _ in plan], [module_file.expanduser(), *sources])
-    arrays = read_inputs(inputs, module)
+    arrays, grids = read_inputs_and_grids(inputs, module)
+    volumes = {path: names[0] for path, names in plan if is_nifti(path)}
+    grid = shared_grid(grids) if volumes else None
+    for path, name in volumes.items():
+        check_nifti_output(path, next(spec.shape for spec in module.outputs if spec.name == name), grid)
     start = time.perf_counter()
     results = module.run(arrays)
     seconds = time.perf_counter() - start
     del module, arrays  # writing a .npz takes memory of its own
-    write_outputs(plan, results)
+    write_outputs(plan, results, grid)
     say(f"Ran in {seconds:.3f} s")
     for path, names in plan:
         contents = (f"{name} {format_shape(results[name].shape)} {results[name].dtype}" for name in names)
         say(f"Wrote {path}: {', '.join(contents)}")
+
+
+app.command()(segmentation.segment)
 
 
 @app.command()
@@ -138,6 +156,16 @@ def inspect(module_file: options.ModuleFile, as_json: options.Json = False) -> N
         print_summary(manifest)
 
 
+@app.command()
+def export(
+    module_file: options.ModuleFile,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", readable=False, help="The folder to write.")],
+) -> None:
+    """Write a module's library, headers and weights, for C and C++."""
+    folder = folder.expanduser()
+    say(f"Wrote {folder}: {', '.join(export_module(module_file, folder))}")
+
+
 app.command()(tuning.tune)
 app.command()(tuning.serve)
 
@@ -147,10 +175,13 @@ def targets() -> None:
     """List the targets, and which of them run here."""
     shipped = shipped_targets()
     host = load_target("host") if any(map(runs_here, shipped)) else None
-    rows = (
+    rows = [
         [target.name, "yes (host)" if target == host else "yes" if runs_here(target) else "no", target.description]
         for target in shipped
-    )
+    ]
+    for name, members in FAMILIES.items():
+        runs = "yes" if any(map(runs_here, load_targets(name))) else "no"
+        rows.append([name, runs, f"{' and '.join(members)} in one module, chosen at load"])
     print_table(["target", "runs here", "description"], rows)
 
 

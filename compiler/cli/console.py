@@ -37,14 +37,23 @@ def run_app(app: typer.Typer, name: str) -> None:
             app(prog_name=name)
         except VoxcError as error:
             problem = str(error)
-        except MemoryError:
-            problem = "out of memory; free some, or use a smaller input"
+        except MemoryError as error:
+            problem = out_of_memory_message(error)
         except OSError as error:
             problem = f"{error}; check the path, its permissions and the free space"
         else:
             return
-    print("error: " + "\n".join(map(_printable, problem.strip().splitlines())), file=sys.stderr)
+    print_error(problem)
     sys.exit(1)
+
+
+def out_of_memory_message(error: MemoryError) -> str:
+    size = f" ({error})" if str(error) else ""  # NumPy says how much it asked for
+    return f"out of memory{size}; free some, or use a smaller input"
+
+
+def print_error(problem: str) -> None:
+    print("error: " + "\n".join(map(_printable, problem.strip().splitlines())), file=sys.stderr)
 
 
 def say(line: str = "") -> None:
@@ -63,8 +72,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric:
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
+def compile_progress() -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
+    return _progress("Reading the model", "Compiling kernels", "Linking", "Compiled {} of {} kernels")
+
+
+def window_progress() -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
+    return _progress("Windows", "Windows", "Windows", "Finished {} of {} windows")
+
+
 @contextlib.contextmanager
-def compile_progress() -> Iterator[Callable[[int, int], None]]:
+def _progress(before: str, during: str, after: str, line: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal. In a log, a line at most every ten seconds."""
     bar = progress.Progress(
         progress.TextColumn("{task.description}"),
@@ -75,15 +92,15 @@ def compile_progress() -> Iterator[Callable[[int, int], None]]:
         transient=True,
         disable=not sys.stderr.isatty(),
     )
-    task = bar.add_task("Reading the model", total=None)
+    task = bar.add_task(before, total=None)
     last_line = bar.get_time()
 
     def update(done: int, total: int) -> None:
         nonlocal last_line
-        bar.update(task, description="Compiling kernels" if done < total else "Linking", completed=done, total=total)
+        bar.update(task, description=during if done < total else after, completed=done, total=total)
         if bar.disable and bar.get_time() - last_line > 10:
             last_line = bar.get_time()
-            print(f"Compiled {done} of {total} kernels", file=sys.stderr)
+            print(line.format(done, total), file=sys.stderr)
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield update

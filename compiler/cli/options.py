@@ -9,7 +9,7 @@ import typer
 Model = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX file.")]
 ModuleFile = Annotated[Path, typer.Argument(metavar="MODULE", readable=False, help="A .voxc file.")]
 
-_INPUT_HELP = "A .npy file, NAME=FILE.npy, or a .npz file of arrays by name. Repeatable."
+_INPUT_HELP = "A .npy or NIfTI file, NAME=FILE, or a .npz file of arrays by name. Repeatable."
 Inputs = Annotated[list[str], typer.Option("--input", "-i", metavar="FILE", help=_INPUT_HELP)]
 OptionalInputs = Annotated[
     list[str] | None, typer.Option("--input", "-i", metavar="FILE", help=f"{_INPUT_HELP} Seeded random by default.")

@@ -18,13 +18,18 @@ _FACTS = ("format_version", "compiler_version", "target", "features", "inputs", 
 
 
 def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: manifest[key] for key in _FACTS} | {"runs_here": not why_unfit(manifest)}
+    return {key: manifest[key] for key in _FACTS} | {
+        "runs_here": not why_unfit(manifest),
+        "variants": _variants(manifest),
+    }
 
 
 def print_summary(manifest: Mapping[str, Any]) -> None:
     unfit = why_unfit(manifest)
     say(f"Module format {manifest['format_version']}, compiled by voxc {manifest['compiler_version']}")
     say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
+    if len(names := _variants(manifest)) > 1:
+        say(f"Variants: {', '.join(names)}; the first that the processor runs is loaded")
     say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))
     for role in ("input", "output"):
         for port in manifest[role + "s"]:
@@ -47,6 +52,10 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def _variants(manifest: Mapping[str, Any]) -> list[str]:
+    return [variant["target"] for variant in manifest["variants"]]
 
 
 def _knob_text(value: object) -> str:

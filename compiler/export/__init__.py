@@ -1,5 +1,5 @@
 """From a list of kernel calls to a module file."""
 
-from .build import build_module
+from .build import Variant, build_module, build_variants
 
-__all__ = ["build_module"]
+__all__ = ["Variant", "build_module", "build_variants"]

@@ -2,35 +2,64 @@
 
 import dataclasses
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._files import Contents, whole_file
+from voxc_runtime._files import Contents, check_unpacked_size, whole_file
 from voxc_runtime._interface import DTYPES
 
 from ..target import Target
 from .entry import EXPORTS, entry_source
 from .link import link_library, pool_library
-from .memory import MemoryPlan, aligned, describe_plan, plan_memory
+from .memory import MemoryPlan, aligned, describe_plan, plan_variants
 from .program import Port, Program
 
 
+class Variant(NamedTuple):
+    program: Program
+    target: Target
+    dump: Path | None = None
+
+
 def build_module(program: Program, target: Target, *, cc: str | None = None, dump: Path | None = None) -> Module:
-    """Loads no code, so the target need not be this processor."""
-    ports = {"inputs": list(map(_port, program.inputs)), "outputs": list(map(_port, program.outputs))}
-    plan = plan_memory(program)
-    source = entry_source(program, plan)
-    if dump is not None:
-        _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
-    variant = {
+    return build_variants([Variant(program, target, dump)], cc)
+
+
+def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module:
+    """One network for several processors of one architecture. It loads no code, so none need be this one."""
+    ports, *others = (
+        {"inputs": list(map(_port, each.program.inputs)), "outputs": list(map(_port, each.program.outputs))}
+        for each in variants
+    )
+    if any(other != ports for other in others):
+        raise AssertionError("the variants of a module have different inputs or outputs")
+    plans = plan_variants([variant.program for variant in variants])
+    files, described = {}, []
+    for (program, target, dump), plan in zip(variants, plans):
+        source = entry_source(program, plan)
+        if dump is not None:
+            _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
+        library = f"model-{target.name}.so" if others else "model.so"
+        files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
+        described.append(_describe(program, target, plan, library))
+    files["pool.so"] = pool_library(variants[0].target, cc)
+    check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
+    files["weights.bin"] = _weights(plans[0])
+    manifest = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
+    return Module(Contents.in_memory(manifest, files))
+
+
+def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) -> dict[str, Any]:
+    return {
         "target": target.name,
         "architecture": target.triple.partition("-")[0],
         "device": "cpu",
         "features": target.features,
-        "library": "model.so",
+        "library": library,
         "pool": "pool.so",
         "bundled": [],
         "weights": "weights.bin",
@@ -41,13 +70,6 @@ def build_module(program: Program, target: Target, *, cc: str | None = None, dum
         "scratch_bytes": plan.scratch_bytes,
         "kernels": [dataclasses.asdict(step.summary) for step in program.run],
     }
-    manifest = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": [variant]}
-    files = {
-        "model.so": link_library(_objects(program), source, target, cc, EXPORTS),
-        "pool.so": pool_library(target, cc),
-        "weights.bin": _weights(plan),
-    }
-    return Module(Contents.in_memory(manifest, files))
 
 
 def _port(port: Port) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Gives every buffer of a program its place."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -46,20 +47,55 @@ def scratch_offsets(stage: Stage) -> list[int]:
 
 
 def plan_memory(program: Program) -> MemoryPlan:
+    return plan_variants([program])[0]
+
+
+def plan_variants(programs: Sequence[Program]) -> list[MemoryPlan]:
+    """Plans that share one file of weights, in which a constant that several of the programs have is stored once."""
+    stored = _stored_constants(programs)
+    in_run = (stored[buffer] for program in programs for buffer in _constants(program.run))
+    copied, copied_bytes = _end_to_end(dict.fromkeys(in_run), 0)
+    others, weights_bytes = _end_to_end(
+        (each for each in dict.fromkeys(stored.values()) if each not in copied), copied_bytes
+    )
+    offsets = copied | others
+    places = {
+        buffer: Address("packed" if each in copied else "weights", offsets[each]) for buffer, each in stored.items()
+    }
+    return [_plan(program, places, offsets, copied_bytes, weights_bytes) for program in programs]
+
+
+def _constants(steps: Sequence[Step]) -> list[Buffer]:
+    buffers = (pointer.buffer for step in steps for pointer in step.reads)
+    return list(dict.fromkeys(buffer for buffer in buffers if buffer.data is not None))
+
+
+def _stored_constants(programs: Sequence[Program]) -> dict[Buffer, Buffer]:
+    """For each constant, the first with the same bytes."""
+    firsts: dict[object, Buffer] = {}
+    stored = {}
+    for program in programs:
+        for buffer in _constants(program.prepare + program.run):
+            assert buffer.data is not None
+            # One program is not worth the time of hashing.
+            key = (buffer.size, hashlib.sha256(buffer.data.tobytes()).digest()) if len(programs) > 1 else buffer
+            stored[buffer] = firsts.setdefault(key, buffer)
+    return stored
+
+
+def _plan(
+    program: Program, places: dict[Buffer, Address], constants: dict[Buffer, int], copied_bytes: int, weights_bytes: int
+) -> MemoryPlan:
     _check_data_flow(program)
     prepare, run = [_arguments(step) for step in program.prepare], [_arguments(step) for step in program.run]
     in_prepare, in_run = _lifetimes(prepare), _lifetimes(run)
 
-    copied, copied_bytes = _end_to_end((buffer for buffer in in_run if buffer.data is not None), 0)
-    raw = (buffer for buffer in in_prepare if buffer.data is not None and buffer not in copied)
-    others, weights_bytes = _end_to_end(raw, copied_bytes)
     results = (buffer for buffer in in_prepare if buffer.data is None and buffer in in_run)
     kept, packed_bytes = _end_to_end(results, copied_bytes)
-    constants = copied | others
 
-    places = {port.buffer: Address("ports", 0, index) for index, port in enumerate(program.inputs + program.outputs)}
-    places |= {buffer: Address("weights", offset) for buffer, offset in others.items()}
-    places |= {buffer: Address("packed", offset) for buffer, offset in (copied | kept).items()}
+    ports = enumerate(program.inputs + program.outputs)
+    places = places | {port.buffer: Address("ports", 0, index) for index, port in ports}
+    places |= {buffer: Address("packed", offset) for buffer, offset in kept.items()}
     temporaries, temporary_bytes = _overlay({key: life for key, life in in_prepare.items() if key not in places})
     places |= {buffer: Address("packed", packed_bytes + offset) for buffer, offset in temporaries.items()}
     intermediates, arena_bytes = _overlay({key: life for key, life in in_run.items() if key not in places})

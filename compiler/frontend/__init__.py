@@ -7,9 +7,10 @@ from pathlib import Path
 import onnx
 
 from ..graph.ir import Graph
+from ..limits import check_node_count, check_shape
 from ..ops._builder import Builder
 from .input_shapes import resolve_inputs
-from .onnx_file import checked_model, read_model
+from .onnx_file import all_graphs, checked_model, read_model
 from .operator_file import import_operator
 
 
@@ -33,7 +34,10 @@ def import_onnx(
 ) -> Graph:
     """The graph of a model, with every shape fixed. `dump` is a folder that gets the Relax text."""
     proto = checked_model(model) if isinstance(model, onnx.ModelProto) else read_model(model)
+    check_node_count(sum(len(graph.node) for graph in all_graphs(proto.graph)))
     inputs = resolve_inputs(proto.graph, input_shapes or {})
+    for name, tensor in inputs.items():
+        check_shape(tensor.shape, f"the input {name!r}")
 
     from .importer import Importer
     from .relax_graph import legalize, read_graph

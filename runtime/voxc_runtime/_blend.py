@@ -35,7 +35,7 @@ class Blender:
         self._open: dict[Corner, tuple[Array, Array]] = {}
 
     def add(self, number: int, scores: Array) -> Iterator[tuple[Region, Array]]:
-        """Takes the float32 scores of each of `corners` in turn, and spoils them. Gives the regions that they finish."""
+        """Takes the float32 scores of each of `corners` in turn, and spoils them. Gives the finished regions."""
         corner = self.corners[number]
         if self._weights is not None:
             scores *= self._weights

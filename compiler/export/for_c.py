@@ -1,0 +1,83 @@
+"""Unpacks a module into a folder, with a header that describes it, for programs in C and C++."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from voxc_runtime import VoxcError
+from voxc_runtime._files import Contents, whole_file
+
+from .link import support_source
+
+HEADER = "voxc_model.h"
+
+
+def export_module(module_file: Path, folder: Path) -> list[str]:
+    """Loads no code, and replaces no file until all have been written. Gives their names."""
+    contents = Contents.on_disk(module_file)
+    members = list(contents.manifest["files"])
+    for name in members:
+        if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII):
+            raise VoxcError(f"{module_file} holds {name!r}, which is not a plain file name; compile the model again")
+        contents.check(name)
+    headers = {"voxc.h": support_source("voxc.h"), HEADER: _header(contents.manifest)}
+    if not (folder / HEADER).exists() and (taken := [name for name in members if os.path.lexists(folder / name)]):
+        raise VoxcError(f"{folder / taken[0]} is not from an earlier export, so it is kept; export to another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise VoxcError(f"cannot make the folder {folder}: {error.strerror}; export to another") from error
+    with contextlib.ExitStack() as stack:
+        for name in (*members, *headers):
+            file = stack.enter_context(whole_file(folder / name))
+            file.writelines([headers[name].encode()] if name in headers else contents.chunks(name))
+            file.flush()
+    return [*members, *headers]
+
+
+def _header(manifest: Mapping[str, Any]) -> str:
+    variants = manifest["variants"]
+    lists = "".join(
+        f"static const char *const voxc_{key}_{number}[] = {_strings(variant[key])};\n"
+        for number, variant in enumerate(variants)
+        for key in ("features", "bundled")
+    )
+    rows = "".join(
+        f"    {{{', '.join(_string(variant[key]) for key in ('target', 'library', 'pool', 'weights'))}, "
+        f"voxc_features_{number}, voxc_bundled_{number}}},\n"
+        for number, variant in enumerate(variants)
+    )
+    return f"""\
+/* Written by `voxc export`. Shapes and sizes are in each library's voxc_description. Lists end with NULL. */
+#ifndef VOXC_MODEL_H
+#define VOXC_MODEL_H
+
+{support_source("variant.h")}
+static const char *const voxc_input_names[] = {_strings(port["name"] for port in manifest["inputs"])};
+static const char *const voxc_output_names[] = {_strings(port["name"] for port in manifest["outputs"])};
+
+{lists}static const VoxcVariant voxc_variants[] = {{
+{rows}}};
+
+/* The best variant that this processor runs, or NULL if it runs none. */
+static inline const VoxcVariant *voxc_choose_variant(void) {{
+    for (size_t index = 0; index < sizeof voxc_variants / sizeof *voxc_variants; index++)
+        if (voxc_runs_here(&voxc_variants[index])) return &voxc_variants[index];
+    return NULL;
+}}
+
+#endif
+"""
+
+
+def _strings(texts: Iterable[str]) -> str:
+    return "{" + ", ".join([*map(_string, texts), "NULL"]) + "}"
+
+
+def _string(text: str) -> str:
+    """Octal escapes for all but plain characters, so that no name becomes code, a comment or a trigraph."""
+    data = text.encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w .:+-]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'

@@ -1,0 +1,113 @@
+/* Runs a module from C, or from C++. Its inputs are raw bytes on stdin, and its outputs go to stdout.
+ *
+ *     voxc export model.voxc exported
+ *     cc -Iexported examples/run_module.c -ldl -o run_module
+ *     ./run_module exported 4 < input.raw > output.raw
+ */
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "voxc_model.h"
+
+typedef int32_t (*Prepare)(const VoxcContext *, const DLTensor *, const DLTensor *);
+typedef int32_t (*Run)(const VoxcContext *, const DLTensor *, const DLTensor *, const DLTensor *, const DLTensor *);
+
+static void require(int condition, const char *problem, const char *subject) {
+    if (condition) return;
+    fprintf(stderr, "error: %s%s\n", problem, subject ? subject : "");
+    exit(1);
+}
+
+static void *allocate(uint64_t bytes) {
+    void *memory = aligned_alloc(VOXC_ALIGNMENT, (bytes / VOXC_ALIGNMENT + 1) * VOXC_ALIGNMENT);
+    require(memory != NULL, "out of memory", NULL);
+    return memory;
+}
+
+static DLTensor byte_tensor(int64_t *bytes) {
+    DLTensor tensor = {allocate(*bytes), {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, bytes, NULL, 0};
+    return tensor;
+}
+
+static size_t size_of(const DLTensor *tensor) {
+    size_t bytes = tensor->dtype.bits / 8;
+    for (int axis = 0; axis < tensor->ndim; axis++) bytes *= tensor->shape[axis];
+    return bytes;
+}
+
+/* The description's tensors lack only their data. */
+static DLTensor *allocate_like(const DLTensor *described, int64_t count) {
+    DLTensor *tensors = (DLTensor *)allocate(count * sizeof *tensors);
+    for (int64_t index = 0; index < count; index++) {
+        tensors[index] = described[index];
+        tensors[index].data = allocate(size_of(&described[index]));
+    }
+    return tensors;
+}
+
+static const char *join(const char *folder, const char *name) {
+    static char path[4096];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return path;
+}
+
+static void *open_library(const char *folder, const char *name) {
+    void *library = dlopen(join(folder, name), RTLD_NOW);
+    require(library != NULL, "cannot load ", dlerror());
+    return library;
+}
+
+int main(int count, char **arguments) {
+    require(count == 3 && atoi(arguments[2]) > 0, "usage: run_module FOLDER THREADS < INPUTS > OUTPUTS", NULL);
+    const char *folder = arguments[1];
+    const VoxcVariant *variant = voxc_choose_variant();
+    require(variant != NULL, "this processor cannot run the module; compile it for another target", NULL);
+
+    void *bundled[16];
+    for (int index = 0; index < 16 && variant->bundled[index]; index++)
+        bundled[index] = open_library(folder, variant->bundled[index]);
+    void *library = open_library(folder, variant->library);
+    const int32_t *version = (const int32_t *)dlsym(library, "voxc_interface_version");
+    require(version && *version == VOXC_INTERFACE_VERSION, "the header does not fit ", variant->library);
+    const VoxcDescription *module = (const VoxcDescription *)dlsym(library, "voxc_description");
+    Prepare prepare = (Prepare)dlsym(library, "voxc_prepare");
+    Run run = (Run)dlsym(library, "voxc_run");
+
+    VoxcContext context;
+    memset(&context, 0, sizeof context);
+    context.size = sizeof context;
+    context.threads = atoi(arguments[2]);
+    context.launch = (VoxcLaunch)dlsym(open_library(folder, variant->pool), "voxc_pool_launch");
+    context.scratch_bytes = module->scratch_bytes;
+    context.scratch = allocate(context.threads * context.scratch_bytes);
+    context.bundled = bundled;
+
+    /* Once: pack the weights. */
+    int64_t weights_bytes = module->weights_bytes, packed_bytes = module->prepare_bytes;
+    DLTensor weights = byte_tensor(&weights_bytes), packed = byte_tensor(&packed_bytes);
+    FILE *file = fopen(join(folder, variant->weights), "rb");
+    require(file && fread(weights.data, 1, weights_bytes, file) == (size_t)weights_bytes && fgetc(file) == EOF,
+            "cannot read the module's ", variant->weights);
+    fclose(file);
+    require(prepare(&context, &weights, &packed) == VOXC_OK, "voxc_prepare failed", NULL);
+    free(weights.data);
+
+    /* For each call. Calls from several threads each need an arena and a context with its own scratch. */
+    int64_t arena_bytes = module->arena_bytes;
+    DLTensor arena = byte_tensor(&arena_bytes);
+    DLTensor *inputs = allocate_like(module->inputs, module->input_count);
+    DLTensor *outputs = allocate_like(module->outputs, module->output_count);
+    for (int64_t index = 0; index < module->input_count; index++) {
+        size_t bytes = size_of(&inputs[index]);
+        require(fread(inputs[index].data, 1, bytes, stdin) == bytes, "too few bytes for ", voxc_input_names[index]);
+    }
+    require(getchar() == EOF, "there are more bytes than the inputs take", NULL);
+    require(run(&context, &packed, &arena, inputs, outputs) == VOXC_OK, "voxc_run failed", NULL);
+    for (int64_t index = 0; index < module->output_count; index++) {
+        size_t bytes = size_of(&outputs[index]);
+        require(fwrite(outputs[index].data, 1, bytes, stdout) == bytes && fflush(stdout) == 0, "cannot write ",
+                voxc_output_names[index]);
+    }
+    return 0;
+}

@@ -1,0 +1,27 @@
+"""A module whose scores depend on each voxel's place in the window, so that a misplaced or flipped window shows."""
+
+import functools
+import math
+
+import numpy as np
+from c_kernels import constant, kernel, module_of, port, step
+
+WINDOW = (6, 5, 7)
+
+
+def noise(seed, shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def scorer(window=WINDOW, channels=1, classes=3, batch=1, seed=0):
+    """Each voxel is mixed with the one before it, so that the padding shows too."""
+    voxels = math.prod(window)
+    x, y = port("x", (batch, channels, *window)), port("y", (batch, classes, *window))
+    weights = constant(noise(seed, (classes, channels, voxels)))
+    body = f"""for (int v = 0; v < {voxels}; v++) {{
+        float sum = 0, *in = x + task / {classes} * {channels * voxels}, *by = w + task % {classes} * {channels * voxels};
+        for (int c = 0; c < {channels * voxels}; c += {voxels}) sum += by[c + v] * in[c + v] + in[c + v - (v > 0)];
+        y[task * {voxels} + v] = sum; }}"""
+    code = kernel("float *x, float *w, float *y", (batch * classes, body))
+    return module_of([x], [y], [step(code, [x.buffer, weights], [y.buffer])])
