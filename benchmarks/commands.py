@@ -1,5 +1,6 @@
 """The command line of the benchmarks."""
 
+import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,11 +15,14 @@ from voxc_runtime._host import default_threads
 
 from . import networks as reference_networks
 from . import report
+from .gradients import benchmark_gradients
 from .layer_file import REFERENCE_LAYERS, read_layers
 from .layers import benchmark_layer
 from .measure import PEERS, Result, Settings
 from .models import benchmark_model, benchmark_network
 from .scaling import benchmark_scaling
+from .training import benchmark_training
+from .whole_scan import benchmark_whole_scan
 
 app = new_app("Time voxc beside PyTorch, ONNX Runtime and OpenVINO, after checking every result.")
 
@@ -76,6 +80,35 @@ def model(
 
 
 @app.command()
+def gradients(
+    names: Names = None,
+    file: Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")] = REFERENCE_LAYERS,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Input and weight gradients of single layers, beside PyTorch; all layers by default."""
+    settings = _settings(threads, rounds, algorithm, ["pytorch"])
+    chosen = read_layers(file, names or ())
+    _print((result for layer in chosen for result in benchmark_gradients(layer, settings)), settings, as_json)
+
+
+@app.command()
+def training(
+    size: Annotated[int, typer.Option(min=32, help="Voxels along each axis; a multiple of 16.")] = 64,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    as_json: options.Json = False,
+) -> None:
+    """A training step of unet beside PyTorch, and the peak memory of each."""
+    if size % 16:
+        raise typer.BadParameter(f"unet halves its input four times, so --size must be a multiple of 16, not {size}")
+    settings = _settings(threads, rounds, "auto", ["pytorch"])
+    _print([benchmark_training(size, settings)], settings, as_json)
+
+
+@app.command()
 def scaling(
     names: Names = None,
     threads: options.Threads = None,
@@ -87,6 +120,49 @@ def scaling(
     settings = _settings(threads, rounds, algorithm, None)
     results = [benchmark_scaling(name, settings) for name in names or ("unet_32", "unet")]
     print(report.growth(results, settings, as_json))
+
+
+@app.command()
+def search(
+    names: Names = None,
+    file: Annotated[Path, typer.Option(help="The measured candidates. A run resumes it.")] = Path("search.jsonl"),
+    candidates: Annotated[int, typer.Option(min=2, help="How many to measure of each kernel.")] = 150,
+    seeds: Annotated[int, typer.Option(min=1, help="How often to replay each search.")] = 51,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """The tuner's search against random search, on dense, strided, pointwise, depthwise and narrow."""
+    from .search import KERNELS, as_markdown, measure_tables, replay
+
+    _require_known(names or [], list(KERNELS))
+    rows = replay(measure_tables(names or list(KERNELS), candidates, threads or default_threads(), file), seeds)
+    print(json.dumps(rows, indent=2) if as_json else as_markdown(rows, seeds))
+
+
+@app.command()
+def tune(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The records. A run resumes them.")],
+    names: Names = None,
+    threads: options.Threads = None,
+    trials: Annotated[int | None, typer.Option(min=0, help="For each network, and for all layers together.")] = None,
+    time_limit: Annotated[float | None, typer.Option(help="Seconds, likewise.")] = None,
+) -> None:
+    """Tune reference networks, layers and groups of layers; all of them by default."""
+    from voxc.cli.tuning import print_results
+
+    from .tuning import tune_workloads
+
+    for name, results in tune_workloads(names or (), output, threads=threads, trials=trials, time_limit=time_limit):
+        print(f"\n{name}")
+        print_results(results)
+
+
+@app.command()
+def scan(
+    convention: Annotated[str, typer.Option(help="monai or nnunet.")] = "monai", threads: options.Threads = None
+) -> None:
+    """The time and peak memory of `voxc segment` on 512x512x300 voxels, with 105 classes."""
+    print(benchmark_whole_scan(convention, threads or default_threads()))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import pickle
 import queue
 import socket
@@ -22,6 +23,7 @@ DESCRIBE, MEASURE = "voxc.describe", "voxc.measure"
 _ANSWER_SECONDS = 10  # for a tracker
 _SERVER_SECONDS = 20  # for a server to start, or to start again
 _QUEUE_SECONDS = 120  # for a server that another tuner holds
+_MOST_LOSSES = 8  # in a row
 
 
 def parse_address(text: str) -> Address:
@@ -61,8 +63,8 @@ class FleetRunner:
 
     def __init__(self, tracker: Address, key: str) -> None:
         check_key(key)
-        self._tracker, self._key = tracker, key
-        self.width = self._count_servers(time.monotonic() + _SERVER_SECONDS)
+        self._tracker, self._key, self._losses = tracker, key, 0
+        self.width = self._count_servers(math.inf)
         answers: queue.Queue[Any] = queue.Queue()
         _in_background(lambda: self._call(DESCRIBE), answers.put)
         facts = None
@@ -101,6 +103,9 @@ class FleetRunner:
             yield number, [OUT_OF_TIME] * len(jobs[number].candidates)
 
     def _results(self, answer: Any, job: Job, deadline: float) -> list[Result]:
+        self._losses = self._losses + 1 if answer is None else 0
+        if self._losses > _MOST_LOSSES + self.width:
+            raise VoxcError(f"the servers with the key {self._key!r} keep failing; see what `voxc serve` prints there")
         if answer is None:
             return [LOST if time.monotonic() < deadline else OUT_OF_TIME] * len(job.candidates)
         if answer["processor"] != self.machine.processor:
@@ -117,12 +122,12 @@ class FleetRunner:
         while self._key not in keys and time.monotonic() < min(patience, deadline):
             time.sleep(0.25)
             keys = server_keys(self._tracker)
-        if self._key not in keys and not (hasattr(self, "machine") and time.monotonic() >= deadline):
+        if self._key not in keys and time.monotonic() < deadline:
             raise VoxcError(
                 f"the tracker has no server with the key {self._key!r} (it has {sorted(set(keys)) or 'none'}); "
                 "start `voxc serve` with that key, and run this again to go on"
             )
-        return keys.count(self._key)
+        return max(keys.count(self._key), 1)
 
     def _call(self, function: str, *arguments: object) -> Any:
         from tvm import rpc

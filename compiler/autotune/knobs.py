@@ -74,7 +74,7 @@ class Space:
     def sample(self, count: int, rng: random.Random) -> list[Template]:
         """At most `count` distinct draws: any template alike, and then any of its legal knobs alike."""
         drawn = []
-        for kind in rng.choices(list(self.choices), k=count if self.choices else 0):
+        for kind in rng.choices(list(self.choices), k=count):
             for _ in range(_ATTEMPTS):
                 template = kind(**{name: rng.choice(values) for name, values in self.choices[kind].items()})
                 if template.is_legal(self.kernel, self.target):

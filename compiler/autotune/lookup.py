@@ -23,8 +23,11 @@ _FINALIST_GAIN, _UNCONFIRMED_GAIN = 1.02, 1.15
 
 def winners(records: Sequence[Record]) -> list[Record]:
     """Of one kernel's records on one machine, those that beat the default, best first."""
-    failed = {record.choice for record in records if record.error is not None}
-    timed = sorted((r for r in _since_default_changed(records) if r.choice not in failed), key=lambda r: r.seconds or 0)
+    failed = {record.choice for record in records if record.error is not None and not record.default}
+    timed = sorted(
+        (r for r in _since_default_changed(records) if r.seconds and r.choice not in failed),
+        key=lambda r: r.seconds or 0,
+    )
     if finalists := [record for record in timed if record.gain]:
         gains = {
             choice: statistics.median(record.gain or 0 for record in finalists if record.choice == choice)

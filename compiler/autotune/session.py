@@ -31,7 +31,7 @@ _TRIALS_PER_KERNEL = 32
 
 
 def tune(
-    model: "str | os.PathLike[str] | onnx.ModelProto | Graph",
+    model: "str | os.PathLike[str] | onnx.ModelProto | list[Graph]",
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -43,7 +43,7 @@ def tune(
     tracker: str | None = None,
     key: str | None = None,
 ) -> list[dict[str, Any]]:
-    """As `voxc.tune` describes it."""
+    """As `voxc.tune` describes it. Graphs that each run on their own may stand for the model."""
     start = time.monotonic()
     _check_numbers(threads, trials, time_limit)
     if (tracker is None) != (key is None):
@@ -71,7 +71,8 @@ def tune(
         from .tuner import Tuner
 
         builders = stack.enter_context(contextlib.closing(Builders(folder)))
-        tasks = extract_tasks(model if isinstance(model, Graph) else import_model(model, input_shapes), processor)
+        graphs = model if isinstance(model, list) else [import_model(model, input_shapes)]
+        tasks = list({task.kernel: task for graph in graphs for task in extract_tasks(graph, processor)}.values())
         append_records(path, [])
         measuring = Trials(builders, runner, int(threads or runner.machine.threads), path)
         tuner = Tuner(tasks, measuring, records)

@@ -1,6 +1,7 @@
 """Boils files of records down into autotune_logs/: `python -m voxc.autotune.ship FILE...`."""
 
 import dataclasses
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import resources
@@ -12,6 +13,7 @@ import typer
 from voxc_runtime._files import whole_file
 
 from ..cli.console import new_app, run_app, say
+from ..schedules.cpu.template import Template
 from ..target import shipped_targets
 from .knobs import Space, Unusable
 from .lookup import log_name, winners
@@ -26,13 +28,14 @@ def boil_down(records: Iterable[Record], trials: int) -> list[Record]:
     kept = []
     for group in _grouped(record for record in records if record.target in targets).values():
         space = Space(group[0].kernel, targets[group[0].target])
-        usable = [record for record in group if _is_usable(record, space)]
-        if defaults := [record for record in usable if record.default and record.seconds]:
+        if defaults := [record for record in group if record.default and record.seconds]:
+            if _usable(defaults[-1], space) != space.default:
+                warnings.warn(f"the default has changed since {defaults[-1].place}; tune again", stacklevel=2)
             # With a gain, the default says that only finalists may displace it.
             kept.append(dataclasses.replace(defaults[-1], gain=1.0))
-            kept += [record for record in winners(usable) if record.gain][:1]
-            timed = sorted((r for r in usable if r.seconds and not r.gain), key=lambda record: record.seconds or 0)
-            kept += _spread(timed, trials)
+            kept += [record for record in winners(group) if record.gain and _usable(record, space)][:1]
+            timed = [r for r in group if r.seconds and not (r.gain or r.default) and _usable(r, space)]
+            kept += _spread(sorted(timed, key=lambda record: record.seconds or 0), trials)
     return kept
 
 
@@ -62,12 +65,11 @@ def _grouped(records: Iterable[Record]) -> dict[object, list[Record]]:
     return groups
 
 
-def _is_usable(record: Record, space: Space) -> bool:
+def _usable(record: Record, space: Space) -> Template | None:
     try:
-        space.validated(record)
+        return space.validated(record)
     except Unusable:
-        return False
-    return True
+        return None
 
 
 def _spread(records: Sequence[Record], count: int) -> list[Record]:

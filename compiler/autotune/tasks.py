@@ -1,5 +1,6 @@
 """A model's distinct kernels, and what is known of each so far."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Task:
     calls: int
     space: Space
     cold: bool = False
-    records: list[Record] = field(default_factory=list)
+    records: dict[Record, Template] = field(default_factory=dict)
     measured: dict[Template, float] = field(default_factory=dict)  # seconds; a failure takes infinitely long
     packages: dict[Template, Package] = field(default_factory=dict)
     reference: Package | None = None
@@ -60,29 +61,27 @@ class Task:
         cycles = estimated_cycles(self.space.default, self.kernel, target) or 0
         return max(cycles, moving) / _CYCLES_PER_SECOND / threads
 
-    def note(self, record: Record) -> None:
-        try:
-            template = self.space.validated(record)
-        except Unusable:
-            return
-        self.records.append(record)
-        if record.error is not None:
-            self.measured[template] = math.inf
-        elif record.seconds:
-            self.measured.setdefault(template, record.seconds)
+    def resume(self, record: Record) -> None:
+        with contextlib.suppress(Unusable):
+            self.note(record, self.space.validated(record))
+
+    def note(self, record: Record, template: Template) -> None:
+        """A failure stands for good, except the default's, without which nothing could be tuned."""
+        self.records[record] = template
+        is_retry = template == self.space.default and self.measured.get(template) == math.inf
+        if not record.seconds or is_retry or template not in self.measured:
+            self.measured[template] = record.seconds or math.inf
 
     def verdict(self) -> tuple[Template, float | None, float | None]:
-        """What the compiler will take, the default's time, and its own. Finalists have the same turns' times."""
-        default = self.space.default
-        if not (best := winners(self.records)):
-            seconds = self.measured.get(default, math.inf)
-            return (default, seconds, seconds) if math.isfinite(seconds) else (default, None, None)
-        latest = next(
-            r for r in reversed(self.records) if r.choice == best[0].choice and bool(r.gain) == bool(best[0].gain)
-        )
-        before = self.records[: self.records.index(latest) + 1] if latest.gain else self.records
-        beside = next((record.seconds for record in reversed(before) if record.default), None)
-        return self.space.validated(latest), beside, latest.seconds
+        """What the compiler will take, the default's time beside it, and its own."""
+        default, records = self.space.default, list(self.records)
+        if math.isinf(seconds := self.measured.get(default, math.inf)):
+            return default, None, None
+        if not (ahead := winners(records)):
+            return default, seconds, seconds
+        before = records[: records.index(ahead[0])]
+        beside = next((record.seconds for record in reversed(before) if record.default), seconds)
+        return self.records[ahead[0]], beside, ahead[0].seconds
 
 
 def extract_tasks(graph: Graph, target: Target) -> list[Task]:

@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -64,8 +64,9 @@ class Trials:
             if results[0] != LOST:
                 break
         if isinstance(base := results[0], list):
-            records = [self._as_record(task, each, result, base) for each, result in zip(ready, results)]
-            self._append(task, records)
+            self._append(
+                task, {self._as_record(task, each, result, base): each for each, result in zip(ready, results)}
+            )
         elif not base.startswith((LOST, OUT_OF_TIME, NO_REFERENCE)):
             if len(ready) == 2:
                 self._record(task, ready[1], base)
@@ -97,7 +98,7 @@ class Trials:
         known = task.measured.get(task.space.default, math.inf)
         limit = min(_LEAST_TIME_LIMIT + _RUNS_IN_LIMIT * known * len(templates), _FIRST_TIME_LIMIT)
         packages = tuple(task.packages[template] for template in templates)
-        job = Job(task.reference, packages, self.threads, error_limit(task.kernel), limit, _FIRST_TIME_LIMIT)
+        job = Job(task.reference, packages, self.threads, error_limit(task.kernel), limit, 2 * limit)
         sweep = _SWEPT_CACHES * task.space.target.l3_bytes * task.cold
         return replace(job, sweep_bytes=sweep, rounds=rounds, hopeless=_HOPELESS * task.best_seconds)
 
@@ -110,7 +111,7 @@ class Trials:
         if result == LOST:
             warnings.warn(f"a server was lost while it measured a candidate of {task.summary.name!r}", stacklevel=2)
         else:
-            self._append(task, [self._as_record(task, template, result)])
+            self._append(task, {self._as_record(task, template, result): template})
         if isinstance(result, str) and template == task.space.default:
             _give_up(task, f"its default failed ({result})")
 
@@ -123,10 +124,10 @@ class Trials:
         gain = round(sure_gain(base, result), 3) if base else None
         return replace(record, seconds=float(f"{min(result):.4g}"), gain=gain, cold=task.cold)
 
-    def _append(self, task: Task, records: Sequence[Record]) -> None:
+    def _append(self, task: Task, records: Mapping[Record, Template]) -> None:
         append_records(self.output, records)
-        for record in records:
-            task.note(record)
+        for record, template in records.items():
+            task.note(record, template)
         self.on_record(task)
 
 

@@ -27,7 +27,7 @@ class Tuner:
         others = []
         for record in records:
             if task := by_kernel.get((record.kernel, record.target, record.processor, record.threads)):
-                task.note(record)
+                task.resume(record)
             else:
                 others.append(record)
         lookup = Lookup(others, processor=processor)
@@ -100,7 +100,7 @@ class Tuner:
         fastest = sorted(rivals, key=task.measured.__getitem__)[:_FINALISTS]
         holders = [each for each in (task.incumbent, task.verdict()[0]) if each and each != default]
         finalists = [each for each in dict.fromkeys(fastest + holders) if task.measured.get(each) != math.inf]
-        retimed = {task.space.validated(record) for record in task.records if record.gain}
+        retimed = {template for record, template in task.records.items() if record.gain}
         return [] if retimed.issuperset([default, *finalists]) else finalists
 
     def _trial_seconds(self, task: Task) -> float:

@@ -48,7 +48,7 @@ def tune(
         print(f"Stopped. What was measured is in {output}; the same command goes on from there.", file=sys.stderr)
         raise
     if results:
-        _print_results(results)
+        print_results(results)
         say(f"Apply them with: voxc compile {model} --records {output}")
     else:
         say(f"{model} has no kernel with knobs to tune.")
@@ -67,7 +67,7 @@ def serve(
     server.serve(fleet.parse_address(tracker), key, host, say)
 
 
-def _print_results(results: Sequence[Mapping[str, Any]]) -> None:
+def print_results(results: Sequence[Mapping[str, Any]]) -> None:
     def times(default: float | None, tuned: float | None) -> list[str]:
         if not (default and tuned):
             return ["not measured", "", ""]

@@ -1,0 +1,131 @@
+"""Replays searches against a table of measured candidates, and counts the trials that each needs."""
+
+import contextlib
+import math
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from voxc.autotune.builders import Builders
+from voxc.autotune.cost_model import CostModel, Group, features_of
+from voxc.autotune.records import read_records
+from voxc.autotune.runner import LocalRunner
+from voxc.autotune.search import BATCH, pick
+from voxc.autotune.tasks import Task, extract_tasks
+from voxc.autotune.trials import Trials
+from voxc.schedules.cpu.template import Template
+from voxc.target import load_target
+from voxc.te_ops.operators import Convolution
+
+from .tuning import layer_graph
+
+_NEAR = 1.05
+_TABLE_BATCH = 16
+
+
+def _convolution(channels: int, filters: int, volume: tuple[int, ...], taps: int, **settings: Any) -> Convolution:
+    padding = (settings.get("dilation", (1,))[0] * (taps // 2),) * 3
+    window = {"volume": volume, "kernel": (taps,) * 3, "before": padding, "after": padding}
+    return Convolution(batch=1, channels=channels, filters=filters, **window, **settings)
+
+
+# Each takes about a millisecond. The second value says whether it is channels-last.
+KERNELS = {
+    "dense": (_convolution(48, 48, (12, 20, 20), 3), True),
+    "strided": (_convolution(32, 64, (24, 24, 24), 3, stride=(2, 2, 2)), True),
+    "pointwise": (_convolution(96, 216, (8, 14, 14), 1), True),
+    "depthwise": (_convolution(108, 108, (8, 28, 28), 3, groups=108), True),
+    "narrow": (_convolution(5, 5, (40, 40, 40), 3, dilation=(2, 2, 2)), False),
+}
+
+
+def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Path) -> dict[str, Group]:
+    """Random legal draws from each kernel's space, without its default. What the file holds is not measured again."""
+    target, records, tables = load_target("host"), read_records(file) if file.exists() else [], {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Builders(Path(folder))) as builders:
+        trials = Trials(builders, LocalRunner(Path(folder)), threads, file)
+        for name in names:
+            (task,) = extract_tasks(layer_graph(*KERNELS[name]), target)
+            own = (task.kernel, target.name, trials.runner.machine.processor, threads)
+            for record in records:
+                if (record.kernel, record.target, record.processor, record.threads) == own:
+                    task.resume(record)
+            drawn = _draw(task, candidates)
+            missing = [template for template in (task.space.default, *drawn) if template not in task.measured]
+            for start in range(0, len(missing), _TABLE_BATCH):
+                print(f"{name}: {len(missing) - start} candidates to measure", file=sys.stderr)
+                trials.measure([(task, each) for each in missing[start : start + _TABLE_BATCH]], math.inf)
+            features = [features_of(template, task.kernel, target) for template in drawn]
+            tables[name] = Group(features, [task.measured.get(template, math.inf) for template in drawn])
+    return tables
+
+
+def _draw(task: Task, count: int) -> list[Template]:
+    """A longer table begins with a shorter one."""
+    draws = task.space.sample(10_000, random.Random(0))
+    return [template for template in draws if template != task.space.default][:count]
+
+
+def random_order(table: Group, seed: int) -> Iterator[int]:
+    yield from random.Random(seed).sample(range(len(table.seconds)), len(table.seconds))
+
+
+def guided_order(table: Group, seed: int, others: Sequence[Group] = (), learns: bool = True) -> Iterator[int]:
+    """As the tuner chooses, but among the table's candidates. It sees only the times of those that it has tried."""
+    rng, tried = random.Random(seed), list[int]()
+    while left := [number for number in range(len(table.seconds)) if number not in tried]:
+        seen = tried if learns else []
+        own = Group([table.features[number] for number in seen], [table.seconds[number] for number in seen])
+        scores = CostModel(own, others, rng.randrange(1 << 30)).scores([table.features[number] for number in left])
+        batch = pick(dict(zip(left, scores)), BATCH, rng)
+        tried += batch
+        yield from batch
+
+
+def trials_needed(table: Group, order: Iterator[int]) -> int:
+    bar = _NEAR * min(table.seconds)
+    return next(count for count, number in enumerate(order, 1) if table.seconds[number] <= bar)
+
+
+def replay(tables: Mapping[str, Group], seeds: int) -> list[dict[str, Any]]:
+    return [_replay_one(name, tables, seeds) for name in tables]
+
+
+def _replay_one(name: str, tables: Mapping[str, Group], seeds: int) -> dict[str, Any]:
+    table, others = tables[name], [table for other, table in tables.items() if other != name]
+    searches: dict[str, Callable[[int], Iterator[int]]] = {
+        "random": lambda seed: random_order(table, seed),
+        "XGBoost": lambda seed: guided_order(table, seed, others),
+        "XGBoost, no other kernels": lambda seed: guided_order(table, seed),
+        "estimate alone": lambda seed: guided_order(table, seed, learns=False),
+    }
+    medians = {
+        search: statistics.median(trials_needed(table, order(seed)) for seed in range(seeds))
+        for search, order in searches.items()
+    }
+    return {
+        "kernel": name,
+        "candidates": len(table.seconds),
+        "failed": sum(map(math.isinf, table.seconds)),
+        "within 5%": sum(seconds <= _NEAR * min(table.seconds) for seconds in table.seconds),
+        **medians,
+        "XGBoost / random": round(medians["XGBoost"] / medians["random"], 2),
+    }
+
+
+def as_markdown(rows: Sequence[Mapping[str, Any]], seeds: int) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    return "\n".join(
+        [
+            f"Median trials, over {seeds} seeds, to come within 5% of the best candidate in the table.",
+            "XGBoost starts from the templates' analytic estimate and from the other kernels' tables.",
+            "",
+            *(f"| {' | '.join(line)} |" for line in lines),
+            "",
+            f"Median of XGBoost / random: {statistics.median(row['XGBoost / random'] for row in rows):.2f}",
+        ]
+    )

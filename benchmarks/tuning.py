@@ -1,0 +1,37 @@
+"""Tunes the reference networks and layers, as the benchmarks compile them."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from voxc.autotune.session import tune
+from voxc.graph.ir import Graph
+from voxc.ops._modules import convolution_graph
+from voxc.te_ops.operators import Convolution
+
+from . import networks
+from .layer_file import REFERENCE_LAYERS, read_layers
+
+
+def layer_graph(operator: Convolution, channels_last: bool, name: str = "layer") -> Graph:
+    weight, bias = np.ones(operator.weight_shape, np.float32), np.ones(operator.filters, np.float32)
+    graph = convolution_graph(operator, weight, bias, channels_last)
+    graph.nodes[0].name = f"{name}, {'channels-last' if channels_last else 'planar'}"
+    return graph
+
+
+def tune_workloads(names: Sequence[str], output: Path, **budget: Any) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """The budget is for each network, and for all the layers together. A layer is tuned in both layouts."""
+    layer_names = [name for name in names if name not in networks.NETWORKS]
+    layers = read_layers(REFERENCE_LAYERS, layer_names) if layer_names or not names else []
+    for name in networks.NETWORKS:
+        if name in names or not names:
+            with tempfile.TemporaryDirectory() as folder:
+                networks.export(*networks.build(name), Path(folder, "network.onnx"))
+                yield name, tune(Path(folder, "network.onnx"), output, **budget)
+    if layers:
+        graphs = [layer_graph(layer.operator, last, layer.name) for layer in layers for last in (False, True)]
+        yield "layers", tune(graphs, output, **budget)
