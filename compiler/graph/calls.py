@@ -69,7 +69,8 @@ def _calls(node: Node, places: Mapping[Tensor, Place]) -> Iterator[Call]:
 
     def applied(steps: list[Fused], shape: tuple[int, ...]) -> tuple[Applied, ...]:
         return tuple(
-            Applied(s.operator, s.operand and places[s.operand].view.broadcast_to(shape).in_5d()) for s in steps
+            Applied(s.operator, places[s.operand].view.broadcast_to(shape).in_5d() if s.operand else None)
+            for s in steps
         )
 
     prologue, epilogue = applied(node.prologue, source.shape), applied(node.epilogue, result.shape)

@@ -39,7 +39,7 @@ def fuse_epilogues(graph: Graph) -> None:
             for part in _split_norm(node):
                 add(part)
         elif isinstance(node.operator, Elementwise):
-            main, operand = (*node.inputs, None)[:2]
+            main, operand = node.inputs[0], node.inputs[1] if len(node.inputs) > 1 else None
             commutes = node.operator.function in ("add", "multiply")
             if operand and commutes and operand.shape == main.shape and not open_producer(main):
                 main, operand = (operand, main) if open_producer(operand) else (main, operand)

@@ -13,6 +13,9 @@ from ..te_ops.operators import Concat, Convolution, Reshape, WeightGradient
 from ..te_ops.view import View
 from .ir import Generic, Graph, Node, Tensor
 
+_ALIASING_BYTES = 1 << 16  # one way of a second-level cache
+_STAGGER_BYTES = 205 * 64  # an odd number of lines, and a fifth of that way
+
 
 @dataclass(frozen=True)
 class Place:
@@ -130,8 +133,19 @@ class _Planner:
             pointer = replace(outer.pointer, offset=outer.pointer.offset + start * outer.view.strides[axis] * size)
             return Place(pointer, replace(outer.view, shape=tensor.shape))
         view = (View.channels_last if tensor in self._channels_last else View.planar)(tensor.shape, tensor.dtype)
+        if not view.is_channels_last and tensor not in self._dense and tensor.data is None:
+            view = _staggered(view)
         data = None if tensor.data is None else np.ascontiguousarray(tensor.data)
         return Place(Pointer(Buffer(view.span * size, data)), view)
+
+
+def _staggered(view: View) -> View:
+    """Keep large planar channels from all falling on the same sets of the caches."""
+    size = np.dtype(view.dtype).itemsize
+    if not 3 <= len(view.shape) <= 5 or view.strides[1] * size % _ALIASING_BYTES:
+        return view
+    channel = view.strides[1] + _STAGGER_BYTES // size
+    return replace(view, strides=(channel * view.shape[1], channel, *view.strides[2:]))
 
 
 def _needs_planar(node: Node) -> bool:

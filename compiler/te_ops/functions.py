@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from .operators import Elementwise
-
-Expr = Any
+from .stages import NAMED, Expr
 
 # Terms of e^r - 1 that reach the type's rounding error for |r| <= ln(2) / 2.
 _TAYLOR_TERMS = {"float32": 6, "float64": 12}
-# ln(2) in two parts. The first has trailing zeros, so that its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
+# The nearest float32 is very close to ln(2). A float64 needs two parts.
+_LN2_PARTS = {"float32": (math.log(2),), "float64": (0.693145751953125, 1.42860682030941723212e-6)}
 
 
 def dtype_of(x: Expr) -> str:
@@ -54,7 +52,7 @@ def narrow(value: Expr, dtype: str) -> Expr:
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """Name a value that is used more than once; otherwise a chain of functions grows exponentially."""
     name = tirx.Var("value", dtype_of(value))
-    return tirx.Let(name, value, body(name))
+    return tirx.Let(name, tirx.call_intrin(dtype_of(value), NAMED, value), body(name))
 
 
 def like(x: Expr, number: float) -> Expr:
@@ -110,7 +108,9 @@ def _exponential(x: Expr, combine: Callable[[Expr, Expr], Expr], *, halved: bool
 
     def reduce(x: Expr, rounded: Expr, n: Expr) -> Expr:
         power = tirx.reinterpret(dtype, tirx.reinterpret(integer, rounded) << tirx.const(info.nmant, integer))
-        remainder = n * like(x, -_LN2_LOW) + (n * like(x, -_LN2_HIGH) + x)
+        remainder = x
+        for part in _LN2_PARTS[dtype]:
+            remainder = n * like(x, -part) + remainder
         return let(remainder, lambda r: let(power, lambda power: combine(power, r * _polynomial(r, series))))
 
     def split(x: Expr) -> Expr:

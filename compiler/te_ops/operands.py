@@ -29,12 +29,12 @@ class Array:
 class Operands:
     def __init__(self, kernel: Kernel) -> None:
         def arrays(name: str, steps: tuple[Applied, ...]) -> list[Array | None]:
-            return [step.operand and Array(f"{name}{number}", step.operand) for number, step in enumerate(steps)]
+            return [_array(f"{name}{number}", step.operand) for number, step in enumerate(steps)]
 
         self.kernel = kernel
         self.dtype = arithmetic_dtype(kernel.dtype)
-        self.source = kernel.source and Array("source", kernel.source)
-        self.gradient = kernel.gradient and Array("gradient", kernel.gradient)
+        self.source = _array("source", kernel.source)
+        self.gradient = _array("gradient", kernel.gradient)
         self._prologue, self._epilogue = arrays("prologue", kernel.prologue), arrays("epilogue", kernel.epilogue)
 
     def parameters(self, weights: Stage | None) -> list[Stage]:
@@ -67,6 +67,10 @@ class Operands:
 
     def _before(self, value: Expr, position: Position) -> Expr:
         return _apply(self.kernel.prologue, self._prologue, value, position)
+
+
+def _array(name: str, view: View | None) -> Array | None:
+    return Array(name, view) if view else None
 
 
 def _apply(steps: tuple[Applied, ...], operands: list[Array | None], value: Expr, position: Position) -> Expr:

@@ -10,12 +10,18 @@ from tvm import te, tirx
 Expr = Any
 Axes = Mapping[str, int]
 
+
+def _marker(name: str, effect: Any) -> str:
+    for key, value in {"TVectorizable": True, "TCallEffectKind": effect.value, "TScriptPrinterName": name}.items():
+        tvm.ir.register_op_attr(f"tirx.{name}", key, value)
+    return f"tirx.{name}"
+
+
 # `guarded(condition, load)`: the load where the condition holds and 0 elsewhere, lane by lane. TVM's own
 # `if_then_else` would turn a vector loop into a scalar one. Each backend lowers this in its own way.
-GUARDED = "tirx.voxc_guarded"
-tvm.ir.register_op_attr(GUARDED, "TVectorizable", True)
-tvm.ir.register_op_attr(GUARDED, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
-tvm.ir.register_op_attr(GUARDED, "TScriptPrinterName", "voxc_guarded")
+GUARDED = _marker("voxc_guarded", tirx.CallEffectKind.Pure)
+# The value of a `Let`. It looks like a load, which TVM's simplifier leaves where it is.
+NAMED = _marker("voxc_named", tirx.CallEffectKind.ReadState)
 
 ALWAYS = tirx.const(True, "bool")
 

@@ -33,9 +33,9 @@ class Algorithm:
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients of the monic polynomial, lowest power first."""
-    coefficients = [Fraction(1)]
+    zero, coefficients = Fraction(0), [Fraction(1)]
     for root in roots:
-        coefficients = [low - root * high for low, high in zip([0, *coefficients], [*coefficients, 0])]
+        coefficients = [low - root * high for low, high in zip([zero, *coefficients], [*coefficients, zero])]
     return coefficients
 
 

@@ -34,8 +34,10 @@ def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
     templates = worth_trying(kernel, target, algorithm)
     if len(templates) > 1:
         # The estimates leave out the cost of gathering lanes, so the layout decides first.
-        planar = [template for template in templates if template in _PLANAR]
-        lane_wise = [template for template in templates if template in (Depthwise, DepthwiseGradient)]
+        planar: list[type[Template]] = [template for template in templates if template in _PLANAR]
+        lane_wise: list[type[Template]] = [
+            template for template in templates if template in (Depthwise, DepthwiseGradient)
+        ]
         has_few_filters = kernel.convolution.group_filters < lanes_of(kernel, target)
         others = [template for template in templates if template not in planar + lane_wise]
         templates = (planar or lane_wise or others) if has_few_filters else others

@@ -16,6 +16,8 @@ from tvm.tirx.build import codegen_build
 from ...export.program import KernelCode, Stage
 from ...target import Target
 from .guards import lower_guards
+from .lanes import suit_instructions
+from .named_values import without_lets
 
 # The whole register file of AVX-512. A buffer no larger stays on the stack, where LLVM can keep it in registers.
 _STACK_BYTES = 2048
@@ -35,7 +37,7 @@ def compile_function(function: Any, target: Target, symbol: str, dump: Path | No
 def build(function: Any, target: Target, symbol: str) -> tuple[Any, tuple[Stage, ...], tuple[int, ...]]:
     """TVM's LLVM module, its stages, and the bytes of each workspace."""
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
-    lowered = _lower(function.with_attr("target", llvm))
+    lowered = _lower(function.with_attr("target", llvm), target)
     statements = _flatten(lowered.body)
     workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
     aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
@@ -53,7 +55,7 @@ def build(function: Any, target: Target, symbol: str) -> tuple[Any, tuple[Stage,
     return codegen_build(tvm.IRModule(functions), llvm), tuple(stages), tuple(map(buffer_bytes, workspaces))
 
 
-def _lower(function: Any) -> Any:
+def _lower(function: Any, target: Target) -> Any:
     """TVM's own pipeline, less the passes for devices and the packed calling convention."""
     module = tvm.IRModule({"main": function})
     for step in (
@@ -67,8 +69,10 @@ def _lower(function: Any) -> Any:
         tirx.transform.FlattenBuffer(),
         tirx.transform.StmtSimplify(),
         tirx.transform.VectorizeLoop(True),
+        tirx.transform.Apply(without_lets),
         tirx.transform.UnrollLoop(),
         tirx.transform.StmtSimplify(),
+        tirx.transform.Apply(lambda unrolled: suit_instructions(unrolled, target)),
         tirx.transform.Apply(lower_guards),
         tirx.transform.RemoveNoOp(),
         tirx.transform.LowerIntrin(),

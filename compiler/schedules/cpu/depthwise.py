@@ -21,7 +21,7 @@ from .template import (
     even_part,
     lanes_of,
 )
-from .tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Depthwise(EstimatedTemplate):
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, columns = kernel.operator, self._columns(kernel, target)
-        boxes = tilings(convolution, self._whole_box)
+        boxes = direct_boxes(kernel, self._whole_box)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
         slab = slab_voxels(boxes) * convolution.group_channels
         multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
@@ -76,7 +76,7 @@ class Depthwise(EstimatedTemplate):
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.result
         convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
-        boxes, volume = tilings(convolution, self._whole_box), kernel.result.shape[2:]
+        boxes, volume = direct_boxes(kernel, self._whole_box), kernel.result.shape[2:]
         *column, lane = columns.axes.items()
         task = dict([*box_axes(convolution, boxes).items(), *column])
         weights = placeholder("weights", _packed_axes(kernel, columns), operands.dtype)

@@ -14,6 +14,7 @@ from ...te_ops.operands import Array, Operands, Position, destination, weight
 from ...te_ops.operators import Convolution
 from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
 from .nest import Nest
+from .prefetch import next_box
 from .product import Product, packed_axes
 from .result import Columns, Result
 from .slabs import ScalarSlab
@@ -26,9 +27,11 @@ from .template import (
     even_part,
     fits_registers,
     lanes_of,
+    most_scalars,
     outer_product_cycles,
+    vector_counts,
 )
-from .tiling import TAPS, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .tiling import TAPS, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
 
 _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
 
@@ -58,9 +61,9 @@ class Direct(EstimatedTemplate):
     def default(cls, kernel: Kernel, target: Target) -> Self:
         columns = Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
         candidates = []
-        for box, vectors in itertools.product(cls.space(kernel, target)["box"], range(1, min(columns, 4) + 1)):
+        for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
             # Each row may need a general register for its address.
-            most_rows = min((target.registers - 1) // vectors - 1, 12)
+            most_rows = min(most_scalars(vectors, target), 12)
             rows = {even_part(math.prod(box), most_rows), divisor(box[2], most_rows)}
             panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4, 8, 16)}
             candidates += [cls(box, count, vectors, own) for count, own in itertools.product(rows, panels)]
@@ -68,7 +71,7 @@ class Direct(EstimatedTemplate):
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, columns = kernel.operator, self._columns(kernel, target)
-        boxes, (runs, steps) = tilings(convolution, self.box), _reduction(convolution)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), _reduction(convolution)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
         strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
         addressing = 0 if self.box[2] % self.rows == 0 else 3 * self.rows
@@ -83,7 +86,7 @@ class Direct(EstimatedTemplate):
         near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
         packing = 0 if kernel.constant_weights else 2.5 * all_weights / target.memory_bytes_per_cycle
-        copying = slab / target.l3_bytes_per_cycle + 50 * boxes[0].span * boxes[1].span + 200
+        copying = slab / target.l3_bytes_per_cycle + 50 * boxes[0].span * boxes[1].span + 1000
         spilled = 0.2 * product * max(0, (slab + products) / target.l2_bytes - 0.4)
         spilled += products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5
         return Estimate(
@@ -98,7 +101,7 @@ class Direct(EstimatedTemplate):
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.source and kernel.result
         convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
-        boxes, (runs, steps) = tilings(convolution, self.box), _reduction(convolution)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), _reduction(convolution)
         channels, voxels, volume = convolution.group_channels, math.prod(self.box), kernel.result.shape[2:]
         strips, widest = ceil_div(voxels, self.rows), lanes_of(kernel, target)
         place = {**box_axes(convolution, boxes), "group": convolution.groups}
@@ -124,12 +127,17 @@ class Direct(EstimatedTemplate):
             return operands.read((at.sample, at.group * channels + channel, *source))
 
         product = Product(operands.dtype, task, {}, strips, self.rows, columns, runs, steps, left)
-        result = Result(operands, product.stage.axes, product.stage, locate, columns, summed=["strip", "row"])
+        result = Result(operands, product.axes, product, locate, columns, summed=["strip", "row"])
 
         nest = result.nest(product.weights)
-        nest.arrange(result.stage, unrolled=["vector"])
+        if math.prod(runs.values()) > 1:
+            nest.arrange(result.stage, unrolled=["vector"])
+        at = nest.variables(result.stage, list(task))
+        ahead = [next_box(operands, boxes, at)] if slab else []
+        weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)
+        # Where all of a task's weights fit in the first cache, go through the voxels once, in order.
+        product.schedule(nest, result.stage, ahead, strips_first=weights <= target.l1_bytes // 2)
         result.sum_statistics_at(nest, "part")
-        product.schedule(nest, result.stage)
         if slab:
             slab.schedule(nest, result.stage, "part")
         nest.parallel(result.stage, list(task))
@@ -165,6 +173,9 @@ def _reduction(convolution: Convolution) -> tuple[dict[str, int], dict[str, int]
     for tap in TAPS:
         if math.prod(steps.values()) > _RUN_STEPS:
             runs[tap] = steps.pop(tap)
+    if channels < 3 and "tap_w" in steps:
+        # Unrolled taps along the width would share their broadcasts between rows, and keep too many registers busy.
+        steps = {"tap_w": steps["tap_w"], "channel": channels, **steps}
     return runs, steps
 
 

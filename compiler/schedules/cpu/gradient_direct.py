@@ -22,7 +22,9 @@ from .template import (
     even_part,
     fits_registers,
     lanes_of,
+    most_scalars,
     outer_product_cycles,
+    vector_counts,
 )
 from .tiling import VOXEL, box_sizes, slab_voxels, tilings
 
@@ -56,8 +58,8 @@ class DirectGradient(EstimatedTemplate):
         convolution = kernel.convolution
         columns = Columns(kernel, 1, convolution.group_filters, lanes_of(kernel, target)).count
         candidates = []
-        for box, vectors in itertools.product(cls.space(kernel, target)["box"], range(1, min(columns, 4) + 1)):
-            most_rows = min((target.registers - 1) // vectors - 1, 10)  # each may need a general register
+        for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
+            most_rows = min(most_scalars(vectors, target), 10)  # each may need a general register
             rows = {even_part(_depth(kernel), most_rows), divisor(convolution.group_channels, most_rows)}
             panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4, 8)}
             candidates += [cls(box, r, vectors, p, s) for r, p, s in itertools.product(rows, panels, (1, 4, 16, 32))]

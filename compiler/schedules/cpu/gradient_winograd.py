@@ -20,7 +20,9 @@ from .template import (
     even_part,
     fits_registers,
     lanes_of,
+    most_scalars,
     outer_product_cycles,
+    vector_counts,
 )
 from .tiling import VOXEL, box_input, tilings
 from .transform import Transform, algorithms, tile_choices, winograd_refusal
@@ -72,10 +74,10 @@ class WinogradGradient(EstimatedTemplate):
         def variants(tile: tuple[int, ...], sizes: Sequence[int]) -> list[Self]:
             tiles = Walk(convolution.batch, tilings(convolution, tile), 1).tiles
             found = []
-            for vectors, most_lines, most_panels in itertools.product(range(1, min(columns, 3) + 1), sizes, (1, 2, 4)):
+            for vectors, most_lines, most_panels in itertools.product(vector_counts(columns), sizes, (1, 2, 4)):
                 lines, panels = even_part(all_lines, most_lines), even_part(ceil_div(columns, vectors), most_panels)
                 channels = lines * min(lanes, convolution.group_channels)
-                rows = even_part(channels, min((target.registers - 1) // vectors - 1, 14))
+                rows = even_part(channels, min(most_scalars(vectors, target), 14))
                 for most, splits, shared in itertools.product((32, 64), (1, 4, 16), (False, True)):
                     block = even_part(ceil_div(tiles, splits), most)
                     found.append(cls(tile, rows, vectors, block, lines, panels, splits, shared))

@@ -22,9 +22,10 @@ from .template import (
     even_part,
     fits_registers,
     lanes_of,
+    most_scalars,
     outer_product_cycles,
 )
-from .tiling import TAPS, box_axes, box_sizes, box_voxel, slab_voxels, tilings
+from .tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, with_width_in_lanes
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,11 @@ class Planar(EstimatedTemplate):
 
     @classmethod
     def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (128, 512))
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (128, 512), width_in_lanes=True)
         return {"box": boxes, "filters": range(1, 13), "vectors": range(1, 9)}
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return fits_registers(self.filters, self.vectors, target)
+        return fits_registers(self.filters, self.vectors, target) and self.box[2] <= kernel.operator.out_volume[2]
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -57,7 +58,7 @@ class Planar(EstimatedTemplate):
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, strips = kernel.operator, Strips.of(self.box[2], self.vectors, kernel, target)
-        boxes, columns = tilings(convolution, self.box, width_in_lanes=True), scalar_columns(kernel, self.filters)
+        boxes, columns = self._boxes(kernel), scalar_columns(kernel, self.filters)
         tasks = math.prod(box_axes(convolution, boxes).values()) * convolution.groups
         depth = convolution.group_channels * math.prod(convolution.kernel)
         register_tile = strips.cycles(self.filters, depth)
@@ -78,7 +79,7 @@ class Planar(EstimatedTemplate):
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.result
         convolution, operands, columns = kernel.operator, Operands(kernel), scalar_columns(kernel, self.filters)
-        boxes, volume = tilings(convolution, self.box, width_in_lanes=True), kernel.result.shape[2:]
+        boxes, volume = self._boxes(kernel), kernel.result.shape[2:]
         strips, channels = Strips.of(self.box[2], self.vectors, kernel, target), convolution.group_channels
         task = {**box_axes(convolution, boxes), "group": convolution.groups}
         weights = placeholder("weights", packed_axes(kernel, columns, {}, TAPS), operands.dtype)
@@ -114,6 +115,9 @@ class Planar(EstimatedTemplate):
         packed = compute("packed", axes, lambda at: scalar_weight(weights, columns, at, at.on(TAPS)))
         return Nest([weights.stage, packed]).function()
 
+    def _boxes(self, kernel: Kernel) -> list[Tiling]:
+        return with_width_in_lanes(direct_boxes(kernel, self.box))
+
 
 @dataclass(frozen=True)
 class Strips:
@@ -144,7 +148,7 @@ class Strips:
 
 def register_tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
     filters = kernel.operator.group_filters * kernel.phase_count
-    return [(even_part(filters, min((target.registers - 1) // vectors - 1, 12)), vectors) for vectors in range(1, 8)]
+    return [(even_part(filters, min(most_scalars(vectors, target), 12)), vectors) for vectors in range(1, 8)]
 
 
 def scalar_columns(kernel: Kernel, filters: int) -> Columns:

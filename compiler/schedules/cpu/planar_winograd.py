@@ -20,7 +20,7 @@ from .nest import CACHE_LINE, Nest
 from .planar import Strips, column, exists, packed_axes, register_tiles, scalar_columns, scalar_weight
 from .result import Result
 from .template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers
-from .tiling import Tiling, box_input, box_voxel, tilings
+from .tiling import Tiling, box_input, box_voxel, tilings, with_width_in_lanes
 from .transform import Transform, algorithms, along, tile_choices, winograd_refusal
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
@@ -70,7 +70,7 @@ class PlanarWinograd(EstimatedTemplate):
         plane = high * (inputs + outputs) * target.vector_bytes
         held = deep * (boxes[1].span * inputs + self.tile[1] * outputs) * target.vector_bytes
         transforms = deep * high * (4 * inputs + 3 * outputs) + 20 * deep * high * convolution.group_channels
-        spilled = 0.3 * transforms * (plane > target.l1_bytes) + transforms * max(0, 2 * held / target.l2_bytes - 1)
+        spilled = 0.1 * transforms * (plane > target.l1_bytes) + transforms * max(0, held / target.l2_bytes - 0.7)
         return Estimate(
             work=tasks * (products * strips.cycles(self.filters, depth) + transforms + spilled),
             tasks=tasks,
@@ -91,11 +91,12 @@ class PlanarWinograd(EstimatedTemplate):
         weights = placeholder("weights", packed_axes(kernel, columns, points, ["tap_w"]), operands.dtype)
 
         def padded(at: Index) -> Expr:
-            voxel = box_input(boxes, _with_box(at, band), (at.d, at.h, at.w))
+            voxel = box_input(boxes, _with_box(at, band), (at.d, at.h, at.line * strips.lanes + at.lane))
             return operands.read_padded((at.sample, at.group * channels + at.channel, *voxel), lanes_differ=True)
 
         def term(at: Index) -> Expr:
-            return rows(at, w=boxes[2].local(strips.position(at), at.tap_w)) * weights(at)
+            w = boxes[2].local(strips.position(at), at.tap_w)
+            return rows(at, line=w // strips.lanes, lane=w % strips.lanes) * weights(at)
 
         def locate(at: Index) -> tuple[Position, Expr]:
             voxel = box_voxel(boxes, _with_box(at, band), (at.d, at.h, strips.position(at)))
@@ -103,7 +104,7 @@ class PlanarWinograd(EstimatedTemplate):
             inside = exists(kernel, landed, volume) & (_with_box(at, band).box_h < boxes[1].count)
             return (at.sample, columns.channel(column(at)), *landed), inside
 
-        row = {"channel": channels, "w": ceil_div(boxes[2].span, strips.lanes) * strips.lanes}
+        row = {"channel": channels, "line": ceil_div(boxes[2].span, strips.lanes), "lane": strips.lanes}
         window = compute("window", {**task, "d": boxes[0].span, "h": boxes[1].span, **row}, padded)
         planes = compute("planes", {**window.axes, "d": points["d"]}, along("d", of_depth.inputs, window))
         rows = compute("rows", {**task, **points, **row}, along("h", of_height.inputs, planes))
@@ -124,13 +125,11 @@ class PlanarWinograd(EstimatedTemplate):
         nest.arrange(total, ["channel"], ["tap_w", "filter", "vector"])
         nest.zero_before(total, "channel")
         nest.compute_at(rows, back, "d")
-        nest.split(rows, "w", "lane", strips.lanes)
-        nest.arrange(rows, ["channel", "w"], ["h"])
+        nest.arrange(rows, ["channel", "line"], ["h"])
         nest.compute_at(planes, result.stage, "box_w")
-        nest.split(planes, "w", "lane", strips.lanes)
-        nest.arrange(planes, ["channel", "h", "w"], ["d"])
-        nest.compute_at(window, planes, "w")
-        nest.arrange(window, unrolled=["d"], vector="w")
+        nest.arrange(planes, ["channel", "h", "line"], ["d"])
+        nest.compute_at(window, planes, "line")
+        nest.arrange(window, unrolled=["d"])
         nest.parallel(result.stage, list(task))
 
         # While the product keeps the core busy, fetch what the next task reads and what this one writes.
@@ -175,7 +174,7 @@ class PlanarWinograd(EstimatedTemplate):
         return Nest([weights.stage, compute("packed", axes, transform.value)]).function()
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
-        return tilings(kernel.operator, (*self.tile, self.width), width_in_lanes=True)
+        return with_width_in_lanes(tilings(kernel.operator, (*self.tile, self.width)))
 
 
 def _tiles(kernel: Kernel) -> list[tuple[int, ...]]:

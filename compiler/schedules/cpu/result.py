@@ -9,8 +9,9 @@ from ...te_ops.functions import widen
 from ...te_ops.kernel import Kernel
 from ...te_ops.normalization import NormTerms, moment, norm_terms
 from ...te_ops.operands import Operands, Position
-from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, reduce, unravel
+from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from .nest import Nest
+from .prefetch import Rows
 from .template import ceil_div
 
 COLUMNS = ("group", "part", "panel", "vector", "lane")
@@ -114,6 +115,16 @@ class Result:
         if self._norm:
             return Nest([*inputs, *self._norm.parameters, self.stage, *self._norm.terms])
         return Nest([*inputs, self.stage])
+
+    def rows(self, count: int, channels: int, voxels: int, first: Callable[[Expr], Index], gap: int = 1) -> Rows:
+        """Rows of the true result, to prefetch. `first` gives the start of one in tile space; other axes are 0."""
+        assert self._operands.kernel.result
+        origin = Index(dict.fromkeys(self.stage.axes, index(0)))
+
+        def start(row: Expr) -> Position:
+            return self._locate(origin.but(**first(row)))[0]
+
+        return Rows(self.stage, self._operands.kernel.result, count, channels, voxels, start, gap)
 
     def sum_statistics_at(self, nest: Nest, axis: str) -> None:
         """Read back what one iteration over `axis` stored, while it is in the first cache."""

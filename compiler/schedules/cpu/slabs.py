@@ -56,21 +56,21 @@ class WidthSlab:
 
         def padded(at: Index) -> Expr:
             at = place(at)
-            voxel = box_input(boxes, at, (at.d, at.h, at.w * self._phases + at.phase))
+            voxel = box_input(boxes, at, (at.d, at.h, (at.line * lanes + at.lane) * self._phases + at.phase))
             return operands.read_padded((at.sample, at.group * channels + at.channel, *voxel), lanes_differ=True)
 
         rows = {"channel": channels, "d": boxes[0].span, "h": boxes[1].span, "phase": min(self._phases, width.span)}
-        self.stage = compute("slab", {**task, **rows, "w": ceil_div(width.span, self._phases * lanes) * lanes}, padded)
+        self.stage = compute(
+            "slab", {**task, **rows, "line": ceil_div(width.span, self._phases * lanes), "lane": lanes}, padded
+        )
 
     def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
         d, h, w = (axis.local(own, tap) for axis, own, tap in zip(self._boxes, voxel, taps))
-        if self._phases == 1:
-            return self.stage(at, d=d, h=h, phase=0, w=w)
         reach = taps[2] * self._boxes[2].dilation
-        return self.stage(at, d=d, h=h, phase=reach % self._phases, w=voxel[2] + reach // self._phases)
+        phase, w = (0, w) if self._phases == 1 else (reach % self._phases, voxel[2] + reach // self._phases)
+        return self.stage(at, d=d, h=h, phase=phase, line=w // self._lanes, lane=w % self._lanes)
 
     def schedule(self, nest: Nest) -> None:
-        nest.split(self.stage, "w", "lane", self._lanes)
         nest.arrange(self.stage)
 
 

@@ -120,9 +120,21 @@ def divisor(size: int, most: int) -> int:
     return max(part for part in range(1, max(most, 1) + 1) if size % part == 0)
 
 
+def most_scalars(vectors: int, target: Target) -> int:
+    """The rows of an outer product that leave room for its vectors and one broadcast, or by lane for a vector a row."""
+    if target.multiply_by_lane:
+        return (target.registers - vectors) // (vectors + 1)
+    spare = 2 * (target.registers > 16)  # LLVM spills from a large tile that needs every register
+    return (target.registers - 1 - spare) // vectors - 1
+
+
 def fits_registers(scalars: int, vectors: int, target: Target) -> bool:
-    """Room for the accumulators of an outer product, its vectors, and one broadcast."""
-    return scalars * vectors + vectors + 1 <= target.registers
+    return scalars <= most_scalars(vectors, target)
+
+
+def vector_counts(columns: int) -> range:
+    """The widths of a register tile that a default considers. One vector leaves a load for every multiply-add."""
+    return range(min(columns, 2), min(columns, 4) + 1)
 
 
 def outer_product_cycles(scalars: int, vectors: int) -> float:

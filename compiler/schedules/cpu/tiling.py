@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ...te_ops.kernel import Kernel
 from ...te_ops.operators import Window
 from ...te_ops.stages import Expr, Index, at_most
 from .template import ceil_div, even_part
@@ -24,8 +25,8 @@ class Tiling:
     stride: int
     dilation: int
     before: int
-    # The lanes of a vector run along this axis: outputs are neighbours, and the last tile overlaps the one before.
-    in_lanes: bool = False
+    in_lanes: bool = False  # the lanes of a vector run along this axis, so a tile's outputs are neighbours
+    may_overlap: bool = False  # the last tile may step back over the one before, and then needs no guards
 
     @property
     def spacing(self) -> int:
@@ -49,7 +50,7 @@ class Tiling:
         return int(self.local(self.tile - 1, self.taps - 1)) + 1
 
     def output(self, tile: Expr, at: Expr = 0) -> Expr:
-        if self.in_lanes:
+        if self.may_overlap and self.spacing == 1 and self.tile <= self.size:
             return at_most(tile * self.tile, self.size - self.tile) + at
         # Tiles of one residue come one after another where they are all whole, since they share their halo.
         if self.size % (self.tile * self.spacing) == 0:
@@ -65,14 +66,24 @@ class Tiling:
         return at * (self.spacing * self.stride // self.gap) + tap * (self.dilation // self.gap)
 
 
-def tilings(window: Window, tile: Sequence[int], *, width_in_lanes: bool = False) -> list[Tiling]:
+def tilings(window: Window, tile: Sequence[int]) -> list[Tiling]:
     axes = zip(tile, window.out_volume, window.kernel, window.stride, window.dilation, window.before)
-    return [Tiling(*axis, in_lanes=width_in_lanes and number == 2) for number, axis in enumerate(axes)]
+    return [Tiling(*axis) for axis in axes]
 
 
-def box_sizes(window: Window, *limits: Sequence[int]) -> list[tuple[int, ...]]:
+def direct_boxes(kernel: Kernel, box: Sequence[int]) -> list[Tiling]:
+    """A plain sum has the same bits in any box, so boxes may overlap unless the statistics would count it twice."""
+    return [replace(axis, may_overlap=not kernel.norm) for axis in tilings(kernel.convolution, box)]
+
+
+def with_width_in_lanes(boxes: Sequence[Tiling]) -> list[Tiling]:
+    return [*boxes[:2], replace(boxes[2], in_lanes=True, may_overlap=True)]
+
+
+def box_sizes(window: Window, *limits: Sequence[int], width_in_lanes: bool = False) -> list[tuple[int, ...]]:
     """Boxes that cut each axis evenly, each no larger than one of that axis's limits."""
-    axes = zip(tilings(window, (1, 1, 1)), limits)
+    units = tilings(window, (1, 1, 1))
+    axes = zip(with_width_in_lanes(units) if width_in_lanes else units, limits)
     choices = [sorted({even_part(ceil_div(axis.size, axis.spacing), most) for most in own}) for axis, own in axes]
     return list(itertools.product(*choices))
 

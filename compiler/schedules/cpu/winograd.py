@@ -19,6 +19,7 @@ from ...te_ops.operands import Array, Operands, Position, destination, weight
 from ...te_ops.operators import Convolution
 from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
 from .nest import Nest
+from .prefetch import Rows
 from .product import Product, packed_axes
 from .result import Columns, Result, channel_of
 from .template import (
@@ -29,7 +30,9 @@ from .template import (
     even_part,
     fits_registers,
     lanes_of,
+    most_scalars,
     outer_product_cycles,
+    vector_counts,
 )
 from .tiling import VOXEL, tilings
 from .transform import Transform, algorithms, tile_choices, winograd_refusal
@@ -72,8 +75,8 @@ class Winograd(EstimatedTemplate):
 
         def variants(tile: tuple[int, ...], strip_limits: Sequence[int], panel_limits: Sequence[int]) -> list[Self]:
             tiles, found = _Plan(cls(tile, 1, 1, 1, 1, False), kernel, target).tiles, []
-            for vectors, most_strips in itertools.product(range(min(columns, 2), min(columns, 4) + 1), strip_limits):
-                most_rows = min((target.registers - 1) // vectors - 1, 14)
+            for vectors, most_strips in itertools.product(vector_counts(columns), strip_limits):
+                most_rows = min(most_scalars(vectors, target), 14)
                 block = even_part(tiles, most_strips * most_rows)
                 rows = even_part(block, most_rows)
                 for most_panels, shared in itertools.product(panel_limits, (False, True)):
@@ -83,7 +86,7 @@ class Winograd(EstimatedTemplate):
 
         rough = [cls.best(variants(tile, (3, 8), (2,)), kernel, target) for tile in tile_choices(kernel.operator)]
         tiles = [knobs.tile for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]]
-        candidates = [knobs for tile in tiles for knobs in variants(tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))]
+        candidates: list[Self] = [knobs for tile in tiles for knobs in variants(tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))]
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
@@ -121,13 +124,15 @@ class Winograd(EstimatedTemplate):
         )
         axes = {**task, "strip": self.strips, "row": self.rows, "panel": self.panels, "vector": self.vectors}
         axes |= {**dict(zip(VOXEL, self.tile)), "lane": columns.lanes}
-        inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), product.stage)
+        inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), product)
         result = Result(operands, axes, inverse.value, locate, columns, summed=["strip", "row", *VOXEL])
 
         nest = result.nest(product.weights)
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
         result.sum_statistics_at(nest, "vector")
-        product.schedule(nest, result.stage)
+        product.schedule(
+            nest, result.stage, plan.rows_ahead(nest.variables(result.stage, list(task)), operands, result)
+        )
         if not self.shared:
             nest.compute_at(tiles, result.stage, "group")
         forward.schedule(nest, tiles, ["tile", "line"])
@@ -197,6 +202,34 @@ class _Plan:
         """The sample, and the tile's number along each axis. Tiles past the last one repeat it."""
         sample, *tiles = unravel(at_most(at.block * self.block + tile, self.tiles - 1), self.grid)
         return [at.sample + sample, *tiles]
+
+    def rows_ahead(self, task: Index, operands: Operands, result: Result) -> list[Rows]:
+        """What this task will write and, unless a pass of its own reads it, the input of the next block."""
+        assert operands.source
+        knobs, columns, (deep, high, wide) = self.knobs, self.columns, self.tilings
+
+        def written(row: Expr) -> Index:
+            strip, row, d, h = unravel(row, (knobs.strips, knobs.rows, deep.tile, high.tile))
+            return task.but(strip=strip, row=row, d=d, h=h)
+
+        def read(row: Expr) -> Position:
+            share = ceil_div(self.block, columns.parts)
+            tile, d, h = unravel(row, (share, deep.span, high.span))
+            sample, *tiles = self.place(task.but(block=task.block + 1), task.part * share + tile)
+            local = (d, h, wide.span - new)
+            return (
+                sample,
+                task.group * self.channels,
+                *(a.input(t, own) for a, t, own in zip(self.tilings, tiles, local)),
+            )
+
+        filters = min(knobs.panels * knobs.vectors * columns.lanes, columns.filters)
+        rows = [result.rows(self.block * deep.tile * high.tile, filters, wide.tile, written, wide.spacing)]
+        if not knobs.shared:
+            new = min(wide.tile * wide.stride, wide.span)  # the rest is the halo of the tile before
+            count = ceil_div(self.block, columns.parts) * deep.span * high.span
+            rows.append(Rows(operands.source.stage, operands.source.view, count, self.channels, new, read, wide.gap))
+        return rows
 
     def estimate(self, target: Target) -> Estimate:
         knobs, columns, size = self.knobs, self.columns, element_bytes(self.kernel)

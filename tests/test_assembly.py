@@ -1,0 +1,83 @@
+"""The emitted instructions: vector multiply-adds in the inner loops, with their accumulators in registers."""
+
+import re
+
+import pytest
+from cases import TARGETS
+
+from voxc.schedules.cpu import codegen
+from voxc.schedules.cpu.choice import TEMPLATES
+from voxc.target import load_target
+from voxc.te_ops.kernel import Applied, Kernel
+from voxc.te_ops.operators import Convolution, Elementwise, WeightGradient
+from voxc.te_ops.view import View
+
+LAYERS = {  # channels, filters, groups
+    "winograd": (64, 96, 1),
+    "direct": (64, 96, 1),
+    "depthwise": (54, 54, 54),
+    "planar": (5, 5, 1),
+    "planar_winograd": (5, 5, 1),
+    "winograd_gradient": (64, 96, 1),
+    "direct_gradient": (64, 96, 1),
+    "depthwise_gradient": (54, 54, 54),
+}
+
+
+def layer(name, epilogue=()):
+    channels, filters, groups = LAYERS[name]
+    padding = {"before": (1, 1, 1), "after": (1, 1, 1)}
+    c = Convolution(
+        batch=1, channels=channels, filters=filters, groups=groups, volume=(13, 30, 101), kernel=(3, 3, 3), **padding
+    )
+    layout = View.planar if "planar" in name else View.channels_last
+    x, y = layout(c.input_shape, "float32"), layout(c.output_shape, "float32")
+    if "gradient" in name:
+        return Kernel(WeightGradient(c), x, View.planar(c.weight_shape, "float32"), gradient=y)
+    return Kernel(c, x, y, epilogue=epilogue)
+
+
+def assembly(name, kernel, target):
+    (template,) = (template for template in TEMPLATES if template.name == name)
+    function = template.default(kernel, target).schedule(kernel, target)
+    return codegen.build(function, target, "kernel")[0].inspect_source("asm")
+
+
+def innermost_loops(text):
+    """The instructions of each block that branches back to its own label."""
+    pieces = re.split(r"^(\.LBB\w+):.*$", text, flags=re.MULTILINE)
+    for label, block in zip(pieces[1::2], pieces[2::2], strict=True):
+        lines = [line.strip() for line in block.splitlines() if re.match(r"\t[a-z]", line)]
+        ends = [number for number, line in enumerate(lines) if line.endswith(label)]
+        if ends:
+            yield lines[: ends[-1] + 1]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_product_is_vector_multiply_adds_without_spills(name, target):
+    target = load_target(target)
+    register = {32: "%ymm", 64: "%zmm"}[target.vector_bytes]
+    text = assembly(name, layer(name), target)
+
+    def multiply_adds(loop):
+        return sum(line.startswith("vfmadd") and "ps\t" in line and register in line for line in loop)
+
+    def stores(loop):
+        return [line for line in loop if re.search(r"mm\d+, \S*\(", line)]
+
+    # A transform stores its results as it goes; a product stores only what it spills.
+    products = [loop for loop in innermost_loops(text) if all("%rsp" in line for line in stores(loop))]
+    best = max(products, key=multiply_adds)
+    assert multiply_adds(best) >= max(8, 0.35 * len(best))
+    # LLVM keeps a depthwise gradient's inputs for the next voxel, and has to put a few of them on the stack.
+    assert len(stores(best)) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)
+    assert not re.search(r"\bvfmadd\w+ss\b", text)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_activations_call_no_library(target):
+    steps = (Elementwise("silu"), Elementwise("tanh"), Elementwise("elu", (1.0,)), Elementwise("sigmoid"))
+    text = assembly("depthwise", layer("depthwise", tuple(map(Applied, steps))), load_target(target))
+    assert "vdivps" in text
+    assert not re.search(r"\bcallq?\t(?!mem)|\bvdivss", text)

@@ -1,0 +1,122 @@
+"""Accuracy where it is hardest to keep, NaN, and the same bits on any number of threads."""
+
+import numpy as np
+import pytest
+import torch
+from cases import ACTIVATIONS, LIMITS, TARGETS, Builder, assert_close, convolve, runnable
+from guarded import run_guarded
+from test_gradient_templates import weight_gradient
+from test_passes import LEAKY, RELU, concat, up
+
+from voxc.export import build_module
+from voxc.te_ops import toom_cook
+from voxc.te_ops.operators import Convolution, Pooling, WeightGradient
+
+HOST = runnable("host")
+
+
+def run(b, outputs, channels_last=(), **settings):
+    return run_guarded(b.lower(outputs, HOST, channels_last, **settings), HOST, b.inputs())
+
+
+def same_size(x, filters):
+    shape = {"batch": x.shape[0], "channels": x.shape[1], "volume": x.shape[2:]}
+    return Convolution(**shape, filters=filters, kernel=(3, 3, 3), before=(1, 1, 1), after=(1, 1, 1))
+
+
+def test_winograd_is_exact_in_fractions():
+    checked = 0
+    for tile, taps, stride in np.ndindex(5, 8, 4):
+        if min(tile, taps, stride) and toom_cook.exists(tile, taps, stride):
+            algorithm = toom_cook.algorithm(tile, taps, stride)
+            inputs, weights, outputs = (np.array(matrix) for matrix in vars(algorithm).values())
+            window, kernel = np.arange(inputs.shape[1]) ** 3 - 7, np.arange(taps) ** 2 + 2
+            expected = [window[at * stride :][:taps] @ kernel for at in range(tile)]
+            assert list(outputs @ ((weights @ kernel) * (inputs @ window))) == expected
+            checked += 1
+    assert checked > 40
+
+
+def test_edge_filters_on_a_large_mean():
+    b = Builder(0)
+    x = b.input(b.normal((1, 320, 8, 12, 12), mean=3))
+    operator = Convolution(batch=1, channels=320, filters=32, volume=x.shape[2:], kernel=(3, 3, 3))
+    w = b.normal(operator.weight_shape)
+    w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
+    y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
+    assert b.check([y], HOST, [x, y]).run[0].summary.template == "winograd"
+
+
+def test_a_weight_gradient_over_a_whole_scan():
+    b = Builder(0)
+    x = b.input(np.maximum(b.normal((1, 8, 96, 96, 96)), 0))
+    operator = same_size(x, 16)
+    dy = b.input(b.normal(operator.output_shape))
+    value = sum(  # by slabs, since PyTorch would unfold the whole volume
+        torch.nn.grad.conv3d_weight(slab, operator.weight_shape, b.values[dy][:, :, d : d + 8], padding=(0, 1, 1))
+        for d in range(0, 96, 8)
+        for slab in [torch.nn.functional.pad(b.values[x], (0, 0, 0, 0, 1, 1))[:, :, d : d + 10]]
+    )
+    dw = b.add(WeightGradient(operator), [x, dy], value)
+    assert b.check([dw], HOST, [x, dy]).run[0].summary.template == "winograd_gradient"
+
+
+def test_statistics_of_a_whole_scan_with_a_large_mean():
+    b = Builder(0)
+    y = b.norm(b.input(b.normal((1, 1, 256, 256, 256), mean=1000)))
+    assert_close(run(b, [y])[0], b.values[y])
+
+
+def test_a_blank_window_normalises_to_its_bias():
+    b = Builder(0)
+    x = b.input(np.zeros((1, 16, 8, 8, 8), np.float32))
+    y = b.norm(b.binary("add", b.conv(x, 16), b.constant(b.normal((1, 16, 1, 1, 1), mean=100))))
+    assert_close(run(b, [y], [x, y])[0], b.values[y])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scale", [1e-6, 1, 300])
+def test_activations_over_their_range(dtype, scale):
+    b = Builder(0, dtype)
+    values = b.normal((1, 1, 1, 1, 1001), scale)
+    values[..., :3] = np.nan, np.inf, -np.inf
+    x = b.input(values)
+    outputs = [b.activation(x, operator) for operator in ACTIVATIONS]
+    for actual, tensor in zip(run(b, outputs), outputs, strict=True):
+        expected = b.values[tensor].numpy()
+        assert_close(actual[..., 3:], expected[..., 3:], LIMITS[dtype] / 20)
+        np.testing.assert_allclose(actual[..., :3], expected[..., :3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_nan_reaches_exactly_its_windows(channels):
+    b = Builder(0)
+    values = b.normal((1, channels, 8, 10, 20))
+    values[0, 1, 3, 4, 9] = values[0, 0, 7, 9, 19] = np.nan
+    x = b.input(values)
+    shape = {"batch": 1, "channels": channels, "volume": x.shape[2:], "before": (1, 1, 1), "after": (1, 1, 1)}
+    y = b.window(
+        Pooling(**shape, kernel=(3, 3, 3), stride=(2, 2, 2), kind="max"), b.activation(b.conv(x, channels), RELU)
+    )
+    (actual,) = run(b, [y], algorithm="direct")
+    expected = b.values[y].numpy()
+    assert 0 < np.isnan(expected).mean() < 0.5
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_same_bits_on_any_number_of_threads(name):
+    b, target = Builder(0), runnable(name)
+    x = b.input(b.normal((2, 5, 10, 18, 38)))
+    skip = b.activation(b.norm(b.conv(b.conv(x, 5), 20)), LEAKY)
+    low = b.activation(b.norm(b.conv(b.conv(skip, 20, stride=(2, 2, 2), groups=20), 40)), LEAKY)
+    merged = concat(b, [up(b, low, 20), skip])
+    y = b.conv(merged, 20)
+    outputs = [b.norm(y), weight_gradient(b, same_size(merged, 20), merged, y)]
+    module = build_module(b.lower(outputs, target), target)
+    results = []
+    for module.threads in (1, 2, 5):
+        results.append(module(*b.inputs()))
+    for tensor, first, *others in zip(outputs, *results, strict=True):
+        assert_close(first, b.values[tensor], LIMITS["network"])
+        assert all(np.array_equal(first, other) for other in others)
