@@ -15,12 +15,12 @@ _COLUMN_BYTES = 1 << 27
 
 
 def reference(network: nn.Module, x: Tensor) -> Array:
-    with torch.inference_mode(), _InSlabs():
+    with torch.inference_mode(), InSlabs():
         y: Tensor = copy.deepcopy(network).double()(x.double())
     return y.numpy()
 
 
-class _InSlabs(TorchFunctionMode):
+class InSlabs(TorchFunctionMode):
     """PyTorch's float64 convolution materialises vol2col: 12 GB for one layer of the U-Net, unless it is split."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

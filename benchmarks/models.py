@@ -95,6 +95,10 @@ def _peak_bytes(module_file: Path, inputs: Mapping[str, Array], threads: int) ->
     with source.open("wb") as file:
         write_npz(file, inputs)
     command = [*_VOXC, "run", str(module_file), "-i", str(source), "-o", str(result), "--threads", str(threads)]
+    return peak_bytes_of(command)
+
+
+def peak_bytes_of(command: Sequence[str]) -> int:
     return 1024 * int(_as_a_user([sys.executable, "-c", _PRINT_PEAK, *command]))
 
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 Triple = tuple[int, int, int]
 
+UNET_WIDTHS = (32, 64, 128, 256, 320)
+
 
 def instance_block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
@@ -32,7 +34,7 @@ def batch_block(
 class UNet(nn.Module):
     """A plain 3D U-Net shaped like nnU-Net's full-resolution one."""
 
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 320), classes: int = 3):
+    def __init__(self, widths: tuple[int, ...] = UNET_WIDTHS, classes: int = 3):
         super().__init__()
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for level, (before, width) in enumerate(zip((1, *widths), widths)):

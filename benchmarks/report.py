@@ -18,6 +18,7 @@ _DISTRIBUTIONS = {VOXC: "voxc", PYTORCH: "torch", ONNX_RUNTIME: "onnxruntime", O
 _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "gflop": ("GFLOP", lambda value: f"{value:.2f}"),
     "compile_seconds": ("compile, s", lambda value: f"{value:.0f}"),
+    "pytorch_peak_bytes": ("PyTorch's peak, MB", lambda value: f"{value / 1e6:.0f}"),
     "peak_bytes": ("peak, MB", lambda value: f"{value / 1e6:.0f}"),
     "label_agreement": ("same labels", lambda value: f"{value:.5%}"),
 }

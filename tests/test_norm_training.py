@@ -54,6 +54,12 @@ def test_random_settings(seed):
     check(norm, wanted, target, pick([0, 100]), seed)
 
 
+@pytest.mark.parametrize("layout", [View.planar, View.channels_last])
+def test_steps_past_the_last_block_read_nothing(layout):
+    norm = Normalization(layout((1, 17, 1041), "float32"), 17, True, 1e-5, True, True, False)
+    check(norm, (True, True, True), dataclasses.replace(load_target("host"), l2_bytes=1024), 0)
+
+
 def test_a_large_mean_over_many_voxels():
     norm = Normalization(View.planar((1, 1, 128**3), "float32"), 1, True, 1e-5, True, True, False)
     check(norm, (True, True, True), load_target("host"), 10_000)

@@ -1,6 +1,5 @@
 """Gives each layer a subclass of its own class, whose `forward` runs on voxc. Nothing else about it changes."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -26,6 +25,8 @@ _ELEMENTWISE = frozenset(
     + (nn.Sigmoid, nn.Tanh, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Identity)
 )
 
+_classes: dict[type[nn.Module], type[nn.Module]] = {}
+
 
 def accelerate(model: Model) -> Model:
     """Run a model's convolutions, pooling and normalisation on voxc's kernels, forward and backward.
@@ -46,7 +47,7 @@ class _Accelerated(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle cannot find the class by its name."""
-        return _blank, (self._voxc_original,), self.__getstate__()
+        return _blank, (self._voxc_original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets PyTorch's own layer."""
@@ -59,7 +60,7 @@ class _Layer(_Accelerated):
     _voxc_compute: ClassVar[Callable[..., Result]]
 
     def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ordinary(input) and (result := _attempt(self, input, looks_channels_last(input), *args, **kwargs)):
+        if _is_ordinary(input) and (result := _attempt(self, input, None, *args, **kwargs)):
             return shown(*result)
         return self._voxc_original.forward(self, input, *args, **kwargs)
 
@@ -68,15 +69,15 @@ class _Sequence(_Accelerated):
     """Between layers whose results no other code can see, tensors stay in the layout that suits voxc."""
 
     def forward(self, input: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_ordinary(input) or _has_any_global_hook():
+        if torch.compiler.is_compiling() or not _is_ordinary(input) or _has_any_global_hook():  # type: ignore[no-untyped-call]
             return self._voxc_original.forward(self, input)
         layers = list(_flattened(self))
         looks_last: bool | None = None  # in PyTorch, of a result that is not yet in that layout
         for number, layer in enumerate(layers):
-            if _is_unseen_layer(layer) and _is_ordinary(input):
-                if result := _attempt(layer, input, looks_channels_last(input) if looks_last is None else looks_last):
-                    input, looks_last = result
-                    continue
+            is_ours = _is_unseen_layer(layer) and _is_ordinary(input)
+            if result := is_ours and _attempt(layer, input, looks_last):
+                input, looks_last = result
+                continue
             # A last activation gets the final layout, or it would keep a second copy for its gradient.
             is_inner = _is_elementwise(layer) and _reaches_unseen_layer(layers[number + 1 :])
             if looks_last is not None and not is_inner:
@@ -85,8 +86,13 @@ class _Sequence(_Accelerated):
         return input if looks_last is None else shown(input, looks_last)
 
 
-@functools.cache
 def _accelerated(original: type[nn.Module]) -> type[nn.Module]:
+    if original not in _classes:
+        _classes[original] = _new_class(original)
+    return _classes[original]
+
+
+def _new_class(original: type[nn.Module]) -> type[nn.Module]:
     base = next((base for base in (*LAYERS, nn.Sequential) if issubclass(original, base)), None)
     if base is None or any(getattr(original, name, None) is not getattr(base, name, None) for name in _METHODS):
         return original
@@ -108,16 +114,17 @@ def _is_ordinary(x: object) -> bool:
     """Whether a layer is asked for no more than its result and its gradients, of a tensor that voxc takes."""
     return is_plain(x) and not (
         torch.is_autocast_enabled("cpu")
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.compiler.is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
 
 
-def _attempt(layer: Any, x: Tensor, looks_last: bool, *args: Any, **kwargs: Any) -> Result:
+def _attempt(layer: Any, x: Tensor, looks_last: bool | None, *args: Any, **kwargs: Any) -> Result:
     if "parametrizations" in layer._modules:  # reading such a weight twice may change it, as with a spectral norm
         return None
+    looks_last = looks_channels_last(x) if looks_last is None else looks_last
     try:
         result: Result = layer._voxc_compute(layer, x, looks_last, *args, **kwargs)
     except ArgumentError:

@@ -134,8 +134,9 @@ def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ..
     def by_pytorch(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if groups is not None:
             return torch.group_norm(x.contiguous(), groups, weight, bias, epsilon)
-        statistics = (mean[0].to(x.dtype), variance[0].to(x.dtype)) if running else (None, None)
-        return functional.batch_norm(x, *statistics, weight, bias, not running, eps=epsilon)
+        if running:
+            return functional.batch_norm(x, mean[0].to(x.dtype), variance[0].to(x.dtype), weight, bias, eps=epsilon)
+        return functional.batch_norm(x, None, None, weight, bias, training=True, eps=epsilon)
 
     if torch.is_grad_enabled():
         bias = x.new_zeros(x.shape[1], requires_grad=True)  # no gradient depends on its value

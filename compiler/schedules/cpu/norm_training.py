@@ -7,6 +7,7 @@ import numpy as np
 from tvm import tirx
 
 from ...target import Target
+from ...te_ops.functions import let
 from ...te_ops.norm_training import Normalization, NormalizationGradients, formulas
 from ...te_ops.stages import Expr, Index, Stage, compute, reduce
 from ...te_ops.view import View
@@ -74,7 +75,8 @@ class _Tiles:
             if self.axes["block"] * self._steps * self._wide == self._voxels:
                 return term(position)
             is_new = position.voxel >= self._column(at) * self._wide
-            return tirx.Select(is_new, term(position), tirx.const(0, "float64"))
+            # Loaded outside the select: inside it, the simplifier would drop the clamp that keeps the load in bounds.
+            return let(term(position), lambda value: tirx.Select(is_new, value, tirx.const(0, "float64")))
 
         def part(at: Index) -> Expr:
             line, lane = vector_of(at.channel, self._channels, self._lanes) if self._across else (at.channel, at.lane)

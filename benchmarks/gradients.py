@@ -1,0 +1,83 @@
+"""A layer's input and weight gradients through `voxc.ops`, with the weights passed on every call."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import voxc
+from voxc.cli.accuracy import OPERATOR_LIMIT, Array
+from voxc.ops._arrays import describe
+from voxc.ops._dispatch import module_for
+from voxc.te_ops.operators import Convolution, TransposedConvolution
+
+from .layer_file import Layer
+from .measure import PYTORCH, VOXC, Result, Settings, Side, check, time_in_turns
+from .sides import LAYOUTS
+
+GRADIENTS = ("input", "weight")
+
+
+def benchmark_gradients(layer: Layer, settings: Settings) -> Iterator[Result]:
+    operator = layer.operator
+    torch.manual_seed(0)
+    x, weight, dy = map(torch.randn, (operator.input_shape, operator.weight_shape, operator.output_shape))
+    for gradient, reference in zip(GRADIENTS, float64_gradients(operator, x, weight, dy)):
+        sides = []
+        for variant, layout in LAYOUTS.items():
+            tensors = [tensor.to(memory_format=layout) for tensor in (x, weight, dy)]
+            sides.append(Side(PYTORCH, variant, partial(_pytorch, operator, gradient, *tensors)))
+            arrays = (tensors[0].numpy(), weight.numpy(), tensors[2].numpy())
+            sides.append(Side(VOXC, variant, _voxc(operator, gradient, settings, *arrays)))
+        name = f"{layer.name} {gradient}"
+        timings = time_in_turns(sides, check(name, sides, [reference], OPERATOR_LIMIT), settings.rounds)
+        yield Result(name, f"{layer.group} {gradient}", "float64", timings, {"gflop": operator.flops / 1e9})
+
+
+def float64_gradients(operator: Convolution, x: Tensor, weight: Tensor, dy: Tensor) -> list[Array]:
+    """One tap at a time, since PyTorch's own in float64 would materialise vol2col: 3.6 GB for the largest layer."""
+    transposed = isinstance(operator, TransposedConvolution)
+    # A transposed convolution is the adjoint of one that reads `dy` and writes `x`.
+    source, result = (
+        tensor.double().unflatten(1, (operator.groups, -1)) for tensor in ((dy, x) if transposed else (x, dy))
+    )
+    weights = weight.double().unflatten(0, (operator.groups, -1))
+    source = torch.nn.functional.pad(source, [size for size in operator.before[::-1] for _ in range(2)])
+    dx, dw = torch.zeros_like(result if transposed else source), torch.zeros_like(weights)
+    for tap in itertools.product(*map(range, operator.kernel)):
+        axes = zip(tap, operator.dilation, operator.stride, result.shape[3:])
+        read = (..., *(slice(at * gap, at * gap + (size - 1) * step + 1, step) for at, gap, step, size in axes))
+        dw[..., *tap] = torch.einsum("ngfdhw,ngcdhw->gfc", result, source[read])
+        if transposed:
+            dx += torch.einsum("gfc,ngcdhw->ngfdhw", weights[..., *tap], source[read])
+        else:
+            dx[read] += torch.einsum("gfc,ngfdhw->ngcdhw", weights[..., *tap], result)
+    if not transposed:
+        dx = dx[..., *(slice(before, before + size) for before, size in zip(operator.before, operator.volume))]
+    return [dx.flatten(1, 2).numpy(), dw.flatten(0, 1).numpy()]
+
+
+def _pytorch(operator: Convolution, gradient: str, x: Tensor, weight: Tensor, dy: Tensor) -> list[Array]:
+    """The call that autograd makes."""
+    geometry = (operator.stride, operator.before, operator.dilation, isinstance(operator, TransposedConvolution))
+    wanted = [gradient == "input", gradient == "weight", False]
+    results = torch.ops.aten.convolution_backward(dy, x, weight, None, *geometry, (0, 0, 0), operator.groups, wanted)
+    return [results[GRADIENTS.index(gradient)].numpy()]
+
+
+def _voxc(
+    operator: Convolution, gradient: str, settings: Settings, x: Array, weight: Array, dy: Array
+) -> Callable[[], list[Array]]:
+    name = f"conv{'_transpose' * isinstance(operator, TransposedConvolution)}3d_{gradient}"
+    arguments: tuple[Any, ...] = (x.shape, weight, dy) if gradient == "input" else (x, weight.shape, dy)
+    keywords = {"stride": operator.stride, "padding": operator.before, "dilation": operator.dilation}
+    call = partial(
+        getattr(voxc.ops, name), *arguments, **keywords, groups=operator.groups, algorithm=settings.algorithm
+    )
+    # An eager call takes no thread count, so it is set on the module that the call will find.
+    specs = (each if type(each) is tuple else describe(each.shape, each.strides, each.dtype, 3) for each in arguments)
+    module_for(name, *specs, **call.keywords).threads = settings.threads
+    return lambda: [call()]
