@@ -142,7 +142,7 @@ def _read_facts(file: Traversable) -> dict[str, Any]:
         raise VoxcError(f"cannot read the target file {file}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:
         raise VoxcError(f"the target file {file} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # tomllib passes on Python's limits of digits and of nesting
         raise VoxcError(f"the target file {file} is not valid TOML: {error}; correct it") from error
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 from c_kernels import copy_module, module_of
-from monai.inferers import sliding_window_inference
 from models import assert_close
+from monai.inferers import sliding_window_inference
 from scipy.ndimage import gaussian_filter
 from window_modules import WINDOW, noise, scorer
 
@@ -145,7 +145,12 @@ def test_float16_scores_are_summed_in_float32():
 
 @pytest.mark.parametrize(
     "form",
-    [lambda x: x[0], lambda x: x[0, 0], lambda x: np.asfortranarray(x, ">f8"), lambda x: torch.tensor(x).requires_grad_()],
+    [
+        lambda x: x[0],
+        lambda x: x[0, 0],
+        lambda x: np.asfortranarray(x, ">f8"),
+        lambda x: torch.tensor(x).requires_grad_(),
+    ],
 )
 def test_a_volume_in_any_form_gives_the_clean_result(form):
     np.testing.assert_array_equal(sliding_window(scorer(), form(VOLUME)), sliding_window(scorer(), VOLUME))

@@ -15,6 +15,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from voxc_runtime import VoxcError
 
 from ..graph.ir import Tensor
+from ..limits import check_shape
 from . import elementwise, indexing, mended, normalisation, resize, windows
 from .input_shapes import DTYPES, dtype_name
 from .onnx_file import all_graphs
@@ -196,6 +197,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without it
 
         feeds = {name: array_of(self._nodes[name]) for name in node.input if name}
+        if node.op_type in ("ConstantOfShape", "Expand", "Tile"):  # their last input multiplies the size
+            check_shape(feeds[node.input[-1]].tolist(), "its result")
         inputs, outputs = (
             [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)
         )

@@ -25,7 +25,7 @@ def import_operator(path: str | os.PathLike[str], input_shapes: Mapping[str, Seq
         raise VoxcError(f"cannot read the operator file {path}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:
         raise VoxcError(f"the operator file {path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # tomllib passes on Python's limits of digits and of nesting
         raise VoxcError(f"the operator file {path} is not valid TOML: {error}; correct it") from error
     try:
         build = _build(entries, input_shapes or {})

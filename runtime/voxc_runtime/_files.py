@@ -170,6 +170,36 @@ def _member(name: str, size: int = 0) -> zipfile.ZipInfo:
     return member
 
 
+class _ForkSafeFile(io.RawIOBase):
+    """Keeps its own position, since a forked child shares the system's with its parent."""
+
+    _descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self._descriptor, self._position = os.open(path, os.O_RDONLY), 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
+        if position < 0:
+            raise OSError("an offset lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(os.fstat(self._descriptor).st_size - self._position, 0)
+        data = os.pread(self._descriptor, left if size < 0 else min(size, left), self._position)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        if self._descriptor >= 0 and not self.closed:
+            os.close(self._descriptor)
+        super().close()
+
+
 def _open_archive(path: str) -> zipfile.ZipFile:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -186,7 +216,7 @@ def _open_archive(path: str) -> zipfile.ZipFile:
         kinds = {".onnx": "an ONNX model", ".pt": _CHECKPOINT, ".pth": _CHECKPOINT}
         raise VoxcError(_not_a_module(path, kinds.get(os.path.splitext(path)[1].lower(), "some other kind of file")))
     with _reading(path):
-        archive = zipfile.ZipFile(path)
+        archive = zipfile.ZipFile(_ForkSafeFile(path) if hasattr(os, "fork") else path)
     if _MANIFEST not in archive.namelist():
         is_checkpoint = any(name.endswith("data.pkl") for name in archive.namelist())
         raise VoxcError(_not_a_module(path, _CHECKPOINT if is_checkpoint else f"a zip archive with no {_MANIFEST}"))

@@ -1,0 +1,177 @@
+"""Models and modules past the stated limits, and files that have been truncated or altered."""
+
+import contextlib
+import hashlib
+import json
+import os
+import zipfile
+from importlib import resources
+
+import numpy as np
+import pytest
+from c_kernels import network, whole_numbers
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from models import Net
+
+import voxc
+from voxc.frontend import import_model
+from voxc.limits import MAX_NODES, check_graph
+from voxc.target import load_target
+from voxc_runtime import VoxcError, load
+
+X = whole_numbers(0)
+
+
+@pytest.fixture
+def nothing_is_lowered(monkeypatch):
+    monkeypatch.setattr("voxc.graph.lower.lower", lambda *_, **__: pytest.fail("the model was lowered"))
+
+
+def test_too_many_nodes(nothing_is_lowered):
+    net = Net()
+    y = net.input((2,))
+    for _ in range(MAX_NODES + 1):
+        y = net.Relu(y)
+    with pytest.raises(VoxcError, match="50,001 nodes.*50,000"):
+        voxc.compile(net.model(y))
+
+
+HUGE = [1, 1, 1 << 13, 1 << 13, 1 << 13]
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda net, x: net.Relu(net.input((1,), declared=HUGE)),
+        lambda net, x: net.Relu(net.input((1,), declared=[1 << 40] * 3)),
+        lambda net, x: net.Expand(x, HUGE),
+        lambda net, x: net.ReduceMax(net.Resize(x, None, None, HUGE)),
+        lambda net, x: net.Conv(x, net.normal(1, 1, 1, 1, 1), pads=[1 << 30] * 6),
+        lambda net, x: net.Add(x, net.ConstantOfShape(HUGE)),
+        lambda net, x: net.Add(x, net.Expand([1.0], HUGE)),
+        lambda net, x: net.Add(x, net.Tile(net.normal(1, 1, 1, 1, 1), HUGE)),
+    ],
+)
+def test_too_many_elements(grow, nothing_is_lowered):
+    net = Net()
+    with pytest.raises(VoxcError, match="elements, and the limit is 68,719,476,736"):
+        voxc.compile(net.model(grow(net, net.input((1, 1, 1, 1, 1)))))
+
+
+def test_too_many_elements_in_an_operator_file(tmp_path, nothing_is_lowered):
+    (tmp_path / "op.toml").write_text(f'operator = "relu"\ninput = {HUGE}')
+    with pytest.raises(VoxcError, match="limit"):
+        voxc.compile(tmp_path / "op.toml")
+
+
+def test_weights_past_the_limit_are_not_compiled(monkeypatch, nothing_is_lowered):
+    monkeypatch.setattr("voxc_runtime._files.MAX_UNPACKED_BYTES", 1000)
+    net = Net()
+    with pytest.raises(VoxcError, match="the limit is 1,000"):
+        voxc.compile(net.model(net.conv(net.input((1, 4, 4, 4, 4)), 4)))
+
+
+@pytest.mark.parametrize("member", ["weights.bin", "manifest.json", "manifest.sha256"])
+def test_a_module_past_the_limit_is_not_unpacked(member, tmp_path):
+    manifest = network()[0]._contents.manifest
+    manifest["files"]["weights.bin"]["bytes"] = 17 << 30
+    text = json.dumps(manifest).encode()
+    with zipfile.ZipFile(tmp_path / "m.voxc", "w") as archive:
+        archive.writestr("manifest.json", text)
+        archive.writestr("manifest.sha256", hashlib.sha256(text).hexdigest())
+        archive.writestr("weights.bin", b"")
+        archive.getinfo(member).file_size = 17 << 30
+    with pytest.raises(VoxcError, match="bytes unpacked, and the limit is"):
+        load(tmp_path / "m.voxc")
+
+
+seeded = settings(
+    max_examples=int(os.environ.get("VOXC_TEST_SEEDS", 300)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+
+
+def damage(pieces):
+    """Edits, each a place (from the end if negative), how many bytes go there, and what comes in their stead."""
+    return st.lists(st.tuples(st.integers(-500, 1 << 16), st.sampled_from([0, 1, 4, 1 << 30]), pieces), max_size=3)
+
+
+def damaged(content, edits):
+    for place, length, piece in edits:
+        place %= len(content) + 1
+        content = content[:place] + piece + content[place + length :]
+    return content
+
+
+@pytest.fixture(scope="module")
+def module_bytes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("module") / "m.voxc"
+    module, formula = network()
+    module.save(path)
+    return path.read_bytes(), formula(X)
+
+
+@seeded
+@given(damage(st.sampled_from([0, 1, 4]).flatmap(lambda size: st.binary(min_size=size, max_size=size))))
+def test_a_damaged_module_gives_the_clean_result_or_a_message(tmp_path, module_bytes, edits):
+    content, expected = module_bytes
+    (tmp_path / "m.voxc").write_bytes(damaged(content, edits))
+    try:
+        result = load(tmp_path / "m.voxc")(X)
+    except VoxcError:
+        assert damaged(content, edits) != content
+    else:
+        np.testing.assert_array_equal(result, expected)
+
+
+OPERATOR = b"""operator = "conv3d"
+dtype = "float32"
+input = [1, 4, 6, 6, 6]
+weight = [6, 2, 3, 3, 3]
+bias = [6]
+stride = [1, 2, 1]
+padding = 1
+dilation = 1
+groups = 2
+channels_last = false
+"""
+TARGET = resources.files("voxc.targets").joinpath("x86-avx2.toml").read_bytes()
+VALUES = '0 -1 1.5 nan inf true "" "x" "\\u0000" [] [[1]] [1,2] ["x"] [0,0,0] {} {a=1} 2020-01-01 9999999999999999999'
+VALUES = [*VALUES.split(), "9" * 5000, "[" * 5000]
+
+
+def read_operator(path):
+    check_graph(import_model(path))
+
+
+READERS = pytest.mark.parametrize(
+    ("content", "read"), [(TARGET, load_target), (OPERATOR, read_operator)], ids=["target", "operator"]
+)
+
+
+@READERS
+@seeded
+@given(edits=damage(st.binary(max_size=2) | st.sampled_from([value.encode() for value in VALUES])))
+@example(edits=[])
+def test_a_damaged_toml_is_read_or_gives_a_message(tmp_path, content, read, edits):
+    (tmp_path / "file.toml").write_bytes(damaged(content, edits))
+    try:
+        read(tmp_path / "file.toml")
+    except VoxcError:
+        assert damaged(content, edits) != content
+
+
+@READERS
+def test_any_value_for_any_key_is_read_or_gives_a_message(tmp_path, content, read):
+    lines = content.decode().splitlines()
+    for number, line in enumerate(lines):
+        for value in VALUES if " = " in line else ():
+            changed = [*lines[:number], f"{line.partition(' = ')[0]} = {value}", *lines[number + 1 :]]
+            (tmp_path / "file.toml").write_text("\n".join(changed))
+            with contextlib.suppress(VoxcError):
+                read(tmp_path / "file.toml")
+                assert value not in ("nan", "inf", "{}", "2020-01-01", "-1", "1.5"), changed[number]
