@@ -29,6 +29,7 @@ def compile(
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
+    dpu_library: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Compile an ONNX model into a module that can be called, or saved.
 
@@ -40,8 +41,11 @@ def compile(
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: The C compiler that links the module.
+        dpu_library: For a DPU target, your build of its routines, a .a or a .so. By default, a functional model.
     """
-    return pipeline.compile_model(model, target, input_shapes, records, algorithm=algorithm, dump=dump, cc=cc)
+    return pipeline.compile_model(
+        model, target, input_shapes, records, algorithm=algorithm, dump=dump, cc=cc, dpu_library=dpu_library
+    )
 
 
 def tune(
@@ -99,6 +103,7 @@ def compile_op(
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
+    dpu_library: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> Module:
     """Compile one operator of `voxc.ops` into a module that takes its arrays, in order.
@@ -107,4 +112,6 @@ def compile_op(
     planar array of `dtype`. The other options are those of `compile`.
     """
     build = _find_operator(name).apply(args, kwargs, dtype)
-    return pipeline.compile_model(build, target, None, records, algorithm=algorithm, dump=dump, cc=cc)
+    return pipeline.compile_model(
+        build, target, None, records, algorithm=algorithm, dump=dump, cc=cc, dpu_library=dpu_library
+    )

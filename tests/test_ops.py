@@ -5,12 +5,16 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from guarded import run_guarded
 from operator_cases import DTYPES, SEEDS, Case, assert_matches, channels_last, exact, padded
 from torch.nn import functional
 
 import voxc
 from voxc import ops
+from voxc.graph.lower import lower
 from voxc.ops._dispatch import ArraySpec, module_for
+from voxc.ops._registry import find_operator
+from voxc.target import load_target
 
 
 def cases(first, dtypes=DTYPES):
@@ -305,3 +309,23 @@ def test_a_channels_last_result_on_request():
     y = module_for("conv2d", ArraySpec(x.shape, "float32"), ArraySpec(w.shape, "float32"), _channels_last=True)(x, w)
     assert_matches(y, functional.conv2d(exact(x), exact(w)))
     assert y.strides[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "settings"),
+    [
+        ("vol2col", (1, 2, 3, 4, 19), (3, 2, 2)),
+        ("col2vol", (1, 2, 1, 2, 3, 3, 2, 9), ((3, 3, 19), (1, 2, 2), (0, 1, 1), (1, 1, 2))),
+        ("max_pool2d", (1, 2, 4, 35), (3, 2, 1, 1, True, True)),
+        ("avg_pool2d", (1, 2, 4, 35), (3, 2, 1, True, True, 4)),
+        ("avg_pool2d_backward", (1, 2, 3, 18), ((1, 2, 4, 35), 3, 2, 1, True)),
+        ("adaptive_avg_pool2d", (1, 2, 5, 37), ((3, 17),)),
+        ("adaptive_avg_pool2d_backward", (1, 2, 3, 17), ((1, 2, 5, 37),)),
+    ],
+)
+def test_windows_stay_inside_their_arrays(name, shape, settings):
+    x, target = Case(0).values(*shape), load_target("host")
+    program = lower(find_operator(name).apply((x, *settings), {}).graph(), target)
+    for at_start in (False, True):
+        results = run_guarded(program, target, [x], at_start)
+        np.testing.assert_equal(tuple(results) if len(results) > 1 else results[0], getattr(ops, name)(x, *settings))

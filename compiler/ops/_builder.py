@@ -76,7 +76,7 @@ class Builder:
         return (1, *shape)[-self.rank - 2 :]
 
     def read(self, array: Argument, dtype: str | None = None, shape: Shape | None = None) -> Tensor:
-        """The array as an input, converted to `dtype`. `shape` may add unit axes, or be any that has its size."""
+        """The array as an input, converted to `dtype`. `shape` sees the same memory in another way."""
         tensor = Tensor(array.shape if shape is None else shape, array.dtype)
         self._inputs[array.name] = tensor
         self._lay_out(array.name, tensor, array.shape, array.channels_last)
@@ -132,12 +132,11 @@ class Builder:
 
     def _lay_out(self, name: str, tensor: Tensor, shape: Shape, channels_last: bool) -> None:
         view = View.planar(shape, tensor.dtype)
-        if channels_last and len(tensor.shape) > 2 and tensor.shape[-len(shape) :] == shape:
-            self._channels_last.add(tensor)
-            view = replace(view, strides=View.channels_last(tensor.shape, tensor.dtype).strides[-len(shape) :])
-        elif channels_last and len(tensor.shape) == 1:  # the memory as it lies
-            lead = (1,) * (len(shape) == self.rank + 1 and self.rank > 0)
-            view = replace(view, strides=View.channels_last(lead + shape, tensor.dtype).strides[len(lead) :])
+        batched = (1, *shape) if self.rank and len(shape) == self.rank + 1 else shape
+        if channels_last and len(batched) > 2:
+            view = replace(view, strides=View.channels_last(batched, tensor.dtype).strides[-len(shape) :])
+            if tensor.shape == batched:  # otherwise it is flat: the memory as it lies
+                self._channels_last.add(tensor)
         self.port_views[name] = view
 
 
@@ -149,5 +148,6 @@ def _finished(node: Node) -> Node:
         module, _, name = operator.path.partition(".")
         formula = getattr(importlib.import_module(f"..te_ops.{module}", __package__), name)
         inputs, (result,) = [(tensor.shape, tensor.dtype) for tensor in node.inputs], node.outputs
-        operator = Generic(name, as_function(formula, inputs, result.shape, result.dtype, operator.settings))
+        function = as_function(formula, inputs, result.shape, result.dtype, operator.settings)
+        operator = Generic(name, function, operator.path, operator.settings)
     return Node(operator, list(node.inputs), list(node.outputs), node.name)

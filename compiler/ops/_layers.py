@@ -20,7 +20,7 @@ def linear(build: Builder, input: ArrayLike, weight: ArrayLike, bias: ArrayLike 
         raise build.error("the input must be (..., in_features), and the weight (out_features, in_features)")
     build.expect(bias, weight.shape[:-1], "with one value for each output feature")
     rows, features, terms = math.prod(input.shape[:-1]), math.prod(weight.shape[:-1]), weight.shape[-1]
-    input = input._replace(channels_last=False)
+    input, weight = input._replace(channels_last=False), weight._replace(channels_last=False)
     if rows < _CONVOLUTION_ROWS or features < _CONVOLUTION_FEATURES or not terms:
         operands = [build.read(input, shape=(rows, terms)), build.read(weight, shape=(features, terms))]
         operands += [build.read(bias, shape=(features,))] if bias else []

@@ -13,7 +13,7 @@ from typing import Any
 
 from tvm import te, tirx
 
-from .functions import arithmetic_dtype, dtype_of, is_float, like, narrow, storage_dtype, widen
+from .functions import arithmetic_dtype, dtype_of, is_float, narrow, storage_dtype, widen
 from .operators import Shape
 
 Expr = Any
@@ -39,7 +39,13 @@ def for_long_sum(value: Expr) -> Expr:
 
 
 def or_zero(conditions: Sequence[Expr], value: Expr) -> Expr:
-    return tirx.Select(tirx.all(*conditions), value, like(value, 0)) if conditions else value
+    """By a mask. Inside a `Select`, TVM would drop the clamps that the conditions imply, and yet load regardless."""
+    if not conditions:
+        return value
+    dtype = dtype_of(value)
+    bits = dtype.replace("float", "int")
+    mask = tirx.Select(tirx.all(*conditions), tirx.const(-1, bits), tirx.const(0, bits))
+    return tirx.reinterpret(dtype, tirx.reinterpret(bits, value) & mask)
 
 
 def divided(total: Expr, count: Expr) -> Expr:

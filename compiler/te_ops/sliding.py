@@ -120,7 +120,9 @@ def max_indices(result: Result, x: Input, maxima: Input, window: Pooling) -> Any
         key = tirx.Select(tirx.EQ(value, maxima(*at)), place, nothing)
         if is_float(value):
             key = tirx.Select(tirx.isnan(value), -1 - place, key)
-        return te.min(tirx.Select(tirx.all(*conditions), key, nothing) if conditions else key, taps)
+        if conditions:  # the load stays outside the `Select`, as in `or_zero`
+            key = tirx.max(key, tirx.Select(tirx.all(*conditions), -nothing, nothing))
+        return te.min(key, taps)
 
     least = compute("least", result.shape, rank)
 
