@@ -56,7 +56,7 @@ def test_a_residual_that_comes_later_is_waited_for():
 def test_a_tensor_with_two_readers_keeps_its_value():
     b, x = start()
     plain = b.conv(x, 16)
-    assert len(kernels(b, plain, b.activation(plain, RELU), channels_last=[x])) == 2
+    assert kernels(b, plain, b.activation(plain, RELU), channels_last=[x, plain])[1:] == ["relu"]
 
 
 def test_a_long_chain_of_activations():
@@ -77,7 +77,7 @@ def test_a_norm_between_convolutions_costs_no_pass():
 def test_a_bias_stays_where_something_besides_the_norm_reads_it():
     b, x = start()
     biased = b.binary("add", b.conv(x, 16))
-    assert kernels(b, biased, b.norm(biased), channels_last=[x])[0] == "conv 16>16 3x3x3 + add + statistics"
+    assert kernels(b, biased, b.norm(biased), channels_last=[x, biased])[0] == "conv 16>16 3x3x3 + add + statistics"
 
 
 @pytest.mark.parametrize("widths", [(16, 8), (3, 2), (13, 1)])
@@ -109,6 +109,13 @@ def test_a_reshape_sees_planar_order():
     wide = b.conv(x, 16)
     flat = b.add(Reshape(), [wide], b.values[wide].reshape(16, -1))
     assert kernels(b, b.activation(flat, RELU), flat, channels_last=[x])[1:] == ["copy", "relu", "copy"]
+
+
+def test_a_reshape_of_large_channels_has_no_gaps():
+    b, x = start(channels=8, volume=(16, 32, 32))
+    active = b.activation(x, RELU)
+    flat = b.add(Reshape(), [active], b.values[active].reshape(4, -1))
+    assert kernels(b, b.activation(flat, LEAKY), channels_last=[x]) == ["relu", "copy", "leaky_relu"]
 
 
 def test_outputs_that_no_kernel_computes():

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from ..export.program import KernelCode
 from ..te_ops.operators import Elementwise, Shape
 from ..te_ops.view import View
 
@@ -22,6 +23,17 @@ class Generic:
 
     name: str
     function: Any
+    formula: str = ""  # "module.function" in te_ops, if that is where it came from
+    settings: tuple[Any, ...] = ()  # of the formula
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class External(Generic):
+    """A call that an accelerator's code generator has already compiled. Its tensors are planar, with no gaps."""
+
+    device: str
+    code: KernelCode
+    flops: int
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
 from ..te_ops.operators import Concat, Convolution, Reshape, WeightGradient
 from ..te_ops.view import View
-from .ir import Generic, Graph, Node, Tensor
+from .ir import External, Generic, Graph, Node, Tensor
 
 _ALIASING_BYTES = 1 << 16  # one way of a second-level cache
 _STAGGER_BYTES = 205 * 64  # an odd number of lines, and a fifth of that way
@@ -66,10 +66,15 @@ class _Planner:
         if isinstance(node.operator, Reshape):
             self._reshapes[node.outputs[0]] = self._in_layout(node.inputs[0], False, node)
             return
+        if isinstance(node.operator, Convolution):
+            self._convolve(node)
+            return
         if _needs_planar(node):
             node.inputs = [self._in_layout(tensor, False, node) for tensor in node.inputs]
-        else:
-            self._choose_layouts(node)
+        elif isinstance(node.operator, WeightGradient):
+            node.inputs = [self._in_layout(t, True, node) if self._is_wide(t) else t for t in node.inputs]
+        elif any(tensor in self._channels_last for tensor in node.inputs):
+            self._channels_last.update(t for t in node.outputs if self._is_wide(t) and t not in self._ports)
         if isinstance(node.operator, Concat):
             self._concatenate(node)
         else:
@@ -80,27 +85,34 @@ class _Planner:
             self._places[tensor] = self._new_place(tensor)
         return self._places[tensor]
 
+    def _lanes(self, tensor: Tensor) -> int:
+        return self._target.vector_bytes // np.dtype(arithmetic_dtype(tensor.dtype)).itemsize
+
     def _is_wide(self, tensor: Tensor) -> bool:
         """Whether its channels fill a vector."""
-        size = np.dtype(arithmetic_dtype(tensor.dtype)).itemsize
-        return 3 <= len(tensor.shape) <= 5 and tensor.shape[1] * size >= self._target.vector_bytes
+        return 3 <= len(tensor.shape) <= 5 and tensor.shape[1] >= self._lanes(tensor)
 
-    def _choose_layouts(self, node: Node) -> None:
-        if isinstance(node.operator, WeightGradient):
-            node.inputs = [self._in_layout(t, True, node) if self._is_wide(t) else t for t in node.inputs]
+    def _convolve(self, node: Node) -> None:
+        """Lanes along the channels want both tensors channels-last, and lanes along the width want both planar."""
+        convolution, source, result = node.operator, node.inputs[0], node.outputs[0]
+        must_be_planar = result in self._ports and result not in self._channels_last
+        if self._is_wide(source) and math.prod(convolution.kernel) > 1:
+            if 2 * convolution.filters <= self._lanes(result):
+                source = self._in_layout(source, False, node)
+            elif not (must_be_planar and convolution.group_filters == 1):
+                source = self._in_layout(source, True, node)
+        node.inputs[0] = source
+        self.nodes.append(node)
+        if not self._is_wide(result):
             return
-        follows = any(tensor in self._channels_last for tensor in node.inputs)
-        if isinstance(convolution := node.operator, Convolution):
-            source, result = node.inputs[0], node.outputs[0]
-            stays_planar = (
-                result in self._ports and result not in self._channels_last and convolution.group_filters == 1
-            )
-            if self._is_wide(source) and math.prod(convolution.kernel) > 1 and not stays_planar:
-                node.inputs[0] = self._in_layout(source, True, node)
-            follows = True
-        for tensor in node.outputs:
-            if follows and self._is_wide(tensor) and tensor not in self._ports:
-                self._channels_last.add(tensor)
+        if result not in self._ports:
+            self._channels_last.add(result)
+        elif must_be_planar and source in self._channels_last:
+            # A transposing copy is several times faster than storing a lane at a time.
+            node.outputs = [Tensor(result.shape, result.dtype)]
+            self._channels_last.update(node.outputs)
+            self.nodes.append(Node(None, node.outputs[:], [result], node.name, epilogue=node.epilogue))
+            node.epilogue = []
 
     def _in_layout(self, tensor: Tensor, channels_last: bool, user: Node) -> Tensor:
         if (tensor in self._channels_last) == channels_last or tensor.shape[1] in (1, math.prod(tensor.shape[1:])):
@@ -108,8 +120,7 @@ class _Planner:
         if (tensor, channels_last) not in self._converted:
             copy = self._converted[tensor, channels_last] = Tensor(tensor.shape, tensor.dtype)
             self.nodes.append(Node(None, [tensor], [copy], user.name))
-            if channels_last:
-                self._channels_last.add(copy)
+            (self._channels_last if channels_last else self._dense).add(copy)
         return self._converted[tensor, channels_last]
 
     def _concatenate(self, node: Node) -> None:
@@ -149,4 +160,5 @@ def _staggered(view: View) -> View:
 
 
 def _needs_planar(node: Node) -> bool:
-    return isinstance(node.operator, Generic) and needs_planar(node.operator.function)
+    own = node.operator
+    return isinstance(own, External) or (isinstance(own, Generic) and needs_planar(own.function))

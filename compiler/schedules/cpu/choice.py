@@ -38,9 +38,9 @@ def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
         lane_wise: list[type[Template]] = [
             template for template in templates if template in (Depthwise, DepthwiseGradient)
         ]
-        has_few_filters = kernel.convolution.group_filters < lanes_of(kernel, target)
         others = [template for template in templates if template not in planar + lane_wise]
-        templates = (planar or lane_wise or others) if has_few_filters else others
+        has_few_filters = kernel.convolution.group_filters < lanes_of(kernel, target)
+        templates = planar or (lane_wise if lane_wise and has_few_filters else others)
     defaults = [template.default(kernel, target) for template in templates]
     return min(defaults, key=lambda own: own.cycles(kernel, target) if isinstance(own, EstimatedTemplate) else 0)
 
@@ -58,21 +58,19 @@ def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Te
         WinogradGradient: transforms,
         Depthwise: lane_wise,
         DepthwiseGradient: lane_wise,
-        Planar: _is_planar(kernel),
-        PlanarWinograd: _is_planar(kernel) and transforms,
+        Planar: _is_planar(kernel, target),
+        PlanarWinograd: _is_planar(kernel, target) and transforms,
     }
     return [template for template in templates if suits.get(template, True)]
 
 
 def gathers_statistics(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel's template can sum what it writes."""
-    return isinstance(kernel.operator, Convolution) and not _is_narrow(kernel, target)
+    return isinstance(kernel.operator, Convolution) and not _is_planar(kernel, target)
 
 
-def _is_planar(kernel: Kernel) -> bool:
+def _is_planar(kernel: Kernel, target: Target) -> bool:
+    """Whether the lanes should run along the width."""
     assert kernel.source and kernel.result
-    return not kernel.source.is_channels_last and not kernel.result.is_channels_last
-
-
-def _is_narrow(kernel: Kernel, target: Target) -> bool:
-    return _is_planar(kernel) and kernel.convolution.group_filters < lanes_of(kernel, target)
+    has_few_filters = 2 * kernel.convolution.filters <= lanes_of(kernel, target)
+    return not kernel.source.is_channels_last and (has_few_filters or not kernel.result.is_channels_last)

@@ -17,11 +17,14 @@ from ...te_ops.operands import Operands, Position
 from ...te_ops.operators import WeightGradient
 from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from .nest import Nest
+from .prefetch import Rows, prefetch_rows
 from .result import Result
 from .template import ceil_div, divisor, even_part
-from .tiling import BOXES, Tiling
+from .tiling import BOXES, Tiling, box_input, box_voxel
 
 SPLITS = (1, 2, 4, 8, 16, 32)
+
+Ahead = Callable[[Index], Sequence[Rows]]  # what a block reads, to be prefetched during the block before
 
 
 def gradient_refusal(kernel: Kernel) -> str | None:
@@ -68,6 +71,32 @@ class Walk:
         inside = tirx.all(self._number(at) < self.tiles, *(index(o) < a.size for o, a in zip(output, self.tilings)))
         return tirx.if_then_else(inside, operands.gradient[(at.sample, channel, *output)], operands.constant(0))
 
+    def source_rows(self, operands: Operands, at: Index, first: Expr, channels: int) -> Rows:
+        """What the tiles of a block read of these channels, less each one's halo along the width."""
+        assert operands.source
+        deep, high, wide = self.tilings
+        new = min(wide.tile * wide.stride, wide.span)
+
+        def start(row: Expr) -> Position:
+            tile, d, h = unravel(row, (self.together, deep.span, high.span))
+            own = self.place(at.but(tile=tile))
+            return own.sample, first, *box_input(self.tilings, own, (d, h, wide.span - new))
+
+        count = self.together * deep.span * high.span
+        return Rows(operands.source.stage, operands.source.view, count, channels, new, start, wide.gap)
+
+    def gradient_rows(self, operands: Operands, at: Index, first: Expr, channels: int) -> Rows:
+        assert operands.gradient
+        deep, high, wide = self.tilings
+
+        def start(row: Expr) -> Position:
+            tile, d, h = unravel(row, (self.together, deep.tile, high.tile))
+            own = self.place(at.but(tile=tile))
+            return own.sample, first, *box_voxel(self.tilings, own, (d, h, 0))
+
+        count = self.together * deep.tile * high.tile
+        return Rows(operands.gradient.stage, operands.gradient.view, count, channels, wide.tile, start, wide.spacing)
+
     def _number(self, at: Index) -> Expr:
         return (at.split * self.blocks + at.block) * self.together + at.get("tile", 0)
 
@@ -82,15 +111,21 @@ class Accumulation:
         self._partial = reduce("partial", {**task, "block": blocks, **outer, **registers}, steps, term)
         self.stage = reduce("total", {**task, **outer, **registers}, {"block": blocks}, self._partial)
 
-    def schedule(self, nest: Nest, consumer: Stage, unroll: int = 4) -> None:
+    def schedule(self, nest: Nest, consumer: Stage, ahead: Ahead | None = None, unroll: int = 4) -> None:
         unrolled = list(self._registers)[:-1]
         nest.compute_at(self.stage, consumer, list(self._task)[-1])
         nest.arrange(self.stage, ["block", *self._outer], unrolled)
         nest.compute_at(self._partial, self.stage, list(self._outer)[-1])
         *_, (last, size) = self._steps.items()
-        nest.split(self._partial, last, "step", divisor(size, unroll))
+        unroll = divisor(size, unroll)
+        nest.split(self._partial, last, "step", unroll)
         nest.arrange(self._partial, list(self._steps), ["step", *unrolled])
         nest.zero_before(self._partial, next(iter(self._steps)))
+        at = Index(nest.variables(consumer, list(self._task)) | nest.variables(self.stage, ["block"]))
+        for rows in ahead(at.but(block=at.block + 1)) if ahead else ():
+            prefetch_rows(
+                nest, rows, [(self.stage, self._outer)], (self._partial, {**self._steps, last: size // unroll})
+            )
 
 
 class Gathered:

@@ -11,6 +11,7 @@ from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Operands, Position
 from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel
 from .gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from .prefetch import Rows
 from .result import Columns
 from .slabs import ScalarSlab
 from .template import (
@@ -107,6 +108,10 @@ class DirectGradient(EstimatedTemplate):
             *taps, channel = row(at)
             return slab(at, channel, at.on(VOXEL), taps) * gradient(at)
 
+        def ahead(at: Index) -> list[Rows]:
+            source = walk.source_rows(operands, at, at.group * convolution.group_channels, convolution.group_channels)
+            return [source, walk.gradient_rows(operands, at, columns.first_channel(at), columns.in_part)]
+
         def locate(at: Index) -> tuple[Position, Expr]:
             *taps, channel = row(at)
             return (columns.channel(at), channel, *taps), index(at.strip * self.rows + at.row) < depth
@@ -123,7 +128,7 @@ class DirectGradient(EstimatedTemplate):
 
         nest = gathered.nest()
         nest.arrange(gathered.share)
-        total.schedule(nest, gathered.share)
+        total.schedule(nest, gathered.share, ahead)
         nest.compute_at(gradient, total.stage, "block")
         nest.arrange(gradient, [*VOXEL, "panel"], ["vector"])
         slab.schedule(nest, total.stage, "block")

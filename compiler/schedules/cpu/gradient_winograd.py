@@ -12,6 +12,7 @@ from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Operands, Position
 from ...te_ops.stages import ALWAYS, Expr, Index, compute
 from .gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from .prefetch import Rows
 from .result import Columns, channel_of
 from .template import (
     Estimate,
@@ -78,7 +79,7 @@ class WinogradGradient(EstimatedTemplate):
                 lines, panels = even_part(all_lines, most_lines), even_part(ceil_div(columns, vectors), most_panels)
                 channels = lines * min(lanes, convolution.group_channels)
                 rows = even_part(channels, min(most_scalars(vectors, target), 14))
-                for most, splits, shared in itertools.product((32, 64), (1, 4, 16), (False, True)):
+                for most, splits, shared in itertools.product((24, 32, 64), (1, 4, 16), (False, True)):
                     block = even_part(ceil_div(tiles, splits), most)
                     found.append(cls(tile, rows, vectors, block, lines, panels, splits, shared))
             return found
@@ -99,13 +100,15 @@ class WinogradGradient(EstimatedTemplate):
         transforms = [inputs * (1.5 * passes + 1), gradients * (passes + 1)]
         if self.shared:
             transforms = [transforms[0] / plan.task["part"], transforms[1] / plan.task["piece"]]
+        # Scattered stores miss more, the further the block is past the second cache.
+        crowding = 1 + 0.4 * math.log2(max(1, (inputs + gradients) * size / target.l2_bytes)) * (not self.shared)
         totals = points * self.panels * plan.strips * accumulators
         held = (inputs + gradients + totals) * size
         traffic = (inputs + gradients + totals) * size / target.l3_bytes_per_cycle * min(1, held / target.l2_bytes)
         traffic *= max(1, 4 * held / target.l3_bytes)
         finishing = totals * (passes + 0.5 + size / target.l3_bytes_per_cycle)
         finishing += plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
-        work = tasks * (walk.blocks * (product + sum(transforms) + traffic / 2) + finishing)
+        work = tasks * (walk.blocks * (product + crowding * sum(transforms) + traffic / 2) + finishing)
         if self.shared and plan.shared_bytes > target.l3_bytes / 2:
             work += 2 * plan.shared_bytes / target.memory_bytes_per_cycle
         return Estimate(
@@ -139,6 +142,11 @@ class WinogradGradient(EstimatedTemplate):
             line, lane = row(at)
             return inputs(at, line=line, lane=lane) * gradients(at)
 
+        def ahead(at: Index) -> list[Rows]:
+            first = at.group * convolution.group_channels + channel(at, 0, 0)
+            source = walk.source_rows(operands, at, first, min(plan.channels, convolution.group_channels))
+            return [source, walk.gradient_rows(operands, at, columns.first_channel(at), columns.in_part)]
+
         def locate(at: Index) -> tuple[Position, Expr]:
             return (columns.channel(at), channel(at, *row(at)), *at.on(VOXEL)), ALWAYS
 
@@ -170,7 +178,7 @@ class WinogradGradient(EstimatedTemplate):
 
         nest = gathered.nest()
         inverse.schedule(nest, gathered.share, ["panel", "strip", "row", "vector"])
-        total.schedule(nest, gathered.share)
+        total.schedule(nest, gathered.share, None if self.shared else ahead)
         for stage, transform, loops in (
             (inputs, of_inputs, ["tile", "line"]),
             (gradients, of_gradients, ["tile", "panel", "vector"]),

@@ -44,7 +44,7 @@ class Planar(EstimatedTemplate):
 
     @classmethod
     def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (128, 512), width_in_lanes=True)
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 512), width_in_lanes=True)
         return {"box": boxes, "filters": range(1, 13), "vectors": range(1, 9)}
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...te_ops.operands import Array, Operands, Position
+from ...te_ops.operands import Operands, Position
 from ...te_ops.stages import Expr, Index, Stage, ravel, unravel
 from ...te_ops.view import View
 from .nest import CACHE_LINE, Nest
@@ -55,18 +55,15 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop) ->
         nest.prefetch(inner[0], list(inner[1])[-1], lines, into_l1=False)
 
 
-def box_rows(array: Array, boxes: Sequence[Tiling], at: Index, channels: int) -> Rows:
-    """The input of the box `at`, for its group of channels."""
-    deep, high, wide = boxes
+def next_box(operands: Operands, boxes: Sequence[Tiling], at: Index) -> Rows:
+    """The input of the box after `at`, for its group of channels."""
+    assert operands.source
+    (deep, high, wide), convolution = boxes, operands.kernel.convolution
+    axes, channels = box_axes(convolution, boxes), convolution.group_channels
+    box = at.but(**dict(zip(axes, unravel(ravel(at, axes) + 1, list(axes.values())))))
 
     def first(row: Expr) -> Position:
-        return at.sample, at.group * channels, *box_input(boxes, at, (row // high.span, row % high.span, 0))
+        return box.sample, at.group * channels, *box_input(boxes, box, (row // high.span, row % high.span, 0))
 
-    return Rows(array.stage, array.view, deep.span * high.span, channels, wide.span, first, wide.gap)
-
-
-def next_box(operands: Operands, boxes: Sequence[Tiling], at: Index) -> Rows:
-    assert operands.source
-    axes = box_axes(operands.kernel.convolution, boxes)
-    following = at.but(**dict(zip(axes, unravel(ravel(at, axes) + 1, list(axes.values())))))
-    return box_rows(operands.source, boxes, following, operands.kernel.convolution.group_channels)
+    source = operands.source
+    return Rows(source.stage, source.view, deep.span * high.span, channels, wide.span, first, wide.gap)

@@ -71,6 +71,15 @@ class Columns:
     def channel(self, at: Index) -> Expr:
         return at.group * self.filters + self.filter(at)
 
+    @property
+    def in_part(self) -> int:
+        """The channels of one part."""
+        return min(self.panels * self.vectors * self.lanes, self.filters)
+
+    def first_channel(self, at: Index) -> Expr:
+        """Of the part."""
+        return self.channel(at.but(panel=0, vector=0, lane=0))
+
     def find(self, channel: Expr, phase: Expr) -> dict[str, Expr]:
         vector, lane = vector_of(channel % self.filters, self.filters, self.lanes)
         column = unravel(phase * self.per_phase + vector, (self.parts, self.panels, self.vectors))

@@ -223,8 +223,7 @@ class _Plan:
                 *(a.input(t, own) for a, t, own in zip(self.tilings, tiles, local)),
             )
 
-        filters = min(knobs.panels * knobs.vectors * columns.lanes, columns.filters)
-        rows = [result.rows(self.block * deep.tile * high.tile, filters, wide.tile, written, wide.spacing)]
+        rows = [result.rows(self.block * deep.tile * high.tile, columns.in_part, wide.tile, written, wide.spacing)]
         if not knobs.shared:
             new = min(wide.tile * wide.stride, wide.span)  # the rest is the halo of the tile before
             count = ceil_div(self.block, columns.parts) * deep.span * high.span
