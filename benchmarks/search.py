@@ -29,7 +29,7 @@ _TABLE_BATCH = 16
 
 def _convolution(channels: int, filters: int, volume: tuple[int, ...], taps: int, **settings: Any) -> Convolution:
     padding = (settings.get("dilation", (1,))[0] * (taps // 2),) * 3
-    window = {"volume": volume, "kernel": (taps,) * 3, "before": padding, "after": padding}
+    window: dict[str, Any] = {"volume": volume, "kernel": (taps,) * 3, "before": padding, "after": padding}
     return Convolution(batch=1, channels=channels, filters=filters, **window, **settings)
 
 

@@ -33,6 +33,7 @@ from voxc_runtime import VoxcError
 MODEL, FEEDS = layer()
 SPACE = convolution_task(MODEL).space
 KERNEL = SPACE.kernel
+FUSED = dataclasses.replace(KERNEL, epilogue=(*KERNEL.epilogue, Applied(Elementwise("relu"))))
 DRAWN = [each for each in SPACE.sample(40, random.Random(0)) if each != SPACE.default]
 A, B, C = [each for each in DRAWN if type(each) is Direct][:3]
 WINOGRAD = next(each for each in DRAWN if "winograd" in each.name)
@@ -154,10 +155,8 @@ def test_the_nearest_machine_and_description_win():
     assert [found(records, threads=count) for count in (1, 2, 4, 64)] == [A, A, B, B]
     assert found(records[2:]) == C
     assert found([record(A, target="other")]) is None
-    fused = convolution_task(layer(relu=True)[0]).kernel
-    assert fused != KERNEL
-    assert found([record(A)], fused) == A
-    assert found([record(A, 0.1), record(B, kernel=fused)], fused) == B
+    assert found([record(A)], FUSED) == A
+    assert found([record(A, 0.1), record(B, kernel=FUSED)], FUSED) == B
     assert found([record(A)], convolution_task(layer(24)[0]).kernel) is None
 
 
@@ -238,16 +237,15 @@ def test_shipped_records_apply_by_default_on_their_processor(file, logs):
 
 
 def test_boiling_down_keeps_each_verdict(file, logs):
-    other = convolution_task(layer(relu=True)[0]).kernel
     trials = [record(SPACE.default), record(A, 0.5), record(B, 0.8), record(C, 2.0), record(SPACE.default, gain=1.0)]
     beaten = [*trials, record(A, 0.95, gain=1.05), record(B, 0.8, gain=1.2)]
-    unbeaten = [dataclasses.replace(each, kernel=other) for each in (*trials, record(A, gain=0.9))]
+    unbeaten = [dataclasses.replace(each, kernel=FUSED) for each in (*trials, record(A, gain=0.9))]
     for records in (beaten, unbeaten):
         file.write_bytes(b"".join(each.line() for each in records))
         ship.main([file], logs, trials=2)
     kept = shipped_records(this_processor())
     assert len(kept) == 7
-    assert (found(kept), found(kept, other)) == (B, None)
+    assert (found(kept), found(kept, FUSED)) == (B, None)
 
 
 def test_the_shipped_logs_are_small_and_current():

@@ -303,6 +303,7 @@ def test_a_killed_run_resumes_with_every_record(tmp_path, file, monkeypatch):
 )
 def test_bad_arguments_leave_no_file(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(builders, "Builders", BuildersHere)
     before = save_pointwise(tmp_path / "m.onnx").read_bytes()
     facts = dataclasses.asdict(HOST) | {"features": ["avx9000"]}
     (tmp_path / "future.toml").write_text(

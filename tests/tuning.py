@@ -19,10 +19,10 @@ from voxc.target import load_target
 HOST = load_target("host")
 
 
-def layer(channels=16, relu=False, size=(4, 6, 6), kernel=3):
+def layer(channels=16, size=(4, 6, 6), kernel=3):
     net = Net()
     y = net.conv(net.input((1, channels, *size)), 16, kernel)
-    return net.model(net.Relu(y) if relu else y), net.feeds
+    return net.model(y), net.feeds
 
 
 def save_pointwise(path):

@@ -1,13 +1,15 @@
 """Builds candidates in TVM's worker processes, which stay alive because importing TVM takes seconds."""
 
 import contextlib
+import importlib
+import math
 import os
 import queue
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from voxc_runtime._stopwatch import Package
 
 from .runner import OUT_OF_TIME
 
-Build = Callable[[], Package]
+Build = Callable[[], Package | str]
 
 _TIME_LIMIT = 60  # seconds, the worker's start included
 _MOST_WORKERS = 8  # each holds TVM, about half a gigabyte
@@ -36,23 +38,31 @@ class Builders:
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(count)
+        # They start while the model is being read.
+        self._starts = [self._threads.submit(self._build, _load_templates, math.inf) for _ in self._workers]
 
     def build(self, builds: Sequence[Build], deadline: float) -> list[Package | str]:
         """Each package, or why there is none. It returns only once every worker is idle."""
-        return list(self._threads.map(lambda build: self._build(build, deadline), builds))
+        wait(self._starts, None if math.isinf(deadline) else deadline - time.monotonic())
+        halfway = (time.monotonic() + deadline) / 2  # the other half is for measuring what was built
+
+        def build_in_time(build: Build) -> Package | str:
+            return self._build(build, deadline) if time.monotonic() < halfway else OUT_OF_TIME
+
+        return list(self._threads.map(build_in_time, builds))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            _interrupt(worker)
+        while self._idle.qsize() < len(self._workers):  # again and again, since one may be just starting
+            for worker in self._workers:
+                _interrupt(worker)
+            time.sleep(0.01)
         self._threads.shutdown()
         for worker in self._workers:
             worker.kill()
 
     def _build(self, build: Build, deadline: float) -> Package | str:
         start = time.monotonic()
-        if start >= deadline:
-            return OUT_OF_TIME
         worker, seconds = self._idle.get(), min(_TIME_LIMIT, deadline - start)
         watchdog = threading.Timer(seconds, _interrupt, [worker])
         watchdog.daemon = True
@@ -76,6 +86,10 @@ def _interrupt(worker: Any) -> None:
     """The worker's own `kill` would wait for the thread that is reading its answer."""
     with contextlib.suppress(AttributeError):  # it is not running
         worker._proc.kill()
+
+
+def _load_templates() -> str:
+    return importlib.import_module(".candidate", __package__).__name__
 
 
 def _in_worker(build: Build, folder: Path) -> Package | str | VoxcError:

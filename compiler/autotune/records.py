@@ -6,7 +6,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -109,7 +109,7 @@ def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 1e-12 < value < 1e12
 
 
-_REQUIREMENTS = {
+_REQUIREMENTS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(("target", "processor", "template", "error"), ("text", lambda value: isinstance(value, str))),
     **dict.fromkeys(("knobs", "kernel"), ("an object", lambda value: isinstance(value, dict))),
     **dict.fromkeys(("seconds", "gain"), ("a positive number", _is_positive)),

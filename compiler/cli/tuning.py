@@ -1,5 +1,6 @@
 """`voxc tune` and `voxc serve`."""
 
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -49,7 +50,11 @@ def tune(
         raise
     if results:
         print_results(results)
-        say(f"Apply them with: voxc compile {model} --records {output}")
+        if not any(row["trials"] for row in results) and trials != 0:
+            say("No candidate was tried. The same command goes on from here, and a longer --time-limit goes further.")
+        same = ["--target", target] * (target != "host") + [f"--input-shape={text}" for text in input_shapes or ()]
+        command = ["voxc", "compile", str(model), "-o", f"{model.stem}.voxc", *same, "--records", str(output)]
+        say(f"Apply the records with: {shlex.join(command)}")
     else:
         say(f"{model} has no kernel with knobs to tune.")
 
