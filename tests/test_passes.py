@@ -85,7 +85,7 @@ def test_a_skip_connection_is_not_copied(widths):
     b, x = start(channels=2, volume=(4, 6, 10), batch=2)
     skip = b.conv(x, widths[0])
     pooling = Pooling(batch=2, channels=widths[0], volume=x.shape[2:], kernel=(2, 2, 2), stride=(2, 2, 2), kind="max")
-    y = b.conv(concat(b, [up(b, b.window(pooling, skip), widths[1]), skip]), 3)
+    y = b.conv(concat(b, [up(b, b.window(pooling, skip), widths[1]), skip]), 3, 1)
     assert "copy" not in kernels(b, y)
 
 
@@ -93,7 +93,7 @@ def test_what_cannot_be_a_slice_is_copied():
     b, x = start(channels=3)
     feature = b.conv(x, 9)
     inner = concat(b, [feature, feature, x, b.constant(b.normal(x.shape))])
-    y = b.conv(concat(b, [inner, b.conv(inner, 8), feature]), 4)
+    y = b.conv(concat(b, [inner, b.conv(inner, 8), feature]), 4, 1)
     assert kernels(b, y).count("copy") == 4
 
 
@@ -121,7 +121,7 @@ def test_a_reshape_of_large_channels_has_no_gaps():
 def test_outputs_that_no_kernel_computes():
     b, x = start()
     y = b.conv(x, 4)
-    assert kernels(b, x, y, y, b.constant(b.normal((2, 3))), channels_last=[]).count("copy") == 4
+    assert kernels(b, x, y, y, b.constant(b.normal((2, 3)))).count("copy") == 3
 
 
 def test_large_planar_channels_are_staggered():
