@@ -100,7 +100,7 @@ for count in (100, 1000):
         module = voxc_runtime.load("m.voxc", threads=2)
         module(numpy.ones(module.inputs[0].shape))
     pages = int(open("/proc/self/statm").read().split()[1])
-    held = len(open("/proc/self/maps").readlines()), len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+    held = len(open("/proc/self/maps").readlines()), *(len(os.listdir(f"/proc/self/{n}")) for n in ("fd", "task"))
     print(pages * os.sysconf("SC_PAGE_SIZE"), *held)
 """
     lines = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True).stdout

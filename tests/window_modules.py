@@ -20,7 +20,8 @@ def scorer(window=WINDOW, channels=1, classes=3, batch=1, seed=0):
     x, y = port("x", (batch, channels, *window)), port("y", (batch, classes, *window))
     weights = constant(noise(seed, (classes, channels, voxels)))
     body = f"""for (int v = 0; v < {voxels}; v++) {{
-        float sum = 0, *in = x + task / {classes} * {channels * voxels}, *by = w + task % {classes} * {channels * voxels};
+        float sum = 0, *in = x + task / {classes} * {channels * voxels};
+        float *by = w + task % {classes} * {channels * voxels};
         for (int c = 0; c < {channels * voxels}; c += {voxels}) sum += by[c + v] * in[c + v] + in[c + v - (v > 0)];
         y[task * {voxels} + v] = sum; }}"""
     code = kernel("float *x, float *w, float *y", (batch * classes, body))
