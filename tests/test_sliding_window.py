@@ -79,6 +79,12 @@ def test_nnunet_with_folds_and_mirroring(seed):
     assert_close(scores, nnunet(predict, volume[:1], window), 1e-5)
 
 
+@pytest.mark.parametrize("scores", [True, False])
+def test_the_bits_are_the_same_at_any_thread_count(scores):
+    first, *others = (sliding_window(scorer(), VOLUME, "nnunet", scores=scores, threads=count) for count in (1, 2, 5))
+    np.testing.assert_array_equal(others, [first, first])
+
+
 def test_the_defaults_are_monais():
     module = scorer()
     expected = sliding_window_inference(torch.from_numpy(VOLUME), WINDOW, 1, lambda x: torch.from_numpy(module(x)))

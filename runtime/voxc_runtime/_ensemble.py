@@ -23,6 +23,7 @@ class Ensemble:
             raise ArgumentError(f"the modules of an ensemble need one window and one set of classes, and map {listed}")
         (self.batch, self.channels, *self.window), (_, self.classes, *_) = shapes[0]
         self._threads = threads
+        self.most_threads = threads or max(module.threads for module in self._modules)
         self._flips = [
             tuple(axis - 3 for axis in axes)
             for count in range(len(mirror) + 1)
@@ -30,6 +31,7 @@ class Ensemble:
         ]
         self._buffers: dict[tuple[str, tuple[int, ...], str], Array] = {}
 
+    @np.errstate(all="ignore")  # NaNs and infinities are the model's, and are passed on
     def __call__(self, windows: Array) -> Array:
         """The mean of the scores, in float32. The next call overwrites it."""
         turns = list(itertools.product(zip(self._modules, self._outputs), self._flips))

@@ -57,7 +57,8 @@ class Regions:
     def put(self, sample: int, region: Region, scores: Array) -> None:
         lowest, highest = scores.min(), scores.max()
         _refuse_nan(highest)
-        self._logits |= bool(lowest < -_ROUNDING or highest > 1 + _ROUNDING)
+        if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
+            self._logits = True
         for view, threshold in zip(self._views, (0.5, 0)):
             for label, channel in zip(self._labels, scores):
                 np.copyto(view[(sample, *region)], label, where=channel > threshold)

@@ -1,5 +1,6 @@
 """Runs a module over a volume that is larger than its input."""
 
+import functools
 import numbers
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ._arrays import Array, as_array
-from ._blend import Blender, Corner
+from ._blend import Blender, Corner, sharing
 from ._ensemble import Ensemble
 from ._errors import ArgumentError
 from ._labels import Argmax, Regions, Scores
@@ -27,6 +28,7 @@ _PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
     "circular": "wrap",
 }
 _HIGHEST_LABEL = 65535
+_BLENDING_THREADS = 8  # more would only queue for memory, and for the GIL
 
 
 def sliding_window(
@@ -121,16 +123,15 @@ class Slider:
         jobs = [(sample, number) for sample in range(len(array)) for number in range(len(blender.corners))]
         report = progress or (lambda done, total: None)
         report(0, len(jobs))
-        for first in range(0, len(jobs), ensemble.batch):
-            batch = jobs[first : first + ensemble.batch]
-            windows = [self._cut(array[sample], blender.corners[number]) for sample, number in batch]
-            windows += windows[-1:] * (ensemble.batch - len(batch))
-            with np.errstate(all="ignore"):  # NaNs and infinities are the model's, and are passed on
+        with sharing(min(ensemble.most_threads, _BLENDING_THREADS)) as share:
+            for first in range(0, len(jobs), ensemble.batch):
+                batch = jobs[first : first + ensemble.batch]
+                windows = [self._cut(array[sample], blender.corners[number]) for sample, number in batch]
+                windows += windows[-1:] * (ensemble.batch - len(batch))
                 all_scores = ensemble(np.stack(windows) if ensemble.batch > 1 else windows[0][np.newaxis])
                 for (sample, number), scores in zip(batch, all_scores):
-                    for region, blended in blender.add(number, scores):
-                        collector.put(sample, region, blended)
-            report(first + len(batch), len(jobs))
+                    blender.add(number, scores, functools.partial(collector.put, sample), share)
+                report(first + len(batch), len(jobs))
         return collector.result()
 
     def _with_every_axis(self, array: Array) -> Array:
