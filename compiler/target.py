@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._gpus import gpus
 from voxc_runtime._host import cpu_features
 
 
@@ -40,6 +41,16 @@ class DpuTarget(Target):
     host: Target = field(kw_only=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CudaTarget(Target):
+    """A GPU. `triple` is its host's, `cpu` is as in "sm_90", and a vector is a sector of its memory."""
+
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    multiply_adds_per_cycle: int  # in float32, on one multiprocessor
+    shared_bytes: int  # of one multiprocessor
+
+
 _KEYS = tuple(fact.name for fact in fields(Target) if fact.name != "name")
 _SWITCHES = ("multiply_by_lane", "masked_loads")  # they may be left out
 
@@ -52,6 +63,11 @@ _RANGES = {
     "l3_bytes": (32 << 10, 1 << 32),
     "l3_bytes_per_cycle": (1, 256),
     "memory_bytes_per_cycle": (1, 256),
+    "capability": (75, 200),
+    "multiprocessors": (1, 1024),
+    "multiply_adds_per_cycle": (32, 1024),
+    "shared_bytes": (48 << 10, 1 << 20),
+    "device_bytes_per_cycle": (8, 1 << 15),
 }
 
 
@@ -80,6 +96,8 @@ def shipped_targets() -> list[Target]:
 
 
 def runs_here(target: Target) -> bool:
+    if isinstance(target, CudaTarget):
+        return any(gpu.capability >= target.capability for gpu in gpus()[:1])
     return target.triple.partition("-")[0] == platform.machine() and cpu_features().issuperset(target.features)
 
 
@@ -160,8 +178,27 @@ def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
     return DpuTarget(**vars(host) | {"name": Path(file.name).stem, "description": facts["description"]}, host=host)
 
 
+def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:
+    own = ("description", "capability", "multiprocessors", "multiply_adds_per_cycle", "shared_bytes", "l2_bytes")
+    _refuse(file, _problems(facts, (*own, "device_bytes_per_cycle")))
+    bandwidth = facts.pop("device_bytes_per_cycle")
+    return CudaTarget(
+        name=Path(file.name).stem,
+        triple=f"{platform.machine()}-linux-gnu",
+        cpu=f"sm_{facts['capability']}",
+        features=(),
+        vector_bytes=32,
+        registers=255,
+        l1_bytes=facts["shared_bytes"],
+        l3_bytes=facts["l2_bytes"],
+        l3_bytes_per_cycle=2 * bandwidth,
+        memory_bytes_per_cycle=bandwidth,
+        **facts,
+    )
+
+
 # By the value of a file's `kind`. Each checks its own keys.
-_KINDS: dict[str, Callable[[Traversable, dict[str, Any]], Target]] = {"cpu": _processor, "dpu": _dpu}
+_KINDS: dict[str, Callable[[Traversable, dict[str, Any]], Target]] = {"cpu": _processor, "dpu": _dpu, "cuda": _cuda}
 
 
 def _host_beside(file: Traversable, name_or_path: str) -> Target:
