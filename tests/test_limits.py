@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import random
 import zipfile
 from importlib import resources
 
@@ -13,8 +14,11 @@ from c_kernels import network, whole_numbers
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from models import Net
+from tuning import HOST, convolution_task, layer
 
 import voxc
+from voxc.autotune.lookup import Lookup
+from voxc.autotune.records import Record, read_records, this_processor
 from voxc.frontend import import_model
 from voxc.limits import MAX_NODES, check_graph
 from voxc.target import load_target
@@ -175,3 +179,31 @@ def test_any_value_for_any_key_is_read_or_gives_a_message(tmp_path, content, rea
             with contextlib.suppress(VoxcError):
                 read(tmp_path / "file.toml")
                 assert value not in ("nan", "inf", "{}", "2020-01-01", "-1", "1.5"), changed[number]
+
+
+@pytest.fixture(scope="module")
+def tuned():
+    """A kernel's space, and a file in which a candidate beats its default."""
+    space = convolution_task(layer()[0]).space
+    best = next(each for each in space.sample(20, random.Random(0)) if each != space.default)
+    lines = [
+        Record(
+            HOST.name, this_processor(), 2, each.name, each.knobs, space.kernel, seconds, default=each != best
+        ).line()
+        for each, seconds in [(space.default, 1.0), (best, 0.5)]
+    ]
+    return space.kernel, best, b"".join(lines)
+
+
+@pytest.mark.filterwarnings("ignore:.*it is skipped")
+@seeded
+@given(edits=damage(st.binary(max_size=2) | st.sampled_from(b'0 7 - . e999 null [] {} "" , \xff'.split())))
+@example(edits=[])
+def test_damaged_records_are_applied_or_skipped_or_give_a_message(tmp_path, tuned, edits):
+    kernel, best, content = tuned
+    (tmp_path / "r.jsonl").write_bytes(damaged(content, edits))
+    try:
+        chosen = Lookup(read_records(tmp_path / "r.jsonl"), shipped=False).find(kernel, HOST, "auto", 2)
+    except VoxcError:
+        chosen = None
+    assert chosen == best or damaged(content, edits) != content

@@ -21,7 +21,7 @@ class Scores:
         self._view = turn(self._scores)
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
-        self._view[(sample, slice(None), *region)] = scores
+        self._view[sample][(slice(None), *region)] = scores
 
     def result(self) -> Array:
         return self._scores
@@ -39,7 +39,7 @@ class Argmax:
         labels, wins = np.zeros(best.shape, self._labels.dtype), np.empty(best.shape, bool)
         for label in reversed(range(len(scores))):  # so that the first of equals wins
             np.copyto(labels, label, where=np.equal(scores[label], best, out=wins))
-        self._view[(sample, *region)] = labels
+        self._view[sample][region] = labels
 
     def result(self) -> Array:
         return self._labels
@@ -61,7 +61,7 @@ class Regions:
             self._logits = True
         for view, threshold in zip(self._views, (0.5, 0)):
             for label, channel in zip(self._labels, scores):
-                np.copyto(view[(sample, *region)], label, where=channel > threshold)
+                np.copyto(view[sample][region], label, where=channel > threshold)
 
     def result(self) -> Array:
         return np.array(self._maps[int(self._logits)])

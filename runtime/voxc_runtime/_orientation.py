@@ -8,7 +8,7 @@ import numpy.typing as npt
 from ._arrays import Array
 from ._errors import ArgumentError
 
-_DIRECTIONS = ("RL", "AP", "SI")  # in which each of NIfTI's world axes grows, and shrinks
+_DIRECTIONS = (("R", "L"), ("A", "P"), ("S", "I"))  # in which each of NIfTI's world axes grows, and shrinks
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Turn:
 
     def __call__(self, array: Array) -> Array:
         moved = np.moveaxis(array, [source - 3 for source in self.sources], [-3, -2, -1])
-        return moved[(..., *(slice(None, None, step) for step in self.steps))]
+        first, second, third = self.steps
+        return moved[..., ::first, ::second, ::third]
 
     def reversed(self) -> "Turn":
         return Turn(self.sources[::-1], self.steps[::-1])
@@ -36,7 +37,7 @@ def checked_orientation(orient: object) -> str:
 def turn_to(code: str, affine: npt.ArrayLike) -> Turn:
     """In an oblique scan, each world axis gets the voxel axis that is nearest to it."""
     cosines = _rotation(affine)
-    found = {}
+    found: dict[str, tuple[int, int]] = {}
     for _ in range(3):
         world, voxel = divmod(int(np.abs(cosines).argmax()), 3)
         along, against = _DIRECTIONS[world]

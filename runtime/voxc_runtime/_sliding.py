@@ -157,7 +157,8 @@ class Slider:
         return Regions(shape, turn, self._regions) if self._regions else Argmax(shape, turn)
 
     def _cut(self, sample: Array, corner: Corner) -> Array:
-        part = sample[(..., *(slice(max(start, 0), start + size) for start, size in zip(corner, self._window)))]
+        sides = [slice(max(start, 0), start + size) for start, size in zip(corner, self._window)]
+        part = sample[(slice(None), *sides)]
         before = [max(-start, 0) for start in corner]
         padding = [(first, size - length - first) for first, size, length in zip(before, self._window, part.shape[1:])]
         return np.pad(part, [(0, 0), *padding], self._pad_mode) if any(map(any, padding)) else part
