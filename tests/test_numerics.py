@@ -9,6 +9,7 @@ from test_gradient_templates import weight_gradient
 from test_passes import LEAKY, RELU, concat, up
 
 from voxc.export import build_module
+from voxc.schedules.cpu.winograd import Winograd
 from voxc.te_ops import toom_cook
 from voxc.te_ops.operators import Convolution, Pooling, WeightGradient
 
@@ -45,6 +46,15 @@ def test_edge_filters_on_a_large_mean():
     w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
     y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
     assert b.check([y], HOST, [x, y]).run[0].summary.template == "winograd"
+
+
+@pytest.mark.parametrize(("taps", "tile"), [(2, 4), (3, 3), (3, 4), (4, 2), (4, 3), (5, 2)])
+def test_the_largest_tiles_keep_half_the_limit_after_a_relu(taps, tile):
+    b = Builder(0)
+    x = b.input(np.maximum(b.normal((1, 128, 8, 12, 12)), 0))
+    y = b.window(Convolution(batch=1, channels=128, filters=16, volume=x.shape[2:], kernel=(taps,) * 3), x)
+    b.random_knobs = lambda *_: Winograd((tile,) * 3, rows=4, vectors=2, strips=1, panels=1, shared=False)
+    b.check([y], HOST, [x, y], Winograd, limit=LIMITS["float32"] / 2)
 
 
 def test_a_weight_gradient_over_a_whole_scan():

@@ -9,12 +9,12 @@ from typing import Any
 Expr = Any
 Matrix = tuple[tuple[Fraction, ...], ...]
 
-# Infinity is always the last point. Reciprocal pairs near 1 keep the transforms well conditioned.
+# Infinity is always the last point. These simple fractions amplify rounding errors least, and pairs share their sums.
 _POINTS = {
     2: ("0",),
     3: ("0", "1"),
     4: ("0", "1", "-1"),
-    5: ("0", "1", "-1", "1/2"),
+    5: ("1/3", "-1/3", "4/3", "-4/3"),
     6: ("0", "2/3", "-2/3", "3/2", "-3/2"),
 }
 MOST_POINTS = max(_POINTS)  # more would break float32's accuracy limit

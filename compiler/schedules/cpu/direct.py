@@ -133,7 +133,7 @@ class Direct(EstimatedTemplate):
         if math.prod(runs.values()) > 1:
             nest.arrange(result.stage, unrolled=["vector"])
         at = nest.variables(result.stage, list(task))
-        ahead = [next_box(operands, boxes, at)] if slab else []
+        ahead = [next_box(operands, boxes, at)]
         weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)
         # Where all of a task's weights fit in the first cache, go through the voxels once, in order.
         product.schedule(nest, result.stage, ahead, strips_first=weights <= target.l1_bytes // 2)
