@@ -12,7 +12,8 @@ from .autotune.lookup import Lookup
 from .autotune.records import read_records, records_path
 from .export import Variant, build_variants
 from .export.link import find_compiler
-from .target import load_targets
+from .graph.dpu.library import read_library
+from .target import DpuTarget, load_targets
 
 if TYPE_CHECKING:
     import onnx
@@ -36,6 +37,7 @@ def compile_model(
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
+    dpu_library: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Module:
     check_algorithm(algorithm)
@@ -43,6 +45,7 @@ def compile_model(
     own_records = [] if records is None or no_records else read_records(records_path(records))
     processors = load_targets(os.fspath(target))
     find_compiler(cc, processors[0])
+    library = read_library(dpu_library, processors[0])
     folders = [_dump_folder(dump, processor.name if len(processors) > 1 else "") for processor in processors]
 
     # Importing TVM takes seconds, so it waits until the arguments are known to be good.
@@ -54,8 +57,13 @@ def compile_model(
     for processor, folder in zip(processors, folders):
         graph = import_model(model, input_shapes, folder)  # a new one, since lowering rewrites it
         check_graph(graph)
-        program = lower(graph, processor, algorithm, dump=folder, progress=progress, records=lookup)
-        variants.append(Variant(program, processor, folder))
+        host, facts = processor, {}
+        if isinstance(processor, DpuTarget):
+            from .graph.dpu.partition import partition
+
+            host, facts = processor.host, partition(graph, processor, library, cc, folder)
+        program = lower(graph, host, algorithm, dump=folder, progress=progress, records=lookup)
+        variants.append(Variant(program, processor, folder, facts, library.bundled))
     if records is not None and not no_records and not lookup.own_matches:
         warnings.warn(
             f"{records} has no record for this model's kernels on {' or '.join(each.name for each in processors)}; "

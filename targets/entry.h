@@ -88,6 +88,7 @@ static int32_t make_call(const VoxcContext *context, const Call *call, char *con
     void *arguments[call->argument_count + 1];
     for (int32_t index = 0; index < call->argument_count; index++)
         arguments[index] = areas[call->arguments[index].area] + call->arguments[index].offset;
+    arguments[call->argument_count] = (void *)context; /* for a stage that calls a bundled library */
     Closure closure = {call->stage, arguments, context->scratch, context->scratch_bytes};
     if (context->launch && call->tasks > 1)
         return context->launch(context->pool, context->threads, do_task, &closure, call->tasks);

@@ -29,7 +29,7 @@ from .console import compile_progress, new_app, print_table, say
 from .destinations import check_destinations, check_module_destination
 from .nifti import check_nifti_output, is_nifti
 from .shapes import format_shape, input_names, parse_input_shapes
-from .summary import print_summary, summarize
+from .summary import print_offloading, print_summary, summarize
 from .timing import print_timing, time_module
 from .verification import compare, onnx_runtime_outputs
 
@@ -66,6 +66,9 @@ def compile_command(
     algorithm: options.Algorithm = "auto",
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler here.")] = None,
     cc: Annotated[str | None, typer.Option(metavar="PATH", help="The C compiler that links the module.")] = None,
+    dpu_library: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Your build of the DPU's routines, a .a or a .so.")
+    ] = None,
 ) -> None:
     """Compile an ONNX model into a module."""
     start = time.perf_counter()
@@ -73,12 +76,23 @@ def compile_command(
     shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     check_module_destination(output, model)
     with compile_progress() as progress:
-        module = compile_model(model, target, shapes, records, algorithm=algorithm, dump=dump, cc=cc, progress=progress)
+        module = compile_model(
+            model,
+            target,
+            shapes,
+            records,
+            algorithm=algorithm,
+            dump=dump,
+            cc=cc,
+            dpu_library=dpu_library,
+            progress=progress,
+        )
     module.save(output)
     manifest = module._manifest
     built_for = " and ".join(variant["target"] for variant in manifest["variants"])
     seconds = time.perf_counter() - start
     say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
+    print_offloading(manifest)
 
 
 @app.command()

@@ -15,10 +15,12 @@ _SIZES = {
     "scratch_bytes": "scratch for each thread",
 }
 _FACTS = ("format_version", "compiler_version", "target", "features", "inputs", "outputs", *_SIZES, "kernels")
+_DPU_FACTS = ("dpu_library", "offloaded_share", "placement")
 
 
 def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {key: manifest[key] for key in _FACTS} | {
+        **{key: manifest[key] for key in _DPU_FACTS if key in manifest},
         "runs_here": not why_unfit(manifest),
         "variants": _variants(manifest),
     }
@@ -48,6 +50,22 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
         for kernel in manifest["kernels"]
     )
     print_table(["kernel", "operator", "shape", "MFLOP", "template", "from", "knobs"], rows, ["MFLOP"])
+    if "placement" in manifest:
+        say()
+        places = ([own["name"], own["operator"], own["device"], own["reason"] or ""] for own in manifest["placement"])
+        print_table(["name", "operator", "runs on", "why"], places)
+        print_offloading(manifest)
+
+
+def print_offloading(manifest: Mapping[str, Any]) -> None:
+    if "placement" not in manifest:
+        return
+    devices = [own["device"] for own in manifest["placement"]]
+    share = f"{manifest['offloaded_share']:.1%} of the multiplications"
+    say(f"On the DPU: {devices.count('dpu')} of {len(devices)} operator(s), with {share}")
+    if (library := manifest["dpu_library"]) == "functional model":
+        library = "voxc's functional model, which computes on the host; for a real DPU, compile with --dpu-library"
+    say(f"DPU routines: {library}")
 
 
 def format_bytes(size: int) -> str:

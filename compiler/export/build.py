@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ class Variant(NamedTuple):
     program: Program
     target: Target
     dump: Path | None = None
+    facts: Mapping[str, Any] = {}  # more keys for the manifest
+    bundled: Mapping[str, bytes] = {}  # shared libraries that the program calls, by name
 
 
 def build_module(program: Program, target: Target, *, cc: str | None = None, dump: Path | None = None) -> Module:
@@ -39,13 +41,14 @@ def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module
         raise AssertionError("the variants of a module have different inputs or outputs")
     plans = plan_variants([variant.program for variant in variants])
     files, described = {}, []
-    for (program, target, dump), plan in zip(variants, plans):
+    for (program, target, dump, facts, bundled), plan in zip(variants, plans):
         source = entry_source(program, plan)
         if dump is not None:
             _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
         library = f"model-{target.name}.so" if others else "model.so"
         files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
-        described.append(_describe(program, target, plan, library))
+        files |= bundled
+        described.append({**_describe(program, target, plan, library), "bundled": list(bundled), **facts})
     files["pool.so"] = pool_library(variants[0].target, cc)
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
@@ -61,7 +64,6 @@ def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) 
         "features": target.features,
         "library": library,
         "pool": "pool.so",
-        "bundled": [],
         "weights": "weights.bin",
         "weights_bytes": plan.weights_bytes,
         "prepare_bytes": plan.prepare_bytes,

@@ -52,7 +52,7 @@ def _calls(steps: Sequence[Step], addresses: Sequence[Sequence[Address]], adapte
         places = _array("const Address", map(_address, arguments))
         for stage in step.code.stages:
             if stage.tasks:
-                adapter = _adapter(stage, len(arguments))
+                adapter = _adapter(stage, len(arguments) + step.code.takes_context)
                 if adapters.setdefault(stage.symbol, adapter) != adapter:
                     raise AssertionError(f"{stage.symbol} is called with two different lists of arguments")
                 rows.append(f"{{{kernel}, stage_{stage.symbol}, {stage.tasks}, {len(arguments)}, {places}}}")

@@ -23,6 +23,7 @@ _FLAGS = (
     "-Wl,-z,noexecstack",
     "-Wl,--as-needed",
 )
+_LIBRARIES = ("-lm", "-ldl")  # before glibc 2.34, dlsym is not in libc
 
 
 def find_compiler(cc: str | None, target: Target) -> list[str]:
@@ -55,7 +56,15 @@ def link_library(
 ) -> bytes:
     """A shared library of the objects and the C source, which shows only the symbols that match `exports`."""
     files = {f"kernel{index}.o": code for index, code in enumerate(objects)} | {"library.c": source.encode()}
-    command = [*find_compiler(cc, target), *_FLAGS, "-Wl,--version-script=exports.map", *files, "-lm", "-o", "out.so"]
+    command = [
+        *find_compiler(cc, target),
+        *_FLAGS,
+        "-Wl,--version-script=exports.map",
+        *files,
+        *_LIBRARIES,
+        "-o",
+        "out.so",
+    ]
     files["exports.map"] = f"{{ global: {'; '.join(exports)}; {'' if '*' in exports else 'local: *;'} }};".encode()
     files |= {header: support_source(header).encode() for header in ("voxc.h", "entry.h")}
     compiler = os.stat(command[0])

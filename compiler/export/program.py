@@ -29,6 +29,7 @@ class KernelCode:
     object_code: bytes
     stages: tuple[Stage, ...]  # run in order, each after the last has finished
     workspaces: tuple[int, ...]  # bytes of each buffer that the stages share
+    takes_context: bool = False  # each stage then gets the caller's VoxcContext, after the workspaces
 
 
 @dataclass(eq=False)

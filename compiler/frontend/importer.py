@@ -16,7 +16,7 @@ from voxc_runtime import VoxcError
 
 from ..graph.ir import Tensor
 from ..limits import check_shape
-from . import elementwise, indexing, mended, normalisation, resize, windows
+from . import elementwise, indexing, linear, mended, normalisation, resize, windows
 from .input_shapes import DTYPES, dtype_name
 from .onnx_file import all_graphs
 from .site import (
@@ -39,7 +39,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 _STOCK = onnx_frontend._get_convert_map().keys() - {"Attention"}
 _CONVERTERS = {
     operator: converter
-    for group in (windows, elementwise, normalisation, resize, indexing, mended)
+    for group in (windows, elementwise, normalisation, resize, indexing, linear, mended)
     for operator, converter in group.CONVERTERS.items()
 }
 _CONTAINERS = ("Optional", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
@@ -74,12 +74,13 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         }
         for number, (name, tensor) in enumerate(inputs.items()):
             self._nodes[name] = self._new_var(f"input_{number}", list(tensor.shape), tensor.dtype)
+        self._parameters = list(self._nodes.values())
 
     def to_relax(self) -> Any:
         """A module whose main function takes the inputs in order, and returns a tuple of the outputs."""
         self._check_for_unsupported_ops(self._graph)
         failure = None
-        with self.bb.function("main", params=list(self._nodes.values())):
+        with self.bb.function("main", params=self._parameters):
             with self.bb.dataflow():
                 try:
                     with warnings.catch_warnings(action="ignore"):
@@ -124,6 +125,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                         if position >= len(results):
                             raise Refusal(f"has its output '{name}' in use, which is not supported; {REMEDY}")
                         self._nodes[name] = self._settled(results[position], node)
+                        self._note_origin(self._nodes[name], node)
             except Refusal as refusal:
                 raise VoxcError(f"{label} {refusal}") from None
             except VoxcError as error:
@@ -223,6 +225,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             value = self.bb.emit(value)
         self.producers.setdefault(value, node)
         return value
+
+    def _note_origin(self, value: Value, node: onnx.NodeProto) -> None:
+        inputs = [self._nodes.get(name) for name in node.input]
+        if not is_constant(value) and not any(value.same_as(each) for each in (*inputs, *self._parameters)):
+            self.emitter.origins.setdefault(value, (node.op_type, inputs))
 
     def _output(self, declared: onnx.ValueInfoProto) -> Value:
         value = self._nodes.get(declared.name)

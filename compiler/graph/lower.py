@@ -19,7 +19,7 @@ from ..te_ops.operators import Convolution, Pooling, TransposedConvolution, Weig
 from .calls import Call, GenericKernel, kernel_calls
 from .fold import fold_affine
 from .fuse import fuse_epilogues, fuse_prologues
-from .ir import Graph, Tensor
+from .ir import External, Graph, Tensor
 from .layout import Place, place_tensors, separate_outputs
 
 Progress = Callable[[int, int], None]
@@ -100,6 +100,8 @@ def _compile_all(
         return _Compiled(template.name, template.knobs, build_kernel(kernel, template, target, dump), packing, tuned)
 
     def compile_(kernel: Kernel | GenericKernel) -> _Compiled:
+        if isinstance(kernel.operator, External):
+            return _Compiled(kernel.operator.device, {}, Built(kernel.operator.code, 0))
         if isinstance(kernel, GenericKernel):
             return _Compiled("generic", {}, build_generic(kernel.operator.function, kernel.views, target, dump))
         if recorded := records.find(kernel, target, algorithm, default_threads()):
@@ -126,24 +128,24 @@ def summarize(call: Call) -> Summary:
     """With no template yet."""
     kernel, flops = call.kernel, 0
     if isinstance(kernel, GenericKernel):
-        words = [kernel.operator.name]
+        words, flops = [kernel.operator.name], kernel.operator.flops if isinstance(kernel.operator, External) else 0
     else:
         words = [step.operator.function for step in kernel.prologue]
         if isinstance(kernel.operator, Convolution | WeightGradient):
             flops = kernel.convolution.flops * kernel.phase_count
         if kernel.operator:
-            words.append(_describe(call.node.operator))
+            words.append(describe_window(call.node.operator))
         words += [step.operator.function for step in kernel.epilogue] + ["statistics"] * bool(kernel.norm)
     text = " + ".join(words).replace("subtract + multiply + add", "normalise") or "copy"
     return Summary(call.node.name, text, call.node.outputs[0].shape, "", {}, flops)
 
 
-def _describe(window: Convolution | WeightGradient | Pooling) -> str:
+def describe_window(window: Convolution | WeightGradient | Pooling) -> str:
     def axes(values: tuple[int, ...]) -> str:
         return "x".join(map(str, values))
 
     if isinstance(window, WeightGradient):
-        return f"weight gradient of {_describe(window.convolution)}"
+        return f"weight gradient of {describe_window(window.convolution)}"
     if isinstance(window, Pooling):
         words = [f"{window.kind} pool", axes(window.kernel)]
     else:

@@ -1,0 +1,54 @@
+"""Gemm and MatMul with constant weights, as the linear layers that they are."""
+
+import math
+
+import numpy as np
+from tvm import relax
+
+from ..graph.ir import Generic
+from ..te_ops import formulas
+from ..te_ops.operators import Convolution, Elementwise
+from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+
+# From here on the convolution's register tiles are worth two transposes.
+_CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
+
+
+def gemm(site: Site) -> Value:
+    x, weights, bias, settings = site.input(0), site.input(1), site.input(2), site.attributes
+    is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA", 0)
+    if not (is_plain and len(shape_of(x)) == 2):
+        return None
+    return _linear(site, x, weights, bias, transposed=bool(settings.get("transB", 0)))
+
+
+def matmul(site: Site) -> Value:
+    return _linear(site, site.input(0), site.input(1), None, transposed=False)
+
+
+def _linear(site: Site, x: Value, weights: Value, bias: Value, *, transposed: bool) -> Value:
+    """None leaves it to TVM, which also explains shapes that do not fit."""
+    dtype, (*outer, terms) = dtype_of(x), shape_of(x) or (0,)
+    if is_constant(x) or not is_constant(weights) or len(shape_of(weights)) != 2 or dtype not in ("float32", "float64"):
+        return None
+    matrix = array_of(weights) if transposed else array_of(weights).T
+    rows, features = math.prod(outer), len(matrix)
+    if matrix.shape[1] != terms or (bias is not None and shape_of(bias) not in ((features,), (1, features))):
+        return None
+    if rows < _CONVOLUTION_ROWS or features < _CONVOLUTION_FEATURES:
+        operands = [site.reshape(x, (rows, terms)), weights if transposed else constant(matrix)]
+        operands += [] if bias is None else [site.reshape(bias, (features,))]
+        function = formulas.as_function(
+            formulas.linear, [(shape_of(each), dtype) for each in operands], (rows, features), dtype, ()
+        )
+        result = site.claim(Generic("linear", function, "formulas.linear"), operands, (rows, features))
+        return site.reshape(result, (*outer, features))
+    layer = Convolution(batch=1, channels=terms, filters=features, volume=(1, 1, rows), kernel=(1, 1, 1))
+    line = site.emit(relax.op.permute_dims(site.reshape(x, (1, rows, terms)), (0, 2, 1)))
+    result = site.claim(layer, [line, constant(matrix[:, :, np.newaxis])], (1, features, rows))
+    if bias is not None:
+        result = site.claim(Elementwise("add"), [result, site.reshape(bias, (1, features, 1))], shape_of(result))
+    return site.reshape(site.emit(relax.op.permute_dims(result, (0, 2, 1))), (*outer, features))
+
+
+CONVERTERS: dict[str, Converter] = {"Gemm": gemm, "MatMul": matmul}
