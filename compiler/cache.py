@@ -54,7 +54,8 @@ def _compiler_hash() -> str:
     """Changes with anything that could change the generated code."""
     digest = hashlib.sha256(importlib.metadata.version("apache-tvm").encode())
     support = Path(str(importlib.resources.files("voxc.targets")))
-    sources = [*Path(__file__).parent.rglob("*.py"), *support.glob("*.[ch]")]
+    records = Path(str(importlib.resources.files("voxc.autotune_logs")))
+    sources = [*Path(__file__).parent.rglob("*.py"), *support.glob("*.[ch]"), *records.glob("*.jsonl")]
     for source in sorted(sources):
         digest.update(hashlib.sha256(source.read_bytes()).digest())
     return digest.hexdigest()[:16]

@@ -11,7 +11,7 @@ from guarded import run_guarded
 from torch.nn import functional
 
 from voxc.target import load_target
-from voxc.te_ops.norm_training import Normalization, NormalizationGradients
+from voxc.te_ops.norm_operators import Normalization, NormalizationGradients
 from voxc.te_ops.view import View
 from voxc.torch._normalization import program_of
 

@@ -13,6 +13,7 @@ from voxc_runtime import ArgumentError, Module
 from .. import pipeline
 from ._arrays import Array, ArraySpec, as_array, describe
 from ._builder import Builder
+from ._modules import cached_module
 from ._registry import ARRAYS, OPERATORS, Operator, find_operator
 
 __all__ = ["ArraySpec", "define", "module_for", "output_shape"]
@@ -50,10 +51,11 @@ def _frozen(value: Any) -> Any:
 
 
 def _prepare(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Prepared:
-    slot = _slot((operator, len(args), *kwargs, *map(_frozen, args), *map(_frozen, kwargs.values())))
+    key = (operator.name, len(args), *kwargs, *map(_frozen, args), *map(_frozen, kwargs.values()))
+    slot = _slot(key)
     if not slot:
-        build = operator.apply(args, kwargs)
-        module = pipeline.compile_model(build, algorithm=kwargs.get("algorithm", "auto"))
+        build, algorithm = operator.apply(args, kwargs), kwargs.get("algorithm", "auto")
+        module = cached_module(key, lambda: pipeline.compile_model(build, algorithm=algorithm))
         slot.append(_Prepared(module, build.input_names, build.destination, build.index_limit))
     return slot[0]
 

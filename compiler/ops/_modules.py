@@ -1,16 +1,36 @@
 """Modules of one operator."""
 
-from collections.abc import Collection
+import base64
+import json
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy.typing as npt
 
 from voxc_runtime import Module
+from voxc_runtime._files import Contents
+from voxc_runtime._host import default_threads
 
+from ..autotune.records import this_processor
+from ..cache import cached
 from ..export import build_module
 from ..graph.ir import Fused, Graph, Node, Tensor
 from ..target import load_target
 from ..te_ops.operators import Convolution, Elementwise
+
+
+def cached_module(description: object, compile_: Callable[[], Module]) -> Module:
+    """A module for this machine, through the cache on disk. A hit spares the time and memory of importing TVM."""
+
+    def stored() -> bytes:
+        contents = compile_()._contents
+        files = {name: base64.b64encode(contents.read(name)).decode() for name in contents.manifest["files"]}
+        return json.dumps([contents.manifest, files]).encode()
+
+    # The processor and the threads choose among the shipped records.
+    key = repr((description, load_target("host"), this_processor(), default_threads()))
+    manifest, files = json.loads(cached("module", key, stored))
+    return Module(Contents.in_memory(manifest, {name: base64.b64decode(text) for name, text in files.items()}))
 
 
 def build(graph: Graph, channels_last: Collection[Tensor], algorithm: str, target: str = "host") -> Module:

@@ -14,7 +14,7 @@ from ..cache import cached
 from ..export.program import KernelCode, Stage
 from ..target import Target
 from ..te_ops.kernel import Kernel
-from ..te_ops.norm_training import Normalization, NormalizationGradients
+from ..te_ops.norm_operators import Normalization, NormalizationGradients
 from ..te_ops.view import View
 from .cpu.codegen import buffer_bytes, compile_function
 from .cpu.generic import schedule_generic

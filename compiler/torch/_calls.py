@@ -13,7 +13,7 @@ from voxc_runtime._native import OpenMP
 
 from ..graph import ir
 from ..ops._dispatch import ArraySpec, module_for
-from ..ops._modules import build
+from ..ops._modules import build, cached_module
 from ..te_ops.view import View
 
 # Distinct shapes whose code stays loaded, for each kind of call. Others come back from the cache on disk.
@@ -94,7 +94,9 @@ def in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
 @functools.lru_cache(KEPT)
 def _transposition(shape: tuple[int, ...], dtype: str, to_channels_last: bool) -> Call:
     x, y = ir.Tensor(shape, dtype), ir.Tensor(shape, dtype)
-    return Call(build(ir.Graph({"x": x}, {"y": y}, [ir.Node(None, [x], [y])]), [y if to_channels_last else x], "auto"))
+    graph = ir.Graph({"x": x}, {"y": y}, [ir.Node(None, [x], [y])])
+    description = ("transposition", shape, dtype, to_channels_last)
+    return Call(cached_module(description, lambda: build(graph, [y if to_channels_last else x], "auto")))
 
 
 @functools.lru_cache(KEPT)

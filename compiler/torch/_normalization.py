@@ -14,9 +14,9 @@ from voxc_runtime import ArgumentError
 
 from ..export import build_module
 from ..export.program import Buffer, Pointer, Port, Program, Step, Summary
-from ..schedules.build import build_normalization
+from ..ops._modules import cached_module
 from ..target import Target, load_target
-from ..te_ops.norm_training import Normalization, NormalizationGradients
+from ..te_ops.norm_operators import Normalization, NormalizationGradients
 from ..te_ops.view import View
 from ._autograd import differentiable_gradients, only_wanted
 from ._calls import KEPT, Call, empty, in_layout, view_of
@@ -67,6 +67,8 @@ def normalize_backward(
 
 
 def program_of(operator: Normalization | NormalizationGradients, target: Target) -> Program:
+    from ..schedules.build import build_normalization  # it imports TVM
+
     def ports(role: str, views: list[View]) -> tuple[Port, ...]:
         sizes = (view.span * np.dtype(view.dtype).itemsize for view in views)
         return tuple(Port(f"{role}{at}", view, Buffer(size)) for at, (view, size) in enumerate(zip(views, sizes)))
@@ -80,7 +82,7 @@ def program_of(operator: Normalization | NormalizationGradients, target: Target)
 @functools.lru_cache(KEPT)
 def _call(operator: Normalization | NormalizationGradients) -> Call:
     target = load_target("host")
-    return Call(build_module(program_of(operator, target), target))
+    return Call(cached_module(operator, lambda: build_module(program_of(operator, target), target)))
 
 
 def _describe(

@@ -8,7 +8,8 @@ from tvm import tirx
 
 from ...target import Target
 from ...te_ops.functions import let
-from ...te_ops.norm_training import Normalization, NormalizationGradients, formulas
+from ...te_ops.norm_operators import Normalization, NormalizationGradients
+from ...te_ops.norm_training import formulas
 from ...te_ops.stages import Expr, Index, Stage, compute, reduce
 from ...te_ops.view import View
 from .nest import CACHE_LINE, Nest
