@@ -15,7 +15,7 @@ from voxc_runtime._module import _MAX_THREADS
 
 from ..export.link import find_compiler
 from ..graph.ir import Graph
-from ..target import Target, load_target
+from ..target import DpuTarget, Target, load_target
 from .fleet import FleetRunner, parse_address
 from .plot import check_plot, plot_curve
 from .progress import live_progress
@@ -50,6 +50,8 @@ def tune(
         raise ArgumentError("a tracker and a key go together; give both to measure on servers, or neither")
     address = None if tracker is None else parse_address(tracker)
     processor, path = load_target(os.fspath(target)), records_path(output)
+    if isinstance(processor, DpuTarget):
+        raise ArgumentError(f"a DPU has no knobs; tune for its host, {processor.host.name}, whose records it uses")
     find_compiler(None, processor)
     if path.exists() and not path.is_file():
         raise VoxcError(f"{path} is not a regular file; name a .jsonl file for the records")
