@@ -5,6 +5,16 @@
 
 #include "voxc.h"
 
+#ifdef VOXC_CUDA /* every array is on the device, and a stage only queues a launch */
+#define DEVICE kDLCUDA
+#define PORT_ALIGNMENT(dtype) VOXC_DEVICE_ALIGNMENT
+#define COPY(to, from, bytes, context) voxc_device_copy(to, from, bytes, (context)->stream)
+#else
+#define DEVICE kDLCPU
+#define PORT_ALIGNMENT(dtype) ((dtype).bits / 8)
+#define COPY(to, from, bytes, context) (memcpy(to, from, bytes), 0)
+#endif
+
 enum Area { WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
 
 typedef struct {
@@ -51,7 +61,7 @@ static int is_usable(const VoxcContext *context) {
 
 static int has_room(const DLTensor *area, uint64_t bytes) {
     if (bytes == 0) return 1;
-    return area && area->data && area->device.device_type == kDLCPU && area->dtype.code == kDLUInt &&
+    return area && area->data && area->device.device_type == DEVICE && area->dtype.code == kDLUInt &&
            area->dtype.bits == 8 && area->dtype.lanes == 1 && area->ndim == 1 && area->shape &&
            area->shape[0] >= (int64_t)bytes && (!area->strides || area->strides[0] == 1) &&
            (uintptr_t)start_of(area) % VOXC_ALIGNMENT == 0;
@@ -68,7 +78,8 @@ static int matches(const DLTensor *given, const DLTensor *wanted) {
         if (wanted->shape[axis] > 1 && stride != wanted->strides[axis]) same_order = 0;
         elements *= wanted->shape[axis];
     }
-    return elements == 0 || (same_order && given->data && (uintptr_t)start_of(given) % (wanted->dtype.bits / 8) == 0);
+    if (elements == 0) return 1;
+    return same_order && given->data && (uintptr_t)start_of(given) % PORT_ALIGNMENT(wanted->dtype) == 0;
 }
 
 static int bind_ports(const DLTensor *given, const DLTensor *wanted, int64_t count, char **areas) {
@@ -104,7 +115,8 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
     if (!has_room(weights, voxc_description.weights_bytes) || !has_room(packed, voxc_description.prepare_bytes))
         return VOXC_BAD_MEMORY;
     char *areas[PORTS] = {[WEIGHTS] = weights ? start_of(weights) : NULL, [PACKED] = packed ? start_of(packed) : NULL};
-    if (program.copied_bytes) memcpy(areas[PACKED], areas[WEIGHTS], program.copied_bytes);
+    if (program.copied_bytes && COPY(areas[PACKED], areas[WEIGHTS], program.copied_bytes, context))
+        return VOXC_KERNEL_FAILED;
     for (int64_t index = 0; index < program.prepare_count; index++)
         if (make_call(context, &program.prepare[index], areas)) return VOXC_KERNEL_FAILED;
     return VOXC_OK;

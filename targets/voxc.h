@@ -14,6 +14,7 @@ extern "C" {
 
 #define VOXC_INTERFACE_VERSION 1
 #define VOXC_ALIGNMENT 64 /* of weights, packed weights, the arena and each thread's scratch */
+#define VOXC_DEVICE_ALIGNMENT 16 /* of inputs and outputs on a GPU */
 
 /* To use DLPack's own declarations, include dlpack.h first. These have the same layout. */
 #ifndef DLPACK_DLPACK_H_
@@ -107,6 +108,29 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
  * monotonic clock's seconds to ((double *)profiler)[kernel]. Never unload that library: its threads stay. */
 int32_t voxc_pool_launch(void *pool, int32_t threads, VoxcTask task, void *closure, int64_t tasks);
 void voxc_pool_profile(void *profiler, int64_t kernel);
+
+/* In a GPU's library, voxc_prepare and voxc_run only queue work on the context's stream, on the calling thread's
+ * current device, where all their tensors must be. Keep the weights until that work has finished.
+ *
+ * A program with no CUDA runtime of its own can use the library's. These are the CUDA functions of like names, and
+ * each returns a cudaError_t. After VOXC_KERNEL_FAILED, voxc_device_last_error gives the cause. */
+int32_t voxc_device_current(int32_t *device);
+int32_t voxc_device_select(int32_t device);
+int32_t voxc_device_describe(int32_t device, int32_t *capability /* 90 for 9.0 */, char *name, uint64_t name_bytes);
+int32_t voxc_device_owner(const void *address, int32_t *device /* -1 for the host */);
+int32_t voxc_device_allocate(void **address, uint64_t bytes);
+int32_t voxc_device_free(void *address);
+int32_t voxc_device_copy(void *to, const void *from, uint64_t bytes, void *stream); /* queued, in any direction */
+int32_t voxc_device_synchronize(void *stream);
+int32_t voxc_device_event_create(void **event);
+int32_t voxc_device_event_destroy(void *event);
+int32_t voxc_device_event_record(void *event, void *stream);
+int32_t voxc_device_event_wait(void *event, void *stream);
+int32_t voxc_device_event_elapsed(float *milliseconds, void *start, void *end);
+int32_t voxc_device_last_error(void);
+const char *voxc_device_message(int32_t status);
+/* A VoxcProfile whose profiler is an array of handles: a stream, and then the event to record for each index. */
+void voxc_device_profile(void *profiler, int64_t kernel);
 
 #ifdef __cplusplus
 }

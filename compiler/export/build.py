@@ -12,7 +12,8 @@ from voxc_runtime import Module, VoxcError
 from voxc_runtime._files import Contents, check_unpacked_size, whole_file
 from voxc_runtime._interface import DTYPES
 
-from ..target import Target
+from ..target import CudaTarget, Target
+from .cuda import kernel_source, link_for_gpu
 from .entry import EXPORTS, entry_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
@@ -46,7 +47,13 @@ def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module
         if dump is not None:
             _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
         library = f"model-{target.name}.so" if others else "model.so"
-        files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
+        if isinstance(target, CudaTarget):
+            if dump is not None:
+                _dump(Path(dump), {"kernels.cu": kernel_source(_objects(program))})
+            files[library] = link_for_gpu(_objects(program), source, target, cc)
+            facts = {"device": "cuda", "capability": target.capability, **facts}
+        else:
+            files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
         files |= bundled
         described.append({**_describe(program, target, plan, library), "bundled": list(bundled), **facts})
     files["pool.so"] = pool_library(variants[0].target, cc)

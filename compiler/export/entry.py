@@ -83,7 +83,7 @@ def _tensor(port: Port) -> str:
     view = port.view
     code, bits = DTYPES[view.dtype]
     shape, strides = (_array("int64_t", map(str, values)) for values in (view.shape, view.strides))
-    return f"{{NULL, {{kDLCPU, 0}}, {len(view.shape)}, {{{code}, {bits}, 1}}, {shape}, {strides}, 0}}"
+    return f"{{NULL, {{DEVICE, 0}}, {len(view.shape)}, {{{code}, {bits}, 1}}, {shape}, {strides}, 0}}"
 
 
 def _array(element: str, values: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..export.program import Pointer
-from ..schedules.cpu.choice import gathers_statistics
+from ..schedules.backend import gathers_statistics
 from ..target import Target
 from ..te_ops.kernel import Applied, Kernel
 from ..te_ops.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient

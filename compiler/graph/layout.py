@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..export.program import Buffer, Pointer
+from ..schedules.backend import backend_of
 from ..schedules.cpu.generic import needs_planar
 from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
@@ -127,7 +128,8 @@ class _Planner:
         whole, axis, start = node.outputs[0], node.operator.axis, 0
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
-            if axis > 1 or part.data is not None or part in self._dense or part in self._slices:
+            is_misplaced = axis > 1 or start % backend_of(self._target).slice_multiple
+            if is_misplaced or part.data is not None or part in self._dense or part in self._slices:
                 copy = Tensor(part.shape, part.dtype)
                 self.nodes.append(Node(None, [part], [copy], node.name))
                 part = copy

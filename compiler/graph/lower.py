@@ -10,8 +10,8 @@ from voxc_runtime._host import default_threads
 
 from ..autotune.lookup import Lookup
 from ..export.program import Buffer, Pointer, Port, Program, Step, Summary
+from ..schedules.backend import choose
 from ..schedules.build import Built, build_generic, build_kernel, build_packing
-from ..schedules.cpu.choice import choose
 from ..schedules.cpu.template import Template
 from ..target import Target
 from ..te_ops.kernel import Kernel

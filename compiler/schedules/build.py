@@ -16,8 +16,8 @@ from ..target import Target
 from ..te_ops.kernel import Kernel
 from ..te_ops.norm_operators import Normalization, NormalizationGradients
 from ..te_ops.view import View
-from .cpu.codegen import buffer_bytes, compile_function
-from .cpu.generic import schedule_generic
+from .backend import backend_of
+from .cpu.codegen import buffer_bytes
 from .cpu.norm_training import schedule_normalization
 from .cpu.template import Template
 
@@ -38,7 +38,8 @@ def build_packing(kernel: Kernel, template: Template, target: Target, dump: Path
 
 def build_generic(function: Any, views: tuple[View, ...], target: Target, dump: Path | None = None) -> Built:
     key = repr((tvm.ir.save_json(function), views))
-    return _build("generic", key, lambda: schedule_generic(function, views, target), target, dump)
+    schedule = backend_of(target).schedule_generic
+    return _build("generic", key, lambda: schedule(function, views, target), target, dump)
 
 
 def build_normalization(operator: Normalization | NormalizationGradients, target: Target) -> Built:
@@ -51,11 +52,13 @@ def _build(kind: str, key: str, schedule: Callable[[], Any], target: Target, dum
 
     def compile_() -> bytes:
         function = schedule()
-        code = compile_function(function, target, symbol, dump)
+        code = backend_of(target).compile_function(function, target, symbol, dump)
         stages = [astuple(stage) for stage in code.stages]
         text = base64.b64encode(code.object_code).decode()
-        return json.dumps([text, stages, code.workspaces, buffer_bytes(function.params[-1])]).encode()
+        last_bytes = buffer_bytes(function.params[-1])
+        return json.dumps([text, stages, code.workspaces, code.takes_context, last_bytes]).encode()
 
-    text, stages, workspaces, last_bytes = json.loads(compile_() if dump else cached("kernel", key, compile_))
+    stored = compile_() if dump else cached("kernel", key, compile_)
+    text, stages, workspaces, takes_context, last_bytes = json.loads(stored)
     stages = tuple(Stage(name, tasks, tuple(scratch)) for name, tasks, scratch in stages)
-    return Built(KernelCode(base64.b64decode(text), stages, tuple(workspaces)), last_bytes)
+    return Built(KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context), last_bytes)

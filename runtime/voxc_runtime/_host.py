@@ -30,7 +30,7 @@ def default_threads() -> int:
 
 def why_unfit(variant: Mapping[str, Any]) -> str | None:
     """What keeps this machine from running one variant of a module, if anything does."""
-    if variant["device"] != "cpu":
+    if variant["device"] not in ("cpu", "cuda"):  # a GPU is checked at load, since asking starts its driver
         return f"needs the device {variant['device']!r}, which this version of voxc_runtime does not support"
     if sys.platform != "linux" or variant["architecture"] != platform.machine():
         return f"is for Linux on {variant['architecture']}, and this is {platform.system()} on {platform.machine()}"

@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ._arrays import Array, Port, Spec
+from ._cuda import CudaNative, run_with_device_arrays
+from ._device_arrays import is_on_device
 from ._errors import ArgumentError
 from ._files import Contents, FilePath
 from ._host import default_threads
@@ -32,6 +34,7 @@ class Module:
         self._manifest = contents.flat_manifest()
         self._inputs = [Port(entry) for entry in self._manifest["inputs"]]
         self._outputs = [Port(entry) for entry in self._manifest["outputs"]]
+        self._is_for_gpu = self._manifest["device"] == "cuda"
         self._native: Native | None = None
 
     @property
@@ -60,11 +63,31 @@ class Module:
             raise ArgumentError(
                 f"the module takes one array for each of its inputs ({_names(self._inputs)}), and got {len(arrays)}"
             )
-        results = self._execute([port.as_array(value) for port, value in zip(self._inputs, arrays, strict=True)], {})
+        if self._is_for_gpu and any(map(is_on_device, arrays)):
+            results = list(self.run({port.name: value for port, value in zip(self._inputs, arrays)}).values())
+        else:
+            results = self._execute([port.as_array(value) for port, value in zip(self._inputs, arrays)], {})
         return results[0] if len(results) == 1 else tuple(results)
 
-    def run(self, inputs: Mapping[str, npt.ArrayLike], out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """Takes and gives arrays by name. Any outputs named in `out` are written into those arrays."""
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, *, stream: Any = None
+    ) -> dict[str, Any]:
+        """Takes and gives arrays by name. Any outputs named in `out` are written into those arrays.
+
+        A module for a GPU also takes arrays that are there. With those alone and a `stream`, it only queues its work.
+        """
+        if stream is not None and not self._is_for_gpu:
+            raise ArgumentError(
+                f"only a module for a GPU takes a stream, and this one is for {self._manifest['target']}"
+            )
+        if self._is_for_gpu:
+            self._check_inputs(inputs)
+            _check_names(out := {} if out is None else out, self._outputs, "out", "output")
+            if stream is not None or any(map(is_on_device, (*inputs.values(), *out.values()))):
+                given = {port: inputs[port.name] for port in self._inputs}
+                wanted = {port: out.get(port.name) for port in self._outputs}
+                results = run_with_device_arrays(self._native or self._load(), given, wanted, stream)
+                return {port.name: result for port, result in zip(self._outputs, results, strict=True)}
         arrays = self._in_order(inputs)
         if out is not None:
             self._check_out(out, arrays)
@@ -95,7 +118,8 @@ class Module:
     def _load(self) -> Native:
         with _loading:
             if self._native is None:
-                self._native = Native(self._contents, self._manifest, self._threads)
+                kind = CudaNative if self._is_for_gpu else Native
+                self._native = kind(self._contents, self._manifest, self._threads)
             return self._native
 
     def _execute(
@@ -115,10 +139,13 @@ class Module:
         return results
 
     def _in_order(self, inputs: Mapping[str, npt.ArrayLike]) -> list[Array]:
+        self._check_inputs(inputs)
+        return [port.as_array(inputs[port.name]) for port in self._inputs]
+
+    def _check_inputs(self, inputs: Mapping[str, Any]) -> None:
         _check_names(inputs, self._inputs, "inputs", "input")
         if missing := [port for port in self._inputs if port.name not in inputs]:
             raise ArgumentError(f"nothing was given for {_names(missing)}; give all of {_names(self._inputs)}")
-        return [port.as_array(inputs[port.name]) for port in self._inputs]
 
     def _check_out(self, out: Mapping[str, Array], arrays: Sequence[Array]) -> None:
         _check_names(out, self._outputs, "out", "output")

@@ -1,0 +1,112 @@
+"""A GPU schedule for any of TVM's functions, on tensors with any strides: a launch for each tensor that it computes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...target import CudaTarget, Target
+from ...te_ops.functions import arithmetic_dtype
+from ...te_ops.stages import unravel
+from ...te_ops.view import View
+from ..cpu import generic as on_cpu
+from ..cpu.generic_formulas import Axis, Expr, Formula, index, inline, points, read_formulas, substitute
+from ..cpu.generic_functions import with_own_functions
+from ..cpu.template import ceil_div
+from .template import RESIDENT_THREADS, VECTOR_BYTES
+
+_FEWEST_TERMS = 32  # that are worth a thread
+_LONGEST_FLOAT32_SUM = 1024
+
+
+def schedule_generic(function: Any, views: Sequence[View], target: Target) -> Any:
+    assert isinstance(target, CudaTarget)
+    formulas = read_formulas(function)
+    if formulas is None:  # it runs as written, with a thread for each iteration of its parallel loops
+        return function.with_body(_for_device(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, _without_pragma))))
+    layouts = dict(zip(function.params, views, strict=True))
+    memory = {buffer: on_cpu._flat(buffer, view, VECTOR_BYTES) for buffer, view in layouts.items()}
+    statements = []
+    for formula in inline(formulas, function.params):
+        if formula.target not in layouts:
+            layouts[formula.target] = on_cpu._intermediate_view(formula, layouts)
+            memory[formula.target] = on_cpu._flat(formula.target, layouts[formula.target], VECTOR_BYTES)
+            statements.append(tirx.AllocBuffer(memory[formula.target]))
+        statements += _launches(on_cpu._merge_axes(on_cpu._on_memory(formula, layouts, memory)), target)
+    parameters = [memory[buffer] for buffer in function.params]
+    return tirx.PrimFunc(parameters, _for_device(tirx.stmt_seq(*statements)), attrs=function.attrs)
+
+
+def _launches(formula: Formula, gpu: CudaTarget) -> list[Any]:
+    """A reduction with too few results to fill the GPU is cut into parts, which a later launch combines."""
+    if not formula.reducer:
+        return [_threads(formula.spatial, tirx.BufferStore(formula.target, formula.value, list(formula.indices)))]
+    results, terms = points(formula.spatial), points(formula.reduced)
+    parts = min(terms // _FEWEST_TERMS, gpu.multiprocessors * RESIDENT_THREADS // max(results, 1))
+    if parts < 4:
+        return [_threads(formula.spatial, _reduction(formula))]
+
+    # Neighbouring threads take neighbouring terms.
+    part, step, dtype = Axis.new("part", parts), Axis.new("step", ceil_div(terms, parts)), _sum_dtype(formula)
+    term = step.variable * parts + part.variable
+    place = dict(zip((axis.variable for axis in formula.reduced), unravel(term, [a.extent for a in formula.reduced])))
+    identity = formula.identity.astype(dtype)
+    value = tirx.if_then_else(term < terms, substitute(formula.value, place).astype(dtype), identity)
+    partial = tirx.decl_buffer([index(results * parts)], dtype, "partial")
+    offset = index(0)
+    for axis in (*formula.spatial, part):
+        offset = offset * axis.extent + axis.variable
+    first = Formula(partial, (offset,), value, (*formula.spatial, part), (step,), formula.reducer, identity)
+    rest = replace(formula, value=tirx.BufferLoad(partial, [offset]), reduced=(part,), identity=identity)
+    return [tirx.AllocBuffer(partial), _threads(first.spatial, _reduction(first)), *_launches(rest, gpu)]
+
+
+def _sum_dtype(formula: Formula) -> str:
+    return arithmetic_dtype(str(formula.value.ty.dtype))
+
+
+def _reduction(formula: Formula) -> Any:
+    assert formula.reducer
+    dtype, at = _sum_dtype(formula), [index(0)]
+    if dtype == "float32" and formula.reducer is tirx.Add and points(formula.reduced) > _LONGEST_FLOAT32_SUM:
+        dtype = "float64"
+    total = tirx.decl_buffer([index(1)], dtype, "total", scope="local")
+    add = tirx.BufferStore(total, formula.reducer(tirx.BufferLoad(total, at), formula.value.astype(dtype)), at)
+    return tirx.stmt_seq(
+        tirx.AllocBuffer(total),
+        tirx.BufferStore(total, formula.identity.astype(dtype), at),
+        _loops(formula.reduced, tirx.ForKind.SERIAL, add),
+        tirx.BufferStore(
+            formula.target, tirx.BufferLoad(total, at).astype(str(formula.target.dtype)), list(formula.indices)
+        ),
+    )
+
+
+def _threads(axes: Sequence[Axis], body: Any) -> Any:
+    """There is always a loop, since what is allocated outside all loops lies in device memory."""
+    return _loops(axes or [Axis.new("only", 1)], tirx.ForKind.PARALLEL, body, {"voxc.launch": 1})
+
+
+def _loops(axes: Sequence[Axis], kind: Any, body: Any, annotations: dict[str, int] | None = None) -> Any:
+    for axis in reversed(axes):
+        body = tirx.For(axis.variable, index(0), index(axis.extent), kind, body, None, annotations)
+    return body
+
+
+def _without_pragma(attribute: Any) -> Any:
+    return attribute.body if attribute.attr_key == "pragma_scope" else attribute
+
+
+def _for_device(body: Any) -> Any:
+    return tvm_ffi.structural_map(with_own_functions(body), (tvm.ir.Call, _in_float32))
+
+
+def _in_float32(call: Expr) -> Expr:
+    """CUDA's functions of float16 are approximate."""
+    name = str(getattr(call.op, "name", "")).rpartition(".")[2]
+    if str(call.ty.dtype) != "float16" or name in ("if_then_else", "reinterpret") or name.startswith("voxc"):
+        return call
+    return tirx.call_intrin("float32", call.op, *(argument.astype("float32") for argument in call.args)).astype("float16")

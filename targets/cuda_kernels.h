@@ -1,0 +1,74 @@
+/* What the generated CUDA kernels need, and the functions with which a runtime manages the device. */
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <math_constants.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include "voxc.h"
+
+typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned char uchar;
+
+template <typename Kernel, typename... Pointers>
+static int32_t launch(const VoxcContext *context, Kernel kernel, uint blocks, uint threads, Pointers... pointers) {
+    void *arguments[] = {&pointers...};
+    return cudaLaunchKernel((const void *)kernel, dim3(blocks), dim3(threads), arguments, 0, (cudaStream_t)context->stream);
+}
+
+int32_t voxc_device_current(int32_t *device) { return cudaGetDevice(device); }
+
+int32_t voxc_device_select(int32_t device) { return cudaSetDevice(device); }
+
+int32_t voxc_device_describe(int32_t device, int32_t *capability, char *name, uint64_t name_bytes) {
+    cudaDeviceProp facts;
+    cudaError_t status = cudaGetDeviceProperties(&facts, device);
+    if (status != cudaSuccess) return status;
+    *capability = 10 * facts.major + facts.minor;
+    snprintf(name, name_bytes, "%s", facts.name);
+    return cudaSuccess;
+}
+
+int32_t voxc_device_owner(const void *address, int32_t *device) {
+    cudaPointerAttributes facts;
+    cudaError_t status = cudaPointerGetAttributes(&facts, address);
+    if (status != cudaSuccess) return status;
+    *device = facts.type == cudaMemoryTypeDevice || facts.type == cudaMemoryTypeManaged ? facts.device : -1;
+    return cudaSuccess;
+}
+
+int32_t voxc_device_allocate(void **address, uint64_t bytes) { return cudaMalloc(address, bytes); }
+
+int32_t voxc_device_free(void *address) { return cudaFree(address); }
+
+int32_t voxc_device_copy(void *to, const void *from, uint64_t bytes, void *stream) {
+    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, (cudaStream_t)stream);
+}
+
+int32_t voxc_device_synchronize(void *stream) { return cudaStreamSynchronize((cudaStream_t)stream); }
+
+int32_t voxc_device_event_create(void **event) { return cudaEventCreate((cudaEvent_t *)event); }
+
+int32_t voxc_device_event_destroy(void *event) { return cudaEventDestroy((cudaEvent_t)event); }
+
+int32_t voxc_device_event_record(void *event, void *stream) {
+    return cudaEventRecord((cudaEvent_t)event, (cudaStream_t)stream);
+}
+
+int32_t voxc_device_event_wait(void *event, void *stream) {
+    return cudaStreamWaitEvent((cudaStream_t)stream, (cudaEvent_t)event, 0);
+}
+
+int32_t voxc_device_event_elapsed(float *milliseconds, void *start, void *end) {
+    return cudaEventElapsedTime(milliseconds, (cudaEvent_t)start, (cudaEvent_t)end);
+}
+
+void voxc_device_profile(void *profiler, int64_t kernel) {
+    void **stream_and_events = (void **)profiler;
+    voxc_device_event_record(stream_and_events[1 + kernel], stream_and_events[0]);
+}
+
+int32_t voxc_device_last_error(void) { return cudaGetLastError(); }
+
+const char *voxc_device_message(int32_t status) { return cudaGetErrorString((cudaError_t)status); }
