@@ -84,21 +84,21 @@ def _lower(function: Any) -> Any:
 def _with_one_thread_loop(function: Any) -> Any:
     """A loop over threads inside another is the same threads, of which any beyond its extent stay idle."""
 
-    def outermost(loop: Any) -> Any:
+    def unified(loop: Any) -> Any:
+        """Inner loops come first, so they are parallel already."""
+
         def inner(own: Any) -> Any:
-            if own.kind != tirx.ForKind.THREAD_BINDING:
+            if _COOPERATES not in own.annotations:
                 return own
-            return tirx.IfThenElse(loop.loop_var < own.extent, substitute(own.body, {own.loop_var: loop.loop_var}), None)
+            body = substitute(own.body, {own.loop_var: loop.loop_var})
+            return tirx.IfThenElse(loop.loop_var < own.extent, body, None)
 
         if loop.kind != tirx.ForKind.THREAD_BINDING:
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, visit(loop.body), None, loop.annotations)
+            return loop
         body = tvm_ffi.structural_map(loop.body, (tirx.For, inner))
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.PARALLEL, body, None, {_COOPERATES: 1})
 
-    def visit(node: Any) -> Any:
-        return tvm_ffi.structural_map(node, (tirx.For, outermost), order="pre")
-
-    return visit(function)
+    return tvm_ffi.structural_map(function, (tirx.For, unified))
 
 
 def _in_32_bits(function: Any) -> Any:

@@ -1,0 +1,36 @@
+"""Runs modules for a GPU on the emulator in `cuda_emulator/`, through the real runtime."""
+
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from cases import LIMITS, assert_close
+
+from voxc.export import build_module
+from voxc.target import load_target
+
+GPU = load_target("cuda-sm90")
+EMULATOR = Path(__file__).with_name("cuda_emulator") / "nvcc"
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the path; install the CUDA toolkit")
+
+
+def emulated(**variables):
+    """While it lasts, modules for a GPU are built for the emulator."""
+    return mock.patch.dict(os.environ, CUDACXX=str(EMULATOR), **{name: str(own) for name, own in variables.items()})
+
+
+def run_emulated(program, inputs, fence_before=False):
+    with emulated(EMULATED_FENCE_BEFORE=int(fence_before)):
+        module = build_module(program, GPU)
+        return list(module.run({spec.name: x for spec, x in zip(module.inputs, inputs, strict=True)}).values())
+
+
+def check(b, outputs, channels_last=(), template=None, limit=None):
+    """Compiles a builder's graph, compares it with float64, and returns the templates that it used."""
+    program = b.lower(outputs, GPU, channels_last, template)
+    for actual, tensor in zip(run_emulated(program, b.inputs(), b.pick([False, True])), outputs, strict=True):
+        assert_close(actual, b.values[tensor], limit or LIMITS[b.dtype])
+    return {step.summary.template for step in program.run}
