@@ -246,10 +246,9 @@ class _Plan:
         weights = points * depth * panels * knobs.vectors * vector_bytes
         tiles = points * self.block * depth * size
         products = points * self.block * knobs.panels * knobs.vectors * vector_bytes
-        # Scattered stores miss more, the further a block is past the second cache.
-        transforms *= 1 + math.log2(max(1, tiles / (2 * target.l2_bytes))) * (not knobs.shared)
-        # Under a stride little of a window is the halo of the tile before, so most of it comes from memory.
-        transforms *= 1.5 if max(self.kernel.operator.stride) > 1 else 1
+        if max(self.kernel.operator.stride) > 1:
+            # Little of a window is then the halo of the tile before, and its many points crowd the second cache.
+            transforms *= 1.5 * (1 + math.log2(max(1, tiles / (2 * target.l2_bytes))) * (not knobs.shared))
         held = tiles + products + weights / columns.parts
         missed = min(1, max(0, 2 * held / target.l2_bytes - 1))
         scratch = missed * ((1 + columns.parts) * tiles + columns.parts * products) + knobs.shared * 2 * tiles
