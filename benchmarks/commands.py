@@ -14,7 +14,8 @@ from voxc.cli.console import new_app
 from voxc_runtime._host import default_threads
 
 from . import networks as reference_networks
-from . import report
+from . import report, zoo
+from .coverage import check_network
 from .gradients import benchmark_gradients
 from .layer_file import REFERENCE_LAYERS, read_layers
 from .layers import benchmark_layer
@@ -58,7 +59,7 @@ def networks(
     peers: Peers = None,
     as_json: options.Json = False,
 ) -> None:
-    """The reference networks: unet, r3d18, c3d and separable."""
+    """The reference networks: unet, r3d18, c3d and separable. By name, MONAI's dynunet, segresnet, monai_unet, vnet."""
     settings = _settings(threads, rounds, algorithm, peers)
     _print((benchmark_network(name, settings) for name in _network_names(names)), settings, as_json)
 
@@ -77,6 +78,19 @@ def model(
     """Any ONNX file, checked against ONNX Runtime."""
     settings = _settings(threads, rounds, algorithm, peers)
     _print([benchmark_model(file, inputs or (), input_shapes or (), settings)], settings, as_json)
+
+
+@app.command()
+def coverage(
+    names: Names = None,
+    opset: Annotated[int | None, typer.Option(min=11, help="Export to ONNX first, with this operator set.")] = None,
+    legacy: Annotated[bool, typer.Option("--legacy", help="Export with PyTorch's older exporter.")] = False,
+) -> None:
+    """Check that MONAI's networks and others compile, and match PyTorch. Nothing is timed."""
+    _require_known(names or [], list(zoo.ZOO))
+    print("| network | input | kernels | error | PyTorch's error |\n|---|---|--:|--:|--:|")
+    for name in names or zoo.ZOO:
+        print(check_network(name, opset, legacy), flush=True)
 
 
 @app.command()
@@ -184,7 +198,7 @@ def _settings(threads: int | None, rounds: int, algorithm: str, peers: list[str]
 
 def _network_names(names: list[str] | None) -> list[str]:
     known = list(reference_networks.NETWORKS)
-    _require_known(names or [], known)
+    _require_known(names or [], [*known, *zoo.TIMED])
     return names or known
 
 

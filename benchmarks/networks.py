@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 Triple = tuple[int, int, int]
+Entry = tuple[Callable[[], nn.Module], tuple[int, ...]]  # what makes a network, and the shape of its input
 
 UNET_WIDTHS = (32, 64, 128, 256, 320)
 
@@ -111,7 +112,7 @@ def separable() -> nn.Module:
     return nn.Sequential(*layers, *classifier(before))
 
 
-NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+NETWORKS: dict[str, Entry] = {
     "unet": (UNet, (1, 1, 96, 96, 96)),
     "r3d18": (r3d18, (1, 3, 16, 112, 112)),
     "c3d": (c3d, (1, 3, 16, 112, 112)),
@@ -121,13 +122,19 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 def build(name: str, volume: tuple[int, ...] | None = None) -> tuple[nn.Module, Tensor]:
     """Return the network in eval mode and an input for it, of its usual volume unless another is given."""
+    from .zoo import TIMED, TIMED_VOLUME  # it builds on this file
+
+    make, shape = NETWORKS.get(name) or TIMED[name]
+    return seeded(make, shape[:2] + (volume or (TIMED_VOLUME if name in TIMED else shape[2:])))
+
+
+def seeded(make: Callable[[], nn.Module], shape: tuple[int, ...]) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
-    make, shape = NETWORKS[name]
     network = make().eval()
     for layer in network.modules():
         if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
             nn.init.kaiming_normal_(layer.weight)  # keeps the signal alive, so that errors show
-    return network, torch.randn(shape[:2] + (volume or shape[2:]))
+    return network, torch.randn(shape)
 
 
 def export(network: nn.Module, example: Tensor, path: Path) -> None:

@@ -16,12 +16,13 @@ from .ops._registry import find_operator as _find_operator
 
 if TYPE_CHECKING:
     import onnx
+    from torch import nn
 
 __all__ = ["VoxcError", "compile", "compile_op", "ops", "tune"]
 
 
 def compile(
-    model: "str | os.PathLike[str] | onnx.ModelProto",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     records: str | os.PathLike[str] | None = None,
@@ -31,12 +32,12 @@ def compile(
     cc: str | None = None,
     dpu_library: str | os.PathLike[str] | None = None,
 ) -> Module:
-    """Compile an ONNX model into a module that can be called, or saved.
+    """Compile a model into a module that can be called, or saved.
 
     Args:
-        model: A loaded model, or the path of an ONNX file or of an operator's TOML file.
+        model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX file or of an operator's TOML file.
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
-        input_shapes: By input name, for dimensions that the model leaves open.
+        input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
         records: A file that `tune` wrote. "none" ignores the shipped records too.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
@@ -49,7 +50,7 @@ def compile(
 
 
 def tune(
-    model: "str | os.PathLike[str] | onnx.ModelProto",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -64,7 +65,7 @@ def tune(
     """Search for the fastest template and knobs of each kernel, for `voxc.compile(records=output)`.
 
     Args:
-        model: An ONNX file or model, or an operator's TOML file.
+        model: As for `compile`.
         output: The file of records. If it exists, the run resumes from it.
         target: As for `compile`.
         input_shapes: As for `compile`.

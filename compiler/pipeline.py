@@ -17,6 +17,7 @@ from .target import DpuTarget, load_targets
 
 if TYPE_CHECKING:
     import onnx
+    from torch import nn
 
     from .ops._builder import Builder
 
@@ -29,7 +30,7 @@ def check_algorithm(algorithm: str) -> None:
 
 
 def compile_model(
-    model: "str | os.PathLike[str] | onnx.ModelProto | Builder",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | Builder",
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     records: str | os.PathLike[str] | None = None,

@@ -270,7 +270,6 @@ REFUSED = {
         x, net.input(np.array([6, 16]))
     ),
     "TopK node 'topk_0' needs": lambda net, x: net.TopK(x, [2], outputs=2)[0],
-    "Indices output": lambda net, x: net.MaxPool(x, kernel_shape=[2, 2], outputs=2)[1],
     "training mode": lambda net, x: net.BatchNormalization(x, *np.ones((4, 2), np.float32), training_mode=1),
     "do not fit the 2 channels": lambda net, x: net.Conv(x, net.normal(4, 3, 3, 3)),
     "Conv node 'conv_0': the output would be": lambda net, x: net.Conv(x, net.normal(4, 2, 7, 7)),

@@ -24,6 +24,7 @@ from .runner import LocalRunner, Machine, Runner
 
 if TYPE_CHECKING:
     import onnx
+    from torch import nn
 
     from .tasks import Task
 
@@ -31,7 +32,7 @@ _TRIALS_PER_KERNEL = 32
 
 
 def tune(
-    model: "str | os.PathLike[str] | onnx.ModelProto | list[Graph]",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | list[Graph]",
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,

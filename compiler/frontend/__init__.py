@@ -1,8 +1,10 @@
-"""From an ONNX model, or one operator, to a graph. Importing this package does not import TVM."""
+"""From an ONNX model, a PyTorch module or one operator to a graph. Importing this package does not import TVM."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
@@ -13,17 +15,25 @@ from .input_shapes import resolve_inputs
 from .onnx_file import all_graphs, checked_model, read_model
 from .operator_file import import_operator
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 def import_model(
-    model: str | os.PathLike[str] | onnx.ModelProto | Builder,
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | Builder",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dump: Path | None = None,
 ) -> Graph:
-    """A new graph of an ONNX model, of an operator's TOML file, or of a call of `voxc.ops`."""
+    """A new graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of a call of `voxc.ops`."""
     if isinstance(model, Builder):
         return model.graph()
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
         return import_operator(model, input_shapes)
+    torch = sys.modules.get("torch")  # whoever has a module has imported it
+    if torch and isinstance(model, torch.nn.Module):
+        from .pytorch import export_module
+
+        return import_onnx(export_module(model, input_shapes), None, dump)
     return import_onnx(model, input_shapes, dump)
 
 

@@ -4,9 +4,10 @@ import functools
 import math
 
 import numpy as np
-from tvm import relax
+from tvm import relax, topi
 
-from ..te_ops.operators import Concat, Elementwise
+from ..te_ops.operators import Concat, Elementwise, InstanceNorm
+from .gelu import gelu_argument
 from .site import (
     Converter,
     Refusal,
@@ -50,6 +51,13 @@ def swish(site: Site) -> Value:
     return x * relax.op.sigmoid(x * constant(alpha, dtype_of(x)))
 
 
+def gelu(site: Site) -> Value:
+    x, shape = site.input(0), shape_of(site.input(0))
+    operator = Elementwise("gelu_tanh" if site.text("approximate", "none") == "tanh" else "gelu")
+    x = x if len(shape) <= 5 else site.reshape(x, (math.prod(shape),))
+    return site.reshape(site.claim(operator, [x], shape_of(x)), shape)
+
+
 def prelu(site: Site) -> Value:
     x, slope = site.inputs
     if np.broadcast_shapes(shape_of(x), shape_of(slope)) != shape_of(x):
@@ -73,11 +81,37 @@ def arithmetic(site: Site, function: str, a: Value, b: Value) -> Value:
         gate = claimed.get(operand)
         if function == "multiply" and gate and gate.operator == Elementwise("sigmoid") and gate.inputs[0].same_as(x):
             return site.claim(Elementwise("silu"), [x], shape)
+    if function == "multiply" and (x := gelu_argument(site.emitter, a, b)) is not None and shape_of(x) == shape:
+        return site.claim(Elementwise("gelu"), [x], shape)
+    for x, operand in [(a, b)] if function == "subtract" else [(a, b), (b, a)]:
+        if shape_of(x) == shape and (result := _absorbed(site, function, x, operand)) is not None:
+            return result
     if a in claimed or b in claimed:
         for x, operand in [(a, b)] if function == "subtract" else [(a, b), (b, a)]:
             if shape_of(x) == shape and fits_template(x) and not is_constant(x):
                 return _binary(site, function, x, operand)
     return site.emit(_RELAX[function](a, b))
+
+
+def _absorbed(site: Site, function: str, x: Value, operand: Value) -> Value:
+    """The kernel that gave `x` again, with the arithmetic in it, if it is of a kind that has no epilogue."""
+    shape, dtype = shape_of(x), dtype_of(x)
+    if function == "add" and x in site.emitter.resized and (shape_of(operand), dtype_of(operand)) == (shape, dtype):
+        formula, inputs = site.emitter.resized[x]  # and a skip connection
+        return site.compute(lambda skip, *own: topi.add(formula(*own), skip), operand, *inputs)
+    claim = site.emitter.claimed.get(x)
+    if not claim or not isinstance(claim.operator, InstanceNorm) or function == "subtract":
+        return None
+    source, *parameters = claim.inputs
+    sizes = (1,) * (len(shape) - len(shape_of(operand))) + shape_of(operand)
+    if not all(map(is_constant, [*parameters, operand])) or math.prod(sizes) != sizes[1] or dtype_of(operand) != dtype:
+        return None
+    (scale, bias), values = map(array_of, parameters), array_of(operand).ravel()
+    # Only where the norm has no such parameter of its own, so that nothing is rounded twice.
+    if bias.any() or (function == "multiply" and (scale != 1).any()):
+        return None
+    parameters[function == "add"] = constant(np.broadcast_to(values, shape[1:2]))
+    return site.claim(claim.operator, [source, *parameters], shape)
 
 
 def total(site: Site) -> Value:
@@ -127,6 +161,7 @@ CONVERTERS: dict[str, Converter] = {
     "Sigmoid": activation("sigmoid"),
     "Tanh": activation("tanh"),
     "Swish": swish,
+    "Gelu": gelu,
     "Clip": clip,
     "PRelu": prelu,
     "Add": lambda site: arithmetic(site, "add", *site.inputs),

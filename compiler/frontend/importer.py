@@ -96,7 +96,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
         unsupported: dict[str, str] = {}
-        for node in (node for inner in all_graphs(graph) for node in inner.node):
+        for node in (
+            node for inner in all_graphs(graph) for node in inner.node if self._read.intersection(node.output)
+        ):
             if node.domain not in _STANDARD_DOMAINS:
                 unsupported.setdefault(f"{node.domain}.{node.op_type}", node_name(node))
             elif not any(node.op_type in known for known in (_STOCK, _CONVERTERS, ("If",))):

@@ -88,15 +88,6 @@ def global_power_pool(site: Site) -> Value:
     return site.cast(site.emit(relax.op.power(total, constant(1 / p, dtype_of(x)))), dtype_of(site.input(0)))
 
 
-def gelu(site: Site) -> Value:
-    if site.text("approximate", "none") != "tanh":
-        return None
-    x = site.widened(site.input(0))
-    wide = dtype_of(x)
-    inner = x * (x * x * constant(0.044715, wide) + constant(1, wide)) * constant(math.sqrt(8 / math.pi), wide)
-    return site.cast(site.emit(x * relax.op.sigmoid(inner)), dtype_of(site.input(0)))
-
-
 def is_infinite(site: Site) -> Value:
     x = site.input(0)
     signs = (("detect_positive", math.inf), ("detect_negative", -math.inf))
@@ -144,6 +135,14 @@ def fixed(setting: str) -> Converter:
     return convert
 
 
+def reshape(site: Site) -> Value:
+    """One that undoes another is neither, so that the tensor keeps its layout."""
+    site.setting(1, "sizes")
+    result = site.emitter.builder.normalize(site.stock(site))
+    source, *_ = site.emitter.inputs_of(site.input(0), "Reshape") or [site.input(0)]
+    return source if shape_of(source) == shape_of(result) else result
+
+
 def extreme(site: Site) -> Value:
     site.setting(1, "axes")
     if dtype_of(site.input(0)) != "bool":
@@ -163,12 +162,12 @@ CONVERTERS: dict[str, Converter] = {
     "Mean": mean,
     "ReduceMax": extreme,
     "ReduceMin": extreme,
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split"), fixed("sizes")),
+    "Reshape": reshape,
+    **dict.fromkeys(("Expand", "Tile", "Split"), fixed("sizes")),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum", "ReduceMean"), fixed("axes")),
     "Pow": power,
     "GlobalLpPool": global_power_pool,
     "RoiAlign": roi_align,
-    "Gelu": gelu,
     "IsInf": is_infinite,
     "Mod": modulo,
     "BitShift": bit_shift,

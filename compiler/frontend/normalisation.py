@@ -26,26 +26,47 @@ from .site import (
 def instance_norm(site: Site) -> Value:
     x, scale, bias = site.inputs
     _check_channels(x, [scale, bias])
-    shape = shape_of(x)
-    if not 3 <= len(shape) <= 5:
-        x = site.reshape(x, (*shape[:2], math.prod(shape[2:])))
-    return site.reshape(site.claim(InstanceNorm(_epsilon(site)), [x, scale, bias], shape_of(x)), shape)
+    samples, groups = shape_of(x)[:2]
+    # PyTorch exports a group normalisation as this one, on a reshape that makes each group a channel.
+    source, *_ = site.emitter.inputs_of(x, "Reshape") or [x]
+    if 3 <= len(shape := shape_of(source)) <= 5 and shape[0] == samples and shape[1] % groups == 0:
+        x = source
+    result = _in_groups(site, x, groups, scale, bias)
+    return result if x.same_as(site.input(0)) else _reshaped_from(site, result, shape_of(site.input(0)))
 
 
 def group_norm(site: Site) -> Value:
-    """An instance normalisation of each group, since TVM's sum of squares cancels when the mean is large."""
     x, scale, bias = site.inputs
-    shape, dtype, groups = shape_of(x), dtype_of(x), site.attributes["num_groups"]
-    if groups < 1 or shape[1] % groups:
-        raise Refusal(f"has {groups} groups, which do not divide its {shape[1]} channels; check the model")
-    grouped = site.reshape(x, (shape[0], groups, math.prod(shape[1:]) // groups))
-    norm = InstanceNorm(_epsilon(site))
-    if site.opset < 21 and shape_of(scale) == shape_of(bias) == (groups,):  # one scale for each group
-        return site.reshape(site.claim(norm, [grouped, scale, bias], shape_of(grouped)), shape)
-    _check_channels(x, [scale, bias])
-    plain = [constant(np.ones(groups), dtype), constant(np.zeros(groups), dtype)]
-    result = site.reshape(site.claim(norm, [grouped, *plain], shape_of(grouped)), shape)
-    return result * _by_channel(site, scale, x) + _by_channel(site, bias, x)
+    channels, groups = shape_of(x)[1], site.attributes["num_groups"]
+    if groups < 1 or channels % groups:
+        raise Refusal(f"has {groups} groups, which do not divide its {channels} channels; check the model")
+    if not (site.opset < 21 and shape_of(scale) == shape_of(bias) == (groups,)):  # one scale for each group
+        _check_channels(x, [scale, bias])
+    return _in_groups(site, x, groups, scale, bias)
+
+
+def _in_groups(site: Site, x: Value, groups: int, *parameters: Value) -> Value:
+    """The scale and the bias have a value for each group, or for each channel."""
+    shape = shape_of(x)
+    if not 3 <= len(shape) <= 5:
+        x = site.reshape(x, (*shape[:2], math.prod(shape[2:])))
+
+    def for_each_channel(values: Value) -> Value:
+        copies = shape[1] // shape_of(values)[0]
+        if is_constant(values):
+            return constant(np.repeat(array_of(values), copies))
+        return values if copies == 1 else site.emit(relax.op.repeat(values, copies, 0))
+
+    norm = InstanceNorm(_epsilon(site), None if groups == shape[1] else groups)
+    return site.reshape(site.claim(norm, [x, *map(for_each_channel, parameters)], shape_of(x)), shape)
+
+
+def _reshaped_from(site: Site, source: Value, shape: Sequence[int]) -> Value:
+    """So that the model's reshape back gives `source` itself."""
+    result = site.reshape(source, shape)
+    if not result.same_as(source):
+        site.emitter.origins[result] = ("Reshape", [source])
+    return result
 
 
 def batch_norm(site: Site) -> Value:

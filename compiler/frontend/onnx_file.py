@@ -27,7 +27,9 @@ _LOOKALIKES = {
 def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """The model in a file, with any external weights loaded."""
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"the model must be a path or an onnx.ModelProto, not {type(path).__name__}")
+        raise ArgumentError(
+            f"the model must be a path, an onnx.ModelProto or a torch.nn.Module, not {type(path).__name__}"
+        )
     path = Path(path)
     try:
         content = path.read_bytes()

@@ -6,7 +6,7 @@ TVM's converter derives the scale from the rounded output size, and ignores seve
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ def resize(site: Site) -> Value:
         raise Refusal(f"shrinks its input of shape {shape_of(x)} to nothing; give --input-shape a larger size")
     if mode == "nearest":
         tables = [constant(_nearest(site, axis), "int64") for axis in axes.values()]
-        return site.compute(lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
+        return _emit(site, lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
 
     # The last axis is the dearest to interpolate, so it goes while the tensor is smallest.
     shrinks = math.prod(axis.scale for axis in axes.values()) < 1
@@ -59,11 +59,18 @@ def resize(site: Site) -> Value:
         tables += [constant(positions, "int64"), constant(weights, wide)]
 
     def interpolate(source: Any, *taps: Any) -> Any:
-        for number, positions, weights in zip(order, taps[::2], taps[1::2]):
-            source = _blend(source, number, positions, weights)
-        return source
+        passes = [{number: pair} for number, *pair in zip(order, taps[::2], taps[1::2])]
+        if mode == "linear" and len(passes) > 2 and min(axis.scale for axis in axes.values()) > 1:
+            passes[-2:] = [passes[-2] | passes[-1]]  # four taps from the cache cost less than a large tensor in between
+        return functools.reduce(_blend, passes, source)
 
-    return site.cast(site.compute(interpolate, site.cast(x, wide), *tables), dtype_of(x))
+    return site.cast(_emit(site, interpolate, site.cast(x, wide), *tables), dtype_of(x))
+
+
+def _emit(site: Site, formula: Callable[..., Any], *inputs: Value) -> Value:
+    result = site.compute(formula, *inputs)
+    site.emitter.resized[result] = (formula, inputs)
+    return result
 
 
 def _is_early(site: Site) -> bool:
@@ -155,16 +162,20 @@ def _pick(source: Any, positions: dict[int, Any]) -> Any:
     return te.compute(shape, element, name="nearest")
 
 
-def _blend(source: Any, axis: int, positions: Any, weights: Any) -> Any:
-    taps, resized = positions.shape
+def _blend(source: Any, tables: dict[int, list[Any]]) -> Any:
+    """`tables` has the positions and the weights of each axis to interpolate."""
 
-    def element(*index: Any) -> Any:
+    def element(index: Sequence[Any], axes: list[int]) -> Any:
+        if not axes:
+            return source(*index)
+        axis, (positions, weights) = axes[-1], tables[axes[-1]]
         before, at, after = index[:axis], index[axis], index[axis + 1 :]
-        terms = (weights[tap, at] * source(*before, positions[tap, at], *after) for tap in range(int(taps)))
+        taps = range(int(positions.shape[0]))
+        terms = (weights[tap, at] * element((*before, positions[tap, at], *after), axes[:-1]) for tap in taps)
         return functools.reduce(operator.add, terms)
 
-    shape = [resized if number == axis else size for number, size in enumerate(source.shape)]
-    return te.compute(shape, element, name=f"along_{axis}")
+    shape = [tables[axis][0].shape[1] if axis in tables else size for axis, size in enumerate(source.shape)]
+    return te.compute(shape, lambda *index: element(index, list(tables)), name=f"along_{min(tables)}")
 
 
 CONVERTERS: dict[str, Converter] = {"Resize": resize, "Upsample": resize}

@@ -10,6 +10,8 @@ import onnx
 import tvm
 from tvm import relax
 
+from ..graph.ir import Generic
+from ..te_ops.formulas import as_function
 from ..te_ops.operators import Shape
 from .input_shapes import FLOATS
 
@@ -37,6 +39,13 @@ class Emitter:
     claims: dict[str, Claim] = field(default_factory=dict)  # by the symbol that is called
     claimed: dict[Value, Claim] = field(default_factory=dict)  # by their results
     zero_padded: dict[Value, tuple[Value, Shape, Shape]] = field(default_factory=dict)  # source, before, after
+    origins: dict[Value, tuple[str, list[Value]]] = field(default_factory=dict)  # the ONNX operator and its inputs
+    resized: dict[Value, tuple[Callable[..., Any], tuple[Value, ...]]] = field(default_factory=dict)  # formula, inputs
+
+    def inputs_of(self, value: Value, operator: str) -> list[Value]:
+        """Those of the node that gave the value, if it has this operator."""
+        own, inputs = self.origins.get(value, ("", []))
+        return inputs if own == operator else []
 
 
 @dataclass(frozen=True)
@@ -90,14 +99,22 @@ class Site:
         """In the type that arithmetic is done in: float16 is only for storage."""
         return self.cast(value, "float32") if dtype_of(value) == "float16" else value
 
-    def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape) -> Value:
+    def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape, dtype: str | None = None) -> Value:
         dtypes = [dtype_of(value) for value in inputs]
         if len(set(dtypes)) > 1:
             raise Refusal(f"mixes the types {' and '.join(sorted(set(dtypes)))}; export the model in one of them")
         symbol = f"voxc.{len(self.emitter.claims)}.{self.operator}"
-        result = self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtypes[0])))
+        result = self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtype or dtypes[0])))
         self.emitter.claims[symbol] = self.emitter.claimed[result] = Claim(operator, tuple(inputs), self.name)
         return result
+
+    def formula(
+        self, formula: Callable[..., Any], inputs: Sequence[Value], shape: Shape, dtype: str, *settings: Any
+    ) -> Value:
+        """Emits one of the formulas that `te_ops.formulas` describes."""
+        function = as_function(formula, [(shape_of(x), dtype_of(x)) for x in inputs], shape, dtype, settings)
+        path = f"{formula.__module__.rpartition('.')[2]}.{formula.__name__}"
+        return self.claim(Generic(formula.__name__, function, path, settings), inputs, shape, dtype)
 
 
 Converter = Callable[[Site], Value | list[Value] | None]  # None leaves the node to TVM

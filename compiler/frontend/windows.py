@@ -5,11 +5,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from tvm import relax
 
+from ..te_ops import sliding
 from ..te_ops.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
 from .input_shapes import FLOATS
-from .site import Converter, Refusal, Site, Value, constant, dtype_of, shape_of
+from .site import Converter, Refusal, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 
 _CHECK = "check the model and --input-shape"
 
@@ -50,8 +52,6 @@ def transposed_convolution(site: Site) -> Value:
 
 
 def pooling(site: Site) -> Value:
-    if any(site.used[1:]):
-        raise Refusal("has its Indices output in use, which is not supported; export it with return_indices=False")
     x = site.input(0)
     operator = Pooling(
         **_window(site, site.attributes.get("kernel_shape", ())),
@@ -63,10 +63,39 @@ def pooling(site: Site) -> Value:
         max(before, after) >= reach for before, after, reach in zip(operator.before, operator.after, operator.reach)
     ):
         raise Refusal("has padding as large as its kernel, so that a window would hold no input; use less padding")
-    if dtype_of(x) in FLOATS:
-        return site.claim(operator, [x], _output_shape(operator, x))
     # ONNX pools only 8-bit integers, which float32 holds exactly.
-    return site.cast(site.claim(operator, [site.cast(x, "float32")], _output_shape(operator, x)), dtype_of(x))
+    source = x if dtype_of(x) in FLOATS else site.cast(x, "float32")
+    pooled = site.claim(operator, [source], _output_shape(operator, x))
+    result = site.cast(pooled, dtype_of(x))
+    return [result, _indices(site, operator, source, pooled)] if any(site.used[1:]) else result
+
+
+def _indices(site: Site, operator: Pooling, x: Value, maxima: Value) -> Value:
+    """ONNX counts through the whole tensor, and with `storage_order` takes the volume's first axis as the fastest."""
+    samples, channels, *volume = shape_of(x)
+    places = site.formula(sliding.max_indices, [x, maxima], shape_of(maxima), "int64", operator)
+    if site.attributes.get("storage_order", 0):
+        along = [relax.op.floor_divide(places, constant(math.prod(volume[axis + 1 :]))) for axis in range(len(volume))]
+        moved = [
+            relax.op.floor_mod(at, constant(volume[axis])) * constant(math.prod(volume[:axis]))
+            for axis, at in enumerate(along)
+        ]
+        places = functools.reduce(relax.op.add, moved)
+    starts = np.arange(samples * channels).reshape(samples, channels, *[1] * len(volume)) * math.prod(volume)
+    return relax.op.add(places, constant(starts))
+
+
+def columns_to_image(site: Site) -> Value:
+    x, volume, kernel = site.input(0), site.setting(1, "image_shape"), site.setting(2, "block_shape")
+    samples, rows, _ = shape_of(x)
+    shape = (samples, max(rows // math.prod(kernel), 1), *volume)
+    window = Window(**_window(site, kernel, shape))
+    columns = (*shape[:2], *kernel, *window.out_volume[-len(volume) :])
+    if shape_of(x) != (samples, shape[1] * math.prod(kernel), math.prod(window.out_volume)):
+        raise Refusal(f"has an input of shape {shape_of(x)}, which is not the blocks {kernel} of {volume}; {_CHECK}")
+    if dtype_of(x) == "bool":
+        raise Refusal("sums booleans; cast them to a number first")
+    return site.formula(sliding.col2vol, [site.reshape(x, columns)], shape, dtype_of(x), window)
 
 
 def power_pooling(site: Site) -> Value:
@@ -80,9 +109,9 @@ def power_pooling(site: Site) -> Value:
     return site.cast(site.emit(relax.op.power(total, constant(1 / p, dtype_of(x)))), dtype_of(site.input(0)))
 
 
-def _window(site: Site, kernel: Shape) -> dict[str, Any]:
-    """The fields of a `Window`."""
-    shape = shape_of(site.input(0))
+def _window(site: Site, kernel: Shape, shape: Shape | None = None) -> dict[str, Any]:
+    """The fields of a `Window`, by default over the first input."""
+    shape = shape or shape_of(site.input(0))
     rank = len(shape) - 2
     if not 1 <= rank <= 3:
         raise Refusal(f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}")
@@ -144,6 +173,8 @@ def _with_bias(site: Site, operator: Convolution, x: Value, weights: Value) -> V
     if bias is None:
         return result
     if shape_of(bias) != (operator.filters,):
+        if is_constant(bias) and not array_of(bias).any():  # PyTorch's unoptimised export of a 3D layer with no bias
+            return result
         raise Refusal(f"has a bias of shape {shape_of(bias)} for {operator.filters} channels; export the model again")
     return site.claim(Elementwise("add"), [result, site.reshape(bias, (1, shape[1]) + (1,) * len(shape[2:]))], shape)
 
@@ -154,4 +185,5 @@ CONVERTERS: dict[str, Converter] = {
     "MaxPool": pooling,
     "AveragePool": pooling,
     "LpPool": power_pooling,
+    "Col2Im": columns_to_image,
 }

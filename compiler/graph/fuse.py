@@ -34,7 +34,7 @@ def fuse_epilogues(graph: Graph) -> None:
 
     for node in graph.nodes:
         if isinstance(node.operator, InstanceNorm):
-            if producer := open_producer(node.inputs[0]):
+            if not node.operator.groups and (producer := open_producer(node.inputs[0])):
                 _drop_bias(producer)
             for part in _split_norm(node):
                 add(part)
@@ -83,7 +83,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _drop_bias(node: Node) -> None:
-    """A norm cancels it. Left in, its rounding error is all that a blank volume has, and the norm amplifies that."""
+    """An instance norm cancels it, but would amplify its rounding error, which is all that a blank volume has."""
     while node.epilogue and (last := node.epilogue[-1]).operator.function == "add" and _is_per_channel(last):
         assert last.operand
         if last.operand.data is None or not math.isfinite(last.operand.data.sum(dtype=float)):

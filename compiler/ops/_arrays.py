@@ -5,7 +5,6 @@ import math
 import sys
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -47,8 +46,11 @@ def as_array(value: Any, label: str) -> Array:
             return np.from_dlpack(value)
         # NumPy's DLPack takes neither a parameter nor bfloat16.
         tensor = value.detach().resolve_neg()
-        is_bfloat16 = tensor.dtype == torch.bfloat16
-        array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
+        if tensor.dtype != torch.bfloat16:
+            return np.asarray(tensor.numpy())
+        import ml_dtypes  # slow to import
+
+        array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{label} cannot be read ({error}); give a dense tensor on the CPU") from error
     return array

@@ -167,6 +167,15 @@ def erf(x: Expr) -> Expr:
     return tirx.Select(tirx.abs(x) < like(x, 0.5), near_zero, far)
 
 
+def _gelu(x: Expr) -> Expr:
+    return x * (erf(x * like(x, math.sqrt(0.5))) * like(x, 0.5) + like(x, 0.5))
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    gain = math.sqrt(8 / math.pi)
+    return x / _logistic_divisor(x * (x * x * like(x, 0.044715 * gain) + like(x, gain)))
+
+
 def _leaky(x: Expr, slope: Expr) -> Expr:
     return tirx.Select(x < like(x, 0), x * slope, x)
 
@@ -186,6 +195,8 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "leaky_relu": _leaky_relu,
     "elu": lambda x, alpha: tirx.Select(x < like(x, 0), _expm1(x) * like(x, alpha), x),
     "silu": lambda x: x / _logistic_divisor(x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
     "sigmoid": sigmoid,
     "tanh": tanh,
     "clip": clip,

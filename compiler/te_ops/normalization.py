@@ -1,4 +1,4 @@
-"""Instance normalisation's statistics. They are summed in float64: in float32 a large mean swamps the variance."""
+"""Instance and group normalisation's statistics, summed in float64: in float32 a large mean swamps the variance."""
 
 import math
 from collections.abc import Callable
@@ -31,16 +31,26 @@ def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]
     assert view and kernel.norm
     dtype, epsilon = arithmetic_dtype(view.dtype), tirx.const(kernel.norm.epsilon, "float64")
     axes, zero = {"sample": view.shape[0], "channel": view.shape[1]}, tirx.const(0, "float64")
-    voxels = tirx.const(math.prod(view.shape[2:]), "float64")
+    members = view.shape[1] // (kernel.norm.groups or view.shape[1])
+    voxels = tirx.const(members * math.prod(view.shape[2:]), "float64")
     stored = storage_dtype(view.dtype)
     scale, bias = (placeholder(name, {"channel": view.shape[1]}, stored) for name in ("scale", "bias"))
-    totals = reduce("totals", {**axes, "moment": 2}, parts, partial_sum)
+
+    def of_member(at: Index) -> Expr:
+        return partial_sum(at.but(channel=at.channel * members + at.member) if members > 1 else at)
+
+    # The axis "channel" of the totals runs over the groups.
+    groups, over = view.shape[1] // members, {**parts, "member": members} if members > 1 else parts
+    totals = reduce("totals", {**axes, "channel": groups, "moment": 2}, over, of_member)
+
+    def average(at: Index, moment: int) -> Expr:
+        return totals(at, channel=at.channel // members, moment=moment) / voxels
 
     def mean(at: Index) -> Expr:
-        return totals(at, moment=0) / voxels
+        return average(at, 0)
 
     def factor(at: Index) -> Expr:
-        variance = totals(at, moment=1) / voxels - mean(at) * mean(at)
+        variance = average(at, 1) - mean(at) * mean(at)
         return widen(scale(at), view.dtype).astype("float64") / tirx.sqrt(
             tirx.Select(variance < zero, zero, variance) + epsilon
         )

@@ -153,9 +153,10 @@ class InstanceNorm:
     """Inputs: a tensor of rank 3 to 5, then a scale and a bias of shape (C,)."""
 
     epsilon: float
+    groups: int | None = None  # of neighbouring channels that share their statistics; None where each has its own
 
 
-UNARY = ("relu", "leaky_relu", "elu", "silu", "sigmoid", "tanh", "clip")
+UNARY = ("relu", "leaky_relu", "elu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "clip")
 BINARY = ("add", "subtract", "multiply", "prelu")
 
 

@@ -1,4 +1,4 @@
-"""Training on voxc's kernels. Its public name is `accelerate`."""
+"""PyTorch on voxc's kernels: `accelerate` for training, and the backend "voxc" of `torch.compile`."""
 
 import importlib.util
 

@@ -1,0 +1,190 @@
+"""Models that come from PyTorch: in `voxc.compile`, under `torch.compile`, and from both of its ONNX exporters."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from cases import LIMITS, assert_close
+from monai.inferers import SlidingWindowInferer
+from torch import nn
+
+import voxc
+from benchmarks import networks, zoo
+from benchmarks.coverage import compile_exported, vary_norms
+from voxc.export import link
+from voxc.schedules import build
+
+SHAPE = (1, 2, 4, 6, 6)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def prepared(make, shape):
+    network, x = networks.seeded(make, shape)
+    vary_norms(network)
+    return network, x
+
+
+def block(seed=0):
+    """The first bias folds with the batch norm, and the instance norm cancels the second."""
+    torch.manual_seed(seed)
+    network = nn.Sequential(
+        nn.Conv3d(2, 16, 1), nn.BatchNorm3d(16), nn.ReLU(), nn.Dropout(),
+        nn.Conv3d(16, 16, 1), nn.InstanceNorm3d(16, affine=True),
+    )  # fmt: skip
+    vary_norms(network)
+    return network.eval()
+
+
+@torch.no_grad()
+def assert_matches(actual, network, *inputs):
+    expected = copy.deepcopy(network).double().eval()(*(x.double() for x in inputs))
+    assert_close(torch.as_tensor(actual).numpy(), expected, LIMITS["network"])
+
+
+class Pair(nn.Module):
+    def forward(self, image, prior):
+        return {"difference": image - 2 * prior, "prior": prior + 1e-9}
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+
+def test_a_module_is_taken_in_eval_mode_and_keeps_its_own():
+    network, x = block().train(), torch.randn(SHAPE)
+    network[2].eval()
+    state, modes = copy.deepcopy(network.state_dict()), [layer.training for layer in network.modules()]
+    module = voxc.compile(network, input_shapes={"scan": SHAPE})
+    with pytest.raises(voxc.VoxcError, match="PyTorch cannot export the module.*channels"):
+        voxc.compile(network, input_shapes={"scan": (1, 3, 4, 6, 6)})
+    assert [layer.training for layer in network.modules()] == modes
+    torch.testing.assert_close(network.state_dict(), state, rtol=0, atol=0)
+    assert_matches(module.run({"scan": x})["output"], network, x)
+
+
+def test_inputs_go_by_name_and_a_dict_names_the_outputs():
+    module = voxc.compile(Pair(), input_shapes={"prior": (3,), "image": (2, 3)})
+    results = module.run({"image": torch.ones(2, 3), "prior": torch.zeros(3)})
+    assert {name: y.ravel()[0] for name, y in results.items()} == pytest.approx({"difference": 1, "prior_out": 1e-9})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript():
+    network, x = block(), torch.randn(SHAPE)
+    assert_matches(voxc.compile(torch.jit.script(network), input_shapes={"x": SHAPE})(x), network, x)
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes", "words"),
+    [
+        (block, None, "needs the name and the shape"),
+        (block, SHAPE, "needs the name and the shape"),
+        (block, {"x": (1, 2, 4.5)}, "integers"),
+        (block, {"x": (1, -2, 4)}, "below 1"),
+        (lambda: block().to("meta"), {"x": SHAPE}, r"\.cpu\(\)"),
+        (lambda: nn.LazyConv3d(2, 1), {"x": SHAPE}, "lazy"),
+        (Branching, {"x": SHAPE}, "control flow"),
+    ],
+)
+def test_a_module_that_cannot_be_compiled(make, shapes, words, capfd):
+    with pytest.raises(voxc.VoxcError, match=words):
+        voxc.compile(make(), input_shapes=shapes)
+    assert capfd.readouterr() == ("", "")
+
+
+@torch.no_grad()
+def test_the_backend_follows_the_weights_without_compiling_again():
+    network, other, x = block(), block(2), torch.randn(SHAPE)
+    compiled = torch.compile(network, backend="voxc")
+    assert_matches(compiled(x), network, x)
+    changes = [
+        lambda: network.load_state_dict(block(1).state_dict()),
+        lambda: network[0].bias.data.add_(1),  # it leaves the version counter alone
+        lambda: network[1].running_var.numpy().fill(3),
+        lambda: network[4].weight.data.copy_(network[4].weight.flip(0)),
+        lambda: setattr(network[5], "bias", nn.Parameter(torch.randn(16))),
+    ]
+    with (
+        mock.patch.object(build, "compile_function", side_effect=AssertionError),
+        mock.patch.object(link, "_run_compiler", side_effect=AssertionError),
+        mock.patch("torch.onnx.export", side_effect=AssertionError),
+    ):
+        for change in changes:
+            change()
+            assert_matches(compiled(x), network, x)
+        second = torch.compile(other, backend="voxc")
+        second(x)
+        with mock.patch("voxc.torch._backend.compile_model", side_effect=AssertionError):
+            assert_matches(compiled(x), network, x)
+            assert_matches(second(x), other, x)
+
+
+def test_the_backend_leaves_gradients_to_pytorch():
+    network, x = block(), torch.randn(SHAPE)
+    with pytest.warns(UserWarning, match="needs gradients"):
+        y = torch.compile(network, backend="voxc")(x)
+    actual, expected = (torch.autograd.grad(each.exp().sum(), network[0].weight) for each in (y, network(x)))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("layer", [1, 3], ids=["batch norm", "dropout"])
+def test_the_backend_refuses_training_mode(layer):
+    network = block()
+    network[layer].train()
+    with torch.no_grad(), pytest.raises(voxc.VoxcError, match=r"training mode.*model\.eval\(\)"):
+        torch.compile(network, backend="voxc")(torch.randn(SHAPE))
+
+
+def test_the_backend_keeps_a_change_to_an_input():
+    x = torch.tensor([-1.0, 2.0])
+    with pytest.warns(UserWarning, match="in place"):
+        y = torch.compile(lambda x: x.relu_() + 1, backend="voxc")(x)
+    assert (x.tolist(), y.tolist()) == ([0, 2], [1, 3])
+
+
+def test_the_backend_follows_sizes_and_numbers():
+    compiled = torch.compile(lambda x, gain: (x.flatten() * gain, x.shape[0] + 1), backend="voxc", dynamic=True)
+    for rows, gain in [(2, 1.5), (3, 1.5), (3, 2.5)]:
+        y, count = compiled(torch.ones(5, rows).T, gain)
+        assert (y.tolist(), count) == ([gain] * 5 * rows, rows + 1)
+
+
+def test_a_monai_inferer_with_a_last_smaller_batch():
+    network, scan = block(), torch.randn(1, 2, 4, 6, 12)
+    inferer = SlidingWindowInferer(SHAPE[2:], sw_batch_size=2, overlap=0.5)
+    with torch.inference_mode():
+        actual, expected = inferer(scan, torch.compile(network, backend="voxc")), inferer(scan, network)
+    assert_close(actual.numpy(), expected, LIMITS["network"])
+
+
+SMALL = {
+    "segresnet": (zoo.segmenter("SegResNet", init_filters=16, blocks_down=(1, 1), blocks_up=(1,)), (1, 1, 8, 8, 12)),
+    "anisotropic": (zoo.dynunet([(1, 3, 3), 3, 3], [1, (1, 2, 2), 2], filters=[8, 8, 8]), (4, 1, 4, 8, 8)),
+    "unet": (zoo.segmenter("UNet", channels=(4, 16), strides=(2,), num_res_units=1), (1, 1, 8, 8, 8)),
+    "x3d": (lambda: zoo.x3d((24,), 1), (4, 3, 5, 12, 12)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "opset", "legacy"),
+    [
+        ("segresnet", 11, True),
+        ("segresnet", 21, False),
+        ("anisotropic", 17, True),
+        ("unet", 13, True),
+        ("x3d", 0, False),
+    ],
+)
+def test_exported_networks(name, opset, legacy):
+    network, x = prepared(*SMALL[name])
+    module = compile_exported(network, x, opset, legacy)
+    assert_matches(module(x), network, x)
+    if name == "segresnet":
+        kernels = [kernel["operator"] for kernel in module._manifest["kernels"]]
+        assert sum(kernel.startswith("normalise + relu + conv") for kernel in kernels) == 7
