@@ -186,7 +186,7 @@ def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:
         name=Path(file.name).stem,
         triple=f"{platform.machine()}-linux-gnu",
         cpu=f"sm_{facts['capability']}",
-        features=(),
+        features=(f"sm_{facts['capability']}",),
         vector_bytes=32,
         registers=255,
         l1_bytes=facts["shared_bytes"],

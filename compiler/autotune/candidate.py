@@ -14,8 +14,8 @@ from voxc_runtime._stopwatch import Package
 from ..cli.accuracy import OPERATOR_LIMIT, network_limit
 from ..export import build_module
 from ..export.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
+from ..schedules.backend import choose
 from ..schedules.build import Built, build_kernel, build_packing
-from ..schedules.cpu.choice import choose
 from ..schedules.cpu.template import Template
 from ..target import Target
 from ..te_ops.functions import arithmetic_dtype

@@ -11,6 +11,7 @@ import numpy.typing as npt
 import xgboost
 
 from ..schedules.cpu.template import EstimatedTemplate, Template
+from ..schedules.cuda.template import CostedTemplate
 from ..target import Target
 from ..te_ops.kernel import Kernel
 from .candidate import flops
@@ -72,7 +73,7 @@ def features_of(template: Template, kernel: Kernel, target: Target) -> Features:
 
 
 def estimated_cycles(template: Template, kernel: Kernel, target: Target) -> float | None:
-    return template.cycles(kernel, target) if isinstance(template, EstimatedTemplate) else None
+    return template.cycles(kernel, target) if isinstance(template, EstimatedTemplate | CostedTemplate) else None
 
 
 class CostModel:

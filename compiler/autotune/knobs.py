@@ -7,7 +7,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from ..schedules.cpu import choice
+from ..schedules.backend import backend_of, choose
 from ..schedules.cpu.template import Template
 from ..target import Target
 from ..te_ops.kernel import Kernel
@@ -21,9 +21,9 @@ class Unusable(Exception):
     """Says what is wrong with a record."""
 
 
-def restore(record: Record) -> Template:
+def restore(record: Record, target: Target) -> Template:
     """The record's template, with no check of its knobs' values."""
-    kind: Any = next((kind for kind in choice.TEMPLATES if kind.name == record.template), None)
+    kind: Any = next((kind for kind in backend_of(target).choice.TEMPLATES if kind.name == record.template), None)
     if kind is None:
         raise Unusable(f"names the template '{record.template}', which this version of voxc lacks")
     fields = {field.name: field for field in dataclasses.fields(kind)}
@@ -45,13 +45,13 @@ class Space:
         self.kernel, self.target, self._algorithm = kernel, target, algorithm
         self.choices: dict[type[Template], dict[str, Sequence[Any]]] = {
             kind: kind.space(kernel, target)
-            for kind in choice.worth_trying(kernel, target, algorithm)
+            for kind in backend_of(target).choice.worth_trying(kernel, target, algorithm)
             if algorithm == "auto" or "winograd" not in kind.name
         }
 
     @property
     def default(self) -> Template:
-        return choice.choose(self.kernel, self.target, self._algorithm)
+        return choose(self.kernel, self.target, self._algorithm)
 
     @functools.cached_property
     def defaults(self) -> list[Template]:
@@ -60,7 +60,7 @@ class Space:
         return [self.default, *others]
 
     def validated(self, record: Record) -> Template:
-        template = restore(record)
+        template = restore(record, self.target)
         if type(template) not in self.choices:
             raise Unusable(f"names the template '{template.name}', which does not suit its kernel")
         for name, value in template.knobs.items():

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from ..target import Target
+from ..target import CudaTarget, Target
 from ..te_ops.kernel import Kernel
 from .description import bare
 from .records import Record, parse_records, this_processor
@@ -75,8 +75,11 @@ class Lookup:
     def find(self, kernel: Kernel, target: Target, algorithm: str, threads: int) -> "Template | None":
         """None means the default."""
         key, bare_key = (target.name, kernel), (target.name, bare(kernel))
-        matches = [(log, log.exact.get(key)) for log in self._logs]
-        matches += [(log, log.bare.get(bare_key)) for log in self._logs]
+        logs = self._logs
+        if isinstance(target, CudaTarget) and len(logs) > 1:  # the machine that compiles seldom has the GPU
+            logs = [self._own, _shipped_log(None)]
+        matches = [(log, log.exact.get(key)) for log in logs]
+        matches += [(log, log.bare.get(bare_key)) for log in logs]
         for log, records in matches:
             if records:
                 self.own_matches += log is self._own
@@ -124,5 +127,5 @@ def log_name(processor: str) -> str:
 
 
 @functools.cache
-def _shipped_log(processor: str) -> Log:
+def _shipped_log(processor: str | None) -> Log:
     return Log(shipped_records(processor))

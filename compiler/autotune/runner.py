@@ -15,9 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from voxc_runtime._gpus import gpus
 from voxc_runtime._host import cpu_features, default_threads
 from voxc_runtime._stopwatch import Job
 
+from ..target import CudaTarget, Target
 from .records import this_processor
 
 Result = list[float] | str  # a candidate's best time in each round, or why it has none
@@ -32,6 +34,11 @@ class Machine:
     threads: int
     architecture: str
     features: frozenset[str]
+    gpu: str = ""
+
+    def name_for(self, target: Target) -> str:
+        """Of what runs the target's kernels."""
+        return self.gpu if isinstance(target, CudaTarget) else self.processor
 
 
 class Runner(Protocol):
@@ -55,7 +62,9 @@ class LocalRunner:
     width = 1
 
     def __init__(self, folder: Path) -> None:
-        self.machine = Machine(this_processor(), default_threads(), platform.machine(), cpu_features())
+        gpu, capability = next(iter(gpus()), ("", 0))
+        features = cpu_features() | {f"sm_{older}" for older in range(1, capability + 1)}
+        self.machine = Machine(this_processor(), default_threads(), platform.machine(), features, gpu)
         self._folder = folder
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[int, list[Result]]]:

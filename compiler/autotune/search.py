@@ -81,7 +81,8 @@ def history(records: Sequence[Record], targets: Mapping[str, Target]) -> list[Gr
     groups: dict[object, list[tuple[Features, float]]] = defaultdict(list)
     for record in [record for record in records if record.target in targets and not record.gain][:_MOST_HISTORY]:
         try:
-            features = features_of(restore(record), record.kernel, targets[record.target])
+            target = targets[record.target]
+            features = features_of(restore(record, target), record.kernel, target)
         except Exception:  # an edited record, or one of another version, only teaches nothing
             continue
         key = (record.kernel, record.target, record.processor, record.threads)

@@ -13,7 +13,7 @@ from ..graph.ir import Graph
 from ..graph.lower import run_passes, summarize
 from ..schedules.cpu.codegen import buffer_bytes
 from ..schedules.cpu.template import Template
-from ..target import Target
+from ..target import CudaTarget, Target
 from ..te_ops.kernel import Kernel
 from .candidate import arguments, view_bytes
 from .cost_model import estimated_cycles
@@ -90,7 +90,8 @@ def extract_tasks(graph: Graph, target: Target) -> list[Task]:
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
     tasks = [Task(summarize(first[kernel]), count, Space(kernel, target)) for kernel, count in counts.items()]
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
-    if sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
+    can_sweep = not isinstance(target, CudaTarget)  # only a processor's caches are swept before a run
+    if can_sweep and sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
         for task in constant:
             task.cold = True
     return tasks

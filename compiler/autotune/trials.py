@@ -117,7 +117,7 @@ class Trials:
 
     def _as_record(self, task: Task, template: Template, result: Result, base: Sequence[float] = ()) -> Record:
         knobs = {name: encode(value) for name, value in template.knobs.items()}
-        machine = (task.space.target.name, self.runner.machine.processor, self.threads)
+        machine = (task.space.target.name, self.runner.machine.name_for(task.space.target), self.threads)
         record = Record(*machine, template.name, knobs, task.kernel, default=template == task.space.default)
         if isinstance(result, str):
             return replace(record, error=result)

@@ -22,7 +22,8 @@ class Tuner:
     def __init__(self, tasks: Sequence[Task], trials: Trials, records: Sequence[Record]) -> None:
         """`records` are those already in the file."""
         self.tasks, self._trials = tasks, trials
-        processor, threads = trials.runner.machine.processor, trials.threads
+        machine, threads = trials.runner.machine, trials.threads
+        processor = machine.name_for(tasks[0].space.target) if tasks else machine.processor
         by_kernel = {(task.kernel, task.space.target.name, processor, threads): task for task in tasks}
         others = []
         for record in records:

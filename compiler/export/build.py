@@ -51,7 +51,7 @@ def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module
             if dump is not None:
                 _dump(Path(dump), {"kernels.cu": kernel_source(_objects(program))})
             files[library] = link_for_gpu(_objects(program), source, target, cc)
-            facts = {"device": "cuda", "capability": target.capability, **facts}
+            facts = {"device": "cuda", "capability": target.capability, "features": [], **facts}
         else:
             files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
         files |= bundled

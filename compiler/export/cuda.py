@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 import warnings
@@ -15,7 +14,7 @@ from voxc_runtime import VoxcError
 from ..cache import cached
 from ..target import CudaTarget
 from .entry import EXPORTS
-from .link import find_compiler, support_source
+from .link import find_compiler, find_nvcc, support_source
 
 _HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h")
 _FLAGS = (
@@ -26,27 +25,14 @@ _FLAGS = (
     "-Xlinker=-s,-Bsymbolic,--version-script=exports.map",
     "-Xlinker=-z,nodelete",  # the CUDA runtime inside must outlive the work that it has queued
 )
-_SPILLS = re.compile(r"Function properties for \w*?\d+((?:[a-z]+_)+[0-9a-f]{16}_\d+)_kernel\w*\n.* (\d+) bytes spill stores")
+_SPILLS = re.compile(
+    r"Function properties for \w*?\d+((?:[a-z]+_)+[0-9a-f]{16}_\d+)_kernel\w*\n.* (\d+) bytes spill stores"
+)
 _SEPARATOR = b"\0"
 
 
 class SpillWarning(UserWarning):
     """A kernel needs more registers than a thread has. It is still right, but slower than it should be."""
-
-
-def find_nvcc() -> str:
-    """$CUDACXX, or else the one on the path, or else the toolkit's."""
-    if chosen := os.environ.get("CUDACXX", "").strip():
-        if found := shutil.which(os.path.expanduser(chosen)):
-            return os.path.abspath(found)
-        raise VoxcError(f"{chosen!r}, named by $CUDACXX, was not found or is not executable; give the path of nvcc")
-    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
-    if found := shutil.which("nvcc") or shutil.which("nvcc", path=toolkit):
-        return os.path.abspath(found)
-    raise VoxcError(
-        f"nvcc was not found on the path or in {toolkit}, and a module for a GPU is built with it; "
-        "install the CUDA toolkit, version 12 or later, or name its nvcc with $CUDACXX"
-    )
 
 
 def kernel_source(kernels: Sequence[bytes]) -> str:

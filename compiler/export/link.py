@@ -14,7 +14,7 @@ from pathlib import Path
 from voxc_runtime import VoxcError
 
 from ..cache import cached
-from ..target import Target
+from ..target import CudaTarget, Target
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-fPIC", "-shared", "-s", "-pthread"),
@@ -28,6 +28,8 @@ _LIBRARIES = ("-lm", "-ldl")  # before glibc 2.34, dlsym is not in libc
 
 def find_compiler(cc: str | None, target: Target) -> list[str]:
     """The command of a C compiler for the target: `cc`, or else $CC, or else the system's."""
+    if isinstance(target, CudaTarget):
+        find_nvcc()  # so that its absence is known before any work
     chosen = os.fspath(cc or os.environ.get("CC", "")).strip()
     if chosen:
         try:  # a path with spaces, or a command with arguments
@@ -48,6 +50,21 @@ def find_compiler(cc: str | None, target: Target) -> list[str]:
     raise VoxcError(
         f"no C compiler was found to link a module for {target.name}; "
         f"install one (on Debian or Ubuntu, `apt install {package} libc6-dev`), or name yours with --cc or $CC"
+    )
+
+
+def find_nvcc() -> str:
+    """$CUDACXX, or else the one on the path, or else the toolkit's."""
+    if chosen := os.environ.get("CUDACXX", "").strip():
+        if found := shutil.which(os.path.expanduser(chosen)):
+            return os.path.abspath(found)
+        raise VoxcError(f"{chosen!r}, named by $CUDACXX, was not found or is not executable; give the path of nvcc")
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
+    if found := shutil.which("nvcc") or shutil.which("nvcc", path=toolkit):
+        return os.path.abspath(found)
+    raise VoxcError(
+        f"nvcc was not found on the path or in {toolkit}, and a module for a GPU is built with it; "
+        "install the CUDA toolkit, version 12 or later, or name its nvcc with $CUDACXX"
     )
 
 

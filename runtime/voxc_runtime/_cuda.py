@@ -36,7 +36,11 @@ class CudaNative(Native):
         super().__init__(contents, manifest, threads)
 
     def run(
-        self, arrays: Sequence[Array | DeviceArray], threads: int, stamps: Array | None = None, stream: int | None = None
+        self,
+        arrays: Sequence[Array | DeviceArray],
+        threads: int,
+        stamps: Array | None = None,
+        stream: int | None = None,
     ) -> None:
         """It returns once the results are there, unless it has a stream and every array is on the device."""
         with self.device.selected():
@@ -127,7 +131,9 @@ def run_with_device_arrays(
     assert isinstance(native, CudaNative)
     handle = None if stream is None else stream_handle(stream)
     arrays: list[Any] = [
-        borrow(value, port, f"input {port.name!r}", handle or 0) if is_on_device(value) else port.as_input(port.as_array(value))
+        borrow(value, port, f"input {port.name!r}", handle or 0)
+        if is_on_device(value)
+        else port.as_input(port.as_array(value))
         for port, value in inputs.items()
     ]
     for port, value in outputs.items():

@@ -75,7 +75,9 @@ class Device:
         if status == _OUT_OF_MEMORY and out_of_memory:
             raise VoxcError(out_of_memory)
         cause = self.functions["message"](status).decode(errors="replace")
-        raise VoxcError(f"cannot run {self._label} on a GPU: {cause} (CUDA error {status}); {_REMEDIES.get(status, _FAULT)}")
+        raise VoxcError(
+            f"cannot run {self._label} on a GPU: {cause} (CUDA error {status}); {_REMEDIES.get(status, _FAULT)}"
+        )
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:

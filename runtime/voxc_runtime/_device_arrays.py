@@ -50,7 +50,9 @@ def stream_handle(stream: Any) -> int:
         stream = stream.__cuda_stream__()[1]
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not isinstance(handle, numbers.Integral) or not 0 <= int(handle) < 1 << 64:
-        raise ArgumentError(f"stream must be a CUDA stream of PyTorch or CuPy, or its handle as a number, not {stream!r}")
+        raise ArgumentError(
+            f"stream must be a CUDA stream of PyTorch or CuPy, or its handle as a number, not {stream!r}"
+        )
     return int(handle)
 
 
@@ -95,4 +97,6 @@ def _from_interface(value: Any, label: str) -> DeviceArray:
         raise ArgumentError(f"{label} has a mask; give a plain array")
     dtype, shape, (address, read_only) = np.dtype(facts["typestr"]), tuple(facts["shape"]), facts["data"]
     name, size = dtype.name if dtype.isnative else dtype.str, math.prod(shape) * dtype.itemsize
-    return DeviceArray(label, address or 0, shape, facts.get("strides"), name, size, value, facts.get("stream"), not read_only)
+    return DeviceArray(
+        label, address or 0, shape, facts.get("strides"), name, size, value, facts.get("stream"), not read_only
+    )

@@ -16,6 +16,7 @@ import numpy as np
 
 from ._accuracy import relative_error
 from ._arrays import Array, Port, Spec
+from ._cuda import CudaNative
 from ._errors import VoxcError
 from ._files import Contents, whole_file
 from ._memory import Area
@@ -67,6 +68,8 @@ def measure(job: Job, folder: Path) -> list[list[float] | str]:
     sweep = np.ones(job.sweep_bytes // 8, np.int64)
 
     def run(module: Module) -> float:
+        if module._is_for_gpu:  # between events, so that the copies are left out
+            return sum(module._profile(inputs))
         if job.sweep_bytes:
             sweep.max()
             for values in inputs.values():  # in a network, the kernel before has just written them
@@ -102,7 +105,10 @@ def _load(package: Package, threads: int) -> Module:
         weights = _seeded(package.weights, -package.weight_scale, package.weight_scale).tobytes()
     (variant,) = package.manifest["variants"]
     files = {**package.libraries, variant["weights"]: weights.ljust(variant["weights_bytes"], b"\0")}
-    return Module(Contents.in_memory(package.manifest, files), threads)
+    module = Module(Contents.in_memory(package.manifest, files), threads)
+    if isinstance(native := module._load(), CudaNative):
+        native.uploads_outputs = True
+    return module
 
 
 def _inputs(module: Module, package: Package) -> Mapping[str, Array]:

@@ -61,4 +61,6 @@ def _copies(tile: Any, count: int) -> Any:
 
 
 def _only(body: Any, is_kept: Callable[[Any], bool]) -> Any:
-    return tvm_ffi.structural_map(body, (tirx.BufferStore, lambda own: own if is_kept(own.buffer) else tirx.Evaluate(0)))
+    return tvm_ffi.structural_map(
+        body, (tirx.BufferStore, lambda own: own if is_kept(own.buffer) else tirx.Evaluate(0))
+    )

@@ -49,7 +49,9 @@ def compile_function(function: Any, target: Target, symbol: str, dump: Path | No
         stages.append(Stage(name, min(blocks, 1), ()))
     if dump:
         (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
-    return KernelCode("".join(sources).encode(), tuple(stages), tuple(map(buffer_bytes, workspaces)), takes_context=True)
+    return KernelCode(
+        "".join(sources).encode(), tuple(stages), tuple(map(buffer_bytes, workspaces)), takes_context=True
+    )
 
 
 def _lower(function: Any) -> Any:
@@ -142,7 +144,9 @@ def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
         dtype = "uint32" if count < 1 << 31 else "uint64"
         item = tirx.Var("item", dtype)
         work = tirx.IfThenElse(item < tirx.const(count, dtype), tirx.stmt_seq(*_bindings(loops, item), nest), None)
-        body = tirx.stmt_seq(tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work)
+        body = tirx.stmt_seq(
+            tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work
+        )
     blocks = ceil_div(count, threads)
     for variable, extent in ((thread, threads), (block, max(blocks, 1))):
         axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)

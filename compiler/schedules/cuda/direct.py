@@ -123,7 +123,12 @@ class Direct(CostedTemplate):
         """A thread's filters are padded to whole vectors. What the padding computes is never stored."""
         lanes = vector_lanes(kernel) if self.filters > 2 else self.filters
         parts = ceil_div(column_count(kernel), self.filters)
-        return {"group": kernel.convolution.groups, "part": parts, "vector": ceil_div(self.filters, lanes), "lane": lanes}
+        return {
+            "group": kernel.convolution.groups,
+            "part": parts,
+            "vector": ceil_div(self.filters, lanes),
+            "lane": lanes,
+        }
 
 
 def _across_channels(kernel: Kernel) -> bool:

@@ -84,7 +84,8 @@ class Gemm(Tiles, CostedTemplate):
             finish,
         )
         right = Factor(
-            Access(False, vector_lanes(kernel)), lambda at, column, term, lane: weights(at, term=term, column=column + lane)
+            Access(False, vector_lanes(kernel)),
+            lambda at, column, term, lane: weights(at, term=term, column=column + lane),
         )
         product = Product(shape, left, right)
         if shape.splits == 1:

@@ -109,4 +109,6 @@ def _in_float32(call: Expr) -> Expr:
     name = str(getattr(call.op, "name", "")).rpartition(".")[2]
     if str(call.ty.dtype) != "float16" or name in ("if_then_else", "reinterpret") or name.startswith("voxc"):
         return call
-    return tirx.call_intrin("float32", call.op, *(argument.astype("float32") for argument in call.args)).astype("float16")
+    return tirx.call_intrin("float32", call.op, *(argument.astype("float32") for argument in call.args)).astype(
+        "float16"
+    )

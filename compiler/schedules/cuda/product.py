@@ -154,7 +154,10 @@ class _SharedTile:
         self._terms, self._lines = (fast_axes, slow_axes) if access.along_terms else (slow_axes, fast_axes)
 
         def place(at: Index) -> tuple[Index, Expr, Expr, Expr]:
-            slow, fast = at.slow * slow_threads + at.slow_thread, (at.fast * fast_threads + at.fast_thread) * access.lanes
+            slow, fast = (
+                at.slow * slow_threads + at.slow_thread,
+                (at.fast * fast_threads + at.fast_thread) * access.lanes,
+            )
             line, term = (slow, fast) if access.along_terms else (fast, slow)
             step = (at.split * shape.runs + at.run) * shape.steps + at.step
             return at, at[("row_block", "column_block")[side]] * lines + line, step * depth + term, at.lane

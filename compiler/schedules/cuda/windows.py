@@ -21,7 +21,9 @@ def input_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Expr
 
 def phase_and_filter(kernel: Kernel, column: Expr) -> tuple[list[Expr], Expr]:
     """A group's columns are its filters, for one phase after another."""
-    *phase, filter_ = unravel(index(column), [*(axis.count for axis in kernel.phases), kernel.convolution.group_filters])
+    *phase, filter_ = unravel(
+        index(column), [*(axis.count for axis in kernel.phases), kernel.convolution.group_filters]
+    )
     return ([0, 0, 0], column) if kernel.phase_count == 1 else (phase, filter_)
 
 
@@ -29,7 +31,9 @@ def column_count(kernel: Kernel) -> int:
     return kernel.phase_count * kernel.convolution.group_filters
 
 
-def output_place(kernel: Kernel, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]) -> tuple[Position, Expr]:
+def output_place(
+    kernel: Kernel, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]
+) -> tuple[Position, Expr]:
     """Where a column lands in the result, and whether it does. Any of the indices may be past its end."""
     assert kernel.result
     convolution, (phase, filter_) = kernel.convolution, phase_and_filter(kernel, column)

@@ -141,7 +141,9 @@ class Winograd(Tiles, CostedTemplate):
         forth = _Transform("forth", {**tiles, **in_lines}, [own.inputs for own in algorithms], read, operands.dtype)
         points = dict(zip(_POINTS, (own.points for own in algorithms)))
         transformed = compute("transformed", {**points, **tiles, **in_lines}, padded)
-        right = Factor(Access(False, lanes), lambda at, column, term, lane: weights(at, term=term, column=column + lane))
+        right = Factor(
+            Access(False, lanes), lambda at, column, term, lane: weights(at, term=term, column=column + lane)
+        )
         product = Product(shape, Factor(Access(True, lanes), fetch_input), right)
         products = compute("products", product.axes, product)
         matrices = [own.outputs for own in algorithms]

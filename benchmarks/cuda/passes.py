@@ -1,0 +1,60 @@
+"""A layer's forward pass and its two gradients as graphs, in the layouts that they would have in a network."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from voxc.export.program import Buffer, Pointer, Program, Step
+from voxc.graph.ir import Graph, Node, Tensor
+from voxc.target import Target
+from voxc.te_ops.operators import Convolution, TransposedConvolution, WeightGradient
+
+from .runner import periodic_weights
+
+PASSES = ("forward", "input", "weight")
+
+
+def graph_of(operator: Convolution, which: str, target: Target) -> Graph:
+    """The forward pass has constant weights, and the input gradient takes them on every call."""
+    shapes = (operator.input_shape, operator.weight_shape, operator.output_shape)
+    x, w, y = (Tensor(shape, "float32") for shape in shapes)
+    if which == "forward":
+        w.data = periodic_weights(w.shape)
+        inputs, node = {"x": x}, Node(operator, [x, w], [y])
+    elif which == "input":
+        inputs, node = {"dy": y, "w": w}, Node(_adjoint(operator), [y, w], [x])
+    elif isinstance(operator, TransposedConvolution):
+        inputs, node = {"x": x, "dy": y}, Node(WeightGradient(_adjoint(operator)), [y, x], [w])
+    else:
+        inputs, node = {"x": x, "dy": y}, Node(WeightGradient(operator), [x, y], [w])
+    wide = {tensor for tensor in (x, y) if 4 * tensor.shape[1] >= target.vector_bytes}
+    return Graph(inputs, {"result": node.outputs[0]}, [node], wide)
+
+
+def _adjoint(operator: Convolution) -> Convolution:
+    swapped = vars(operator) | {"channels": operator.filters, "filters": operator.channels}
+    swapped["volume"] = operator.out_volume
+    if isinstance(operator, TransposedConvolution):
+        return Convolution(**swapped)
+    whole = TransposedConvolution(**swapped | {"after": (0, 0, 0)})
+    return replace(whole, after=tuple(a - b for a, b in zip(whole.out_volume, operator.volume)))
+
+
+def side_by_side(programs: list[Program]) -> Program:
+    """One program that runs several of one graph on the same inputs. Each one's steps and output bear its number."""
+    first: dict[object, Buffer] = {}
+    steps: tuple[list[Step], list[Step]] = ([], [])
+    for number, program in enumerate(programs):
+        names = {port.buffer: port.name for port in program.inputs}
+
+        def shared(pointer: Pointer, names: dict[Buffer, str] = names) -> Pointer:
+            buffer = pointer.buffer
+            key = names.get(buffer, buffer) if buffer.data is None else np.asarray(buffer.data).tobytes()
+            return replace(pointer, buffer=first.setdefault(key, buffer))
+
+        for merged, own in zip(steps, (program.prepare, program.run)):
+            for step in own:
+                summary = replace(step.summary, name=str(number))
+                merged.append(replace(step, reads=tuple(map(shared, step.reads)), summary=summary))
+    outputs = (replace(program.outputs[0], name=str(number)) for number, program in enumerate(programs))
+    return Program(programs[0].inputs, tuple(outputs), tuple(steps[0]), tuple(steps[1]))
