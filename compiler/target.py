@@ -175,7 +175,7 @@ def _processor(file: Traversable, facts: dict[str, Any]) -> Target:
 def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
     _refuse(file, _problems(facts, ("description", "host")))
     host = _host_beside(file, facts["host"])
-    return DpuTarget(**vars(host) | {"name": Path(file.name).stem, "description": facts["description"]}, host=host)
+    return DpuTarget(**{**vars(host), **facts, "name": Path(file.name).stem, "host": host})
 
 
 def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:

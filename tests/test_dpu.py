@@ -252,6 +252,17 @@ def test_the_share_counts_what_stays_on_the_host():
     assert_close(module(*net.feeds.values()), *reference(model, net.feeds).values())
 
 
+@pytest.mark.parametrize("target", ["host", "dpu"])
+@pytest.mark.parametrize("rows", [2, 20])
+def test_matmul_and_gemm_with_constant_weights_are_linear_layers(rows, target):
+    net = Net()
+    y = net.Flatten(net.MatMul(net.input((rows, 3, 7)), net.normal(7, 6)))
+    model = net.model(net.Gemm(y, net.normal(18, 17), net.normal(1, 17)))
+    module = voxc.compile(model, target)
+    assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())
+    assert target == "host" or module._manifest["offloaded_share"] == 1
+
+
 def test_float16_stays_on_the_host():
     x = np.linspace(-1, 1, 9, dtype="float16")
     module = voxc.compile_op("relu", x, target="dpu")

@@ -44,6 +44,42 @@ def test_host_without_a_target_says_what_is_missing(monkeypatch):
         load_target("host")
 
 
+@pytest.mark.parametrize(("more", "name"), [((), "arm64"), (load_target("neoverse-n1").features, "neoverse-n1")])
+def test_host_on_arm(monkeypatch, more, name):
+    pretend(monkeypatch, {"fp", "asimd", "crc32", *more}, "aarch64")
+    assert load_target("host").name == load_target("dpu").host.name == name
+
+
+def test_a_machine_without_a_target_can_still_cross_compile(monkeypatch):
+    pretend(monkeypatch, (), "riscv64")
+    assert {"arm64", "arm64-dpu"} <= {target.name for target in shipped_targets()}
+    with pytest.raises(VoxcError, match="no shipped target runs on this riscv64"):
+        load_target("dpu")
+
+
+def test_a_dpu_names_its_host_relative_to_its_file(tmp_path):
+    (tmp_path / "board.toml").write_text(f'kind = "cpu"\n{AVX2}')
+    (tmp_path / "mine.toml").write_text('kind = "dpu"\ndescription = ""\nhost = "board.toml"')
+    target = load_target(tmp_path / "mine.toml")
+    assert (target.name, target.host.name, target.cpu) == ("mine", "board", "x86-64-v3")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('kind = "gpu"', "'kind' must be 'cpu' or"),
+        ('kind = "dpu"', "missing 'host'"),
+        ('kind = "dpu"\nhost = "mine.toml"', "must name a processor"),
+        ('kind = "dpu"\nhost = "arm"', "no target 'arm'"),
+        ('kind = "dpu"\nhost = "arm64"\nregisters = 32', "'registers' is unknown"),
+    ],
+)
+def test_a_wrong_accelerator_is_explained(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(f'description = ""\n{text}')
+    with pytest.raises(VoxcError, match=message):
+        load_target(tmp_path / "mine.toml")
+
+
 def test_an_unknown_name_lists_the_choices():
     with pytest.raises(ArgumentError, match=r"no target 'avx2'.*host.*x86-avx2"):
         load_target("avx2")
@@ -74,6 +110,7 @@ def test_a_file_is_named_by_its_stem(tmp_path, content, kind):
         ("l3_bytes", "l3_bytes = 65536", "caches must grow"),
         ("features", 'features = "avx2"', "a list of names"),
         ("features", 'features = ["avx2 fma"]', "a list of names"),
+        ("registers", "registers = 16\nmasked_loads = 0", "true or false"),
         ("cpu", 'cpu = ""', "'cpu' must be one word"),
         ("description", "description = 3", "text in quotes"),
     ],

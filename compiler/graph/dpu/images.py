@@ -78,7 +78,7 @@ def transposed_tiles(window: Window, channels: int) -> Tiles:
     ends = [crop + size for crop, size in zip(crops, window.out_volume[1:])]
     widest = (_widest(channels, max(strides)) - max(reach)) // max(strides) + 1
     whole = max(*window.volume[1:], *(-(-(end - r) // s) + 1 for end, r, s in zip(ends, reach, strides)))
-    # A tile's outputs also hear from the inputs just before it. A kernel shorter than its stride leaves a gap at the end.
+    # A tile's outputs also hear from the inputs just before it. A kernel shorter than its stride ends early.
     halo = max((r - 1) // s for r, s in zip(reach, strides))
     extra = halo + any(r < s for r, s in zip(reach, strides))
     inputs = [-(-end // stride) for end, stride in zip(ends, strides)]
@@ -117,9 +117,9 @@ def from_images(draft: Draft, phases: Sequence[Tensor], samples: int, volume: Sh
     """Back to (N, C, D, H, W). The planes of `phases` take turns along the depth."""
     images, channels, *sides = phases[0].shape
     shape = (samples, channels, *volume)
-    if len(phases) == 1 and images == samples and (1, *sides) == volume:
-        if not any(cut.crop or cut.skip for cut in tiles.cuts):
-            return draft.reshaped(phases[0], shape)
+    is_whole = len(phases) == 1 and images == samples and (1, *sides) == volume
+    if is_whole and not any(cut.crop or cut.skip for cut in tiles.cuts):
+        return draft.reshaped(phases[0], shape)
     apart = (samples, images // samples // math.prod(tiles.counts), *tiles.counts, channels, *sides)
     return draft.formula(crop, [draft.reshaped(phase, apart) for phase in phases], shape, tiles)
 

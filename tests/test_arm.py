@@ -1,0 +1,118 @@
+"""The CPU templates on NEON: whole modules under QEMU against float64, and the instructions of their inner loops."""
+
+import os
+import platform
+import re
+
+import cases
+import pytest
+import small_networks
+import test_gradient_templates
+import test_templates
+from cases import LIMITS, assert_close
+from emulated import require_arm, run_module
+from test_assembly import LAYERS, assembly, innermost_loops, layer
+from test_templates import Map, Statistics, builder, check_convolution
+
+import voxc
+import voxc_runtime
+from voxc.autotune.candidate import build_candidate
+from voxc.export import build_module
+from voxc.schedules.cpu.choice import choose
+from voxc.schedules.cpu.lanes import _vector_around
+from voxc.target import load_target
+from voxc.te_ops.operators import Convolution, TransposedConvolution
+from voxc_runtime import VoxcError
+
+CPUS = {"arm64": "cortex-a53", "cortex-a72": "cortex-a72", "neoverse-n1": "neoverse-n1"}  # by QEMU's names
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """One of the ARM targets, with the template tests' programs run as modules under QEMU."""
+    require_arm()
+
+    def run(program, target, inputs, at_start):
+        return run_module(build_module(program, target), inputs, at_start, CPUS[target.name])
+
+    monkeypatch.setattr(cases, "run_guarded", run)
+    for tests in (test_templates, test_gradient_templates):
+        monkeypatch.setattr(tests, "runnable", load_target)
+    return builder(request.node.name).pick(list(CPUS))
+
+
+@seeds
+@pytest.mark.parametrize("kind", [Convolution, TransposedConvolution])
+@pytest.mark.parametrize("template", list(test_templates.CHANNELS))
+def test_convolution(template, kind, target, seed):
+    check_convolution(builder(template.name, kind.__name__, seed), template, kind, target)
+
+
+@seeds
+@pytest.mark.parametrize("template", list(test_templates.CHANNELS)[:2])
+def test_convolution_in_float64(template, target, seed):
+    b = builder(template.name, "float64", seed)
+    b.dtype = "float64"
+    check_convolution(b, template, Convolution, target)
+
+
+@seeds
+@pytest.mark.parametrize("template", list(test_gradient_templates.CHANNELS))
+def test_weight_gradient(template, target, seed):
+    test_gradient_templates.test_weight_gradient(template, target, seed)
+
+
+@seeds
+@pytest.mark.parametrize("kind", ["max", "average"])
+def test_pooling(kind, target, seed):
+    test_templates.test_pooling(kind, target, seed + (kind == "max"))
+
+
+@seeds
+@pytest.mark.parametrize("template", [Map, Statistics])
+def test_norm_and_elementwise(template, target, seed):
+    test_templates.test_norm_and_elementwise(template, target, seed)
+
+
+def test_a_unet_matches_under_qemu_and_refuses_another_processor(tmp_path):
+    require_arm()
+    model, x, expected = small_networks.unet()
+    module = voxc.compile(model, "arm64")
+    assert_close(run_module(module, [x])[0], expected, LIMITS["network"])
+    module.save(tmp_path / "arm.voxc")
+    if platform.machine() != "aarch64":
+        with pytest.raises(VoxcError, match=f"is for Linux on aarch64, and this is Linux on {platform.machine()}"):
+            voxc_runtime.load(tmp_path / "arm.voxc")
+
+
+def test_a_tuning_candidate_is_cross_compiled():
+    require_arm()
+    kernel, target = layer("depthwise"), load_target("cortex-a72")
+    package = build_candidate(kernel, choose(kernel, target, "auto"), target)
+    assert {int.from_bytes(code[18:20], "little") for code in package.libraries.values()} == {183}  # ELF's AArch64
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [*((name, "arm64") for name in LAYERS), ("planar_winograd", "neoverse-n1")]
+)
+def test_the_product_is_fmla_without_spills(name, target):
+    form = r"v\d+\.4s" if "depthwise" in name else r"v\d+\.s\[\d\]"
+
+    def multiply_adds(loop):
+        return sum(bool(re.fullmatch(rf"fmla\tv\d+\.4s, v\d+\.4s, {form}", line)) for line in loop)
+
+    text = assembly(name, layer(name), load_target(target))
+    best = max(innermost_loops(text), key=lambda loop: multiply_adds(loop) / len(loop))
+    assert multiply_adds(best) >= max(8, 0.4 * len(best))
+    stack = "sp|x29" if re.search(r"\tx29, sp", text) else "sp"  # x29 is a frame pointer only if it is set from sp
+    assert not [line for line in best if re.search(rf"\b[qds]\d+, \[({stack})\b|^(dup|ld1r)", line)]
+    if "depthwise" not in name and name != "direct_gradient":  # their scalars are neighbours, and share a load
+        assert any(line.endswith(".s[3]") for line in best)
+
+
+@pytest.mark.parametrize("offsets", [{0}, {0, 1, 2}, {3, 4, 5, 6, 7, 8, 9}, {0, 1, 2, 3, 64, 65, 66, 67}])
+def test_a_shared_load_reads_only_what_the_loop_reads(offsets):
+    for offset in offsets:
+        start, lanes = _vector_around(offset, offsets, 4)
+        assert {offset} <= set(range(start, start + lanes)) <= offsets
