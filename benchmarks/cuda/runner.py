@@ -120,14 +120,15 @@ def _time(call: Callable[[], Any], rounds: int, on_gpu: bool) -> float:
 
 def records_of(case: Case, result: dict[str, Any]) -> list[dict[str, Any]]:
     """Each kernel's default comes first. A gain holds in three rounds of every four."""
-    records = []
+    records: dict[str, dict[str, Any]] = {}  # a kernel with few choices repeats them
     for entries, times, error in zip(case["records"], result["seconds"], result["errors"], strict=True):
         for entry, own, default in zip(entries, times, result["seconds"][0], strict=True):
             gain = float(np.quantile(np.divide(default, own), 0.25))
             found = {"seconds": float(f"{statistics.median(own):.4g}"), "gain": round(gain, 3)}
             wrong = {"error": f"wrong: its error is {error:.1e}"}
-            records.append({**entry, "processor": result["gpu"], **(found if error <= _limit(result) else wrong)})
-    return records
+            outcome = found if error <= _limit(result) else wrong
+            records.setdefault(json.dumps(entry), {**entry, "processor": result["gpu"], **outcome})
+    return list(records.values())
 
 
 def _limit(result: dict[str, Any]) -> float:

@@ -21,7 +21,7 @@ _FLAGS = (
     *("-O2", "-shared", "-Xcompiler=-fPIC", "-cudart=static", "-DVOXC_CUDA"),
     *("-ftz=false", "-prec-div=true", "-prec-sqrt=true"),  # the defaults, said aloud: arithmetic is IEEE's
     "-Xptxas=-v",
-    "-diag-suppress=177,550",  # generated code may name a value that it never uses
+    "-diag-suppress=177,550,1046",  # generated code has unused values, and constants for the compiler to round
     "-Xlinker=-s,-Bsymbolic,--version-script=exports.map",
     "-Xlinker=-z,nodelete",  # the CUDA runtime inside must outlive the work that it has queued
 )
@@ -41,8 +41,21 @@ def kernel_source(kernels: Sequence[bytes]) -> str:
 
 def link_for_gpu(kernels: Sequence[bytes], entry: str, target: CudaTarget, cc: str | None = None) -> bytes:
     """With machine code for the target, and PTX from which the driver makes that of later GPUs."""
+    source = kernel_source(kernels)
+    library, spills = _build(source, entry, target, cc)
+    if spills:
+        # ptxas may spill to fit more blocks on a multiprocessor, unless it is told that one is enough.
+        bounds = rf"(__launch_bounds__\(\d+)(\) (?:{'|'.join(spills)})_kernel)"
+        library, spills = _build(re.sub(bounds, r"\1, 1\2", source), entry, target, cc)
+    for symbol, size in spills.items():
+        warnings.warn(f"the kernel {symbol} spills {size} bytes of registers", SpillWarning, stacklevel=2)
+    return library
+
+
+def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple[bytes, dict[str, int]]:
+    """The library, and the bytes that any of its kernels spill."""
     files = {
-        "kernels.cu": kernel_source(kernels),
+        "kernels.cu": source,
         "entry.c": entry,
         "exports.map": f"{{ global: {'; '.join(EXPORTS)}; voxc_device_*; local: *; }};",
         **{header: support_source(header) for header in _HEADERS},
@@ -54,10 +67,9 @@ def link_for_gpu(kernels: Sequence[bytes], entry: str, target: CudaTarget, cc: s
     compiler, contents = os.stat(command[0]), hashlib.sha256(repr(files).encode()).hexdigest()
     key = repr((command, compiler.st_size, compiler.st_mtime_ns, contents))
     report, _, library = cached("cuda", key, lambda: _run_nvcc(command, files, target)).partition(_SEPARATOR)
-    for symbol, spilled in _SPILLS.findall(report.decode(errors="replace")):
-        if int(spilled):
-            warnings.warn(f"the kernel {symbol} spills {spilled} bytes of registers", SpillWarning, stacklevel=2)
-    return library
+    return library, {
+        symbol: int(size) for symbol, size in _SPILLS.findall(report.decode(errors="replace")) if int(size)
+    }
 
 
 def _run_nvcc(command: Sequence[str], files: dict[str, str], target: CudaTarget) -> bytes:

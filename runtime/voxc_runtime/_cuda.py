@@ -95,7 +95,7 @@ class CudaNative(Native):
         if array.size and (owner := self.device.owner(array.address)) != self.device.number:
             raise ArgumentError(
                 f"{array.label} is {f'on GPU {owner}' if owner >= 0 else 'not in the memory of a GPU'}, and the module "
-                f"was loaded on GPU {self.device.number}; move the array, or make its GPU the current one before loading"
+                f"was loaded on GPU {self.device.number}; move it, or make its GPU the current one before loading"
             )
         if array.producer and array.producer != stream:
             self.device.call("event_record", frame.produced.handle, array.producer)

@@ -15,7 +15,7 @@ from tvm.tirx.build import codegen_build
 
 from ...export.program import KernelCode, Stage
 from ...target import Target
-from ..cpu.codegen import buffer_bytes
+from ..cpu.codegen import _flatten, buffer_bytes
 from ..cpu.generic_formulas import find, substitute
 from ..cpu.guards import lower_guards
 from ..cpu.named_values import without_lets
@@ -36,7 +36,7 @@ def compile_function(function: Any, target: Target, symbol: str, dump: Path | No
     statements = _flatten(lowered.body)
     workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
     aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
-    nests = [s for s in statements if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind | tirx.Evaluate)]
+    nests = [s for s in statements if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)]
 
     sources, stages, buffers = [], [], [*lowered.params, *workspaces]
     for number, nest in enumerate(nests):
@@ -109,12 +109,6 @@ def _in_32_bits(function: Any) -> Any:
     if any(math.prod(map(int, buffer.shape)) >= 1 << 30 for buffer in buffers):
         return function
     return tirx.transform.NarrowDataType(32)(tvm.IRModule({"main": function}))["main"]
-
-
-def _flatten(statement: Any) -> list[Any]:
-    if isinstance(statement, tirx.SeqStmt):
-        return [leaf for child in statement.seq for leaf in _flatten(child)]
-    return [statement]
 
 
 def _on_chip(nest: Any) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tvm import tirx
+
 from ...target import Target
 from ...te_ops import pooling
 from ...te_ops.kernel import Kernel
@@ -155,9 +157,18 @@ class Statistics(Template):
         steps = even_part(ceil_div(voxels, lanes), self.voxels)
         threads = {"share": ceil_div(voxels, steps * lanes), "sample": batch, "channel": channels, "lane": lanes}
 
+        def pivot(at: Index) -> Expr:
+            """A float64 has no digits to spare for a large mean, so it is summed about its group's first voxel."""
+            assert kernel.norm
+            if kernel.dtype != "float64":
+                return operands.constant(0)
+            members = channels // (kernel.norm.groups or channels)
+            return operands.read((at.sample, at.channel // members * members, 0, 0, 0))
+
         def term(at: Index) -> Expr:
             voxel = (at.share * steps + at.step) * lanes + at.lane
-            return moment(at, operands.read_padded((at.sample, at.channel, 0, 0, voxel)))
+            distance = operands.read((at.sample, at.channel, 0, 0, voxel)) - pivot(at)
+            return moment(at, tirx.if_then_else(voxel < voxels, distance, operands.constant(0)))
 
         sums = reduce("sums", {**threads, "moment": 2}, {"step": steps}, term)
         shares = compute("shares", sums.axes, sums)
@@ -167,12 +178,14 @@ class Statistics(Template):
             lambda at, part: shares(at, share=part // lanes, lane=part % lanes),
         )
         norm = norm_terms(kernel, {"term": tree.count}, lambda at: tree.rest(at, at.term))
+        distance, *others = norm.terms
+        means = [compute("true_mean", distance.axes, lambda at: distance(at) + pivot(at))] * (kernel.dtype == "float64")
 
-        grid = Grid([*operands.parameters(None), *norm.parameters, *norm.terms])
+        grid = Grid([*operands.parameters(None), *norm.parameters, *(means or [distance]), *others])
         grid.launch(shares, list(threads), ["moment"])
         grid.in_registers(sums, shares, "lane", ["step"], ["moment"])
         tree.schedule(grid)
-        for stage in (norm.totals, *norm.terms):
+        for stage in (norm.totals, *norm.terms, *means):
             grid.parallel(stage, list(stage.axes))
         grid.zero_before(norm.totals, "term")
         return grid.function()

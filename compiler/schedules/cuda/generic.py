@@ -25,8 +25,8 @@ _LONGEST_FLOAT32_SUM = 1024
 def schedule_generic(function: Any, views: Sequence[View], target: Target) -> Any:
     assert isinstance(target, CudaTarget)
     formulas = read_formulas(function)
-    if formulas is None:  # it runs as written, with a thread for each iteration of its parallel loops
-        return function.with_body(_for_device(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, _without_pragma))))
+    if formulas is None:
+        return _as_written(function)
     layouts = dict(zip(function.params, views, strict=True))
     memory = {buffer: on_cpu._flat(buffer, view, VECTOR_BYTES) for buffer, view in layouts.items()}
     statements = []
@@ -96,8 +96,15 @@ def _loops(axes: Sequence[Axis], kind: Any, body: Any, annotations: dict[str, in
     return body
 
 
-def _without_pragma(attribute: Any) -> Any:
-    return attribute.body if attribute.attr_key == "pragma_scope" else attribute
+def _as_written(function: Any) -> Any:
+    """It computes its own addresses, and gets a thread for each iteration of its parallel loops."""
+
+    def without_pragma(attribute: Any) -> Any:
+        return attribute.body if attribute.attr_key == "pragma_scope" else attribute
+
+    plain = {buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name) for buffer in function.params}
+    function = tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: plain.get(variable, variable)))
+    return function.with_body(_for_device(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, without_pragma))))
 
 
 def _for_device(body: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What every CUDA template has besides its knobs: the resources of its launches, which give its cost and its legality."""
+"""The resources of a CUDA template's launches, which give its cost and its legality."""
 
 import abc
 import math

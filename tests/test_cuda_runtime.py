@@ -1,0 +1,159 @@
+"""The runtime, the tuner and the benchmarks' bundle with modules for a GPU, on the emulator."""
+
+import json
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cuda_cases import GPU, emulated
+from models import Net, assert_close, reference
+
+import voxc
+import voxc_runtime
+from benchmarks.cuda.bundle import write_bundle
+from benchmarks.layer_file import read_layers
+from voxc.autotune import runner
+from voxc.autotune.records import read_records
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._device import Memory
+from voxc_runtime._device_arrays import DLTensor, _capsule_pointer
+from voxc_runtime._gpus import Gpu
+
+SHAPE = (1, 2, 3, 4, 6)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    net = Net()
+    model = net.model(net.Relu(net.conv(net.conv(net.input(SHAPE), 3), 2, kernel=1)))
+    path = tmp_path_factory.mktemp("cuda") / "m.voxc"
+    with emulated():
+        voxc.compile(model, target=GPU.name).save(path)
+    ((name, expected),) = reference(model, net.feeds).items()
+    return SimpleNamespace(path=path, x=net.feeds["x"], name=name, expected=expected, model=model)
+
+
+class OnDevice:
+    """An array in the emulator's memory, which faults if the host touches it."""
+
+    def __init__(self, module, values):
+        self.device, self.like = module._load().device, np.ascontiguousarray(values)
+        self.memory = Memory(self.device, self.like.nbytes, "a test")
+        self.device.call("copy", self.memory.address, self.like.ctypes.data, self.like.nbytes, 0)
+
+    def numpy(self):
+        values = np.empty_like(self.like)
+        self.device.call("copy", values.ctypes.data, self.memory.address, values.nbytes, 0)
+        return values
+
+
+class WithInterface(OnDevice):
+    def __init__(self, module, values, **changes):
+        super().__init__(module, values)
+        facts = {"shape": values.shape, "typestr": values.dtype.str, "data": (self.memory.address, False)}
+        self.__cuda_array_interface__ = {"version": 3, **facts, **changes}
+
+
+class WithDLPack(OnDevice):
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        self.stream, capsule = stream, self.like.__dlpack__()
+        tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        tensor.data, tensor.device_type = self.memory.address, 2
+        return capsule
+
+
+def test_numpy_arrays_from_several_threads_and_after_pickling(saved):
+    module = pickle.loads(pickle.dumps(voxc_runtime.load(saved.path)))
+    with ThreadPoolExecutor(3) as pool:
+        for result in pool.map(module, [saved.x, saved.x.astype("float64"), np.asfortranarray(saved.x)] * 2):
+            assert_close(result, saved.expected)
+    assert len(module._profile({"x": saved.x})) == 2
+
+
+@pytest.mark.parametrize("kind", [WithInterface, WithDLPack])
+def test_device_arrays_are_used_in_place_on_the_given_stream(saved, kind):
+    module = voxc_runtime.load(saved.path)
+    x, y = kind(module, saved.x), kind(module, np.full(SHAPE, np.nan, "float32"))
+    with emulated(EMULATED_STREAM=4096, EMULATED_MEMORY=module._manifest["arena_bytes"]):
+        assert module.run({"x": x}, {saved.name: y}, stream=SimpleNamespace(cuda_stream=4096))[saved.name] is y
+        with pytest.raises(VoxcError, match="CUDA error 400"):
+            module.run({"x": x}, {saved.name: y})
+    assert_close(y.numpy(), saved.expected)
+    assert_close(module(x), saved.expected)
+    assert kind is WithInterface or x.stream == 1  # DLPack's name for the default stream
+
+
+def test_device_arrays_that_do_not_fit_are_refused(saved):
+    module = voxc_runtime.load(saved.path)
+    x = WithInterface(module, saved.x)
+    for inputs, out, message in [
+        (WithDLPack(module, saved.x.astype("float64")), None, "is float64 with shape"),
+        (WithDLPack(module, saved.x[..., :5]), None, r"with shape \(1, 2, 3, 4, 5\)"),
+        (WithInterface(module, saved.x, strides=(576, 4, 192, 48, 8)), None, "not laid out"),
+        (WithInterface(module, saved.x, data=(x.memory.address + 4, False)), None, "multiple of 16 bytes"),
+        (WithInterface(module, saved.x, data=(4096, False)), None, "not in the memory of a GPU"),
+        (x, x, "shares memory with input 'x'"),
+        (saved.x, WithInterface(module, saved.x, data=(x.memory.address, True)), "read-only"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            module.run({"x": inputs}, out and {saved.name: out})
+    with pytest.raises(ArgumentError, match="stream must be"):
+        module.run({"x": x}, stream="default")
+    with pytest.raises(ArgumentError, match="only a module for a GPU takes a stream"):
+        voxc.compile(saved.model).run({"x": saved.x}, stream=0)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"EMULATED_STATUS": 35}, "no NVIDIA driver.*install"),
+        ({"EMULATED_STATUS": 100}, "check `nvidia-smi`"),
+        ({"EMULATED_CAPABILITY": 86}, "needs compute capability 9.0, and the emulator has 8.6"),
+        ({"EMULATED_MEMORY": 100}, r"out of memory on the emulator: [\d,]+ bytes .* smaller input"),
+    ],
+)
+def test_a_machine_that_cannot_run_it(saved, variables, message):
+    with emulated(**variables), pytest.raises(VoxcError, match=message):
+        voxc_runtime.load(saved.path)
+
+
+def test_tuning(tmp_path, monkeypatch):
+    net, records = Net(), tmp_path / "records.jsonl"
+    model = net.model(net.conv(net.input(SHAPE), 3))
+    with emulated():
+        monkeypatch.setattr(runner, "gpus", lambda: (Gpu("an old one", 80),))
+        with pytest.raises(VoxcError, match="cannot run code for cuda-sm90"):
+            voxc.tune(model, records, target=GPU.name)
+        monkeypatch.setattr(runner, "gpus", lambda: (Gpu("the emulator", 90),))
+        voxc.tune(model, records, target=GPU.name, trials=1)
+        measured = read_records(records)
+        assert len({record.choice for record in measured}) == 2
+        assert all(record.seconds and record.processor == "the emulator" for record in measured)
+
+        rival = next(record for record in measured if not record.default)
+        records.write_text(json.dumps(json.loads(rival.line()) | {"gain": 2}))
+        module = voxc.compile(model, target=GPU.name, records=records)
+    assert [(own["template"], own["tuned"]) for own in module._manifest["kernels"]] == [(rival.template, True)]
+    assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())
+
+
+def test_the_bundle_checks_times_and_writes_records_with_no_compiler(tmp_path):
+    layers, bundle, records = tmp_path / "layers.toml", tmp_path / "bundle.pyz", tmp_path / "records.jsonl"
+    layers.write_text(
+        "[small]\nup = { channels = [8, 3], size = [3, 4, 5], kernel = 2, stride = 2, transposed = true }"
+    )
+    with emulated():
+        write_bundle(read_layers(layers), GPU, 2, bundle, print)
+    ended = subprocess.run([sys.executable, bundle, "-o", records, "--rounds", "2"], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert ended.stdout.count("| up |") == 3
+    measured = read_records(records)
+    assert [record.default for record in measured if record.kernel.operator] == [True, False] * 3
+    assert all(record.seconds and record.processor == "the emulator" for record in measured)
