@@ -92,6 +92,13 @@ def test_squeeze_and_excite_scales_in_the_next_convolution():
     assert checked(net, net.conv(y, 2, 1, bias=False))[-1] == "multiply + conv 16>2 1x1x1"
 
 
+def test_softmax_and_argmax_read_channels_last():
+    net = Net()
+    scores = net.conv(net.input((2, 2, 3, 4, 5)), 19, 1)
+    kernels = checked(net, net.Softmax(scores, axis=1), net.ArgMax(scores, axis=1))
+    assert kernels[1:] == ["softmax", "copy", "argmax"]
+
+
 @pytest.mark.parametrize("order", [0, 1])
 def test_max_pool_indices_count_through_samples_and_channels(order):
     net = Net()

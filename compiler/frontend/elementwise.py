@@ -51,6 +51,13 @@ def swish(site: Site) -> Value:
     return x * relax.op.sigmoid(x * constant(alpha, dtype_of(x)))
 
 
+def celu(site: Site) -> Value:
+    x = site.widened(site.input(0))
+    alpha, zero, one = (constant(number, dtype_of(x)) for number in (site.attributes.get("alpha", 1.0), 0, 1))
+    result = relax.op.where(relax.op.less(x, zero), (relax.op.exp(x / alpha) - one) * alpha, x)
+    return site.cast(site.emit(result), dtype_of(site.input(0)))
+
+
 def gelu(site: Site) -> Value:
     x, shape = site.input(0), shape_of(site.input(0))
     operator = Elementwise("gelu_tanh" if site.text("approximate", "none") == "tanh" else "gelu")
@@ -161,6 +168,7 @@ CONVERTERS: dict[str, Converter] = {
     "Sigmoid": activation("sigmoid"),
     "Tanh": activation("tanh"),
     "Swish": swish,
+    "Celu": celu,
     "Gelu": gelu,
     "Clip": clip,
     "PRelu": prelu,

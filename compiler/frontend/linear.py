@@ -8,7 +8,7 @@ from tvm import relax
 from ..graph.ir import Generic
 from ..te_ops import formulas
 from ..te_ops.operators import Convolution, Elementwise
-from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+from .site import Converter, Refusal, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 
 # From here on the convolution's register tiles are worth two transposes.
 _CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
@@ -16,6 +16,8 @@ _CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
 
 def gemm(site: Site) -> Value:
     x, weights, bias, settings = site.input(0), site.input(1), site.input(2), site.attributes
+    if settings.get("transA", 0) and len(shape_of(x)) > 2:
+        raise Refusal(f"transposes an input of shape {shape_of(x)}, which is no matrix; use Transpose and MatMul")
     is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA", 0)
     if not (is_plain and len(shape_of(x)) == 2):
         return None

@@ -78,8 +78,13 @@ class _Planner:
             self._channels_last.update(t for t in node.outputs if self._is_wide(t) and t not in self._ports)
         if isinstance(node.operator, Concat):
             self._concatenate(node)
-        else:
-            self.nodes.append(node)
+            return
+        self.nodes.append(node)
+        if isinstance(node.operator, Generic) and len(node.outputs) == 1 and not _needs_planar(node):
+            result = node.outputs[0]
+            alike = [t for t in node.inputs if t in self._channels_last and t.shape[:2] == result.shape[:2]]
+            if alike and self._is_wide(result) and result not in self._channels_last:
+                self._transpose_result(node)
 
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self._places:
@@ -109,11 +114,15 @@ class _Planner:
         if result not in self._ports:
             self._channels_last.add(result)
         elif must_be_planar and source in self._channels_last:
-            # A transposing copy is several times faster than storing a lane at a time.
-            node.outputs = [Tensor(result.shape, result.dtype)]
-            self._channels_last.update(node.outputs)
-            self.nodes.append(Node(None, node.outputs[:], [result], node.name, epilogue=node.epilogue))
-            node.epilogue = []
+            self._transpose_result(node)
+
+    def _transpose_result(self, node: Node) -> None:
+        """A transposing copy is several times faster than storing a lane at a time."""
+        (result,) = node.outputs
+        node.outputs = [Tensor(result.shape, result.dtype)]
+        self._channels_last.update(node.outputs)
+        self.nodes.append(Node(None, node.outputs[:], [result], node.name, epilogue=node.epilogue))
+        node.epilogue = []
 
     def _in_layout(self, tensor: Tensor, channels_last: bool, user: Node) -> Tensor:
         if (tensor in self._channels_last) == channels_last or tensor.shape[1] in (1, math.prod(tensor.shape[1:])):
