@@ -13,7 +13,7 @@ from ...te_ops.operands import Array, Operands, Position, weight
 from ...te_ops.operators import Convolution
 from ...te_ops.stages import Expr, Index, at_most, compute, placeholder, unravel, within
 from .grid import Grid, Output, Total
-from .product import Access, Factor, Product, Shape, Tiles, likely_tiles, tile_space
+from .product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from .template import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
 from .windows import (
     column_count,
@@ -45,8 +45,8 @@ class Gemm(Tiles, CostedTemplate):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        tiles = likely_tiles(voxel_count(kernel.operator), column_count(kernel))
-        return cls.best((cls(*own, splits=splits) for own in tiles for splits in _SPLITS), kernel, target)
+        knobs = likely_knobs(voxel_count(kernel.operator), column_count(kernel), _SPLITS)
+        return cls.best((cls(*own) for own in knobs), kernel, target)
 
     def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
         shape, result = self._shape(kernel), view_bytes(kernel.result)

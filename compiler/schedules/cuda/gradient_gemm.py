@@ -18,7 +18,7 @@ from ...te_ops.operators import WeightGradient
 from ...te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel, within
 from ...te_ops.view import View
 from .grid import Total
-from .product import Access, Factor, Product, Shape, Tiles, likely_tiles, tile_space
+from .product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from .template import Cost, CostedTemplate, channel_lanes, view_bytes
 from .windows import fetch_or_zero, input_voxel, voxel_count
 
@@ -42,8 +42,8 @@ class GemmGradient(Tiles, CostedTemplate):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        tiles = likely_tiles(_rows(kernel), kernel.convolution.group_filters)
-        return cls.best((cls(*own, voxels=voxels) for own in tiles for voxels in _VOXELS), kernel, target)
+        knobs = likely_knobs(_rows(kernel), kernel.convolution.group_filters, _VOXELS)
+        return cls.best((cls(*own) for own in knobs), kernel, target)
 
     def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
         shape = self._shape(kernel)

@@ -65,9 +65,10 @@ def tile_space(rows: int, columns: int) -> dict[str, Sequence[Any]]:
     }
 
 
-def likely_tiles(rows: int, columns: int) -> Iterator[tuple[Any, ...]]:
+def likely_knobs(rows: int, columns: int, last: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    """The tiles that a default considers, each with every choice for the template's own knob."""
     space = tile_space(rows, columns)
-    return itertools.product(space["block"], space["registers"], (8, 16), (2,))
+    return itertools.product(space["block"], space["registers"], (8, 16), (2,), last)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, choose, compute,
 from ...te_ops.toom_cook import Matrix
 from ..cpu.template import ceil_div, element_bytes
 from .grid import Grid, Output
-from .product import Access, Factor, Product, Shape, Tiles, likely_tiles, tile_space
+from .product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from .template import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
 from .windows import column_count, output_place, phase_and_filter
 
@@ -87,9 +87,9 @@ class Winograd(Tiles, CostedTemplate):
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         knobs = [
-            cls(*own, tile=tile)
+            cls(*own)
             for tile in _tile_choices(kernel)
-            for own in likely_tiles(math.prod(_tile_grid(kernel, tile)), column_count(kernel))
+            for own in likely_knobs(math.prod(_tile_grid(kernel, tile)), column_count(kernel), [tile])
         ]
         return cls.best(knobs, kernel, target)
 
