@@ -43,7 +43,8 @@ OPERATORS = {
     "last argmin": lambda net, x: net.ArgMin(net.Floor(x), axis=4, select_last_index=1),
     "cast": lambda net, x: net.Cast(net.Mul(x, 3.0), to=TensorProto.INT32),
     "mask": lambda net, x: net.Greater(x, 0.25),
-    "gelu": lambda net, x: net.Gelu(x),
+    "erf": lambda net, x: net.Erf(x),
+    "product": lambda net, x: net.MatMul(x, net.normal(16, 1, 19, 70)),
     "gelu by tanh": lambda net, x: net.Gelu(x, approximate="tanh"),
     "layer norm": lambda net, x: net.LayerNormalization(x, net.normal(6, 19), net.normal(6, 19), axis=3),
     "group norm": lambda net, x: net.GroupNormalization(x, net.normal(16), net.normal(16), num_groups=4),
@@ -84,7 +85,7 @@ def test_after_a_convolution(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["softmax over channels", "trilinear", "mean of each channel", "matmul", "pad and crop", "argmax", "gelu"],
+    ["softmax over channels", "trilinear", "mean of each channel", "product", "pad and crop", "argmax", "erf"],
 )
 @pytest.mark.parametrize("order", [View.planar, View.channels_last])
 def test_on_slices_of_a_concatenation(name, order):
@@ -211,7 +212,7 @@ def test_resizing_in_old_operator_sets(operator, opset, mode):
     check(net, net.node(operator, net.input((1, 2, 3, 4, 5)), [1.0, 1, 2, 3, 2], mode=mode))
 
 
-@pytest.mark.parametrize("name", ["ReduceSum", "Softmax", "Gelu"])
+@pytest.mark.parametrize("name", ["ReduceSum", "Softmax", "Erf"])
 def test_large_tensors_are_shared_among_coarse_tasks(name):
     net = Net()
     x = net.input(np.zeros((1, 1, 1, 1, 1), np.float32), declared=(1, 3, 256, 256, 256))

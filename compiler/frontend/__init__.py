@@ -34,7 +34,7 @@ def import_model(
         from .pytorch import export_module
 
         return import_onnx(export_module(model, input_shapes), None, dump)
-    return import_onnx(model, input_shapes, dump)
+    return import_onnx(model, input_shapes, dump)  # type: ignore[arg-type]
 
 
 def import_onnx(

@@ -24,7 +24,7 @@ from .site import (
 
 
 def instance_norm(site: Site) -> Value:
-    x, scale, bias = site.inputs
+    x, scale, bias = map(site.input, range(3))
     _check_channels(x, [scale, bias])
     samples, groups = shape_of(x)[:2]
     # PyTorch exports a group normalisation as this one, on a reshape that makes each group a channel.

@@ -125,7 +125,8 @@ class _OnTensors(nn.Module):
             return tuple(value for value in values if isinstance(value, Tensor))
 
         # In closures, since the exporter undoes any change to an attribute.
-        self._run, self._results = run, lambda: results
+        self._run = run
+        self._results: Callable[[], list[Any]] = lambda: results
 
     @property
     def results(self) -> list[Any]:
@@ -153,7 +154,9 @@ class _Compiled:
         self._modules: dict[Any, _Weights] = {}
 
     def __call__(self, *given: Any) -> Any:
-        arguments = [np.float64(value.item()) if place in self._numbers else value for place, value in enumerate(given)]
+        arguments = list(given)
+        for place in self._numbers:
+            arguments[place] = np.float64(given[place].item())
         shapes = tuple((value.shape, value.dtype) if isinstance(value, Tensor) else value for value in arguments)
         with _compiling:
             if shapes not in self._exported:
