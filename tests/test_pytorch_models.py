@@ -13,7 +13,7 @@ import voxc
 from benchmarks import networks, zoo
 from benchmarks.coverage import compile_exported, vary_norms
 from voxc.export import link
-from voxc.schedules import build
+from voxc.schedules.cpu import codegen
 
 SHAPE = (1, 2, 4, 6, 6)
 
@@ -111,7 +111,7 @@ def test_the_backend_follows_the_weights_without_compiling_again():
         lambda: setattr(network[5], "bias", nn.Parameter(torch.randn(16))),
     ]
     with (
-        mock.patch.object(build, "compile_function", side_effect=AssertionError),
+        mock.patch.object(codegen, "build", side_effect=AssertionError),
         mock.patch.object(link, "_run_compiler", side_effect=AssertionError),
         mock.patch("torch.onnx.export", side_effect=AssertionError),
     ):
