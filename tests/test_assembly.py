@@ -68,7 +68,7 @@ def test_the_product_is_vector_multiply_adds_without_spills(name, target):
 
     # A transform stores its results as it goes; a product stores only what it spills.
     products = [loop for loop in innermost_loops(text) if all("%rsp" in line for line in stores(loop))]
-    best = max(products, key=multiply_adds)
+    best = max(products, key=lambda loop: multiply_adds(loop) / len(loop))
     assert multiply_adds(best) >= max(8, 0.35 * len(best))
     # LLVM keeps a depthwise gradient's inputs for the next voxel, and has to put a few of them on the stack.
     assert len(stores(best)) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)

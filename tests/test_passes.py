@@ -67,6 +67,16 @@ def test_a_long_chain_of_activations():
     assert len(kernels(b, y)) == 4
 
 
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_long_prologue(channels):
+    b, x = start(channels)
+    y = x
+    for operator in (LEAKY, Elementwise("clip", (-0.5, 2.0))):
+        y = b.activation(b.binary("prelu", b.binary("add", y)), operator)
+    y = b.conv(y, channels)
+    assert len(kernels(b, y, channels_last=[x, y] if channels > 3 else [])) == 1
+
+
 def test_a_norm_between_convolutions_costs_no_pass():
     b, x = start(batch=2)
     y = b.conv(b.activation(b.norm(b.binary("add", b.conv(x, 24))), LEAKY), 16)
@@ -80,7 +90,7 @@ def test_a_bias_stays_where_something_besides_the_norm_reads_it():
     assert kernels(b, biased, b.norm(biased), channels_last=[x, biased])[0] == "conv 16>16 3x3x3 + add + statistics"
 
 
-@pytest.mark.parametrize("widths", [(16, 8), (3, 2), (13, 1)])
+@pytest.mark.parametrize("widths", [(16, 8), (3, 2), (13, 5)])
 def test_a_skip_connection_is_not_copied(widths):
     b, x = start(channels=2, volume=(4, 6, 10), batch=2)
     skip = b.conv(x, widths[0])

@@ -26,7 +26,15 @@ _IN_VECTORS: dict[str, Callable[[Expr], Expr]] = {
 def with_own_functions(body: Any) -> Any:
     body = tvm_ffi.structural_map(body, (tirx.Select, _select))
     rules = [(tvm.ir.Call, _call), ((tirx.Max, tirx.Min), _extreme), ((*_QUOTIENTS, *_REMAINDERS), _division)]
-    return tvm_ffi.structural_map(body, rules)
+    return tvm_ffi.structural_map(body, [*rules, (tirx.For, _scalar_if_it_gathers)])
+
+
+def _scalar_if_it_gathers(loop: Any) -> Any:
+    """TVM's vectoriser fails on nested `Let`s in an index. Such a gather loads a lane at a time in any case."""
+    indices = (at for load in find(loop.body, tvm.ir.TensorLoad) for at in load.indices)
+    if loop.kind != tirx.ForKind.VECTORIZED or not any(find(at, tirx.Let) for at in indices):
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
 def _select(select: Expr) -> Expr:
