@@ -77,6 +77,15 @@ def test_statistics_of_a_whole_scan_with_a_large_mean():
     assert_close(run(b, [y])[0], b.values[y])
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("dtype", "mean"), [("float32", 30000), ("float64", 100)])
+def test_statistics_far_from_zero(dtype, mean, channels_last):
+    b = Builder(0, dtype)
+    x = b.input(b.normal((2, 9, 9, 21, 33), mean=mean))
+    y = b.norm(x)
+    b.check([y], HOST, [x, y] if channels_last else [])
+
+
 def test_a_blank_window_normalises_to_its_bias():
     b = Builder(0)
     x = b.input(np.zeros((1, 16, 8, 8, 8), np.float32))

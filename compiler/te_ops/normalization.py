@@ -25,8 +25,10 @@ class NormTerms:
     terms: list[Stage]  # mean, factor, shift
 
 
-def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]) -> NormTerms:
-    """`partial_sum` gives one part of a "moment" of a "channel" of a "sample"."""
+def norm_terms(
+    kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr], pivot: Callable[[Index], Expr] | None = None
+) -> NormTerms:
+    """`partial_sum` gives one part of a "moment" of a "channel" of a "sample", less any `pivot`."""
     view = kernel.result or kernel.source
     assert view and kernel.norm
     dtype, epsilon = arithmetic_dtype(view.dtype), tirx.const(kernel.norm.epsilon, "float64")
@@ -47,10 +49,10 @@ def norm_terms(kernel: Kernel, parts: Axes, partial_sum: Callable[[Index], Expr]
         return totals(at, channel=at.channel // members, moment=moment) / voxels
 
     def mean(at: Index) -> Expr:
-        return average(at, 0)
+        return average(at, 0) + pivot(at) if pivot else average(at, 0)
 
     def factor(at: Index) -> Expr:
-        variance = average(at, 1) - mean(at) * mean(at)
+        variance = average(at, 1) - average(at, 0) * average(at, 0)
         return widen(scale(at), view.dtype).astype("float64") / tirx.sqrt(
             tirx.Select(variance < zero, zero, variance) + epsilon
         )

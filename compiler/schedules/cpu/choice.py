@@ -65,8 +65,8 @@ def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Te
 
 
 def gathers_statistics(kernel: Kernel, target: Target) -> bool:
-    """Whether the kernel's template can sum what it writes."""
-    return isinstance(kernel.operator, Convolution) and not _is_planar(kernel, target)
+    """Whether the kernel's template can sum what it writes. It sums in float64, so float64 data need a pivot."""
+    return isinstance(kernel.operator, Convolution) and not _is_planar(kernel, target) and kernel.dtype != "float64"
 
 
 def _is_planar(kernel: Kernel, target: Target) -> bool:

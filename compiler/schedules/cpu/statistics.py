@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tvm import tirx
+
 from ...target import Target
+from ...te_ops.functions import let
 from ...te_ops.kernel import Kernel
 from ...te_ops.normalization import moment, norm_terms
 from ...te_ops.operands import Operands
@@ -37,12 +40,18 @@ class Statistics(Template):
         return cls(max(target.l2_bytes // (4 * together * element_bytes(kernel)), 64))
 
     def schedule(self, kernel: Kernel, target: Target) -> Any:
-        assert kernel.source
+        assert kernel.source and kernel.norm
         operands, (batch, channels, _, _, voxels) = Operands(kernel), kernel.source.shape
         across_channels, lanes = kernel.source.is_channels_last, lanes_of(kernel, target)
         lanes, wide = (min(lanes, channels), 1) if across_channels else (lanes, lanes)
         steps = even_part(ceil_div(voxels, wide), self.voxels // wide)
         blocks = {"block": ceil_div(voxels, steps * wide)}
+
+        members = channels // (kernel.norm.groups or channels)
+
+        def pivot(at: Index) -> Expr:
+            """The group's first value. About it, even float64 data with a large mean keep their variance."""
+            return operands.read((at.sample, at.channel // members * members, 0, 0, 0)).astype("float64")
 
         def term(at: Index) -> Expr:
             step = at.block * steps + at.step
@@ -50,7 +59,9 @@ class Statistics(Template):
                 position = (at.sample, channel_of(at.line, at.lane, channels, lanes), 0, 0, step)
             else:
                 position = (at.sample, at.line, 0, 0, step * lanes + at.lane)
-            return moment(at, operands.read_padded(position, lanes_differ=not across_channels))
+            value = operands.read_padded(position, lanes_differ=not across_channels).astype("float64")
+            moved, zero = value - pivot(at.but(channel=position[1])), tirx.const(0, "float64")
+            return moment(at, let(moved, lambda moved: tirx.Select(position[4] < voxels, moved, zero)))
 
         def part(at: Index) -> Expr:
             line, lane = vector_of(at.channel, channels, lanes) if across_channels else (at.channel, at.lane)
@@ -58,7 +69,7 @@ class Statistics(Template):
 
         lines = {"line": ceil_div(channels, lanes) if across_channels else channels}
         sums = reduce("sums", {"sample": batch, **blocks, **lines, "moment": 2, "lane": lanes}, {"step": steps}, term)
-        norm = norm_terms(kernel, blocks if across_channels else {**blocks, "lane": lanes}, part)
+        norm = norm_terms(kernel, blocks if across_channels else {**blocks, "lane": lanes}, part, pivot)
 
         nest = Nest([*operands.parameters(None), *norm.parameters, *norm.terms])
         nest.arrange(sums, ["step"], ["moment"])
