@@ -42,21 +42,23 @@ def float64_gradients(operator: Convolution, x: Tensor, weight: Tensor, dy: Tens
     transposed = isinstance(operator, TransposedConvolution)
     # A transposed convolution is the adjoint of one that reads `dy` and writes `x`.
     source, result = (
-        tensor.double().unflatten(1, (operator.groups, -1)) for tensor in ((dy, x) if transposed else (x, dy))
+        torch.unflatten(tensor.double(), 1, (operator.groups, -1)) for tensor in ((dy, x) if transposed else (x, dy))
     )
-    weights = weight.double().unflatten(0, (operator.groups, -1))
+    weights = torch.unflatten(weight.double(), 0, (operator.groups, -1))
     source = torch.nn.functional.pad(source, [size for size in operator.before[::-1] for _ in range(2)])
     dx, dw = torch.zeros_like(result if transposed else source), torch.zeros_like(weights)
     for tap in itertools.product(*map(range, operator.kernel)):
         axes = zip(tap, operator.dilation, operator.stride, result.shape[3:])
-        read = (..., *(slice(at * gap, at * gap + (size - 1) * step + 1, step) for at, gap, step, size in axes))
-        dw[..., *tap] = torch.einsum("ngfdhw,ngcdhw->gfc", result, source[read])
+        read: Any = (..., *(slice(at * gap, at * gap + (size - 1) * step + 1, step) for at, gap, step, size in axes))
+        at_tap: Any = (..., *tap)
+        dw[at_tap] = torch.einsum("ngfdhw,ngcdhw->gfc", result, source[read])
         if transposed:
-            dx += torch.einsum("gfc,ngcdhw->ngfdhw", weights[..., *tap], source[read])
+            dx += torch.einsum("gfc,ngcdhw->ngfdhw", weights[at_tap], source[read])
         else:
-            dx[read] += torch.einsum("gfc,ngfdhw->ngcdhw", weights[..., *tap], result)
+            dx[read] += torch.einsum("gfc,ngfdhw->ngcdhw", weights[at_tap], result)
     if not transposed:
-        dx = dx[..., *(slice(before, before + size) for before, size in zip(operator.before, operator.volume))]
+        for axis, (before, size) in enumerate(zip(operator.before, operator.volume), 3):
+            dx = dx.narrow(axis, before, size)
     return [dx.flatten(1, 2).numpy(), dw.flatten(0, 1).numpy()]
 
 

@@ -66,7 +66,7 @@ def write_bundle(layers: Sequence[Layer], target: Target, count: int, path: Path
         lzma.open(packed, "wb", filters=_COMPRESSION) as stream,
         tarfile.open(fileobj=stream, mode="w|") as modules,
     ):
-        for case in pool.map(lambda job: _build(*job, target, count, Path(folder)), jobs):
+        for case in pool.map(lambda job: _build(job[0], job[1], target, count, Path(folder)), jobs):
             modules.add(Path(folder, case["file"]), case["file"])
             cases.append(case)
             say(f"{len(cases)} of {len(jobs)}: {case['name']} {case['pass']}")

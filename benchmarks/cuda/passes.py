@@ -6,6 +6,7 @@ import numpy as np
 
 from voxc.export.program import Buffer, Pointer, Program, Step
 from voxc.graph.ir import Graph, Node, Tensor
+from voxc.ops._convolution import adjoint
 from voxc.target import Target
 from voxc.te_ops.operators import Convolution, TransposedConvolution, WeightGradient
 
@@ -22,22 +23,13 @@ def graph_of(operator: Convolution, which: str, target: Target) -> Graph:
         w.data = periodic_weights(w.shape)
         inputs, node = {"x": x}, Node(operator, [x, w], [y])
     elif which == "input":
-        inputs, node = {"dy": y, "w": w}, Node(_adjoint(operator), [y, w], [x])
+        inputs, node = {"dy": y, "w": w}, Node(adjoint(operator), [y, w], [x])
     elif isinstance(operator, TransposedConvolution):
-        inputs, node = {"x": x, "dy": y}, Node(WeightGradient(_adjoint(operator)), [y, x], [w])
+        inputs, node = {"x": x, "dy": y}, Node(WeightGradient(adjoint(operator)), [y, x], [w])
     else:
         inputs, node = {"x": x, "dy": y}, Node(WeightGradient(operator), [x, y], [w])
     wide = {tensor for tensor in (x, y) if 4 * tensor.shape[1] >= target.vector_bytes}
     return Graph(inputs, {"result": node.outputs[0]}, [node], wide)
-
-
-def _adjoint(operator: Convolution) -> Convolution:
-    swapped = vars(operator) | {"channels": operator.filters, "filters": operator.channels}
-    swapped["volume"] = operator.out_volume
-    if isinstance(operator, TransposedConvolution):
-        return Convolution(**swapped)
-    whole = TransposedConvolution(**swapped | {"after": (0, 0, 0)})
-    return replace(whole, after=tuple(a - b for a, b in zip(whole.out_volume, operator.volume)))
 
 
 def side_by_side(programs: list[Program]) -> Program:

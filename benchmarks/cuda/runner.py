@@ -60,11 +60,13 @@ def measure(case: Case, folder: Path, rounds: int) -> dict[str, Any]:
     module.run(*({port.name: given[port.name] for port in own} for own in (module._inputs, module._outputs)))
     errors = [error(arrays[port.name]) for port in module._outputs]
 
-    borrowed = [borrow(given[port.name], port, port.name, 0) if on_gpu else given[port.name] for port in ports]
+    borrowed: list[Any] = [
+        borrow(given[port.name], port, port.name, 0) if on_gpu else given[port.name] for port in ports
+    ]
     steps, stamps, times = module._manifest["kernels"], np.zeros(len(module._manifest["kernels"]) + 1), []
     for _ in range(rounds):
         if on_gpu:
-            torch.cuda._sleep(_HEAD_START)
+            torch.cuda._sleep(_HEAD_START)  # type: ignore[no-untyped-call]
         native.run(borrowed, 1, stamps)
         times.append(np.diff(stamps))
 
@@ -106,8 +108,8 @@ def _time(call: Callable[[], Any], rounds: int, on_gpu: bool) -> float:
             began = time.perf_counter()
             call()
             return time.perf_counter() - began
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(_HEAD_START)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(_HEAD_START)  # type: ignore[no-untyped-call]
         start.record()
         call()
         end.record()
@@ -191,7 +193,8 @@ def main() -> int:
             voxc_runtime.load(Path(folder, cases[numbers[0]]["file"]))
         except voxc_runtime.VoxcError as error:
             sys.exit(f"error: {error}")
-        results, ratios = _results(Path(folder), numbers, options.rounds, deadline), {}
+        results = _results(Path(folder), numbers, options.rounds, deadline)
+        ratios: dict[Any, list[Any]] = {}
         print("| layer | pass | template | default, us | best, us | cuDNN, us | with TF32, us | ratio | error |")
         print("|---" * 9 + "|")
         for number in numbers:

@@ -42,7 +42,7 @@ def conv_input(
     shape = shape_of(build, "input_size", input_size)
     layer = _layer(build, shape, weight.shape, stride, padding, dilation, groups)
     expect_gradient(build, grad_output, layer.output_shape, shape)
-    _convolve(build, _transpose(layer), grad_output, weight)
+    _convolve(build, adjoint(layer), grad_output, weight)
 
 
 def conv_weight(
@@ -101,7 +101,7 @@ def conv_transpose_input(
     shape = shape_of(build, "input_size", input_size)
     layer = _transposed_layer(build, shape, weight.shape, stride, padding, output_padding, groups, dilation)
     expect_gradient(build, grad_output, layer.output_shape, shape)
-    _convolve(build, _transpose(layer), grad_output, weight)
+    _convolve(build, adjoint(layer), grad_output, weight)
 
 
 def conv_transpose_weight(
@@ -124,7 +124,7 @@ def conv_transpose_weight(
     shape = shape_of(build, "weight_size", weight_size)
     layer = _transposed_layer(build, input.shape, shape, stride, padding, output_padding, groups, dilation)
     expect_gradient(build, grad_output, layer.output_shape, input.shape)
-    _weight_gradient(build, _transpose(layer), grad_output, input, scale, out, accumulate)
+    _weight_gradient(build, adjoint(layer), grad_output, input, scale, out, accumulate)
 
 
 def bias_grad(
@@ -182,7 +182,7 @@ def _transposed_layer(
     return window(build, TransposedConvolution, input, filters=weight[1] * groups, groups=groups, **sliding)
 
 
-def _transpose(layer: Convolution) -> Convolution:
+def adjoint(layer: Convolution) -> Convolution:
     """The adjoint: it takes the same weights, and maps the layer's output back to its input."""
     swapped = {**vars(layer), "channels": layer.filters, "filters": layer.channels, "volume": layer.out_volume}
     if isinstance(layer, TransposedConvolution):

@@ -71,11 +71,11 @@ class _Finder:
         if own == Elementwise("multiply") and _is_by_channel(node):
             shift = next(self._steps_by_channel(node), None)
             if shift and shift.operator.function == "add":
-                return [node, shift], lambda draft: layers.scale_and_shift(draft, *inputs, shift.inputs[1])
+                return [node, shift], lambda draft: layers.scale_and_shift(draft, inputs[0], inputs[1], shift.inputs[1])
         if isinstance(own, Generic) and {tensor.dtype for tensor in inputs} <= {node.outputs[0].dtype}:
             if own.formula == "formulas.linear":
-                x, weights, bias = (*inputs, None)[:3]
-                return [node], lambda draft: products.linear(draft, x, weights, bias)
+                addend = inputs[2] if len(inputs) > 2 else None
+                return [node], lambda draft: products.linear(draft, inputs[0], inputs[1], addend)
             if own.formula == "norms.batch_norm":
                 return [node], lambda draft: layers.batch_norm(draft, inputs[0], inputs[1:], *own.settings)
         return [node], None

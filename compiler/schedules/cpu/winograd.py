@@ -86,7 +86,9 @@ class Winograd(EstimatedTemplate):
 
         rough = [cls.best(variants(tile, (3, 8), (2,)), kernel, target) for tile in tile_choices(kernel.operator)]
         tiles = [knobs.tile for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]]
-        candidates: list[Self] = [knobs for tile in tiles for knobs in variants(tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))]
+        candidates: list[Self] = []
+        for tile in tiles:
+            candidates += variants(tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
