@@ -80,6 +80,16 @@ def test_transposed_convolution(template, seed):
     check_convolution(builder(template.name, seed), template, TransposedConvolution, TARGETS[seed % 2])
 
 
+@targets
+@pytest.mark.parametrize("width", [17, 21, 25])
+def test_padding_that_starts_in_the_middle_of_a_vector(width, target):
+    b = Builder(0)
+    window = {"kernel": (5, 2, 3), "dilation": (1, 1, 2), "before": (2, 1, 3), "after": (1, 0, 5)}
+    operator = Convolution(batch=1, channels=2, filters=3, volume=(5, 3, width), **window)
+    b.random_knobs = lambda *_: Planar((4, 1, width + 4), filters=3, vectors=4)
+    b.check([b.window(operator, b.input(b.normal(operator.input_shape)))], runnable(target), template=Planar)
+
+
 @seeds
 @targets
 @pytest.mark.parametrize("kind", ["max", "average"])

@@ -1,5 +1,6 @@
 """Guarded loads, once they are vectors, as masked loads."""
 
+import functools
 from typing import Any
 
 import tvm
@@ -38,8 +39,22 @@ def _lower_guard(call: Any) -> Any:
     zero = tirx.const(0, str(dtype.with_lanes(1)))
     if dtype.lanes > 1:
         zero = tirx.Broadcast(zero, dtype.lanes)
-    if dtype.lanes == 1 or isinstance(condition, tirx.Broadcast):
-        return tirx.if_then_else(condition.value if dtype.lanes > 1 else condition, load, zero)
+    if dtype.lanes == 1:
+        return tirx.if_then_else(condition, load, zero)
+    # What holds for all lanes alike is a branch. LLVM can miscompile a mask that mixes it with constant lanes.
+    terms = _terms(condition)
+    by_lane = [term for term in terms if not isinstance(term, tirx.Broadcast)]
+    uniform = [term.value for term in terms if isinstance(term, tirx.Broadcast)]
+    value = _masked(functools.reduce(tirx.And, by_lane), load, zero) if by_lane else load
+    return tirx.if_then_else(functools.reduce(tirx.And, uniform), value, zero) if uniform else value
+
+
+def _terms(condition: Any) -> list[Any]:
+    return _terms(condition.a) + _terms(condition.b) if isinstance(condition, tirx.And) else [condition]
+
+
+def _masked(condition: Any, load: Any, zero: Any) -> Any:
+    dtype = tvm.DataType(str(load.ty.dtype))
     if isinstance(load, tirx.Broadcast):  # every lane reads one place, which an axis of size 1 makes valid
         return tirx.Select(condition, load, zero)
     (where,) = load.indices
