@@ -40,6 +40,11 @@ def _conv3d(
     reach = (weight.shape[2] - 1) * dilation[0] + 1
     step = stride[0] * max(1, _COLUMN_BYTES // (x[:, :, 0].nbytes * math.prod(weight.shape[2:])))
     slabs = (x[:, :, start : start + step - stride[0] + reach] for start in range(0, x.shape[2] - reach + 1, step))
-    return torch.cat(
-        [torch.conv3d(slab, weight, bias, stride, (0, *padding[1:]), dilation, groups) for slab in slabs], 2
-    )
+    depth, result = (x.shape[2] - reach) // stride[0] + 1, None
+    for number, slab in enumerate(slabs):
+        part = torch.conv3d(slab, weight, bias, stride, (0, *padding[1:]), dilation, groups)
+        # Parts kept for a concatenation would pin the freed columns between them, in a heap that is never trimmed.
+        result = part.new_empty(*part.shape[:2], depth, *part.shape[3:]) if result is None else result
+        result.narrow(2, number * step // stride[0], part.shape[2]).copy_(part)
+    assert result is not None
+    return result
