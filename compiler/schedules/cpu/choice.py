@@ -14,18 +14,18 @@ from .gradient_winograd import WinogradGradient
 from .planar import Planar
 from .planar_winograd import PlanarWinograd
 from .pooling import Pool
+from .row_winograd import RowWinograd
 from .statistics import Statistics
 from .template import EstimatedTemplate, Template, lanes_of
+from .transform import is_stem
 from .winograd import Winograd
 
 TEMPLATES: tuple[type[Template], ...] = (
-    *(Winograd, Direct, Depthwise, Planar, PlanarWinograd),
+    *(Winograd, RowWinograd, Direct, Depthwise, Planar, PlanarWinograd),
     *(WinogradGradient, DirectGradient, DepthwiseGradient),
     *(Pool, Map, Statistics),
 )
 
-# Below this a layer is a stem. It sees raw intensities, whose large mean Winograd would amplify.
-_WINOGRAD_CHANNELS = 5
 _PLANAR = (Planar, PlanarWinograd)
 
 
@@ -51,10 +51,11 @@ def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Te
     if not isinstance(kernel.operator, Convolution | WeightGradient):
         return templates
     convolution = kernel.convolution
-    transforms = algorithm == "auto" and convolution.group_channels >= _WINOGRAD_CHANNELS
+    transforms = algorithm == "auto" and not is_stem(convolution)
     lane_wise = convolution.groups > 1 and convolution.group_channels <= lanes_of(kernel, target)
     suits: dict[type[Template], bool] = {
         Winograd: transforms,
+        RowWinograd: algorithm == "auto",
         WinogradGradient: transforms,
         Depthwise: lane_wise,
         DepthwiseGradient: lane_wise,

@@ -71,7 +71,7 @@ class Direct(EstimatedTemplate):
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
         convolution, columns = kernel.operator, self._columns(kernel, target)
-        boxes, (runs, steps) = direct_boxes(kernel, self.box), _reduction(convolution)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
         strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
         addressing = 0 if self.box[2] % self.rows == 0 else 3 * self.rows
@@ -101,7 +101,7 @@ class Direct(EstimatedTemplate):
     def schedule(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.source and kernel.result
         convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
-        boxes, (runs, steps) = direct_boxes(kernel, self.box), _reduction(convolution)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
         channels, voxels, volume = convolution.group_channels, math.prod(self.box), kernel.result.shape[2:]
         strips, widest = ceil_div(voxels, self.rows), lanes_of(kernel, target)
         place = {**box_axes(convolution, boxes), "group": convolution.groups}
@@ -146,7 +146,7 @@ class Direct(EstimatedTemplate):
     def packing(self, kernel: Kernel, target: Target) -> Any:
         assert kernel.weights
         columns, weights = self._columns(kernel, target), Array("weights", kernel.weights)
-        runs, steps = _reduction(kernel.operator)
+        runs, steps = reduction(kernel.operator)
 
         def moved(at: Index) -> Expr:
             filter_ = (at.group, columns.filter(at), at.run * steps["channel"] + at.channel)
@@ -163,14 +163,15 @@ class Direct(EstimatedTemplate):
         return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
 
 
-def _reduction(convolution: Convolution) -> tuple[dict[str, int], dict[str, int]]:
-    """The axes of the reduction outside the registers, and those inside."""
+def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dict[str, int], dict[str, int]]:
+    """The axes of the sum over the channels and these taps: those outside the registers, and those inside."""
     channels = convolution.group_channels
     in_run = divisor(channels, _RUN_STEPS)
     if in_run < _RUN_STEPS // 8:  # no useful divisor
         in_run = channels
-    runs, steps = {"run": channels // in_run}, {**dict(zip(TAPS, convolution.kernel)), "channel": in_run}
-    for tap in TAPS:
+    runs = {"run": channels // in_run}
+    steps = {**{tap: convolution.kernel[TAPS.index(tap)] for tap in taps}, "channel": in_run}
+    for tap in taps:
         if math.prod(steps.values()) > _RUN_STEPS:
             runs[tap] = steps.pop(tap)
     if channels < 3 and "tap_w" in steps:

@@ -21,7 +21,7 @@ from .planar import Strips, column, exists, packed_axes, register_tiles, scalar_
 from .result import Result
 from .template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers
 from .tiling import Tiling, box_input, box_voxel, tilings, with_width_in_lanes
-from .transform import Transform, algorithms, along, tile_choices, winograd_refusal
+from .transform import Transform, algorithms, along, plane_refusal, plane_tiles
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
 
@@ -41,12 +41,12 @@ class PlanarWinograd(EstimatedTemplate):
             return "it is for convolutions with no stride along the width"
         if kernel.norm:
             return "its overlapping vectors would count twice in the statistics"
-        return winograd_refusal(kernel) or (None if _tiles(kernel) else "only the width could be transformed")
+        return plane_refusal(kernel)
 
     @classmethod
     def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
         widths = sorted({even_part(kernel.operator.out_volume[2], most) for most in (64, 96, 128, 192, 256, 512)})
-        return {"tile": _tiles(kernel), "width": widths, "filters": range(1, 13), "vectors": range(1, 9)}
+        return {"tile": plane_tiles(kernel.operator), "width": widths, "filters": range(1, 13), "vectors": range(1, 9)}
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:
         return fits_registers(self.filters, self.vectors, target) and self.width <= kernel.operator.out_volume[2]
@@ -175,10 +175,6 @@ class PlanarWinograd(EstimatedTemplate):
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
         return with_width_in_lanes(tilings(kernel.operator, (*self.tile, self.width)))
-
-
-def _tiles(kernel: Kernel) -> list[tuple[int, ...]]:
-    return [tile[:2] for tile in tile_choices(kernel.operator) if tile[2] == 1]
 
 
 def _points(boxes: Sequence[Tiling]) -> dict[str, int]:

@@ -1,12 +1,14 @@
-"""The input of one box, staged in cache: padded, converted, and through the prologue."""
+"""The input of one box, staged in cache: padded, converted, through the prologue, and perhaps transformed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ...te_ops.operands import Operands
 from ...te_ops.stages import Axes, Expr, Index, Stage, compute, ravel
+from ...te_ops.toom_cook import Matrix
 from .nest import Nest
 from .template import ceil_div, divisor
 from .tiling import VOXEL, Tiling, box_input
+from .transform import Formula, Transform
 
 # Adds the sample and the box to a point of a stage whose axes do not name them.
 Place = Callable[[Index], Index]
@@ -18,7 +20,27 @@ def _as_named(at: Index) -> Index:
     return at
 
 
-class ChannelSlab:
+class _Slab:
+    """Along an axis that has a matrix it holds Winograd's points, which are read as the taps of the first voxel."""
+
+    def __init__(self, axes: Axes, padded: Formula, matrices: Mapping[str, Matrix] | None) -> None:
+        self._matrices = matrices or {}
+        axes = {**axes, **{axis: len(matrix) for axis, matrix in self._matrices.items()}}
+        self._transform = Transform("input", axes, self._matrices, padded, load_once=True)
+        self.stage = compute("slab", axes, self._transform.value)
+
+    def schedule(self, nest: Nest) -> None:
+        if self._matrices:
+            outer = [axis for axis in self.stage.axes if axis not in (*self._matrices, "lane")]
+            self._transform.schedule(nest, self.stage, outer)
+        else:
+            nest.arrange(self.stage, unrolled=self._unrolled())
+
+    def _unrolled(self) -> list[str]:
+        return []
+
+
+class ChannelSlab(_Slab):
     """Channels are innermost. `channel` maps a point, whose last axis is "lane", to a channel of the source."""
 
     def __init__(
@@ -29,27 +51,34 @@ class ChannelSlab:
         channels: Axes,
         channel: Callable[[Index], Expr],
         place: Place = _as_named,
+        matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         def padded(at: Index) -> Expr:
             at = place(at)
             return operands.read_padded((at.sample, channel(at), *box_input(boxes, at, at.on(VOXEL))))
 
         self._boxes = boxes
-        self.stage = compute("slab", {**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}, padded)
+        super().__init__({**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}, padded, matrices)
 
     def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
         return self.stage(at, **{name: a.local(own, tap) for name, a, own, tap in zip(VOXEL, self._boxes, voxel, taps)})
 
-    def schedule(self, nest: Nest) -> None:
+    def _unrolled(self) -> list[str]:
         # With the channel known, LLVM turns a grouped convolution's gather into a shuffle.
-        nest.arrange(self.stage, unrolled=["channel"] if self.stage.axes.get("channel", 17) <= 16 else [])
+        return ["channel"] if self.stage.axes.get("channel", 17) <= 16 else []
 
 
-class WidthSlab:
+class WidthSlab(_Slab):
     """The channels of one group, with the width innermost. Under a stride, lanes need its phases stored apart."""
 
     def __init__(
-        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, place: Place = _as_named
+        self,
+        operands: Operands,
+        boxes: Sequence[Tiling],
+        task: Axes,
+        lanes: int,
+        place: Place = _as_named,
+        matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         width, channels = boxes[2], operands.kernel.convolution.group_channels
         self._boxes, self._lanes, self._phases = boxes, lanes, width.stride if width.in_lanes else 1
@@ -60,9 +89,8 @@ class WidthSlab:
             return operands.read_padded((at.sample, at.group * channels + at.channel, *voxel), lanes_differ=True)
 
         rows = {"channel": channels, "d": boxes[0].span, "h": boxes[1].span, "phase": min(self._phases, width.span)}
-        self.stage = compute(
-            "slab", {**task, **rows, "line": ceil_div(width.span, self._phases * lanes), "lane": lanes}, padded
-        )
+        lines = {"line": ceil_div(width.span, self._phases * lanes), "lane": lanes}
+        super().__init__({**task, **rows, **lines}, padded, matrices)
 
     def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
         d, h, w = (axis.local(own, tap) for axis, own, tap in zip(self._boxes, voxel, taps))
@@ -70,15 +98,18 @@ class WidthSlab:
         phase, w = (0, w) if self._phases == 1 else (reach % self._phases, voxel[2] + reach // self._phases)
         return self.stage(at, d=d, h=h, phase=phase, line=w // self._lanes, lane=w % self._lanes)
 
-    def schedule(self, nest: Nest) -> None:
-        nest.arrange(self.stage)
-
 
 class ScalarSlab:
     """The channels of one group, for a product that reads an element at a time. It keeps the source's order."""
 
     def __init__(
-        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, widest: int, place: Place = _as_named
+        self,
+        operands: Operands,
+        boxes: Sequence[Tiling],
+        task: Axes,
+        widest: int,
+        place: Place = _as_named,
+        matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         assert operands.kernel.source
         channels = operands.kernel.convolution.group_channels
@@ -86,9 +117,11 @@ class ScalarSlab:
         self._lanes = divisor(channels, _LONGEST_VECTOR) if channels % widest else widest
         lines = {"line": channels // self._lanes, "lane": self._lanes}
         self._slab = (
-            ChannelSlab(operands, boxes, task, lines, lambda at: at.group * channels + ravel(at, lines), place)
+            ChannelSlab(
+                operands, boxes, task, lines, lambda at: at.group * channels + ravel(at, lines), place, matrices
+            )
             if operands.kernel.source.is_channels_last
-            else WidthSlab(operands, boxes, task, widest, place)
+            else WidthSlab(operands, boxes, task, widest, place, matrices)
         )
 
     def __call__(self, at: Index, channel: Expr, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:

@@ -17,6 +17,11 @@ from .tiling import VOXEL, Tiling
 Formula = Callable[[Index], Expr]
 
 
+def is_stem(convolution: Convolution) -> bool:
+    """A stem sees raw intensities, whose large mean a tile of more than 2 would amplify."""
+    return convolution.group_channels < 5
+
+
 def tile_choices(convolution: Convolution) -> list[tuple[int, ...]]:
     """Every tile that saves multiplications along some axis."""
     along_each = [
@@ -32,6 +37,15 @@ def winograd_refusal(kernel: Kernel) -> str | None:
     if not tile_choices(kernel.convolution):
         return "no axis has more taps than its stride and few enough for an accurate transform"
     return None
+
+
+def plane_tiles(convolution: Convolution) -> list[tuple[int, ...]]:
+    """Along D and H, for the templates that leave the width as it is."""
+    return [tile[:2] for tile in tile_choices(convolution) if tile[2] == 1]
+
+
+def plane_refusal(kernel: Kernel) -> str | None:
+    return winograd_refusal(kernel) or (None if plane_tiles(kernel.operator) else "only the width could be transformed")
 
 
 def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:

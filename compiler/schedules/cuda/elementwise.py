@@ -177,15 +177,15 @@ class Statistics(Template):
             threads["share"] * lanes,
             lambda at, part: shares(at, share=part // lanes, lane=part % lanes),
         )
-        norm = norm_terms(kernel, {"term": tree.count}, lambda at: tree.rest(at, at.term))
-        distance, *others = norm.terms
-        means = [compute("true_mean", distance.axes, lambda at: distance(at) + pivot(at))] * (kernel.dtype == "float64")
+        norm = norm_terms(
+            kernel, {"term": tree.count}, lambda at: tree.rest(at, at.term), lambda at: pivot(at).astype("float64")
+        )
 
-        grid = Grid([*operands.parameters(None), *norm.parameters, *(means or [distance]), *others])
+        grid = Grid([*operands.parameters(None), *norm.parameters, *norm.terms])
         grid.launch(shares, list(threads), ["moment"])
         grid.in_registers(sums, shares, "lane", ["step"], ["moment"])
         tree.schedule(grid)
-        for stage in (norm.totals, *norm.terms, *means):
+        for stage in (norm.totals, *norm.terms):
             grid.parallel(stage, list(stage.axes))
         grid.zero_before(norm.totals, "term")
         return grid.function()

@@ -1,0 +1,183 @@
+"""Winograd along depth and height, with filters in the lanes. The taps along the width stay in the sum.
+
+That keeps the sums long where the channels are few, and the transforms cheap where the kernel is large or strided.
+A task transforms one tile, a row long, and takes it through the product and back in pieces that fit the first cache.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ...target import Target
+from ...te_ops import toom_cook
+from ...te_ops.kernel import Kernel
+from ...te_ops.operands import Array, Operands, Position, destination, weight
+from ...te_ops.operators import Convolution
+from ...te_ops.stages import Expr, Index, compute, within
+from .direct import reduction
+from .nest import Nest
+from .prefetch import next_box
+from .product import Product, packed_axes
+from .result import Columns, Result
+from .slabs import ScalarSlab
+from .template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    most_scalars,
+    outer_product_cycles,
+    vector_counts,
+)
+from .tiling import TAPS, VOXEL, box_axes, box_voxel, tilings
+from .transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
+
+
+@dataclass(frozen=True)
+class RowWinograd(EstimatedTemplate):
+    name = "row_winograd"
+
+    tile: tuple[int, ...]  # outputs of one task along D and H
+    rows: int  # the register tile is `rows` voxels along the width by `vectors` vectors of filters
+    vectors: int
+    strips: int  # register tiles in a piece, which share one reading of the weights
+    pieces: int  # in one task, at the most
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        if not isinstance(kernel.operator, Convolution):
+            return "it is for convolutions"
+        return plane_refusal(kernel)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {
+            "tile": [tile for tile in plane_tiles(kernel.operator) if max(tile) <= 2 or not is_stem(kernel.operator)],
+            "rows": range(1, 15),
+            "vectors": range(1, 5),
+            "strips": (1, 2, 3, 4, 6, 8),
+            "pieces": (1, 2, 4, 8, 16),
+        }
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return fits_registers(self.rows, self.vectors, target)
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        columns = Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+        space, width = cls.space(kernel, target), kernel.operator.out_volume[2]
+        candidates = []
+        for vectors, strips in itertools.product(vector_counts(columns), (1, 2, 4)):
+            most_rows = min(most_scalars(vectors, target), 14)
+            piece = even_part(width, strips * most_rows)
+            rows = even_part(piece, most_rows)
+            choices = itertools.product(space["tile"], (1, 4, 16))
+            candidates += [cls(tile, rows, vectors, ceil_div(piece, rows), pieces) for tile, pieces in choices]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        plan, convolution, size = _Plan(self, kernel, target), kernel.operator, element_bytes(kernel)
+        tasks = math.prod(box_axes(convolution, plan.boxes).values()) * convolution.groups
+        points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
+        depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
+        tiles = plan.columns.parts * plan.pieces * self.strips * points
+        product = tiles * (outer_product_cycles(self.rows, self.vectors) * depth + runs * (accumulators + 10))
+        spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
+        slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
+        transforms = slab / target.vector_bytes * (2 * passes + 3) + tiles * accumulators * (0.5 * passes + 0.5) + 1000
+
+        weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
+        products = points * self.strips * accumulators * target.vector_bytes
+        held = slab + products + weights / plan.columns.parts
+        near = target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
+        readings = plan.pieces if held > target.l2_bytes / 2 else slab + weights > target.l2_bytes / 2
+        spilled = 0.3 * product * max(0, held / target.l2_bytes - 0.4)
+        spilled += tiles * accumulators * (products > target.l1_bytes / 2)
+        packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
+        return Estimate(
+            work=tasks * (math.hypot(product, readings * weights / near) + transforms + spilled) + packing,
+            tasks=tasks,
+            multiply_adds=tasks * tiles * accumulators * depth,
+            accumulators=accumulators,
+            inner_bytes=products,
+            task_bytes=held,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        plan, operands, volume = _Plan(self, kernel, target), Operands(kernel), kernel.result.shape[2:]
+        boxes, columns = plan.boxes, plan.columns
+        task = {**box_axes(kernel.operator, boxes), "group": columns.groups}
+        piece = {**task, "part": columns.parts, "piece": plan.pieces}
+
+        def along_row(at: Index) -> Expr:
+            return (at.piece * self.strips + at.strip) * self.rows + at.row
+
+        def transformed(at: Index) -> Expr:
+            return slab(at, plan.channel(at), (0, 0, along_row(at)), plan.taps(at))
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            voxel = box_voxel(boxes, at, (at.get("d", 0), at.get("h", 0), along_row(at)))
+            landed = destination(kernel, voxel, columns.phase(at))
+            return (at.sample, columns.channel(at), *landed), within(landed, volume)
+
+        slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=plan.matrices("inputs", "hd"))
+        product = Product(
+            operands.dtype, piece, plan.points, self.strips, self.rows, columns, plan.runs, plan.steps, transformed
+        )
+        axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
+        inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
+        result = Result(operands, axes, inverse.value, locate, columns, summed=["piece", "strip", "row", *plan.points])
+
+        nest = result.nest(product.weights)
+        inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
+        result.sum_statistics_at(nest, "part")
+        product.schedule(nest, result.stage, [next_box(operands, boxes, nest.variables(result.stage, list(task)))])
+        slab.schedule(nest, result.stage, "group")
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        plan, weights = _Plan(self, kernel, target), Array("weights", kernel.weights)
+
+        def given(at: Index) -> Expr:
+            filter_ = (at.group, plan.columns.filter(at), plan.channel(at))
+            return weight(weights, kernel, filter_, plan.columns.phase(at), plan.taps(at))
+
+        axes = packed_axes(plan.columns, plan.points, plan.runs, plan.steps)
+        transform = Transform("taps", axes, plan.matrices("weights", "hd"), given, load_once=True)
+        packed = compute("packed", axes, transform.value)
+        nest = Nest([weights.stage, packed])
+        transform.schedule(nest, packed, [axis for axis in axes if axis not in (*plan.points, "lane")])
+        nest.parallel(packed, ["group", "part", "panel", "run"])
+        return nest.function()
+
+
+class _Plan:
+    """The sizes that follow from the knobs. An axis whose tile is 1 keeps its taps in the sum, as the width does."""
+
+    def __init__(self, knobs: RowWinograd, kernel: Kernel, target: Target) -> None:
+        convolution, piece = kernel.operator, knobs.strips * knobs.rows
+        self.pieces = even_part(tilings(convolution, (*knobs.tile, piece))[2].count, knobs.pieces)
+        self.boxes = tilings(convolution, (*knobs.tile, self.pieces * piece))
+        self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
+        self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
+        self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]
+        self.runs, self.steps = reduction(convolution, [tap for tap in self._taps if tap in TAPS])
+        widest = lanes_of(kernel, target)
+        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors)
+
+    def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
+        return {axis: getattr(self._algorithms[axis], kind) for axis in order if axis in self.points}
+
+    def channel(self, at: Index) -> Expr:
+        return at.run * self.steps["channel"] + at.channel
+
+    def taps(self, at: Index) -> list[Expr]:
+        return at.on(self._taps)
