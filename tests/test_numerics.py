@@ -53,7 +53,7 @@ def test_the_largest_tiles_keep_half_the_limit_after_a_relu(taps, tile):
     b = Builder(0)
     x = b.input(np.maximum(b.normal((1, 128, 8, 12, 12)), 0))
     y = b.window(Convolution(batch=1, channels=128, filters=16, volume=x.shape[2:], kernel=(taps,) * 3), x)
-    b.random_knobs = lambda *_: Winograd((tile,) * 3, rows=4, vectors=2, strips=1, panels=1, shared=False)
+    b.random_knobs = lambda *_: Winograd((tile,) * 3, rows=4, vectors=2, strips=1, panels=1)
     b.check([y], HOST, [x, y], Winograd, limit=LIMITS["float32"] / 2)
 
 

@@ -12,6 +12,7 @@ from voxc.schedules.cpu.planar import Planar
 from voxc.schedules.cpu.planar_winograd import PlanarWinograd
 from voxc.schedules.cpu.pooling import Pool
 from voxc.schedules.cpu.row_winograd import RowWinograd
+from voxc.schedules.cpu.staged_winograd import StagedWinograd
 from voxc.schedules.cpu.statistics import Statistics
 from voxc.schedules.cpu.winograd import Winograd
 from voxc.te_ops.operators import Convolution, Elementwise, Pooling, TransposedConvolution
@@ -23,6 +24,7 @@ targets = pytest.mark.parametrize("target", TARGETS)
 # (groups, input channels of a group, output channels of a group)
 CHANNELS = {
     Winograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
+    StagedWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     RowWinograd: ([1, 1, 1, 2], [1, 2, 3, 4, 16, 21, 96], [5, 8, 16, 27, 48]),
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),

@@ -88,10 +88,13 @@ def clip(x: Expr, low: float, high: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + like(x, coefficient)
-    return total
+    """By Estrin's scheme. In an epilogue the wait for each step of Horner's would cost more than the arithmetic."""
+
+    def paired(x: Expr, terms: list[Expr]) -> Expr:
+        terms = [high * x + low for low, high in zip(terms[::2], terms[1::2])] + terms[len(terms) // 2 * 2 :]
+        return terms[0] if len(terms) == 1 else let(x * x, lambda square: paired(square, terms))
+
+    return paired(x, [like(x, coefficient) for coefficient in coefficients])
 
 
 def _exponential(x: Expr, combine: Callable[[Expr, Expr], Expr], *, halved: bool = False) -> Expr:

@@ -1,6 +1,7 @@
 """Which template computes a kernel, with its default knobs."""
 
 import functools
+import math
 
 from ...target import Target
 from ...te_ops.kernel import Kernel
@@ -15,17 +16,19 @@ from .planar import Planar
 from .planar_winograd import PlanarWinograd
 from .pooling import Pool
 from .row_winograd import RowWinograd
+from .staged_winograd import StagedWinograd
 from .statistics import Statistics
-from .template import EstimatedTemplate, Template, lanes_of
+from .template import EstimatedTemplate, Template, element_bytes, lanes_of
 from .transform import is_stem
 from .winograd import Winograd
 
 TEMPLATES: tuple[type[Template], ...] = (
-    *(Winograd, RowWinograd, Direct, Depthwise, Planar, PlanarWinograd),
+    *(Winograd, StagedWinograd, RowWinograd, Direct, Depthwise, Planar, PlanarWinograd),
     *(WinogradGradient, DirectGradient, DepthwiseGradient),
     *(Pool, Map, Statistics),
 )
 
+_STAGED_CACHES = 4  # a larger volume gains nothing from passes of its own, and would need several times its memory
 _PLANAR = (Planar, PlanarWinograd)
 
 
@@ -55,6 +58,7 @@ def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Te
     lane_wise = convolution.groups > 1 and convolution.group_channels <= lanes_of(kernel, target)
     suits: dict[type[Template], bool] = {
         Winograd: transforms,
+        StagedWinograd: transforms and _volume_bytes(kernel) <= _STAGED_CACHES * target.l3_bytes,
         RowWinograd: algorithm == "auto",
         WinogradGradient: transforms,
         Depthwise: lane_wise,
@@ -68,6 +72,12 @@ def worth_trying(kernel: Kernel, target: Target, algorithm: str) -> list[type[Te
 def gathers_statistics(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel's template can sum what it writes. It sums in float64, so float64 data need a pivot."""
     return isinstance(kernel.operator, Convolution) and not _is_planar(kernel, target) and kernel.dtype != "float64"
+
+
+def _volume_bytes(kernel: Kernel) -> int:
+    convolution = kernel.convolution
+    elements = math.prod(convolution.input_shape) + math.prod(convolution.output_shape) * kernel.phase_count
+    return elements * element_bytes(kernel)
 
 
 def _is_planar(kernel: Kernel, target: Target) -> bool:

@@ -11,6 +11,7 @@ from ...te_ops.operands import Array, Operands, Position, destination, weight
 from ...te_ops.operators import Convolution
 from ...te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, unravel, within
 from .nest import Nest
+from .prefetch import next_box, prefetch_rows
 from .result import Columns, Result
 from .slabs import ChannelSlab, Place
 from .template import (
@@ -100,11 +101,21 @@ class Depthwise(EstimatedTemplate):
         result.sum_statistics_at(nest, "h")
         nest.compute_at(total, result.stage, "strip")
         unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
-        nest.arrange(total, [axis for axis in over if axis not in unrolled], [*unrolled, "row"])
+        rolled = {axis: size for axis, size in over.items() if axis not in unrolled}
+        nest.arrange(total, list(rolled), [*unrolled, "row"])
         nest.zero_before(total, "channel")
         nest.compute_at(slab.stage, result.stage, "vector")
         slab.schedule(nest)
         nest.parallel(result.stage, list(task)[:-2])
+
+        # A pass over one vector of channels would wait for a line of memory at every voxel.
+        at = nest.variables(result.stage, list(task)[:-3])
+        turns = {axis: axes[axis] for axis in ("part", "panel", "d", "h", "strip")}
+        for rows in (
+            next_box(operands, boxes, at, convolution.channels),
+            result.next_box(boxes, at, convolution.filters),
+        ):
+            prefetch_rows(nest, rows, [(result.stage, turns)], (total, rolled))
         return result.function(nest)
 
     def packing(self, kernel: Kernel, target: Target) -> Any:

@@ -16,7 +16,7 @@ from ...te_ops.stages import Expr, Index, at_most, compute, index, unravel, with
 from .nest import Nest
 from .prefetch import next_box
 from .product import Product, packed_axes
-from .result import Columns, Result
+from .result import Columns, Result, filter_vectors
 from .slabs import ScalarSlab
 from .template import (
     Estimate,
@@ -59,7 +59,7 @@ class Direct(EstimatedTemplate):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        columns = Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+        columns = filter_vectors(kernel, target)
         candidates = []
         for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
             # Each row may need a general register for its address.

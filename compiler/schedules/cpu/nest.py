@@ -21,7 +21,7 @@ class Nest:
         self._parameters = list(parameters)
         self._loops: dict[Stage, Loops] = {}
         self._deferred: list[Callable[[], Any]] = []
-        self._prefetches: list[tuple[Any, int, Expr, bool]] = []
+        self._prefetches: list[tuple[Any, Stage, Index, Expr, bool]] = []
 
     def block(self, stage: Stage) -> Any:
         return self.schedule.get_sblock(stage.name)
@@ -80,7 +80,12 @@ class Nest:
     def prefetch(self, stage: Stage, axis: str, lines: Sequence[tuple[Stage, Expr]], *, into_l1: bool = True) -> None:
         """At the top of each iteration over `axis`, ask for elements of parameters. They need not exist."""
         loop = self.variables(stage, [axis])[axis]
-        self._prefetches += [(loop, self._parameters.index(owner), element, into_l1) for owner, element in lines]
+        self._prefetches += [(loop, owner, Index(), element, into_l1) for owner, element in lines]
+
+    def prefetch_past(self, stage: Stage, axis: str, owner: Stage, at: Index, elements: Sequence[Expr]) -> None:
+        """Likewise for elements counted from a point of an earlier pass's result. Axes that `at` lacks are 0."""
+        loop = self.variables(stage, [axis])[axis]
+        self._prefetches += [(loop, owner, at, element, False) for element in elements]
 
     def function(self) -> Any:
         return self._with_prefetches(self._scheduled())
@@ -91,10 +96,17 @@ class Nest:
         return self.schedule.mod["main"]
 
     def _with_prefetches(self, function: Any) -> Any:
+        def place(owner: Stage, at: Index) -> Any:
+            if owner in self._parameters:
+                buffer = function.params[self._parameters.index(owner)]
+                return tirx.BufferLoad(buffer, [index(0)] * len(buffer.shape))
+            buffer = self.schedule.get(self.block(owner)).writes[0].source
+            return tirx.BufferLoad(buffer, [index(at.get(axis, 0)) for axis in owner.axes])
+
         def prepend(loop: Any) -> Any:
             first = [
-                _prefetch(function.params[number], element, into_l1)
-                for variable, number, element, into_l1 in self._prefetches
+                _prefetch(place(owner, at), element, into_l1)
+                for variable, owner, at, element, into_l1 in self._prefetches
                 if variable.same_as(loop.loop_var)
             ]
             body = tirx.stmt_seq(*first, loop.body)
@@ -137,8 +149,8 @@ class Nest:
         return self._with_prefetches(tirx.PrimFunc(parameters, body, attrs=function.attrs))
 
 
-def _prefetch(buffer: Any, element: Expr, into_l1: bool) -> Any:
-    start = tirx.address_of(tirx.BufferLoad(buffer, [index(0)] * len(buffer.shape)))
-    address = tirx.handle_add_byte_offset(start, index(element) * int(tvm.DataType(str(buffer.dtype)).itemsize))
+def _prefetch(start: Any, element: Expr, into_l1: bool) -> Any:
+    offset = index(element) * int(tvm.DataType(str(start.source.dtype)).itemsize)
+    address = tirx.handle_add_byte_offset(tirx.address_of(start), offset)
     settings = [tirx.const(number, "int32") for number in (0, 3 if into_l1 else 2, 1)]  # a read, its locality, of data
     return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *settings))

@@ -55,12 +55,16 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop) ->
         nest.prefetch(inner[0], list(inner[1])[-1], lines, into_l1=False)
 
 
-def next_box(operands: Operands, boxes: Sequence[Tiling], at: Index) -> Rows:
-    """The input of the box after `at`, for its group of channels."""
+def box_after(operands: Operands, boxes: Sequence[Tiling], at: Index) -> Index:
+    axes = box_axes(operands.kernel.convolution, boxes)
+    return at.but(**dict(zip(axes, unravel(ravel(at, axes) + 1, list(axes.values())))))
+
+
+def next_box(operands: Operands, boxes: Sequence[Tiling], at: Index, channels: int | None = None) -> Rows:
+    """The input of the box after `at`, for its group of channels unless more are given."""
     assert operands.source
-    (deep, high, wide), convolution = boxes, operands.kernel.convolution
-    axes, channels = box_axes(convolution, boxes), convolution.group_channels
-    box = at.but(**dict(zip(axes, unravel(ravel(at, axes) + 1, list(axes.values())))))
+    (deep, high, wide), box = boxes, box_after(operands, boxes, at)
+    channels = channels or operands.kernel.convolution.group_channels
 
     def first(row: Expr) -> Position:
         return box.sample, at.group * channels, *box_input(boxes, box, (row // high.span, row % high.span, 0))

@@ -37,15 +37,13 @@ class Product:
         steps: Axes,
         left: Callable[[Index], Expr],
     ) -> None:
-        self._task, self._runs, self._steps = task, runs, steps
+        self._task, self._points, self._runs, self._steps = task, points, runs, steps
         self._element_bytes = element_bytes(columns.kernel)
         self.weights = weights = placeholder("weights", packed_axes(columns, points, runs, steps), dtype)
         tile = {"strip": strips, "row": rows, "vector": columns.vectors, "lane": columns.lanes}
         axes = {**task, **points, "panel": columns.panels, **runs, **tile}
         self._partial = partial = reduce("partial", axes, steps, lambda at: left(at) * weights(at))
-        stored = {**task, "strip": strips, "row": rows, "panel": columns.panels, **points}
-        stored |= {"vector": columns.vectors, "lane": columns.lanes}
-        self.axes = stored
+        self.axes = stored = {axis: axes[axis] for axis in (*self._storage_order(), "vector", "lane")}
         self._outer = {**points, "panel": columns.panels, **runs, "strip": strips}
         self._stored: Stage | None = None
         if math.prod(runs.values()) > 1:
@@ -61,13 +59,42 @@ class Product:
     def _only_run(self, at: Index) -> Expr:
         return self._partial(at, **dict.fromkeys(self._runs, 0))
 
-    def schedule(self, nest: Nest, consumer: Stage, ahead: Sequence[Rows] = (), *, strips_first: bool = False) -> None:
-        """With one run and one point nothing is stored: the consumer takes each register tile as it is finished."""
-        registers, holder, outer = ["row", "vector"], self._stored or consumer, self._outer
+    def schedule(
+        self,
+        nest: Nest,
+        consumer: Stage,
+        ahead: Sequence[Rows] = (),
+        *,
+        over: Sequence[str] = (),
+        strips_first: bool = False,
+    ) -> None:
+        """With one run and one point nothing is stored: the consumer takes each register tile as it is finished.
+
+        The rows `ahead` are prefetched during one product, or during all those of the consumer's loops `over`.
+        """
+        holder, outer = self._stored or consumer, self._outer
         if self._stored:
             nest.compute_at(self._stored, consumer, list(self._task)[-1])
         elif strips_first:
             outer = dict(reversed(outer.items()))
+        inner = self._accumulate_in_registers(nest, holder, outer)
+        if list(outer)[-1] == "strip":
+            self._prefetch_weights(nest, nest.variables(consumer, ["group", "part"]), holder, inner)
+        for rows in ahead:
+            prefetch_rows(
+                nest,
+                rows,
+                [(consumer, {axis: self._task[axis] for axis in over}), (holder, outer)],
+                (self._partial, inner),
+            )
+
+    def _storage_order(self) -> list[str]:
+        """What one tile's inverse transform reads is together."""
+        return [*self._task, "strip", "row", "panel", *self._points]
+
+    def _accumulate_in_registers(self, nest: Nest, holder: Stage, outer: Axes) -> Axes:
+        """One register tile in each iteration of `outer`. Returns the loops that stay around its multiply-adds."""
+        registers = ["row", "vector"]
         nest.arrange(holder, list(outer), registers)
         nest.compute_at(self._partial, holder, list(outer)[-1])
         *_, (last, size) = self._steps.items()
@@ -75,12 +102,7 @@ class Product:
         nest.split(self._partial, last, "step", unroll)
         nest.arrange(self._partial, list(self._steps), ["step", *registers])
         nest.zero_before(self._partial, next(iter(self._steps)))
-
-        inner = {**self._steps, last: size // unroll}
-        if list(outer)[-1] == "strip":
-            self._prefetch_weights(nest, nest.variables(consumer, ["group", "part"]), holder, inner)
-        for rows in ahead:
-            prefetch_rows(nest, rows, [(holder, outer)], (self._partial, inner))
+        return {**self._steps, last: size // unroll}
 
     def _prefetch_weights(self, nest: Nest, task: Index, holder: Stage, inner: Axes) -> None:
         """Fetch a later run of weights a little in each iteration, so that memory is busy for all of the time."""
@@ -91,3 +113,30 @@ class Product:
         each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
         start = ravel(at, axes) + max(run, _PREFETCH_BYTES // self._element_bytes) + now * each
         nest.prefetch(self._partial, list(inner)[-1], [(self.weights, start + own) for own in range(0, each, line)])
+
+
+class ProductPass(Product):
+    """A pass of its own, with a task for each point of each block. Tasks in a row then share their weights."""
+
+    def schedule_pass(self, nest: Nest, left: Stage) -> None:
+        """`left` stores the tasks' matrices in their order, so each task prefetches what follows its own."""
+        assert self._stored
+        stored, tasks = self._stored, self._tasks()
+        outer = {axis: size for axis, size in self._outer.items() if axis not in tasks}
+        inner = self._accumulate_in_registers(nest, stored, outer)
+        self._prefetch_weights(nest, nest.variables(stored, ["group", "part"]), stored, inner)
+
+        during = {**outer, **inner}
+        now = ravel(nest.variables(stored, list(outer)) | nest.variables(self._partial, list(inner)), during)
+        matrix = math.prod(size for axis, size in left.axes.items() if axis not in tasks)
+        each, line = ceil_div(matrix, math.prod(during.values())), CACHE_LINE // self._element_bytes
+        ahead = [matrix + now * each + own for own in range(0, each, line)]
+        nest.prefetch_past(self._partial, list(inner)[-1], left, nest.variables(stored, tasks), ahead)
+        nest.parallel(stored, tasks)
+        nest.pad(stored, list(self._points)[-1])
+
+    def _storage_order(self) -> list[str]:
+        return [*self._tasks(), "panel", "strip", "row"]
+
+    def _tasks(self) -> list[str]:
+        return list(dict.fromkeys(["group", "part", *self._points, *self._task]))

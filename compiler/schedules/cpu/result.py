@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...target import Target
 from ...te_ops.functions import widen
 from ...te_ops.kernel import Kernel
 from ...te_ops.normalization import NormTerms, moment, norm_terms
 from ...te_ops.operands import Operands, Position
 from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from .nest import Nest
-from .prefetch import Rows
-from .template import ceil_div
+from .prefetch import Rows, box_after
+from .template import ceil_div, lanes_of
+from .tiling import Tiling
 
 COLUMNS = ("group", "part", "panel", "vector", "lane")
 
@@ -90,6 +92,11 @@ class Columns:
         return at_most((at.part * self.panels + at.panel) * self.vectors + at.vector, self.count - 1)
 
 
+def filter_vectors(kernel: Kernel, target: Target) -> int:
+    """How many vectors the filters of one group take, in every phase."""
+    return Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+
+
 class Result:
     """`locate` gives the true position of a point in tile space, and whether it exists.
 
@@ -134,6 +141,15 @@ class Result:
             return self._locate(origin.but(**first(row)))[0]
 
         return Rows(self.stage, self._operands.kernel.result, count, channels, voxels, start, gap)
+
+    def next_box(self, boxes: Sequence[Tiling], at: Index, channels: int) -> Rows:
+        """What the box after `at` will write, for a result whose axes "d" and "h" run over a box."""
+        (deep, high, wide), after = boxes, box_after(self._operands, boxes, at)
+
+        def first(row: Expr) -> Index:
+            return after.but(d=row // high.tile, h=row % high.tile)
+
+        return self.rows(deep.tile * high.tile, channels, wide.tile, first, wide.spacing)
 
     def sum_statistics_at(self, nest: Nest, axis: str) -> None:
         """Read back what one iteration over `axis` stored, while it is in the first cache."""

@@ -14,13 +14,12 @@ from ...target import Target
 from ...te_ops import toom_cook
 from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Array, Operands, Position, destination, weight
-from ...te_ops.operators import Convolution
 from ...te_ops.stages import Expr, Index, compute, within
 from .direct import reduction
 from .nest import Nest
 from .prefetch import next_box
 from .product import Product, packed_axes
-from .result import Columns, Result
+from .result import Columns, Result, filter_vectors
 from .slabs import ScalarSlab
 from .template import (
     Estimate,
@@ -50,8 +49,6 @@ class RowWinograd(EstimatedTemplate):
 
     @classmethod
     def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Convolution):
-            return "it is for convolutions"
         return plane_refusal(kernel)
 
     @classmethod
@@ -69,7 +66,7 @@ class RowWinograd(EstimatedTemplate):
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
-        columns = Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+        columns = filter_vectors(kernel, target)
         space, width = cls.space(kernel, target), kernel.operator.out_volume[2]
         candidates = []
         for vectors, strips in itertools.product(vector_counts(columns), (1, 2, 4)):
@@ -137,7 +134,9 @@ class RowWinograd(EstimatedTemplate):
         nest = result.nest(product.weights)
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
         result.sum_statistics_at(nest, "part")
-        product.schedule(nest, result.stage, [next_box(operands, boxes, nest.variables(result.stage, list(task)))])
+        at = nest.variables(result.stage, list(task))
+        ahead = [next_box(operands, boxes, at), result.next_box(boxes, at, columns.filters)]
+        product.schedule(nest, result.stage, ahead, over=["part", "piece"])
         slab.schedule(nest, result.stage, "group")
         nest.parallel(result.stage, list(task))
         return result.function(nest)
