@@ -14,6 +14,8 @@ from voxc.te_ops.view import View
 
 LAYERS = {  # channels, filters, groups
     "winograd": (64, 96, 1),
+    "staged_winograd": (64, 96, 1),
+    "row_winograd": (3, 48, 1),
     "direct": (64, 96, 1),
     "depthwise": (54, 54, 54),
     "planar": (5, 5, 1),

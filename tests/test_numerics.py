@@ -9,6 +9,7 @@ from test_gradient_templates import weight_gradient
 from test_passes import LEAKY, RELU, concat, up
 
 from voxc.export import build_module
+from voxc.schedules.cpu.row_winograd import RowWinograd
 from voxc.schedules.cpu.winograd import Winograd
 from voxc.te_ops import toom_cook
 from voxc.te_ops.operators import Convolution, Pooling, WeightGradient
@@ -45,7 +46,24 @@ def test_edge_filters_on_a_large_mean():
     w = b.normal(operator.weight_shape)
     w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
     y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
-    assert b.check([y], HOST, [x, y]).run[0].summary.template == "winograd"
+    assert b.check([y], HOST, [x, y]).run[0].summary.template.endswith("winograd")
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(1, 3, 1), (3, 3, 1), (3, 7, 2), (4, 5, 1)])
+def test_a_stems_largest_tile_on_raw_intensities(channels, taps, stride):
+    b = Builder(0)
+    x = b.input(b.normal((1, channels, 12, 20, 24), mean=30))
+    window = {"volume": x.shape[2:], "kernel": (taps,) * 3, "stride": (stride,) * 3}
+    operator = Convolution(batch=1, channels=channels, filters=16, **window)
+    w = b.normal(operator.weight_shape)
+    w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
+    y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
+
+    def largest(template, kernel, target):
+        return template(max(template.space(kernel, target)["tile"]), rows=4, vectors=2, strips=1, pieces=4)
+
+    b.random_knobs = largest
+    assert b.check([y], HOST, [x, y], RowWinograd).run[0].summary.template == "row_winograd"
 
 
 @pytest.mark.parametrize(("taps", "tile"), [(2, 4), (3, 3), (3, 4), (4, 2), (4, 3), (5, 2)])

@@ -13,7 +13,7 @@ from ...te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, un
 from .nest import Nest
 from .prefetch import next_box, prefetch_rows
 from .result import Columns, Result
-from .slabs import ChannelSlab, Place
+from .slabs import ChannelSlab, Place, as_named
 from .template import (
     FMA_LATENCY,
     Estimate,
@@ -137,7 +137,12 @@ class Depthwise(EstimatedTemplate):
 
 
 def lane_slab(
-    operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, filter_: Callable[[Index], Expr], *place: Place
+    operands: Operands,
+    boxes: Sequence[Tiling],
+    task: Axes,
+    lanes: int,
+    filter_: Callable[[Index], Expr],
+    place: Place = as_named,
 ) -> ChannelSlab:
     """Each lane holds, in turn, the input channels of its own filter."""
     convolution = operands.kernel.convolution
@@ -145,7 +150,7 @@ def lane_slab(
     def channel(at: Index) -> Expr:
         return filter_(at) // convolution.group_filters * convolution.group_channels + at.channel
 
-    return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, *place)
+    return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, place)
 
 
 def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:

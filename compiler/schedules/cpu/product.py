@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ...target import Target
 from ...te_ops.stages import Axes, Expr, Index, Stage, compute, placeholder, ravel, reduce
 from .nest import CACHE_LINE, Nest
 from .prefetch import Rows, prefetch_rows
@@ -17,6 +18,11 @@ def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict
     """Packed weights are in the order in which the product reads them."""
     group, part, panel, vector, lane = columns.axes.items()
     return dict([group, part, *points.items(), panel, *runs.items(), *steps.items(), vector, lane])
+
+
+def prefetched_bytes_per_cycle(weights: float, target: Target) -> float:
+    """How fast a product reads that many bytes of weights again. Prefetches hide most of the last cache's delay."""
+    return 3 * target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
 
 
 class Product:

@@ -18,7 +18,7 @@ from ...te_ops.stages import Expr, Index, compute, within
 from .direct import reduction
 from .nest import Nest
 from .prefetch import next_box
-from .product import Product, packed_axes
+from .product import Product, packed_axes, prefetched_bytes_per_cycle
 from .result import Columns, Result, filter_vectors
 from .slabs import ScalarSlab
 from .template import (
@@ -86,15 +86,15 @@ class RowWinograd(EstimatedTemplate):
         product = tiles * (outer_product_cycles(self.rows, self.vectors) * depth + runs * (accumulators + 10))
         spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
         slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
-        transforms = slab / target.vector_bytes * (2 * passes + 3) + tiles * accumulators * (0.5 * passes + 0.5) + 1000
+        transforms = slab / target.vector_bytes * (passes + 1) + tiles * accumulators * (0.5 * passes + 1.5) + 1000
 
         weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
         products = points * self.strips * accumulators * target.vector_bytes
         held = slab + products + weights / plan.columns.parts
-        near = target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
+        near = prefetched_bytes_per_cycle(weights, target)
         readings = plan.pieces if held > target.l2_bytes / 2 else slab + weights > target.l2_bytes / 2
-        spilled = 0.3 * product * max(0, held / target.l2_bytes - 0.4)
-        spilled += tiles * accumulators * (products > target.l1_bytes / 2)
+        spilled = 0.1 * product * max(0, held / target.l2_bytes - 0.4)
+        spilled += tiles * accumulators * ((products > target.l1_bytes / 2) + 2 * (1 - 1 / self.strips))
         packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
         return Estimate(
             work=tasks * (math.hypot(product, readings * weights / near) + transforms + spilled) + packing,

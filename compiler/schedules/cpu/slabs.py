@@ -16,7 +16,7 @@ Place = Callable[[Index], Index]
 _LONGEST_VECTOR = 512
 
 
-def _as_named(at: Index) -> Index:
+def as_named(at: Index) -> Index:
     return at
 
 
@@ -50,7 +50,7 @@ class ChannelSlab(_Slab):
         task: Axes,
         channels: Axes,
         channel: Callable[[Index], Expr],
-        place: Place = _as_named,
+        place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         def padded(at: Index) -> Expr:
@@ -77,7 +77,7 @@ class WidthSlab(_Slab):
         boxes: Sequence[Tiling],
         task: Axes,
         lanes: int,
-        place: Place = _as_named,
+        place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         width, channels = boxes[2], operands.kernel.convolution.group_channels
@@ -108,7 +108,7 @@ class ScalarSlab:
         boxes: Sequence[Tiling],
         task: Axes,
         widest: int,
-        place: Place = _as_named,
+        place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
         assert operands.kernel.source

@@ -62,11 +62,9 @@ class StagedWinograd(EstimatedTemplate):
         tiles, products = plan.block * plan.depth * size, plan.block * plan.column_vectors * target.vector_bytes
         volumes = blocks * points * (tiles + products)
         first = groups * points * weights / target.memory_bytes_per_cycle
-        cached = min(1, target.l3_bytes / 2 / volumes)
-        moving = volumes * (cached / target.l3_bytes_per_cycle + (1 - cached) / target.memory_bytes_per_cycle)
         again = (blocks - groups) * points * weights / target.l3_bytes_per_cycle * (weights > target.l2_bytes / 2)
-        total = math.hypot(blocks * plan.product_cycles, first + again + moving)
-        total += blocks * plan.transform_cycles + moving
+        total = math.hypot(blocks * plan.product_cycles, first + again + volumes / target.l3_bytes_per_cycle)
+        total += 4 * blocks * plan.transform_cycles  # they wait for the last cache, with no product to do meanwhile
         return Estimate(
             work=total + (0 if kernel.constant_weights else 2.5 * first),
             tasks=blocks * points,

@@ -15,7 +15,7 @@ from ...te_ops.kernel import Kernel
 from ...te_ops.operands import Position
 from ...te_ops.stages import Expr, Index, unravel
 from .prefetch import Rows
-from .product import Product
+from .product import Product, prefetched_bytes_per_cycle
 from .result import filter_vectors
 from .template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers, vector_counts
 from .tiling import VOXEL
@@ -61,7 +61,7 @@ class Winograd(EstimatedTemplate):
                 found.append(cls(tile, rows, vectors, strips, even_part(ceil_div(columns, vectors), panels)))
             return found
 
-        rough = [cls.best(variants(tile, (3, 8), (2,)), kernel, target) for tile in tile_choices(kernel.operator)]
+        rough = [cls.best(variants(tile, (1, 3, 8), (1, 4)), kernel, target) for tile in tile_choices(kernel.operator)]
         candidates: list[Self] = []
         for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]:
             candidates += variants(knobs.tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))
@@ -75,18 +75,14 @@ class Winograd(EstimatedTemplate):
         weights = points * plan.depth * plan.column_vectors * target.vector_bytes
         tiles = points * plan.block * plan.depth * size
         products = points * plan.block * self.panels * self.vectors * target.vector_bytes
-        transforms = plan.transform_cycles
-        if max(kernel.operator.stride) > 1:
-            # Little of a window is then the halo of the tile before, and its many points crowd the second cache.
-            transforms *= 1.5 * (1 + math.log2(max(1, tiles / (2 * target.l2_bytes))))
         held = tiles + products + weights / columns.parts
         missed = min(1, max(0, 2 * held / target.l2_bytes - 1))
         scratch = missed * ((1 + columns.parts) * tiles + columns.parts * products)
-        near = target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
+        near = prefetched_bytes_per_cycle(weights, target)
         first = weights * columns.groups / target.memory_bytes_per_cycle
         streaming = first + (blocks - columns.groups) * weights / near * (held + weights > target.l2_bytes)
         total = math.hypot(blocks * plan.product_cycles, streaming)
-        total += blocks * (transforms + scratch / target.l3_bytes_per_cycle / 2)
+        total += blocks * (plan.transform_cycles + scratch / target.l3_bytes_per_cycle / 4)
         return Estimate(
             work=total + (0 if kernel.constant_weights else 2.5 * first),
             tasks=blocks,
@@ -120,7 +116,7 @@ class Winograd(EstimatedTemplate):
         return Plan(kernel, target, self.tile, self.rows, self.vectors, self.strips, self.panels)
 
 
-def _rows_ahead(plan: Plan, stages: Stages, task: Index) -> list[Rows]:
+def _rows_ahead(plan: Plan, stages: Stages[Product], task: Index) -> list[Rows]:
     """What this part will write, and its share of the input of the next block."""
     source, (deep, high, wide) = stages.operands.source, plan.tilings
     assert source
