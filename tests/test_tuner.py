@@ -43,6 +43,7 @@ from voxc.autotune.search import Search
 from voxc.autotune.trials import Trials, sure_gain
 from voxc.autotune.tuner import Tuner
 from voxc.export import build
+from voxc.schedules.backend import choose
 from voxc.schedules.build import build_kernel, build_packing
 from voxc.te_ops.view import View
 
@@ -193,9 +194,10 @@ class Simulation:
 
 
 def misjudged(kernel, template):
-    """The estimate, but for a cost that it knows nothing of."""
+    """The estimate, but for a cost that it knows nothing of, and that the default pays."""
     cycles = template.cycles(kernel, HOST) if hasattr(template, "cycles") else 100
-    return cycles * 1e-9 * (1 if template.knobs.get("rows") == 3 else 2.5)
+    favoured = 4 if choose(kernel, HOST, "auto").knobs.get("rows") == 3 else 3
+    return cycles * 1e-9 * (1 if template.knobs.get("rows") == favoured else 2.5)
 
 
 def two_layers():
