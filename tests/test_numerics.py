@@ -60,7 +60,7 @@ def test_a_stems_largest_tile_on_raw_intensities(channels, taps, stride):
     y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
 
     def largest(template, kernel, target):
-        return template(max(template.space(kernel, target)["tile"]), rows=4, vectors=2, strips=1, pieces=4)
+        return template(max(template.space(kernel, target)["tile"]), rows=4, vectors=2, strips=1, pieces=2)
 
     b.random_knobs = largest
     assert b.check([y], HOST, [x, y], RowWinograd).run[0].summary.template == "row_winograd"

@@ -194,15 +194,24 @@ class Simulation:
 
 
 def misjudged(kernel, template):
-    """The estimate, but for a cost that it knows nothing of, and that the default pays."""
+    """The estimate, but for a cost of the default's template that it knows nothing of."""
     cycles = template.cycles(kernel, HOST) if hasattr(template, "cycles") else 100
-    favoured = 4 if choose(kernel, HOST, "auto").knobs.get("rows") == 3 else 3
-    return cycles * 1e-9 * (1 if template.knobs.get("rows") == favoured else 2.5)
+    return cycles * 1e-9 * (2.5 if type(template) is type(choose(kernel, HOST, "auto")) else 1)
 
 
 def two_layers():
     net = Net()
     return net.model(net.conv(net.conv(net.input((1, 32, 8, 8, 8)), 32), 16, 1))
+
+
+def test_a_batch_tries_knobs_at_new_values():
+    task = max(tasks_of(two_layers()), key=lambda task: task.summary.flops)
+    measured = {each: each.cycles(task.kernel, HOST) for each in task.space.defaults}
+    for _ in range(3):
+        known = {(each.name, *knob) for each in measured for knob in each.knobs.items()}
+        batch = task.search.propose(8, measured, [])
+        assert all(any((each.name, *knob) not in known for knob in each.knobs.items()) for each in batch[:2])
+        measured |= {each: each.cycles(task.kernel, HOST) for each in batch}
 
 
 def test_trials_go_where_the_time_is_and_defaults_come_first(file):

@@ -47,7 +47,9 @@ class Search:
         # An estimate may be wrong about a whole template, so each gets one trial with its default knobs.
         unseen = [each for each in self.space.defaults if not any(type(each) is type(own) for own in measured)][:count]
         open_ = {each: score for each, score in scores.items() if each not in measured and each not in unseen}
-        return unseen + pick(open_, count - len(unseen), self._rng, _differ_little)
+        novel = _novel(open_, [*measured, *unseen], min(count // 4, count - len(unseen)))
+        open_ = {each: score for each, score in open_.items() if each not in novel}
+        return unseen + novel + pick(open_, count - len(unseen) - len(novel), self._rng, _differ_little)
 
     def _features_of(self, template: Template) -> Features:
         if template not in self._features:
@@ -70,6 +72,21 @@ def pick(
             chosen.append(each)
     rest = [each for each in ranked if each not in chosen]
     return chosen + rng.sample(rest, min(count - len(chosen), len(rest)))
+
+
+def _novel(scores: Mapping[Template, float], tried: Sequence[Template], count: int) -> list[Template]:
+    """The most promising that each have a knob at an untried value, of which the model can know nothing."""
+
+    def settings(template: Template) -> set[tuple[str, str, object]]:
+        return {(template.name, *setting) for setting in vars(template).items() if not isinstance(setting[1], tuple)}
+
+    known = {setting for template in tried for setting in settings(template)}
+    chosen: list[Template] = []
+    for template in sorted(scores, key=lambda each: -scores[each]):
+        if len(chosen) < count and not known >= settings(template):
+            chosen.append(template)
+            known |= settings(template)
+    return chosen
 
 
 def _differ_little(a: Template, b: Template) -> bool:

@@ -62,7 +62,8 @@ class RowWinograd(EstimatedTemplate):
         }
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return fits_registers(self.rows, self.vectors, target)
+        needed = ceil_div(kernel.operator.out_volume[2], self.strips * self.rows)
+        return fits_registers(self.rows, self.vectors, target) and self.pieces < 2 * needed  # more change nothing
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
@@ -73,7 +74,7 @@ class RowWinograd(EstimatedTemplate):
             most_rows = min(most_scalars(vectors, target), 14)
             piece = even_part(width, strips * most_rows)
             rows = even_part(piece, most_rows)
-            choices = itertools.product(space["tile"], (1, 4, 16))
+            choices = itertools.product(space["tile"], space["pieces"])
             candidates += [cls(tile, rows, vectors, ceil_div(piece, rows), pieces) for tile, pieces in choices]
         return cls.best(candidates, kernel, target)
 
@@ -92,8 +93,8 @@ class RowWinograd(EstimatedTemplate):
         products = points * self.strips * accumulators * target.vector_bytes
         held = slab + products + weights / plan.columns.parts
         near = prefetched_bytes_per_cycle(weights, target)
-        readings = plan.pieces if held > target.l2_bytes / 2 else slab + weights > target.l2_bytes / 2
-        spilled = 0.1 * product * max(0, held / target.l2_bytes - 0.4)
+        readings = plan.pieces if held > 0.75 * target.l2_bytes else slab + weights > target.l2_bytes / 2
+        spilled = 0.1 * product * max(0, held / target.l2_bytes - 0.6)
         spilled += tiles * accumulators * ((products > target.l1_bytes / 2) + 2 * (1 - 1 / self.strips))
         packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
         return Estimate(

@@ -35,22 +35,23 @@ class StagedWinograd(EstimatedTemplate):
 
     @classmethod
     def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        strips = (4, 8, 16, 32, 64)
+        strips = (1, 2, 4, 8, 16, 32, 64)
         return {"tile": tile_choices(kernel.operator), "rows": range(1, 15), "vectors": range(1, 5), "strips": strips}
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return fits_registers(self.rows, self.vectors, target)
+        needed = ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows)
+        return fits_registers(self.rows, self.vectors, target) and self.strips < 2 * needed  # more change nothing
 
     @classmethod
     def default(cls, kernel: Kernel, target: Target) -> Self:
         choices = itertools.product(tile_choices(kernel.operator), vector_counts(filter_vectors(kernel, target)))
-        candidates = []
+        candidates, all_strips = [], cls.space(kernel, target)["strips"]
         for tile, vectors in choices:
             # A task's tiles take a quarter of the second cache, and those of the next task another.
             fitting = target.l2_bytes // (4 * kernel.operator.group_channels * element_bytes(kernel))
             rows, _ = even_block(math.prod(tile_grid(kernel, tile)), 64, vectors, target)
-            strips = max(own for own in cls.space(kernel, target)["strips"] if own == 4 or own * rows <= fitting)
-            candidates.append(cls(tile, rows, vectors, strips))
+            sizes = [cls(tile, rows, vectors, strips) for strips in all_strips if strips <= max(fitting // rows, 4)]
+            candidates += [knobs for knobs in sizes if knobs.is_legal(kernel, target)][-1:]
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: Target) -> Estimate:
