@@ -87,7 +87,9 @@ class RowWinograd(EstimatedTemplate):
         product = tiles * (outer_product_cycles(self.rows, self.vectors) * depth + runs * (accumulators + 10))
         spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
         slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
-        transforms = slab / target.vector_bytes * (passes + 1) + tiles * accumulators * (0.5 * passes + 1.5) + 1000
+        ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
+        transforms = ragged * slab / target.vector_bytes * (2 * passes + 3)
+        transforms += tiles * accumulators * (0.5 * passes + 1.5) + 1000
 
         weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
         products = points * self.strips * accumulators * target.vector_bytes
