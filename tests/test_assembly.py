@@ -1,5 +1,6 @@
 """The emitted instructions: vector multiply-adds in the inner loops, with their accumulators in registers."""
 
+import dataclasses
 import re
 
 import pytest
@@ -75,6 +76,15 @@ def test_the_product_is_vector_multiply_adds_without_spills(name, target):
     # LLVM keeps a depthwise gradient's inputs for the next voxel, and has to put a few of them on the stack.
     assert len(stores(best)) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)
     assert not re.search(r"\bvfmadd\w+ss\b", text)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_grouped_layer_shuffles_its_channels_and_gathers_none(target):
+    c = dataclasses.replace(layer("depthwise").operator, channels=64, filters=64, groups=16)
+    kernel = Kernel(c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)))
+    text = assembly("depthwise", kernel, load_target(target))
+    assert re.search(r"vshufps|vperm", text)
+    assert not re.search(r"vinsertps|vgather", text)
 
 
 @pytest.mark.parametrize("target", TARGETS)

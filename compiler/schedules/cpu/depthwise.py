@@ -13,7 +13,7 @@ from ...te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, un
 from .nest import Nest
 from .prefetch import next_box, prefetch_rows
 from .result import Columns, Result
-from .slabs import ChannelSlab, Place, as_named
+from .slabs import ChannelSlab, GroupSlab, Place, as_named
 from .template import (
     FMA_LATENCY,
     Estimate,
@@ -23,6 +23,8 @@ from .template import (
     lanes_of,
 )
 from .tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+
+_MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Depthwise(EstimatedTemplate):
         nest.compute_at(total, result.stage, "strip")
         unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
         rolled = {axis: size for axis, size in over.items() if axis not in unrolled}
-        nest.arrange(total, list(rolled), [*unrolled, "row"])
+        # A few weights stay in registers while the inputs slide by. The other way, LLVM spills the inputs it reuses.
+        nest.arrange(total, list(rolled), ["row", *unrolled] if convolution.kernel[2] <= 3 else [*unrolled, "row"])
         nest.zero_before(total, "channel")
         nest.compute_at(slab.stage, result.stage, "vector")
         slab.schedule(nest)
@@ -150,6 +153,11 @@ def lane_slab(
     def channel(at: Index) -> Expr:
         return filter_(at) // convolution.group_filters * convolution.group_channels + at.channel
 
+    assert operands.kernel.source
+    holds_groups = lanes % convolution.group_filters == 0 and convolution.group_channels <= _MOST_SHUFFLED
+    is_plain = convolution.group_channels == convolution.group_filters == 1
+    if holds_groups and operands.kernel.source.is_channels_last and not is_plain:
+        return GroupSlab(operands, boxes, task, lanes, lambda at: channel(at.but(lane=0, channel=0)), place)
     return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, place)
 
 

@@ -34,10 +34,7 @@ class _Slab:
             outer = [axis for axis in self.stage.axes if axis not in (*self._matrices, "lane")]
             self._transform.schedule(nest, self.stage, outer)
         else:
-            nest.arrange(self.stage, unrolled=self._unrolled())
-
-    def _unrolled(self) -> list[str]:
-        return []
+            nest.arrange(self.stage)
 
 
 class ChannelSlab(_Slab):
@@ -63,9 +60,26 @@ class ChannelSlab(_Slab):
     def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
         return self.stage(at, **{name: a.local(own, tap) for name, a, own, tap in zip(VOXEL, self._boxes, voxel, taps)})
 
-    def _unrolled(self) -> list[str]:
-        # With the channel known, LLVM turns a grouped convolution's gather into a shuffle.
-        return ["channel"] if self.stage.axes.get("channel", 17) <= 16 else []
+
+class GroupSlab(ChannelSlab):
+    """For lanes that are the filters of whole groups. It loads their channels as they lie, and shuffles them."""
+
+    def __init__(
+        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, first: Formula, place: Place
+    ) -> None:
+        convolution = operands.kernel.convolution
+        channels, filters = convolution.group_channels, convolution.group_filters
+        together = {"lane": lanes // filters * channels}
+        super().__init__(operands, boxes, task, together, lambda at: first(at) + at.lane, place)
+        self._loaded = loaded = self.stage
+        axes = {axis: size for axis, size in loaded.axes.items() if axis != "lane"}
+        axes |= {"channel": channels, "lane": lanes}
+        self.stage = compute("shuffled", axes, lambda at: loaded(at, lane=at.lane // filters * channels + at.channel))
+
+    def schedule(self, nest: Nest) -> None:
+        nest.arrange(self.stage, unrolled=["channel"])
+        nest.compute_at(self._loaded, self.stage, "w")
+        nest.arrange(self._loaded)
 
 
 class WidthSlab(_Slab):
