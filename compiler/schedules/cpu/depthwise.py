@@ -63,10 +63,8 @@ class Depthwise(EstimatedTemplate):
         slab = slab_voxels(boxes) * convolution.group_channels
         multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
         work = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows) + 3 * slab + 50
-        work *= 1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
-        work *= 1 + 0.2 * (slab * target.vector_bytes * self.panels > 0.75 * target.l2_bytes)  # each pass reads it all
         return Estimate(
-            work=tasks * self.panels * work,
+            work=tasks * self.panels * work * (1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)),
             tasks=tasks,
             multiply_adds=tasks * self.panels * multiply_adds,
             accumulators=self.rows,
