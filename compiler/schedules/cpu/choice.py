@@ -43,6 +43,8 @@ def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
         ]
         others = [template for template in templates if template not in planar + lane_wise]
         has_few_filters = kernel.convolution.group_filters < lanes_of(kernel, target)
+        if planar and not has_few_filters:
+            planar += [template for template in others if template is RowWinograd]  # its estimate counts the scatter
         templates = planar or (lane_wise if lane_wise and has_few_filters else others)
     defaults = [template.default(kernel, target) for template in templates]
     return min(defaults, key=lambda own: own.cycles(kernel, target) if isinstance(own, EstimatedTemplate) else 0)

@@ -36,6 +36,8 @@ from .template import (
 from .tiling import TAPS, VOXEL, box_axes, box_voxel, tilings
 from .transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
 
+_SCATTER_CYCLES = 4  # for each element of a planar result
+
 
 @dataclass(frozen=True)
 class RowWinograd(EstimatedTemplate):
@@ -58,7 +60,7 @@ class RowWinograd(EstimatedTemplate):
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8),
-            "pieces": (1, 2, 4, 8, 16),
+            "pieces": (1, 2, 4, 8, 16, 32),
         }
 
     def is_legal(self, kernel: Kernel, target: Target) -> bool:
@@ -71,7 +73,8 @@ class RowWinograd(EstimatedTemplate):
         space, width = cls.space(kernel, target), kernel.operator.out_volume[2]
         candidates = []
         for vectors, strips in itertools.product(vector_counts(columns), (1, 2, 4)):
-            most_rows = min(most_scalars(vectors, target), 14)
+            # A stem's short sums are unrolled whole, and need registers for the inputs that neighbours share.
+            most_rows = min(most_scalars(vectors, target), target.registers // 4 if is_stem(kernel.operator) else 14)
             piece = even_part(width, strips * most_rows)
             rows = even_part(piece, most_rows)
             choices = itertools.product(space["tile"], space["pieces"])
@@ -84,12 +87,15 @@ class RowWinograd(EstimatedTemplate):
         points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
         depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
         tiles = plan.columns.parts * plan.pieces * self.strips * points
-        product = tiles * (outer_product_cycles(self.rows, self.vectors) * depth + runs * (accumulators + 10))
+        step = outer_product_cycles(self.rows, self.vectors, overlapped=is_stem(convolution))
+        product = tiles * (step * depth + runs * (accumulators + 10 * (not is_stem(convolution))))
         spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
         slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
         ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
         transforms = ragged * slab / target.vector_bytes * (2 * passes + 3)
         transforms += tiles * accumulators * (0.5 * passes + 1.5) + 1000
+        if kernel.result and not kernel.result.is_channels_last:
+            transforms += _SCATTER_CYCLES * tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
 
         weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
         products = points * self.strips * accumulators * target.vector_bytes

@@ -137,7 +137,7 @@ def vector_counts(columns: int) -> range:
     return range(min(columns, 2), min(columns, 4) + 1)
 
 
-def outer_product_cycles(scalars: int, vectors: int) -> float:
-    """Bound by multiply-adds, by loads or by latency; loads cost a little even where they are not the bound."""
+def outer_product_cycles(scalars: int, vectors: int, *, overlapped: bool = False) -> float:
+    """Bound by multiply-adds, by loads or, unless one sum overlaps the next, by latency. Loads always cost a little."""
     loads = (scalars + vectors) / FMAS_PER_CYCLE
-    return max(scalars * vectors / FMAS_PER_CYCLE, loads, FMA_LATENCY + 0.5) + loads / 8
+    return max(scalars * vectors / FMAS_PER_CYCLE, loads, 0 if overlapped else FMA_LATENCY + 0.5) + loads / 8
