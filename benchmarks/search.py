@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from voxc.autotune.builders import Builders
-from voxc.autotune.cost_model import CostModel, Group, features_of
+from voxc.autotune.cost_model import ESTIMATES, CostModel, Group, features_of
 from voxc.autotune.records import read_records
 from voxc.autotune.runner import LocalRunner
 from voxc.autotune.search import BATCH, pick
@@ -86,6 +86,12 @@ def guided_order(table: Group, seed: int, others: Sequence[Group] = (), learns: 
         yield from batch
 
 
+def _unestimated(table: Group) -> Group:
+    """What is left shows how much the model learns by itself."""
+    rows = [{name: value for name, value in row.items() if name not in ESTIMATES} for row in table.features]
+    return Group(rows, table.seconds)
+
+
 def trials_needed(table: Group, order: Iterator[int]) -> int:
     bar = _NEAR * min(table.seconds)
     return next(count for count, number in enumerate(order, 1) if table.seconds[number] <= bar)
@@ -101,6 +107,7 @@ def _replay_one(name: str, tables: Mapping[str, Group], seeds: int) -> dict[str,
         "random": lambda seed: random_order(table, seed),
         "XGBoost": lambda seed: guided_order(table, seed, others),
         "XGBoost, no other kernels": lambda seed: guided_order(table, seed),
+        "XGBoost, no estimate": lambda seed: guided_order(_unestimated(table), seed, list(map(_unestimated, others))),
         "estimate alone": lambda seed: guided_order(table, seed, learns=False),
     }
     medians = {

@@ -37,6 +37,7 @@ _TREES = 50
 _OWN_WEIGHT = 4  # the kernel's own timings, against those of another
 _ESTIMATE_WEIGHT = 2  # log-odds that a candidate is the faster, where its estimate is e times lower
 _ESTIMATE = "log cycles per operation"
+ESTIMATES = (_ESTIMATE, "relative_work")  # the features that a template's estimate of its time gives
 
 
 @dataclass(frozen=True)
