@@ -32,6 +32,7 @@ class Target:
     memory_bytes_per_cycle: int
     multiply_by_lane: bool = False  # a multiply-add can take one factor from any lane of a register
     masked_loads: bool = True
+    prefetch_hides_l3: bool = True  # what overflows the second cache costs little beside the arithmetic
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class CudaTarget(Target):
 
 
 _KEYS = tuple(fact.name for fact in fields(Target) if fact.name != "name")
-_SWITCHES = ("multiply_by_lane", "masked_loads")  # they may be left out
+_SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
 
 # Wide enough for any real processor, and narrow enough to catch a size given in bits or kilobytes.
 _RANGES = {

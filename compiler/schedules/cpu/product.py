@@ -21,8 +21,10 @@ def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict
 
 
 def prefetched_bytes_per_cycle(weights: float, target: Target) -> float:
-    """How fast a product reads that many bytes of weights again. Prefetches hide most of the last cache's delay."""
-    return 3 * target.l3_bytes_per_cycle if weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
+    """How fast a product reads that many bytes of weights again."""
+    if weights >= target.l3_bytes / 2:
+        return target.memory_bytes_per_cycle
+    return target.l3_bytes_per_cycle * (3 if target.prefetch_hides_l3 else 2)
 
 
 class Product:

@@ -82,7 +82,8 @@ class Winograd(EstimatedTemplate):
         first = weights * columns.groups / target.memory_bytes_per_cycle
         streaming = first + (blocks - columns.groups) * weights / near * (held + weights > target.l2_bytes)
         total = math.hypot(blocks * plan.product_cycles, streaming)
-        total += blocks * (plan.transform_cycles + scratch / target.l3_bytes_per_cycle / 4)
+        waited = scratch / 4 if target.prefetch_hides_l3 else scratch
+        total += blocks * (plan.transform_cycles + waited / target.l3_bytes_per_cycle)
         return Estimate(
             work=total + (0 if kernel.constant_weights else 2.5 * first),
             tasks=blocks,
