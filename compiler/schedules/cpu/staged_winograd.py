@@ -66,8 +66,9 @@ class StagedWinograd(EstimatedTemplate):
         again = (blocks - groups) * points * weights / target.l3_bytes_per_cycle * (weights > target.l2_bytes / 2)
         total = math.hypot(blocks * plan.product_cycles, first + again + volumes / target.l3_bytes_per_cycle)
         total += 4 * blocks * plan.transform_cycles  # they wait for the last cache, with no product to do meanwhile
+        # Weights that are transformed on each call also enlarge the arena, so a near tie goes to the smaller tile.
         return Estimate(
-            work=total + (0 if kernel.constant_weights else 2.5 * first),
+            work=total + (0 if kernel.constant_weights else 3.5 * first),
             tasks=blocks * points,
             multiply_adds=blocks * points * plan.column_vectors * plan.block * plan.depth,
             accumulators=self.rows * self.vectors,
