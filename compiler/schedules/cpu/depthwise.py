@@ -63,13 +63,17 @@ class Depthwise(EstimatedTemplate):
         slab = slab_voxels(boxes) * convolution.group_channels
         multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
         work = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows) + 3 * slab + 50
+        work *= 1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
+        held = slab * target.vector_bytes * self.panels
+        if not target.prefetch_hides_l3:  # the second cache must also hold the next box, and the results of both
+            work *= 1 + max(0, held / convolution.group_filters / target.l2_bytes - 0.35)
         return Estimate(
-            work=tasks * self.panels * work * (1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)),
+            work=tasks * self.panels * work,
             tasks=tasks,
             multiply_adds=tasks * self.panels * multiply_adds,
             accumulators=self.rows,
             inner_bytes=slab * target.vector_bytes,
-            task_bytes=slab * target.vector_bytes * self.panels,
+            task_bytes=held,
         )
 
     @property
