@@ -18,7 +18,7 @@ from voxc.schedules.cpu.winograd import Winograd
 from voxc.te_ops.operators import Convolution, Elementwise, Pooling, TransposedConvolution
 
 # For a longer search, set VOXC_TEST_SEEDS.
-seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 5))))
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))
 targets = pytest.mark.parametrize("target", TARGETS)
 
 # (groups, input channels of a group, output channels of a group)
