@@ -61,7 +61,8 @@ def check_convolution(b, template, kind, target):
         y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))
     y = b.window(operator, y)
     ending = b.pick(["none", "activation", "residual", "norm"])
-    if ending == "norm" and y.shape[2] * y.shape[3] * y.shape[4] >= 8:
+    fuses_statistics = y.shape[1] >= 8  # that needs a channels-last result, which a planar template refuses
+    if ending == "norm" and y.shape[2] * y.shape[3] * y.shape[4] >= 8 and not (planar and fuses_statistics):
         y = b.norm(y)
     elif ending == "residual":
         y = b.binary(b.pick(list(OPERANDS)), y, b.input(b.normal(y.shape)))
