@@ -4,7 +4,11 @@ from importlib import resources
 import pytest
 
 from voxc import target as target_module
+from voxc.schedules.cpu.choice import choose
 from voxc.target import load_target, shipped_targets
+from voxc.te_ops.kernel import Kernel
+from voxc.te_ops.operators import Convolution
+from voxc.te_ops.view import View
 from voxc_runtime import ArgumentError, VoxcError
 
 AVX2 = resources.files("voxc.targets").joinpath("x86-avx2.toml").read_text(encoding="utf-8")
@@ -129,3 +133,19 @@ def test_an_unreadable_file_is_explained(tmp_path):
     path.write_text(AVX2, encoding="utf-16")
     with pytest.raises(VoxcError, match="save it as UTF-8"):
         load_target(path)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        {"channels": 32, "filters": 64, "volume": (64, 64, 64), "stride": (2, 2, 2)},
+        {"channels": 54, "filters": 54, "groups": 54, "volume": (16, 112, 112), "stride": (1, 2, 2)},
+    ],
+)
+def test_a_slow_last_cache_gives_these_strided_layers_smaller_tasks(layer):
+    c = Convolution(batch=1, kernel=(3, 3, 3), before=(1, 1, 1), after=(1, 1, 1), **layer)
+    kernel = Kernel(c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)))
+    slow = load_target("x86-avx512")
+    fast = dataclasses.replace(slow, prefetch_hides_l3=True)
+    held = {target: choose(kernel, target, "auto").estimate(kernel, target).task_bytes for target in (slow, fast)}
+    assert held[slow] < held[fast] / 2

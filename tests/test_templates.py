@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from cases import OPERANDS, TARGETS, Builder, runnable
 
@@ -61,7 +62,8 @@ def check_convolution(b, template, kind, target):
         y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))
     y = b.window(operator, y)
     ending = b.pick(["none", "activation", "residual", "norm"])
-    fuses_statistics = y.shape[1] >= 8  # that needs a channels-last result, which a planar template refuses
+    # Channels that fill a vector fuse the statistics, which a planar template refuses.
+    fuses_statistics = y.shape[1] * np.dtype(y.dtype).itemsize >= runnable(target).vector_bytes
     if ending == "norm" and y.shape[2] * y.shape[3] * y.shape[4] >= 8 and not (planar and fuses_statistics):
         y = b.norm(y)
     elif ending == "residual":
