@@ -50,4 +50,4 @@ def bare(kernel: Kernel) -> Kernel:
         name: (View.channels_last if own.is_channels_last else View.planar)(own.shape, own.dtype)
         for name, own in views(kernel).items()
     }
-    return dataclasses.replace(kernel, prologue=(), epilogue=(), norm=None, **whole)
+    return dataclasses.replace(kernel, prologue=(), epilogue=(), norm=None, blind_filter=False, **whole)

@@ -16,6 +16,8 @@ from ..te_ops.view import View
 from .ir import Fused, Generic, Graph, Node, Tensor
 from .layout import Place
 
+_BLIND_SHARE = 1e-3  # of a filter's squared weights; with more on the border taps, the border dwarfs any rounding
+
 
 @dataclass(frozen=True)
 class GenericKernel:
@@ -39,12 +41,13 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Target) -
         for node in graph.nodes
         if isinstance(node.operator, InstanceNorm) and all(t.data is not None or t in ready for t in node.inputs[1:])
     }
+    has_norms = any(isinstance(node.operator, InstanceNorm) for node in graph.nodes)
     calls: list[Call] = []
     gathered = set()
     for node in graph.nodes:
         if node in gathered or not any(math.prod(tensor.shape) for tensor in node.outputs):
             continue
-        own = list(_calls(node, places))
+        own = list(_calls(node, places, has_norms))
         norm, first = norms.get(node.outputs[0]), own[0].kernel
         if norm and len(own) == 1 and isinstance(first, Kernel) and gathers_statistics(first, target):
             reads, writes = own[0].reads + _pointers(norm.inputs[1:], places), _pointers(norm.outputs, places)
@@ -54,7 +57,7 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Target) -
     return calls
 
 
-def _calls(node: Node, places: Mapping[Tensor, Place]) -> Iterator[Call]:
+def _calls(node: Node, places: Mapping[Tensor, Place], has_norms: bool) -> Iterator[Call]:
     operator, reads, writes = node.operator, _pointers(node.reads, places), _pointers(node.outputs, places)
     if isinstance(operator, Generic):
         views = tuple(places[tensor].view for tensor in node.inputs + node.outputs)
@@ -79,6 +82,7 @@ def _calls(node: Node, places: Mapping[Tensor, Place]) -> Iterator[Call]:
         weights = places[node.inputs[1]]
         is_constant = weights.pointer.buffer.data is not None
         kernel = replace(kernel, weights=_weights(operator, weights.view), constant_weights=is_constant)
+        kernel = replace(kernel, blind_filter=has_norms and _has_blind_filter(operator, node.inputs[1]))
     elif isinstance(operator, WeightGradient):
         kernel = replace(kernel, gradient=places[node.inputs[1]].view.in_5d())
     if not isinstance(operator, TransposedConvolution):
@@ -99,6 +103,17 @@ def _as_bits(view: View) -> View:
     """A copy moves bits of any dtype. Beyond five axes a tensor is always planar."""
     dtype = f"uint{8 * np.dtype(view.dtype).itemsize}"
     return View.planar((view.span,), dtype) if len(view.shape) > 5 else replace(view, dtype=dtype)
+
+
+def _has_blind_filter(convolution: Convolution, weights: Tensor) -> bool:
+    if weights.data is None or isinstance(convolution, TransposedConvolution):
+        return False
+    deep, high, wide = np.ix_(*(~np.array(axis) for axis in convolution.border_taps))
+    inner = np.zeros(convolution.kernel, bool)
+    inner[deep, high, wide] = True
+    taps = weights.data.reshape(convolution.filters, -1, inner.size)
+    squares = np.einsum("fct,fct->ft", taps, taps, dtype=np.promote_types(taps.dtype, np.float32))
+    return not inner.all() and bool((squares[:, ~inner.ravel()].sum(1) < _BLIND_SHARE * squares.sum(1)).any())
 
 
 def _weights(convolution: Convolution, given: View) -> View:

@@ -1,5 +1,6 @@
 """The frozen description of one kernel: an operator, what is fused around it, and its layouts."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,12 +50,19 @@ class Kernel:
     phases: tuple[Phases, ...] = (Phases(),) * 3
     gradient: View | None = None  # of the convolution's output, for a weight gradient
     constant_weights: bool = True  # if not, they are packed on every call, and their size counts
+    blind_filter: bool = False  # a filter has next to no weight on the border taps, so only a plain sum keeps it level
 
     @property
     def convolution(self) -> Convolution:
         convolution = self.operator.convolution if isinstance(self.operator, WeightGradient) else self.operator
         assert isinstance(convolution, Convolution)
         return convolution
+
+    @functools.cached_property
+    def is_level(self) -> bool:
+        """Whether a constant input gives a constant channel. All of that channel's voxels then need the same bits,
+        since a norm would find no variance but their rounding, and scale that up."""
+        return not any(map(any, self.convolution.border_taps))
 
     @property
     def dtype(self) -> str:

@@ -65,3 +65,28 @@ def norm_terms(
 
     terms = [means, compute("factor", axes, lambda at: factor(at).astype(dtype)), compute("shift", axes, shift)]
     return NormTerms([scale, bias], totals, terms)
+
+
+def part_moment(at: Index, value: Expr, pivot: Expr) -> Expr:
+    """For a part with a pivot of its own: the distance from it, that squared, 1, and the pivot."""
+    distance = (value - pivot).astype("float64")
+    return choose(at.moment, [distance, distance * distance, tirx.const(1, "float64"), pivot.astype("float64")])
+
+
+def merged_terms(kernel: Kernel, parts: Axes, part_sum: Callable[[Index], Expr]) -> NormTerms:
+    """From the sums of `part_moment`, each moved to the pivot of the group's first part."""
+    assert kernel.result and kernel.norm
+    members = kernel.result.shape[1] // (kernel.norm.groups or kernel.result.shape[1])
+
+    def own_pivot(at: Index) -> Expr:
+        return part_sum(at.but(moment=3)) / tirx.max(part_sum(at.but(moment=2)), tirx.const(1, "float64"))
+
+    def pivot(at: Index) -> Expr:
+        return own_pivot(at.but(channel=at.channel // members * members, **dict.fromkeys(parts, 0)))
+
+    def moved(at: Index) -> Expr:
+        first, second, count = (part_sum(at.but(moment=number)) for number in range(3))
+        step = own_pivot(at) - pivot(at)
+        return choose(at.moment, [first + count * step, second + (first + first + count * step) * step])
+
+    return norm_terms(kernel, parts, moved, pivot)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from .functions import arithmetic_dtype, elementwise, let, narrow, storage_dtype, widen
+from .functions import arithmetic_dtype, elementwise, is_float, let, narrow, storage_dtype, widen
 from .kernel import Applied, Kernel
 from .stages import Expr, Stage, guarded, index, placeholder
 from .view import View
@@ -66,7 +66,12 @@ class Operands:
         return narrow(_apply(self.kernel.epilogue, self._epilogue, value, position), self.kernel.dtype)
 
     def _before(self, value: Expr, position: Position) -> Expr:
-        return _apply(self.kernel.prologue, self._prologue, value, position)
+        steps, last = self.kernel.prologue, self._prologue[-1] if self._prologue else None
+        if not (last and steps[-1].operator.function == "multiply" and is_float(value) and self.kernel.is_level):
+            return _apply(steps, self._prologue, value, position)
+        # A plain product would be fused into a transform's difference, which then is not 0 for equal values.
+        value = _apply(steps[:-1], self._prologue, value, position)
+        return tirx.call_intrin(self.dtype, "tirx.fma", value, last[position], self.constant(0))
 
 
 def _array(name: str, view: View | None) -> Array | None:

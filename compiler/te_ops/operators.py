@@ -59,6 +59,29 @@ class Window:
         return tuple((size + before + after - reach) // stride + 1 for size, before, after, reach, stride in axes)
 
     @property
+    def border_taps(self) -> list[list[bool]]:
+        """Along each axis, which taps read the padding for some outputs and the volume for others."""
+
+        def varies(first: int, outputs: int, stride: int, size: int) -> bool:
+            skipped = max(-(first // stride), 0)
+            return 0 < len(range(first + skipped * stride, min(first + outputs * stride, size), stride)) < outputs
+
+        axes = zip(self.kernel, self.dilation, self.before, self.out_volume, self.stride, self.volume)
+        return [[varies(tap * gap - before, *rest) for tap in range(taps)] for taps, gap, before, *rest in axes]
+
+    @property
+    def edges(self) -> list[int | None]:
+        """Along each axis the last input, unless some output reads the padding after it.
+
+        A ragged tile may repeat it. Zeros there would reach the tile's true outputs as rounding.
+        """
+        axes = zip(self.volume, self.out_volume, self.stride, self.reach, self.before)
+        return [
+            size - 1 if (outputs - 1) * stride + reach - before <= size else None
+            for size, outputs, stride, reach, before in axes
+        ]
+
+    @property
     def input_shape(self) -> Shape:
         return (self.batch, self.channels, *self.volume)
 

@@ -25,8 +25,8 @@ def tap(operands: Operands, output: Position, taps: Sequence[Expr], *, lanes_dif
         read = operands.read_padded(position, fill, lanes_differ=lanes_differ)
     if window.kind == "average" and not is_float(read):
         return read.astype("int64")
-    is_long_sum = window.kind == "average" and math.prod(window.kernel) > _LONGEST_FLOAT32_SUM
-    return read.astype("float64") if is_long_sum else read
+    is_wide = _is_ragged(window) or math.prod(window.kernel) > _LONGEST_FLOAT32_SUM
+    return read.astype("float64") if window.kind == "average" and is_wide else read
 
 
 def reducer(window: Pooling) -> Any:
@@ -42,7 +42,13 @@ def value(operands: Operands, total: Expr, output: Position) -> Expr:
     count = math.prod((_taps_counted(window, axis, output[2 + axis]) for axis in range(3)), start=index(1))
     if not is_float(total):
         return tirx.truncdiv(total, tirx.max(count, index(1))).astype(operands.dtype)
-    return total.astype(operands.dtype) / count.astype(operands.dtype)
+    dtype = "float64" if _is_ragged(window) else operands.dtype
+    return (total.astype(dtype) / count.astype(dtype)).astype(operands.dtype)
+
+
+def _is_ragged(window: Pooling) -> bool:
+    """Whether its divisors differ. In float32 each would then round a constant in its own way."""
+    return not all(isinstance(_taps_counted(window, axis, index(0)), int) for axis in range(3))
 
 
 def _leaves(window: Pooling, axis: int, low: int, high: int) -> bool:

@@ -1,6 +1,7 @@
 """Winograd's minimal filtering along one axis: `outputs @ ((weights @ taps) * (inputs @ window))`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -9,14 +10,16 @@ from typing import Any
 Expr = Any
 Matrix = tuple[tuple[Fraction, ...], ...]
 
-# Infinity is always the last point. These simple fractions amplify rounding errors least, and pairs share their sums.
+# These simple fractions amplify rounding errors least, and pairs share their sums. Infinity makes up the number.
 _POINTS = {
-    2: ("0",),
     3: ("0", "1"),
     4: ("0", "1", "-1"),
     5: ("1/3", "-1/3", "4/3", "-4/3"),
     6: ("0", "2/3", "-2/3", "3/2", "-3/2"),
 }
+# With 1 among the points, a constant lands on that point alone, and every output gets the same bits from it. These
+# are as accurate as the others, and take half as many operations again to transform an input.
+_LEVEL_POINTS = _POINTS | {5: ("1", "-1", "1/3", "-1/3"), 6: ("1", "-1", "1/3", "-1/3", "3", "-3")}
 MOST_POINTS = max(_POINTS)  # more would break float32's accuracy limit
 
 
@@ -39,7 +42,7 @@ def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     return coefficients
 
 
-def _unit_stride(tile: int, taps: int) -> tuple[list[list[Any]], list[list[Any]], list[list[Any]]]:
+def _unit_stride(tile: int, taps: int, level: bool) -> tuple[list[list[Any]], list[list[Any]], list[list[Any]]]:
     """Each point's row of the input matrix and of the weight matrix, and its column of the output matrix."""
 
     def unit(position: int, size: int) -> list[int]:
@@ -53,14 +56,16 @@ def _unit_stride(tile: int, taps: int) -> tuple[list[list[Any]], list[list[Any]]
             [unit(tap, taps) for _, tap in pairs],
             [unit(output, tile) for output, _ in pairs],
         )
-    points = [Fraction(point) for point in _POINTS[size]]
+    points = [Fraction(point) for point in (_LEVEL_POINTS if level else _POINTS)[size]]
     inputs, weights, outputs = [], [], []
     for point in points:
         lagrange = _with_roots([other for other in points if other != point])
         at_point = sum(coefficient * point**power for power, coefficient in enumerate(lagrange))
-        inputs.append([*lagrange, Fraction(0)])
+        inputs.append([*lagrange, Fraction(0)][:size])
         weights.append([point**power / at_point for power in range(taps)])
         outputs.append([point**power for power in range(tile)])
+    if len(points) == size:
+        return inputs, weights, outputs
     return [*inputs, _with_roots(points)], [*weights, unit(taps - 1, taps)], [*outputs, unit(tile - 1, tile)]
 
 
@@ -69,7 +74,7 @@ def exists(tile: int, taps: int, stride: int) -> bool:
 
 
 @functools.cache
-def algorithm(tile: int, taps: int, stride: int = 1) -> Algorithm:
+def algorithm(tile: int, taps: int, stride: int = 1, level: bool = False) -> Algorithm:
     """With a stride, each phase of the input meets its own taps in a stride-1 algorithm, and the results add up."""
 
     def spread(row: list[Any], phase: int, size: int) -> tuple[Fraction, ...]:
@@ -79,7 +84,7 @@ def algorithm(tile: int, taps: int, stride: int = 1) -> Algorithm:
 
     inputs, weights, columns = [], [], []
     for phase in range(min(stride, taps)):
-        own_inputs, own_weights, own_columns = _unit_stride(tile, len(range(phase, taps, stride)))
+        own_inputs, own_weights, own_columns = _unit_stride(tile, len(range(phase, taps, stride)), level)
         inputs += [spread(row, phase, (tile - 1) * stride + taps) for row in own_inputs]
         weights += [spread(row, phase, taps) for row in own_weights]
         columns += own_columns
@@ -97,6 +102,10 @@ def combinations(matrix: Matrix, element: Callable[[int], Expr], constant: Calla
         return result
 
     def factored(terms: list[tuple[Fraction, Expr]]) -> tuple[Fraction, Expr]:
+        coefficients, values = zip(*terms)
+        if len(terms) > 2 and not sum(coefficients):  # in differences, which are exactly 0 on a constant
+            sums = itertools.accumulate(coefficients)
+            terms = [(-own, high - low) for own, low, high in zip(sums, values, values[1:]) if own]
         lead = terms[-1][0]
         return lead, total([(coefficient / lead, value) for coefficient, value in terms])
 

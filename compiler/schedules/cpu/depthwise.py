@@ -100,11 +100,11 @@ class Depthwise(EstimatedTemplate):
         axes = dict([*task.items(), *voxels.items(), lane])
         over = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
         total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
-        result = Result(operands, axes, total, locate, columns, summed=list(voxels))
+        result = Result(operands, axes, total, locate, columns, summed=list(voxels), summed_at="h")
 
         nest = result.nest(weights)
         nest.arrange(result.stage, unrolled=["row"])
-        result.sum_statistics_at(nest, "h")
+        result.sum_statistics(nest)
         nest.compute_at(total, result.stage, "strip")
         unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
         rolled = {axis: size for axis, size in over.items() if axis not in unrolled}

@@ -137,7 +137,7 @@ class Direct(EstimatedTemplate):
         weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)
         # Where all of a task's weights fit in the first cache, go through the voxels once, in order.
         product.schedule(nest, result.stage, ahead, strips_first=weights <= target.l1_bytes // 2)
-        result.sum_statistics_at(nest, "part")
+        result.sum_statistics(nest)
         if slab:
             slab.schedule(nest, result.stage, "part")
         nest.parallel(result.stage, list(task))

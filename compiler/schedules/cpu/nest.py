@@ -114,13 +114,21 @@ class Nest:
 
         return tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prefetches else function
 
-    def scattered(self, tiled: Stage, view: View, locate: Callable[[Index], tuple[Sequence[Expr], Expr]]) -> Any:
+    def scattered(
+        self,
+        tiled: Stage,
+        view: View,
+        locate: Callable[[Index], tuple[Sequence[Expr], Expr]],
+        twin: Stage | None = None,
+    ) -> Any:
         """The function, with a result in tile space replaced by the true one. What lies outside is dropped.
 
         A result of the true shape cannot be scheduled for every size: ragged tiles give `compute_at` symbolic extents.
+        `twin` is the last parameter, and stands for the result in loads that the schedule need not see.
         """
         function, number = self._scheduled(), self._parameters.index(tiled)
         old = function.params[number]
+        olds = [old, function.params[-1]] if twin else [old]
         new = tirx.decl_buffer([index(view.span)], str(old.dtype), "result")
 
         def find(indices: Sequence[Expr]) -> tuple[list[Expr], Expr]:
@@ -134,19 +142,19 @@ class Nest:
             return tirx.IfThenElse(inside, tirx.BufferStore(new, statement.value, where), None)
 
         def load(expression: Any) -> Any:
-            if not expression.source.same_as(old):
+            if not any(map(expression.source.same_as, olds)):
                 return expression
             where, inside = find(expression.indices)
             return tirx.if_then_else(inside, tirx.BufferLoad(new, where), tirx.const(0, str(old.dtype)))
 
         def region(touched: Any) -> Any:
             whole = [tvm.ir.Range(index(0), index(view.span))]
-            return tirx.BufferRegion(new, whole) if touched.source.same_as(old) else touched
+            return tirx.BufferRegion(new, whole) if any(map(touched.source.same_as, olds)) else touched
 
         rules = [(tirx.BufferStore, store), (tvm.ir.TensorLoad, load), (tvm.ir.TensorRegion, region)]
         parameters = [new if at == number else parameter for at, parameter in enumerate(function.params)]
         body = tvm_ffi.structural_map(function.body, rules)
-        return self._with_prefetches(tirx.PrimFunc(parameters, body, attrs=function.attrs))
+        return self._with_prefetches(tirx.PrimFunc(parameters[: -1 if twin else None], body, attrs=function.attrs))
 
 
 def _prefetch(start: Any, element: Expr, into_l1: bool) -> Any:

@@ -20,7 +20,7 @@ from .nest import CACHE_LINE, Nest
 from .planar import Strips, column, exists, packed_axes, register_tiles, scalar_columns, scalar_weight
 from .result import Result
 from .template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers
-from .tiling import Tiling, box_input, box_voxel, tilings, with_width_in_lanes
+from .tiling import Tiling, box_input, box_voxel, winograd_tilings, with_width_in_lanes
 from .transform import Transform, algorithms, along, plane_refusal, plane_tiles
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
@@ -174,7 +174,7 @@ class PlanarWinograd(EstimatedTemplate):
         return Nest([weights.stage, compute("packed", axes, transform.value)]).function()
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
-        return with_width_in_lanes(tilings(kernel.operator, (*self.tile, self.width)))
+        return with_width_in_lanes(winograd_tilings(kernel, (*self.tile, self.width), transformed=2))
 
 
 def _points(boxes: Sequence[Tiling]) -> dict[str, int]:

@@ -1,16 +1,17 @@
 """The last stage of a template: the epilogue, the store, and the statistics of what was stored."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import tirx
+
 from ...target import Target
-from ...te_ops.functions import widen
+from ...te_ops.functions import storage_dtype, widen
 from ...te_ops.kernel import Kernel
-from ...te_ops.normalization import NormTerms, moment, norm_terms
+from ...te_ops.normalization import NormTerms, merged_terms, part_moment
 from ...te_ops.operands import Operands, Position
-from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
+from ...te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, placeholder, reduce, unravel
 from .nest import Nest
 from .prefetch import Rows, box_after
 from .template import ceil_div, lanes_of
@@ -100,7 +101,7 @@ def filter_vectors(kernel: Kernel, target: Target) -> int:
 class Result:
     """`locate` gives the true position of a point in tile space, and whether it exists.
 
-    Statistics need `columns`, and `summed`: the axes that run over the voxels of one task.
+    Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
     """
 
     def __init__(
@@ -111,25 +112,43 @@ class Result:
         locate: Callable[[Index], tuple[Position, Expr]],
         columns: Columns | None = None,
         summed: Sequence[str] = (),
+        summed_at: str = "part",
     ) -> None:
         self._operands, self._locate = operands, locate
         self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
         self._norm: NormTerms | None = None
+        self._twin: Stage | None = None
         if operands.kernel.norm:
             assert columns
-            tasks = {axis: size for axis, size in axes.items() if axis not in (*summed, "lane")}
-            kept, over = {**tasks, "moment": 2, "lane": axes["lane"]}, {axis: axes[axis] for axis in summed}
-            self._sums = sums = reduce(
-                "sums", kept, over, lambda at: moment(at, widen(self.stage(at), operands.kernel.dtype))
-            )
-            parts = {axis: size for axis, size in tasks.items() if axis not in ("sample", *COLUMNS)}
-            parts["phase"] = math.prod(axis.count for axis in operands.kernel.phases)
-            self._norm = norm_terms(operands.kernel, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
+            self._norm = self._gather(columns, summed, summed_at)
+
+    def _gather(self, columns: Columns, summed: Sequence[str], summed_at: str) -> NormTerms:
+        """A task cannot see what the others store, so each part is summed about its own first voxel."""
+        kernel, axes, names = self._operands.kernel, self.stage.axes, list(self.stage.axes)
+        self._twin = twin = placeholder("stored", axes, storage_dtype(kernel.dtype))
+        inner = {axis: axes[axis] for axis in summed if names.index(axis) > names.index(summed_at)}
+        outer = {axis: axes[axis] for axis in summed if axis not in inner}
+
+        def kept(without: Collection[str]) -> Axes:
+            own = {axis: size for axis, size in axes.items() if axis not in (*without, "lane")}
+            return {**own, "moment": 4, "lane": axes["lane"]}
+
+        def term(at: Index) -> Expr:
+            stored = self.stage(at), twin(at, **dict.fromkeys(summed, 0))
+            moment = part_moment(at, *(widen(each, kernel.dtype) for each in stored))
+            return tirx.if_then_else(self._locate(at)[1], moment, tirx.const(0, "float64"))
+
+        run, parts = reduce("run", kept(inner), inner, term), kept(summed)
+        sums = reduce("sums", parts, outer, run) if outer else compute("sums", parts, run)
+        self._sums, self._summed_at = (run, sums), summed_at
+        parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
+        parts["phase"] = kernel.phase_count
+        return merged_terms(kernel, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
 
     def nest(self, weights: Stage | None = None) -> Nest:
         inputs = self._operands.parameters(weights)
-        if self._norm:
-            return Nest([*inputs, *self._norm.parameters, self.stage, *self._norm.terms])
+        if self._norm and self._twin:
+            return Nest([*inputs, *self._norm.parameters, self.stage, *self._norm.terms, self._twin])
         return Nest([*inputs, self.stage])
 
     def rows(self, count: int, channels: int, voxels: int, first: Callable[[Expr], Index], gap: int = 1) -> Rows:
@@ -151,16 +170,20 @@ class Result:
 
         return self.rows(deep.tile * high.tile, channels, wide.tile, first, wide.spacing)
 
-    def sum_statistics_at(self, nest: Nest, axis: str) -> None:
-        """Read back what one iteration over `axis` stored, while it is in the first cache."""
+    def sum_statistics(self, nest: Nest) -> None:
+        """Read back what one iteration stored, while it is in the first cache, and sum it in registers."""
         if self._norm:
-            nest.consume_at(self._sums, self.stage, axis)
-            nest.arrange(self._sums, unrolled=["moment"])
+            run, sums = self._sums
+            nest.consume_at(run, self.stage, self._summed_at)
+            nest.consume_at(sums, self.stage, self._summed_at)
+            nest.arrange(sums, unrolled=["moment"])
+            nest.arrange(run, list(run.reduced), ["moment"])
+            nest.zero_before(run, next(iter(run.reduced)))
             schedule_norm_terms(nest, self._norm)
 
     def function(self, nest: Nest) -> Any:
         assert self._operands.kernel.result
-        return nest.scattered(self.stage, self._operands.kernel.result, self._locate)
+        return nest.scattered(self.stage, self._operands.kernel.result, self._locate, self._twin)
 
 
 def schedule_norm_terms(nest: Nest, norm: NormTerms) -> None:

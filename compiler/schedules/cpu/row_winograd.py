@@ -33,7 +33,7 @@ from .template import (
     outer_product_cycles,
     vector_counts,
 )
-from .tiling import TAPS, VOXEL, box_axes, box_voxel, tilings
+from .tiling import TAPS, VOXEL, box_axes, box_voxel, tilings, winograd_tilings
 from .transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -142,7 +142,7 @@ class RowWinograd(EstimatedTemplate):
 
         nest = result.nest(product.weights)
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
-        result.sum_statistics_at(nest, "part")
+        result.sum_statistics(nest)
         at = nest.variables(result.stage, list(task))
         ahead = [next_box(operands, boxes, at), result.next_box(boxes, at, columns.filters)]
         product.schedule(nest, result.stage, ahead, over=["part", "piece"])
@@ -173,7 +173,7 @@ class _Plan:
     def __init__(self, knobs: RowWinograd, kernel: Kernel, target: Target) -> None:
         convolution, piece = kernel.operator, knobs.strips * knobs.rows
         self.pieces = even_part(tilings(convolution, (*knobs.tile, piece))[2].count, knobs.pieces)
-        self.boxes = tilings(convolution, (*knobs.tile, self.pieces * piece))
+        self.boxes = winograd_tilings(kernel, (*knobs.tile, self.pieces * piece), transformed=2)
         self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
         self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]

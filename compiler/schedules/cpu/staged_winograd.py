@@ -83,7 +83,7 @@ class StagedWinograd(EstimatedTemplate):
 
         nest = result.nest(stages.product.weights)
         stages.inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
-        result.sum_statistics_at(nest, "vector")
+        result.sum_statistics(nest)
         nest.parallel(result.stage, [*stages.task, "strip", "row"])
         stages.product.schedule_pass(nest, tiles)
         stages.forward.schedule(nest, tiles, ["tile", "line"])

@@ -27,6 +27,8 @@ class Tiling:
     before: int
     in_lanes: bool = False  # the lanes of a vector run along this axis, so a tile's outputs are neighbours
     may_overlap: bool = False  # the last tile may step back over the one before, and then needs no guards
+    level: bool = False  # Winograd's transforms must keep a constant
+    edge: int | None = None  # the last input, if those past it repeat it
 
     @property
     def spacing(self) -> int:
@@ -59,7 +61,8 @@ class Tiling:
         return (tile // self.spacing * self.tile + at) * self.spacing + tile % self.spacing
 
     def input(self, tile: Expr, local: Expr) -> Expr:
-        return self.output(tile) * self.stride - self.before + local * self.gap
+        at = self.output(tile) * self.stride - self.before + local * self.gap
+        return at if self.edge is None else at_most(at, self.edge)
 
     def local(self, at: Expr, tap: Expr) -> Expr:
         """Which of a tile's inputs its output `at` reads through `tap`."""
@@ -69,6 +72,15 @@ class Tiling:
 def tilings(window: Window, tile: Sequence[int]) -> list[Tiling]:
     axes = zip(tile, window.out_volume, window.kernel, window.stride, window.dilation, window.before)
     return [Tiling(*axis) for axis in axes]
+
+
+def winograd_tilings(kernel: Kernel, tile: Sequence[int], transformed: int = 3) -> list[Tiling]:
+    """Of which the first axes are `transformed`."""
+    axes = tilings(kernel.convolution, tile)
+    if kernel.is_level:
+        for number, (axis, edge) in enumerate(zip(axes[:transformed], kernel.convolution.edges)):
+            axes[number] = replace(axis, level=True, edge=edge if axis.size % (axis.tile * axis.spacing) else None)
+    return axes
 
 
 def direct_boxes(kernel: Kernel, box: Sequence[int]) -> list[Tiling]:

@@ -34,6 +34,8 @@ def tile_choices(convolution: Convolution) -> list[tuple[int, ...]]:
 def winograd_refusal(kernel: Kernel) -> str | None:
     if "float" not in kernel.dtype:
         return "it is not exact"
+    if kernel.blind_filter:
+        return "the padding would leave a ripple on a constant channel"
     if not tile_choices(kernel.convolution):
         return "no axis has more taps than its stride and few enough for an accurate transform"
     return None
@@ -53,7 +55,9 @@ def plane_refusal(kernel: Kernel) -> str | None:
 
 
 def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:
-    return {name: toom_cook.algorithm(axis.tile, axis.taps, axis.stride) for name, axis in zip(VOXEL, tilings)}
+    return {
+        name: toom_cook.algorithm(axis.tile, axis.taps, axis.stride, axis.level) for name, axis in zip(VOXEL, tilings)
+    }
 
 
 class Transform:

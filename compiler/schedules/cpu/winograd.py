@@ -101,7 +101,7 @@ class Winograd(EstimatedTemplate):
 
         nest = result.nest(stages.product.weights)
         stages.inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
-        result.sum_statistics_at(nest, "vector")
+        result.sum_statistics(nest)
         ahead = _rows_ahead(plan, stages, nest.variables(result.stage, list(stages.task)))
         stages.product.schedule(nest, result.stage, ahead)
         nest.compute_at(tiles, result.stage, "group")

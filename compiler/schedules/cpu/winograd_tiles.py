@@ -18,7 +18,7 @@ from .nest import Nest
 from .product import Product, packed_axes
 from .result import Columns, Result, channel_of
 from .template import ceil_div, even_part, lanes_of, most_scalars, outer_product_cycles
-from .tiling import VOXEL, tilings
+from .tiling import VOXEL, tilings, winograd_tilings
 from .transform import Transform, algorithms
 
 _Product = TypeVar("_Product", bound=Product)
@@ -47,7 +47,7 @@ class Plan:
     ) -> None:
         convolution, widest = kernel.operator, lanes_of(kernel, target)
         self.kernel, self.rows, self.strips = kernel, rows, strips
-        self.tilings = tilings(convolution, tile)
+        self.tilings = winograd_tilings(kernel, tile)
         self.algorithms = algorithms(self.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
         self.passes = sum(size > 1 for size in tile)
@@ -156,4 +156,4 @@ class Stages(Generic[_Product]):
         axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
         axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}
         self.inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), self.product)
-        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed)
+        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector")

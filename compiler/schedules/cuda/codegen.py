@@ -73,6 +73,7 @@ def _lower(function: Any) -> Any:
         tirx.transform.Apply(without_lets),
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lower_guards),
+        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _as_c_fma))),
         tirx.transform.Apply(_in_32_bits),
         tirx.transform.VectorizeLoop(True),
         tirx.transform.RemoveNoOp(),
@@ -81,6 +82,14 @@ def _lower(function: Any) -> Any:
     ):
         module = step(module)
     return module["main"]
+
+
+def _as_c_fma(call: Any) -> Any:
+    """TVM has no rule for it on CUDA."""
+    if getattr(call.op, "name", "") != "tirx.fma":
+        return call
+    dtype = str(call.ty.dtype)
+    return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)
 
 
 def _with_one_thread_loop(function: Any) -> Any:

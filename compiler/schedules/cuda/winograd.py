@@ -28,10 +28,19 @@ _POINTS = ("d", "h", "w")
 
 
 class _Transform:
-    """A matrix along each axis. A thread takes one row of the first, and the whole plane of the other two."""
+    """A matrix along each axis. A thread takes one row of the first, and the whole plane of the other two.
+
+    If `level`, a row that cancels a constant takes each plane less its first, so that it cancels exactly.
+    """
 
     def __init__(
-        self, name: str, axes: Axes, matrices: Sequence[Matrix], element: Callable[[Index], Expr], dtype: str
+        self,
+        name: str,
+        axes: Axes,
+        matrices: Sequence[Matrix],
+        element: Callable[[Index], Expr],
+        dtype: str,
+        level: bool = False,
     ) -> None:
         def constant(number: float) -> Expr:
             return tirx.const(number, dtype)
@@ -52,7 +61,11 @@ class _Transform:
                 return choose(at.term, [choose(at.d, [value(entry) for entry in entries]) for entries in terms])
 
             plane = of_term(lambda entry: tirx.const(entry[0], "int64"))
-            return element(at.but(d=plane)) * of_term(lambda entry: constant(float(entry[1])))
+            value = element(at.but(d=plane))
+            if level:
+                first = element(at.but(d=choose(at.d, [tirx.const(row[0][0], "int64") for row in rows])))
+                value -= choose(at.d, [constant(0) if sum(row) else first for row in matrices[0]])
+            return value * of_term(lambda entry: constant(float(entry[1])))
 
         sizes = {"d": len(rows), "h": len(matrices[1][0]), "w": len(matrices[2][0])}
         self._planes = reduce(f"{name}_d", {**axes, **sizes}, {"term": count}, term)
@@ -75,6 +88,8 @@ class Winograd(Tiles, CostedTemplate):
     def refusal(cls, kernel: Kernel, target: Target) -> str | None:
         if not isinstance(kernel.operator, Convolution) or "float" not in kernel.dtype:
             return "it is for convolutions in floating point"
+        if kernel.blind_filter:
+            return "the padding would leave a ripple on a constant channel"
         if max(kernel.operator.kernel) == 1 or not _tile_choices(kernel):
             return "it needs 2 to 5 taps with no stride or dilation, and room for the transformed tiles"
         return None
@@ -117,6 +132,8 @@ class Winograd(Tiles, CostedTemplate):
             sample, *corner = unravel(at.tile, tile_grid)
             axes = zip(corner, at.on(_POINTS), self.tile, convolution.stride, convolution.before)
             voxel = [tile * size * stride + own - before for tile, own, size, stride, before in axes]
+            if kernel.is_level:
+                voxel = [own if edge is None else at_most(own, edge) for own, edge in zip(voxel, convolution.edges)]
             channel = at.group * channels + at_most(_flat(at, in_lines), channels - 1)
             return operands.read_padded((sample, channel, *voxel), lanes_differ=True)
 
@@ -138,7 +155,8 @@ class Winograd(Tiles, CostedTemplate):
             return output_place(kernel, sample, at.group, _flat(at, out_lines), voxel)
 
         in_lines, out_lines = _lines(shape.padded_terms), _lines(shape.columns)
-        forth = _Transform("forth", {**tiles, **in_lines}, [own.inputs for own in algorithms], read, operands.dtype)
+        matrices = [own.inputs for own in algorithms]
+        forth = _Transform("forth", {**tiles, **in_lines}, matrices, read, operands.dtype, kernel.is_level)
         points = dict(zip(_POINTS, (own.points for own in algorithms)))
         transformed = compute("transformed", {**points, **tiles, **in_lines}, padded)
         right = Factor(
@@ -184,7 +202,8 @@ class Winograd(Tiles, CostedTemplate):
         return grid.function()
 
     def _algorithms(self, kernel: Kernel) -> list[toom_cook.Algorithm]:
-        return [toom_cook.algorithm(size, taps) for size, taps in zip(self.tile, kernel.convolution.kernel)]
+        axes = zip(self.tile, kernel.convolution.kernel)
+        return [toom_cook.algorithm(size, taps, level=kernel.is_level) for size, taps in axes]
 
     def _shape(self, kernel: Kernel) -> Shape:
         convolution = kernel.convolution
