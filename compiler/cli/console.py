@@ -13,6 +13,8 @@ from rich.table import Column, Table
 
 from voxc_runtime import VoxcError
 
+from .signals import unwinding_on_termination
+
 _UNLIMITED_WIDTH = 10_000  # in a file or a pipe a row is always one line
 
 
@@ -31,7 +33,7 @@ def run_app(app: typer.Typer, name: str) -> None:
     """Typer itself exits with 2 on wrong usage, and quietly with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
+    with unwinding_on_termination(), warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
             app(prog_name=name)
@@ -54,6 +56,10 @@ def out_of_memory_message(error: MemoryError) -> str:
 
 def print_error(problem: str) -> None:
     print("error: " + "\n".join(map(_printable, problem.strip().splitlines())), file=sys.stderr)
+
+
+def print_warning(problem: str) -> None:
+    print("warning: " + _printable(" ".join(problem.split())), file=sys.stderr)
 
 
 def say(line: str = "") -> None:
@@ -107,7 +113,7 @@ def _progress(before: str, during: str, after: str, line: str) -> Iterator[Calla
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print("warning: " + _printable(" ".join(str(message).split())), file=sys.stderr)
+    print_warning(str(message))
 
 
 def _printable(text: str) -> str:

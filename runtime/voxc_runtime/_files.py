@@ -6,12 +6,13 @@ import io
 import json
 import operator
 import os
-import shutil
 import stat
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from ._errors import ArgumentError, VoxcError
@@ -27,6 +28,7 @@ _MANIFEST = "manifest.json"
 _MANIFEST_CHECKSUM = "manifest.sha256"
 _MAX_MANIFEST_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
+_DESCRIPTORS = "/proc/self/fd"
 # What zipfile and json raise, between them, on bytes that have been altered.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError)
 
@@ -139,9 +141,9 @@ def whole_file(path: FilePath) -> Iterator[BinaryIO]:
             os.close(os.open(final, os.O_WRONLY))  # a rename would override a file's write protection
         partial = os.path.join(os.path.dirname(final), f".voxc-{os.urandom(8).hex()}.partial")
         try:
-            with open(partial, "xb") as file:
+            with _file_to_be_named(partial) as file:
                 with contextlib.suppress(OSError):  # no such file yet, or a file system without modes
-                    shutil.copymode(final, partial)
+                    os.chmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -153,6 +155,24 @@ def whole_file(path: FilePath) -> Iterator[BinaryIO]:
         raise VoxcError(
             f"cannot write {label}: {error.strerror or error}; name a file in a writable folder that has room"
         ) from error
+
+
+@contextlib.contextmanager
+def _file_to_be_named(path: str) -> Iterator[BinaryIO]:
+    """Where the file system allows, it gets its name only when the block ends, so that no signal leaves it behind."""
+    unnamed = None
+    if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):
+            unnamed = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with open(path, "xb") if unnamed is None else open(unnamed, "wb") as file:
+        yield file
+        if unnamed is not None:  # only with a descriptor, which goes unused, does Python follow the link
+            os.link(f"{_DESCRIPTORS}/{unnamed}", path, src_dir_fd=unnamed)
+
+
+def user_path(path: FilePath) -> Path:
+    """With `~` expanded. As in a shell, `~name` stays as it is where there is no such user; pathlib would raise."""
+    return Path(os.path.expanduser(path))
 
 
 def _path_text(path: FilePath) -> str:
