@@ -97,7 +97,17 @@ def test_several_outputs_by_name_or_in_order(outputs):
     assert Path("sum.npy").exists() == (len(outputs) == 2)
 
 
+def claiming(shape, dtype="<f4"):
+    header = {"descr": dtype, "fortran_order": False, "shape": shape}
+    return saved(np.lib.format.write_array_header_1_0, header) + A.tobytes()
+
+
 BAD_INPUTS = {
+    "header gives float32 of shape (100000, 100000, 100000)": claiming((100_000,) * 3),
+    "header gives float32 of shape (1099511627776,)": zipped("x.npy", claiming((1 << 40,))),
+    "header gives float32 of shape (4294967296, 4294967296)": claiming((1 << 32,) * 2),
+    "header gives float32 of shape (-1,)": claiming((-1,)),
+    "header gives |V0": claiming((1 << 60,), "V0"),
     "is empty": b"",
     "not a .npy or .npz": b"1 2 3\n",
     "damaged or incomplete": saved(np.save, A)[:-4],

@@ -1,20 +1,22 @@
 """A module's inputs and outputs, in .npy, .npz and NIfTI files."""
 
 import contextlib
+import math
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._files import whole_file
+from voxc_runtime._files import user_path, whole_file
 
 from .accuracy import Array
-from .nifti import Grid, grid_difference, is_nifti, read_nifti, write_nifti
+from .nifti import Grid, grid_difference, is_nifti, is_nifti_input, read_nifti, write_nifti
 
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -23,8 +25,8 @@ def split_name(text: str, names: Sequence[str]) -> tuple[str | None, Path]:
     """NAME=FILE, or a file alone. Both a name and a path may hold '='."""
     for name in sorted(names, key=len, reverse=True):
         if text.startswith(name + "="):
-            return name, Path(text.removeprefix(name + "=")).expanduser()
-    return None, Path(text).expanduser()
+            return name, user_path(text.removeprefix(name + "="))
+    return None, user_path(text)
 
 
 def read_inputs(texts: Sequence[str], module: Module) -> dict[str, Array]:
@@ -54,7 +56,7 @@ def read_inputs_and_grids(texts: Sequence[str], module: Module) -> tuple[dict[st
         given, path = split_name(text, names)
         if not given and "=" in text and not path.exists():
             raise VoxcError(f"{text} is neither a file nor NAME=FILE for one of the inputs, which are {_list(names)}")
-        if not is_nifti(path):
+        if not is_nifti_input(path):
             for name, array in read_arrays(path, given, names):
                 take(name, array)
         elif given or len(names) == 1:
@@ -92,10 +94,16 @@ def read_arrays(path: Path, given: str | None, names: Sequence[str]) -> list[tup
             if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, *_ZIP_STARTS)):
                 problem = "is not a .npy or .npz file" if file.peek() else "is empty"
                 raise VoxcError(f"{path} {problem}; save the array with numpy.save, or give a .nii or .nii.gz file")
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return [(given, content)]
-            arrays = [(name, content[key]) for key, name in _members(path, content.files, given, names).items()]
+            if not file.peek().startswith(_ZIP_STARTS):
+                return [(given, _read_npy(file, os.fstat(file.fileno()).st_size))]
+            archive, arrays = zipfile.ZipFile(file), []
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            for key, name in _members(path, list(members), given, names).items():
+                with archive.open(members[key]) as member:
+                    if not member.read(6).startswith(np.lib.format.MAGIC_PREFIX):
+                        raise VoxcError(f"{path} is a zip archive, but not of arrays; save them with numpy.savez")
+                    arrays.append((name, _read_npy(member, members[key].file_size)))
+            return arrays
     except OSError as error:
         raise VoxcError(f"cannot read {path}: {error.strerror or error}; check the path of the input") from error
     except (VoxcError, MemoryError):
@@ -104,9 +112,18 @@ def read_arrays(path: Path, given: str | None, names: Sequence[str]) -> list[tup
         if "allow_pickle" in str(error):
             raise VoxcError(f"{path} holds pickled objects, which are unsafe to load; save plain arrays") from error
         raise VoxcError(f"{path} is damaged or incomplete ({error}); save or copy it again") from error
-    if not all(isinstance(array, np.ndarray) for _, array in arrays):
-        raise VoxcError(f"{path} is a zip archive, but not of arrays; save them with numpy.savez")
-    return arrays
+
+
+def _read_npy(file: IO[bytes], size: int) -> Array:
+    """NumPy would allocate whatever the header asks for, before it finds that the file is too short."""
+    npy = np.lib.format
+    file.seek(0)
+    shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    held = size - file.tell()
+    if not dtype.hasobject and (min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > held):
+        raise ValueError(f"its header gives {dtype} of shape {shape}, and {held:,} bytes follow")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def _members(path: Path, keys: list[str], given: str | None, names: Sequence[str]) -> Mapping[str, str | None]:

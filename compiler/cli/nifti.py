@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +12,16 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from voxc_runtime import VoxcError
+from voxc_runtime._orientation import turn_to
 
 from .accuracy import Array
+from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
 from .shapes import format_shape
 
 _GRID_TOLERANCE = 1e-3  # mm; headers hold float32, and programs round them differently
 _LONGEST_AXIS_OF_NIFTI_1 = 32767
+_MILLIMETRES = {1: 1e3, 2: 1.0, 3: 1e-3}  # by the low three bits of xyzt_units
+PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,35 @@ class Grid:
     def is_oriented(self) -> bool:
         return bool(self.header["sform_code"] or self.header["qform_code"])
 
+    @property
+    def has_two_orientations(self) -> bool:
+        """Whether the qform and the sform disagree about which way the axes point."""
+        if not (self.header["sform_code"] and self.header["qform_code"]):
+            return False
+        return turn_to("RAS", self.header.get_sform()) != turn_to("RAS", np.nan_to_num(self.header.get_qform()))
+
+    @property
+    def unit(self) -> float | None:
+        """In millimetres, if the file says."""
+        return _MILLIMETRES.get(int(self.header["xyzt_units"]) & 7)
+
 
 def is_nifti(path: Path) -> bool:
     return path.name.lower().endswith((".nii", ".nii.gz"))
+
+
+def is_nifti_input(path: Path) -> bool:
+    """A pair of .hdr and .img is read, by either name, but never written."""
+    return is_nifti(path) or bool(PAIR_SUFFIX.search(path.name))
+
+
+def half_of_pair(path: Path, suffix: str) -> Path:
+    """The "hdr" or the "img" that goes with a half of a pair. Either may be compressed."""
+    stem = PAIR_SUFFIX.sub("", path.name)
+    spellings = (str.upper, str.lower) if path.suffix.isupper() else (str.lower, str.upper)
+    names = [stem + spell(f".{suffix}{packed}") for spell in spellings for packed in ("", ".gz")]
+    halves = [path] if path.name.lower() in map(str.lower, names) else [path.with_name(name) for name in names]
+    return next(filter(Path.exists, halves), halves[0])
 
 
 def read_nifti(paths: Sequence[Path]) -> tuple[Array, Grid]:
@@ -58,8 +89,12 @@ def read_nifti(paths: Sequence[Path]) -> tuple[Array, Grid]:
 def grid_difference(first: Grid, second: Grid) -> str | None:
     if first.shape != second.shape:
         return f"{format_shape(first.shape)} and {format_shape(second.shape)} voxels"
-    if not np.allclose(first.affine, second.affine, rtol=0, atol=_GRID_TOLERANCE, equal_nan=True):
-        return f"their affines differ by {np.abs(first.affine - second.affine).max():.3g}"
+    # Where only one file states its unit, the other's numbers are taken to be in the same.
+    units = (first.unit, second.unit) if first.unit and second.unit and first.unit != second.unit else (1, 1)
+    ours, theirs = first.affine[:3] * units[0], second.affine[:3] * units[1]
+    if not np.allclose(ours, theirs, rtol=0, atol=_GRID_TOLERANCE, equal_nan=True):
+        cause = " mm, and their xyzt_units differ" * (units != (1, 1))
+        return f"their affines differ by {np.abs(ours - theirs).max():.3g}{cause}"
     return None
 
 
@@ -98,32 +133,20 @@ def write_nifti(file: BinaryIO, path: Path, array: Array, grid: Grid | None) -> 
 
 _AFFINE_FIELDS = (
     *(f"{name}_{axis}" for name in ("srow", "qoffset") for axis in "xyz"),
-    *(f"quatern_{part}" for part in "bcd"),
+    *QUATERNION,
 )
 
 
 def _read(path: Path) -> tuple[Array, Grid]:
-    import nibabel
-
-    content = _content(path)
-    kinds: list[Any] = [nibabel.Nifti1Image, nibabel.Nifti2Image]
-    kind = next((kind for kind in kinds if kind.header_class.may_contain_header(content[:1024])), None)
-    if kind is None:
-        raise VoxcError(f"{path} is not a NIfTI file, or is cut short; copy it again, or convert the scan to NIfTI")
+    is_pair = not is_nifti(path)
+    content = _content(half_of_pair(path, "hdr") if is_pair else path)
     try:
-        image = kind.from_bytes(content)
-        stored = image.dataobj
-        if stored.offset + math.prod(stored.shape) * stored.dtype.itemsize > len(content):
-            raise ValueError("it has fewer voxels than its header says")
-        data = np.asarray(stored)  # with the header's slope and intercept applied
-        grid = Grid(path, image.header)
-        if sum(size > 1 for size in data.shape[3:]) > 1:
-            raise VoxcError(f"{path} is {format_shape(data.shape)}; give a 3D file, or a 4D one with its channels last")
-        return np.moveaxis(data.reshape(*grid.shape, -1, order="F"), -1, 0), grid
-    except (VoxcError, MemoryError):
-        raise
-    except Exception as error:  # nibabel's errors have no common base
-        raise VoxcError(f"{path} is damaged or incomplete ({error}); copy it again") from error
+        header = parse_header(content)
+        data = read_voxels(header, _content(half_of_pair(path, "img")) if is_pair else content, is_pair)
+    except BadHeader as problem:
+        raise VoxcError(f"{path} {problem}") from None
+    mend_geometry(header)
+    return data, Grid(path, header)
 
 
 def _content(path: Path) -> bytes:
@@ -136,7 +159,9 @@ def _content(path: Path) -> bytes:
         raise VoxcError(f"{path} is empty; copy it again")
     if content.startswith(b"version https://git-lfs"):
         raise VoxcError(f"{path} is a Git LFS pointer, not the scan itself; fetch that with `git lfs pull`")
+    # A plain .img starts with a voxel, which may be any number.
+    is_packed = content.startswith(b"\x1f\x8b") and path.suffix.lower() != ".img"
     try:
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        return gzip.decompress(content) if is_packed else content
     except (OSError, EOFError, zlib.error) as error:
         raise VoxcError(f"{path} is damaged or incomplete ({error}); copy it again") from error

@@ -21,5 +21,5 @@ InputShapes = Annotated[
 Algorithm = Annotated[
     Literal["auto", "direct"], typer.Option(case_sensitive=False, help="direct never uses Winograd's algorithm.")
 ]
-Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="All cores by default.")]
+Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

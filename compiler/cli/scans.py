@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from voxc_runtime import VoxcError
+from voxc_runtime._files import user_path
 
 from .accuracy import Array
 from .arrays import read_arrays
-from .nifti import Grid, is_nifti, read_nifti
+from .console import print_warning
+from .nifti import PAIR_SUFFIX, Grid, half_of_pair, is_nifti, is_nifti_input, read_nifti
 
-_CHANNEL_FILE = re.compile(r"(.+)_(\d{4})(\.nii|\.nii\.gz|\.npy)", re.IGNORECASE)  # as nnU-Net names them
+_CHANNEL_FILE = re.compile(r"(.+)_(\d{4})(\.(?:nii|hdr)(?:\.gz)?|\.npy)", re.IGNORECASE)  # as nnU-Net names them
+# What converters, nnU-Net and file managers leave beside scans. macOS leaves ._NAME on a shared drive.
+_NO_SCAN = re.compile(r"\._.*|\.DS_Store|\.git.*|Thumbs\.db|.*\.(json|txt|md|csv|tsv|bvals?|bvecs?|pkl|log)", re.I)
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,9 @@ class Scan:
     output: Path
 
     def read(self, input_name: str) -> tuple[Array, Grid | None]:
-        if all(map(is_nifti, self.sources)):
+        if all(map(is_nifti_input, self.sources)):
             return read_nifti(self.sources)
-        if any(map(is_nifti, self.sources)):
+        if any(map(is_nifti_input, self.sources)):
             raise VoxcError("an array has no grid to compare with a NIfTI file's; give all the channels in one format")
         arrays = [array for path in self.sources for _, array in read_arrays(path, input_name, [input_name])]
         if len(arrays) == 1:
@@ -37,7 +41,7 @@ class Scan:
 
 
 def single_scan(sources: Sequence[Path], output: str) -> Scan:
-    path = Path(output).expanduser()
+    path = user_path(output)
     if path.is_dir() or output.endswith(os.sep):
         make_folder(path)
         path /= _result_name(sources[0].name)
@@ -55,11 +59,18 @@ def folder_scans(folders: Sequence[Path], output: Path, channels: int) -> list[S
             raise VoxcError(f"the results would overwrite the scans in {folder}; give -o another folder")
     if not output.is_dir() and _is_scan_name(output.name):
         raise VoxcError(f"a folder of scans gives a folder of results, and {output} names a file; give -o a folder")
-    names = sorted({path.name for folder in folders for path in folder.iterdir() if _is_scan_name(path.name)})
+    entries = [path for folder in folders for path in sorted(folder.iterdir())]
+    found = {path.name for path in entries if _is_scan_name(path.name)}
+    # A pair gives way to the file that it was converted to.
+    names = sorted(name for name in found if not (PAIR_SUFFIX.search(name) and _result_name(name) in found))
+    taken = set(names)
+    left_out = ", ".join(f"{path}{os.sep * path.is_dir()}" for path in entries if _is_left_out(path, taken, output))
+    remedy = "convert scans to NIfTI, and give the folder that they are in"
     if not names:
-        raise VoxcError(
-            f"{folders[0]} holds no .nii, .nii.gz, .npy or .npz file; give the folder that the scans are in"
-        )
+        others = f", only {left_out}" if left_out else ""
+        raise VoxcError(f"{folders[0]} holds no .nii, .nii.gz, .hdr, .npy or .npz file{others}; {remedy}")
+    if left_out:
+        print_warning(f"left out {left_out}: other formats, hidden files and subfolders are not read; {remedy}")
     cases = _cases(names, channels) if len(folders) == 1 and channels > 1 else {}
     in_cases = {name for members in cases.values() for name in members}
     groups = [*cases.items(), *((name, [name]) for name in names if name not in in_cases)]
@@ -88,11 +99,16 @@ def _cases(names: Sequence[str], channels: int) -> dict[str, list[str]]:
 
 
 def _is_scan_name(name: str) -> bool:
-    # macOS leaves a hidden ._NAME beside each file on a shared drive.
-    return not name.startswith(".") and name.lower().endswith((".nii", ".nii.gz", ".npy", ".npz"))
+    return not name.startswith(".") and name.lower().endswith((".nii", ".nii.gz", ".hdr", ".hdr.gz", ".npy", ".npz"))
+
+
+def _is_left_out(path: Path, taken: set[str], output: Path) -> bool:
+    name = half_of_pair(path, "hdr").name if PAIR_SUFFIX.search(path.name) else path.name
+    return not (name in taken or _NO_SCAN.fullmatch(name) or os.path.realpath(path) == os.path.realpath(output))
 
 
 def _result_name(name: str) -> str:
+    name = PAIR_SUFFIX.sub(".nii.gz", name)
     return re.sub(r"\.npz$", ".npy", name, flags=re.IGNORECASE)
 
 

@@ -9,12 +9,12 @@ import typer
 
 import voxc_runtime
 from voxc_runtime import VoxcError
-from voxc_runtime._files import whole_file
+from voxc_runtime._files import user_path, whole_file
 from voxc_runtime._sliding import Slider
 
 from . import options
 from .arrays import write_npy
-from .console import out_of_memory_message, print_error, say, window_progress
+from .console import out_of_memory_message, print_error, print_warning, say, window_progress
 from .destinations import check_destinations
 from .nifti import check_nifti_output, is_nifti, write_nifti
 from .scans import Scan, folder_scans, single_scan
@@ -57,7 +57,7 @@ def segment(
     threads: options.Threads = None,
 ) -> None:
     """Segment whole scans, window by window."""
-    module_files = [path.expanduser() for path in module_files]
+    module_files = [user_path(path) for path in module_files]
     modules = [voxc_runtime.load(path, threads) for path in module_files]
     slider = Slider(modules, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads)
 
@@ -71,7 +71,14 @@ def segment(
                 "give a 4D file with that many, or repeat -i with a file for each"
             )
         if orient and grid and not grid.is_oriented:
-            raise VoxcError(f"{grid.path} does not say how it lies (no qform or sform); mend it, or leave --orient out")
+            raise VoxcError(
+                f"{grid.path} does not say how it lies (it has no sform, and no qform whose quaternion is a rotation); "
+                "mend it, or leave --orient out"
+            )
+        if orient and grid and grid.has_two_orientations:
+            print_warning(
+                f"the qform and the sform of {grid.path} point its axes differently; --orient takes the sform"
+            )
         if is_nifti(scan.output):
             check_nifti_output(scan.output, volume.shape, grid)
         with window_progress() as progress:
@@ -87,9 +94,9 @@ def segment(
 
     if not all(text.strip() for text in (*inputs, output)):  # it would mean the current folder
         raise VoxcError("a path is empty; give -i and -o a file or a folder")
-    sources = [Path(text).expanduser() for text in inputs]
+    sources = [user_path(text) for text in inputs]
     if any(source.is_dir() for source in sources):
-        _each(folder_scans(sources, Path(output).expanduser(), slider.channels), segment_scan)
+        _each(folder_scans(sources, user_path(output), slider.channels), segment_scan)
     else:
         segment_scan(single_scan(sources, output))
 
