@@ -81,10 +81,13 @@ def tune(
         For each distinct kernel: name, operator, shape, calls, trials, template, knobs, default_seconds and
         tuned_seconds. The times are None where the kernel was not measured.
     """
+    from voxc_runtime._affinity import unpinned
+
     from .autotune import session
 
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
-    return session.tune(model, output, target, input_shapes, **budget, plot=plot, tracker=tracker, key=key)
+    with unpinned():  # XGBoost's OpenMP may have pinned this thread
+        return session.tune(model, output, target, input_shapes, **budget, plot=plot, tracker=tracker, key=key)
 
 
 def __getattr__(name: str) -> ModuleType:

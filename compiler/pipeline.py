@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, Module, VoxcError
+from voxc_runtime._affinity import unpinned
 
 from .autotune.lookup import Lookup
 from .autotune.records import read_records, records_path
@@ -63,7 +64,8 @@ def compile_model(
             from .graph.dpu.partition import partition
 
             host, facts = processor.host, partition(graph, processor, library, cc, folder)
-        program = lower(graph, host, algorithm, dump=folder, progress=progress, records=lookup)
+        with unpinned():
+            program = lower(graph, host, algorithm, dump=folder, progress=progress, records=lookup)
         variants.append(Variant(program, processor, folder, facts, library.bundled))
     if records is not None and not no_records and not lookup.own_matches:
         warnings.warn(
@@ -77,7 +79,7 @@ def compile_model(
 def _dump_folder(dump: str | os.PathLike[str] | None, part: str) -> Path | None:
     if dump is None:
         return None
-    folder = Path(dump, part)
+    folder = Path(os.path.expanduser(dump), part)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

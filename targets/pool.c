@@ -1,11 +1,13 @@
 /* The thread pool. Each launch in progress has a team of workers to itself, so concurrent callers never wait for
  * each other. A thread starts on its own range of tasks, and then helps with the others'. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -110,7 +112,49 @@ static void *work(void *opaque) {
     return NULL;
 }
 
-static int start_worker(Member *member) {
+/* If the OpenMP runtime at `path` has pinned the caller to its first place, widens `allowed` to all its places. */
+static void add_places(const char *path, const cpu_set_t *own, cpu_set_t *allowed) {
+    void *openmp = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+    if (!openmp) return;
+    int (*places)(void) = dlsym(openmp, "omp_get_num_places"), (*processors)(void) = dlsym(openmp, "omp_get_num_procs");
+    int (*size)(int) = dlsym(openmp, "omp_get_place_num_procs");
+    void (*members)(int, int *) = dlsym(openmp, "omp_get_place_proc_ids");
+    cpu_set_t all;
+    CPU_ZERO(&all);
+    int numbers[CPU_SETSIZE], is_pinned = 0, count = places && processors && size && members ? places() : 0;
+    for (int place = 0; place < count && size(place) <= CPU_SETSIZE; place++) {
+        members(place, numbers);
+        for (int index = size(place); index--;) CPU_SET(numbers[index], &all);
+        if (place == 0) is_pinned = CPU_EQUAL(&all, own);
+    }
+    if (is_pinned && sched_setaffinity(0, sizeof all, &all) == 0) {
+        sched_getaffinity(0, sizeof all, &all); /* less what a cpuset forbids */
+        sched_setaffinity(0, sizeof *own, own);
+        /* GOMP_CPU_AFFINITY may list more processors than taskset gave the process. */
+        if (CPU_COUNT(&all) <= processors() && CPU_COUNT(&all) > CPU_COUNT(allowed)) *allowed = all;
+    }
+    dlclose(openmp);
+}
+
+/* A worker would inherit the one place to which OpenMP has pinned the caller. voxc_runtime has the same rule. */
+static int allowed_processors(cpu_set_t *allowed) {
+    if (!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES") && !getenv("GOMP_CPU_AFFINITY") && !getenv("KMP_AFFINITY"))
+        return 0;
+    cpu_set_t own;
+    FILE *maps = sched_getaffinity(0, sizeof own, &own) == 0 ? fopen("/proc/self/maps", "re") : NULL;
+    if (!maps) return 0;
+    *allowed = own;
+    for (char line[4352], *path; fgets(line, sizeof line, maps);) {
+        line[strcspn(line, "\n")] = 0;
+        if (!(path = strchr(line, '/')) || !strstr(line, " r-xp ")) continue;
+        const char *name = strrchr(path, '/');
+        if (strstr(name, "/libgomp") || strstr(name, "/libiomp") || strstr(name, "/libomp")) add_places(path, &own, allowed);
+    }
+    fclose(maps);
+    return 1;
+}
+
+static int start_worker(Member *member, const cpu_set_t *processors) {
     /* Signals such as Ctrl-C belong to the program's own threads. */
     sigset_t blocked, previous;
     sigfillset(&blocked);
@@ -123,6 +167,7 @@ static int start_worker(Member *member) {
     int started = pthread_create(&thread, NULL, work, member) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (started) {
+        if (processors) pthread_setaffinity_np(thread, sizeof *processors, processors);
         pthread_setname_np(thread, "voxc");
         pthread_detach(thread);
     }
@@ -131,13 +176,15 @@ static int start_worker(Member *member) {
 
 /* Where the system gives no more threads, the team stays smaller and the result is the same. */
 static void grow(Team *team, int32_t size) {
+    cpu_set_t allowed;
+    const cpu_set_t *processors = team->size < size && allowed_processors(&allowed) ? &allowed : NULL;
     while (team->size < size) {
         Member *member = aligned_alloc(LINE_PAIR, sizeof(Member));
         if (!member) return;
         memset(member, 0, sizeof(Member));
         member->index = team->size;
         member->team = team;
-        if (member->index > 0 && !start_worker(member)) {
+        if (member->index > 0 && !start_worker(member, processors)) {
             free(member);
             return;
         }

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from voxc_runtime._affinity import unpinned
+from voxc_runtime._files import user_path
+
 from . import options
 from .console import print_table, say
 from .shapes import format_shape, input_names, parse_input_shapes
@@ -40,11 +43,12 @@ def tune(
     """Search for the fastest knobs of each kernel."""
     from ..autotune import session
 
-    model = model.expanduser()
+    model = user_path(model)
     shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
     try:
-        results = session.tune(model, output, target, shapes, **budget, plot=plot, tracker=tracker, key=key)
+        with unpinned():  # XGBoost's OpenMP may have pinned this thread
+            results = session.tune(model, output, target, shapes, **budget, plot=plot, tracker=tracker, key=key)
     except KeyboardInterrupt:
         print(f"Stopped. What was measured is in {output}; the same command goes on from there.", file=sys.stderr)
         raise

@@ -8,6 +8,7 @@ from typing import Any
 import numpy.typing as npt
 
 from voxc_runtime import Module
+from voxc_runtime._affinity import unpinned
 from voxc_runtime._files import Contents
 from voxc_runtime._host import default_threads
 
@@ -37,7 +38,8 @@ def build(graph: Graph, channels_last: Collection[Tensor], algorithm: str, targe
     from ..graph.lower import lower  # it imports TVM
 
     processor = load_target(target)
-    return build_module(lower(graph, processor, algorithm, channels_last), processor)
+    with unpinned():
+        return build_module(lower(graph, processor, algorithm, channels_last), processor)
 
 
 def convolution_module(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._affinity import unpinned
 from ._arrays import Array
 
 Corner = tuple[int, ...]
@@ -34,7 +35,7 @@ def sharing(threads: int) -> Iterator[Share]:
         for each in pending:
             each.result()
 
-    with ThreadPoolExecutor(threads) as pool:
+    with unpinned(), ThreadPoolExecutor(threads) as pool:
         yield share
 
 

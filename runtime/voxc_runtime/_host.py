@@ -4,10 +4,13 @@ import functools
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from ._affinity import allowed_processors
 
 _CPUINFO = Path("/proc/cpuinfo")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -23,9 +26,10 @@ def processor_name() -> str:
 
 
 def default_threads() -> int:
-    """The processors that this process may run on, or fewer where a container's quota pays for fewer."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min([allowed, *_cpu_quotas()])
+    """The processors that this process may run on, or fewer where a container's quota or OMP_NUM_THREADS says so."""
+    asked = re.fullmatch(r"\s*\+?0*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    outermost = [int(asked[1])] if asked else []  # a list has a number for each level of nesting
+    return min([len(allowed_processors()), *_cpu_quotas(), *outermost])
 
 
 def why_unfit(variant: Mapping[str, Any]) -> str | None:

@@ -1,10 +1,12 @@
 """A module's code, loaded and prepared, and the memory of its calls."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ._affinity import unpinned
 from ._arrays import Array
 from ._errors import VoxcError
 from ._files import Contents
@@ -87,6 +89,8 @@ class Native:
         for tensor, address in zip(frame.tensors, addresses, strict=True):
             tensor.data = address
         context = frame.context
+        # An older module's pool gives new workers the caller's affinity. It may start some whenever the count grows.
+        may_start_workers = threads > context.threads and not openmp
         context.threads = threads
         context.launch, context.pool = (self._launch_openmp, ctypes.addressof(openmp)) if openmp else (self._launch, 0)
         if stamps is not None:
@@ -97,7 +101,8 @@ class Native:
         try:
             area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self)
             context.scratch = area.address + self._arena_bytes
-            status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)
+            with unpinned() if may_start_workers else contextlib.nullcontext():
+                status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)
         finally:
             workspace.give_back()
         self._free_frames.append(frame)
@@ -117,7 +122,8 @@ class Native:
         context = self._context()
         context.threads, context.scratch = threads, scratch.address
         arguments = map(ctypes.byref, (context, weights.tensor, packed.tensor))
-        self._check(self._library.symbols["voxc_prepare"](*arguments))
+        with unpinned():
+            self._check(self._library.symbols["voxc_prepare"](*arguments))
         packed.keep_only(self._manifest["packed_bytes"])
         return packed
 
