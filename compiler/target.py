@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._files import user_path
 from voxc_runtime._gpus import gpus
 from voxc_runtime._host import cpu_features
 
@@ -51,6 +52,22 @@ class CudaTarget(Target):
     multiply_adds_per_cycle: int  # in float32, on one multiprocessor
     shared_bytes: int  # of one multiprocessor
 
+    @property
+    def resident_blocks(self) -> int:
+        return _RESIDENT.get(self.capability, _MOST_RESIDENT)[0]
+
+    @property
+    def resident_threads(self) -> int:
+        return _RESIDENT.get(self.capability, _MOST_RESIDENT)[1]
+
+
+# The blocks and the threads that a multiprocessor holds at once, by capability, as cuda_occupancy.h and ptxas have it.
+_MOST_RESIDENT = (32, 2048)
+_RESIDENT = {
+    75: (16, 1024),
+    **dict.fromkeys((86, 87, 88), (16, 1536)),
+    **dict.fromkeys((89, 101, 110, 120, 121), (24, 1536)),
+}
 
 _KEYS = tuple(fact.name for fact in fields(Target) if fact.name != "name")
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
@@ -121,7 +138,7 @@ def _find_file(name_or_path: str | Path, folder: Path = Path()) -> Traversable:
         return shipped[name_or_path]
     if isinstance(name_or_path, str) and name_or_path in FAMILIES:
         raise ArgumentError(f"'{name_or_path}' is several targets; name {' or '.join(FAMILIES[name_or_path])}")
-    path = folder / Path(name_or_path).expanduser()
+    path = folder / user_path(name_or_path)
     if not _is_toml(path.name) and not path.is_file():
         names = ", ".join(["host", *shipped, *FAMILIES])
         raise ArgumentError(f"there is no target '{name_or_path}'; use one of {names}, or the path of a TOML file")

@@ -1,7 +1,6 @@
 """Runs modules for a GPU on the emulator in `cuda_emulator/`, through the real runtime."""
 
 import os
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -9,12 +8,22 @@ import pytest
 from cases import LIMITS, assert_close
 
 from voxc.export import build_module
+from voxc.export.link import find_nvcc
 from voxc.target import load_target
+from voxc_runtime import VoxcError
 
 GPU = load_target("cuda-sm90")
 EMULATOR = Path(__file__).with_name("cuda_emulator") / "nvcc"
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the path; install the CUDA toolkit")
+
+def _has_nvcc():
+    try:
+        return bool(find_nvcc())
+    except VoxcError:
+        return False
+
+
+needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="this test needs nvcc; .ci/run shows how to install it")
 
 
 def emulated(**variables):

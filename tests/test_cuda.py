@@ -18,8 +18,10 @@ import voxc
 import voxc_runtime
 from voxc.export import build_module
 from voxc.export.cuda import SpillWarning
+from voxc.export.link import find_nvcc
 from voxc.graph.lower import run_passes
 from voxc.schedules.cuda.gemm import Gemm
+from voxc.schedules.cuda.template import Cost
 from voxc.schedules.cuda.winograd import Winograd
 from voxc.te_ops.operators import Concat, Elementwise, Pooling, TransposedConvolution
 from voxc_runtime import VoxcError
@@ -227,7 +229,8 @@ def test_nvcc_builds_a_unet_with_no_spills_into_a_library_that_needs_only_the_dr
     assert "__global__" in (tmp_path / "kernels.cu").read_text()
     (tmp_path / "model.so").write_bytes(module._contents.read("model.so"))
     needed = subprocess.check_output(["readelf", "-d", tmp_path / "model.so"], text=True)
-    assert "libc.so" in needed and "libcud" not in needed
+    libraries = set(re.findall(r"NEEDED.*\[(lib\w+)", needed))
+    assert "libc" in libraries and libraries <= {"libc", "libm", "libdl", "librt", "libpthread"}
     if not gpus():
         module.save(tmp_path / "m.voxc")
         with pytest.raises(VoxcError, match="NVIDIA driver|nvidia-smi"):
@@ -239,6 +242,31 @@ def test_nvcc_builds_other_operators_with_no_approximate_functions(tmp_path):
     voxc.compile(other_operators("float16")[0], target="cuda-sm80", dump=tmp_path)
     source = (tmp_path / "kernels.cu").read_text()
     assert "logf(" in source and not re.search(r"\b(__(exp|log|sin|cos|pow|fdivide)\w*|h(log|exp|sin|sqrt))\(", source)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("capability", [100, 120])
+def test_nvcc_builds_machine_code_for_blackwell(capability):
+    with warnings.catch_warnings(action="error", category=SpillWarning):
+        module = voxc.compile_op("conv3d", (1, 32, 8, 8, 8), (32, 32, 3, 3, 3), target=f"cuda-sm{capability}")
+    assert f"-arch sm_{capability} ".encode() in module._contents.read("model.so")
+
+
+@needs_nvcc
+def test_resident_blocks_are_those_of_cudas_header(tmp_path):
+    models = [replace(GPU, capability=number) for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)]
+    (tmp_path / "blocks.cpp").write_text(
+        "#include <cuda_occupancy.h>\n#include <stdio.h>\n"
+        "int main() { cudaOccDeviceProp gpu; int blocks;"
+        'while (scanf("%d.%d", &gpu.computeMajor, &gpu.computeMinor) == 2)'
+        'cudaOccMaxBlocksPerMultiprocessor(&blocks, &gpu), printf("%d ", blocks); }'
+    )
+    subprocess.run([find_nvcc(), "-cudart=none", "blocks.cpp", "-o", "blocks"], cwd=tmp_path, check=True)
+    said = subprocess.check_output(
+        tmp_path / "blocks", input=" ".join(str(own.capability / 10) for own in models), text=True
+    )
+    one_warp = Cost(blocks=1 << 20, threads=32, registers=16, instructions=1, moved_bytes=1)
+    assert [one_warp.warps(own) for own in models] == list(map(int, said.split()))
 
 
 @needs_nvcc

@@ -1,11 +1,13 @@
 """The runtime, the tuner and the benchmarks' bundle with modules for a GPU, on the emulator."""
 
+import ctypes
 import json
 import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from benchmarks.cuda.bundle import write_bundle
 from benchmarks.layer_file import read_layers
 from voxc.autotune import runner
 from voxc.autotune.records import read_records
-from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime import ArgumentError, VoxcError, _device
 from voxc_runtime._device import Memory
 from voxc_runtime._device_arrays import DLTensor, _capsule_pointer
 from voxc_runtime._gpus import Gpu
@@ -63,7 +65,7 @@ class WithDLPack(OnDevice):
         return 2, 0
 
     def __dlpack__(self, stream):
-        self.stream, capsule = stream, self.like.__dlpack__()
+        self.stream, self.current, capsule = stream, self.device._current(), self.like.__dlpack__()
         tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         tensor.data, tensor.device_type = self.memory.address, 2
         return capsule
@@ -88,6 +90,53 @@ def test_device_arrays_are_used_in_place_on_the_given_stream(saved, kind):
     assert_close(y.numpy(), saved.expected)
     assert_close(module(x), saved.expected)
     assert kind is WithInterface or x.stream == 1  # DLPack's name for the default stream
+
+
+@pytest.mark.parametrize("context", [0, 1, 2], ids=["none", "GPU 0", "GPU 1"])
+def test_a_thread_calls_a_module_on_another_gpu_and_keeps_its_context(saved, context, monkeypatch):
+    with emulated(EMULATED_DEVICE=1):
+        module = voxc_runtime.load(saved.path)
+        x = WithDLPack(module, saved.x)
+    get, put, contexts_made = (
+        module._load()._library.symbols[f"voxc_device_emulated_{name}"]
+        for name in ("get_context", "set_context", "contexts_made")
+    )
+    monkeypatch.setattr(_device, "load_driver", lambda: SimpleNamespace(cuCtxGetCurrent=get, cuCtxSetCurrent=put))
+
+    def call():
+        put(afterwards := ctypes.c_long(context))
+        results = module(saved.x), module(x)
+        get(ctypes.byref(afterwards))
+        return results, afterwards.value
+
+    with ThreadPoolExecutor(1) as thread:
+        results, afterwards = thread.submit(call).result()
+    assert (afterwards, contexts_made(), x.current) == (context, 0b10, 1)
+    for result in results:
+        assert_close(result, saved.expected)
+
+
+def test_pytorchs_own_current_gpu_is_the_tensors_during_the_export(saved, monkeypatch):
+    class Tensor(WithDLPack):
+        negated, selected = False, None
+
+        def is_neg(self):
+            return self.negated
+
+        def __dlpack__(self, stream):
+            if self.selected != 0:
+                raise BufferError("Can't export tensors on a different CUDA device index")
+            return super().__dlpack__(stream)
+
+    module = voxc_runtime.load(saved.path)
+    x = Tensor(module, saved.x)
+    cuda = SimpleNamespace(device=lambda number: mock.patch.object(x, "selected", number))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, cuda=cuda))
+        result, x.negated = module(x), True
+        with pytest.raises(ArgumentError, match="resolve_neg"):
+            module(x)
+    assert_close(result, saved.expected)
 
 
 def test_device_arrays_that_do_not_fit_are_refused(saved):
@@ -115,6 +164,8 @@ def test_device_arrays_that_do_not_fit_are_refused(saved):
     [
         ({"EMULATED_STATUS": 35}, "no NVIDIA driver.*install"),
         ({"EMULATED_STATUS": 100}, "check `nvidia-smi`"),
+        ({"EMULATED_STATUS": 221}, "PTX compiler.*own target"),
+        ({"EMULATED_STATUS": 802}, "nvidia-fabricmanager"),
         ({"EMULATED_CAPABILITY": 86}, "needs compute capability 9.0, and the emulator has 8.6"),
         ({"EMULATED_MEMORY": 100}, r"out of memory on the emulator: [\d,]+ bytes .* smaller input"),
     ],

@@ -20,6 +20,7 @@ _HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h")
 _FLAGS = (
     *("-O2", "-shared", "-Xcompiler=-fPIC", "-cudart=static", "-DVOXC_CUDA"),
     *("-ftz=false", "-prec-div=true", "-prec-sqrt=true"),  # the defaults, said aloud: arithmetic is IEEE's
+    "-Xcompiler=-static-libstdc++,-static-libgcc",  # a machine that runs the module may have no C++ library
     "-Xptxas=-v",
     "-diag-suppress=177,550,1046",  # generated code has unused values, and constants for the compiler to round
     "-Xlinker=-s,-Bsymbolic,--version-script=exports.map",

@@ -129,7 +129,13 @@ def run_with_device_arrays(
 ) -> list[Any]:
     """Any of the arrays may be on the GPU. An output that is None comes back as a new NumPy array."""
     assert isinstance(native, CudaNative)
-    handle = None if stream is None else stream_handle(stream)
+    with native.device.selected():  # a producer orders its streams on the current GPU
+        return _run_selected(native, inputs, outputs, None if stream is None else stream_handle(stream))
+
+
+def _run_selected(
+    native: CudaNative, inputs: Mapping[Port, Any], outputs: Mapping[Port, Any], handle: int | None
+) -> list[Any]:
     arrays: list[Any] = [
         borrow(value, port, f"input {port.name!r}", handle or 0)
         if is_on_device(value)

@@ -8,6 +8,7 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_
 from typing import Any
 
 from ._errors import VoxcError
+from ._gpus import load_driver
 from ._interface import DLTensor, host_tensor
 from ._library import Library
 
@@ -34,17 +35,24 @@ _SIGNATURES: dict[str, list[Any]] = {
 _OUT_OF_MEMORY = 2
 _ELSEWHERE = "or compile the model for this machine's processor"
 _DRIVER = f"install or update the NVIDIA driver, {_ELSEWHERE}"
+_OWN_TARGET = "or compile the model for this GPU's own target, which needs no PTX (see `voxc targets`)"
 # By cudaError_t.
 _REMEDIES = {
     _OUT_OF_MEMORY: "free some of the GPU's memory",
     3: "if this process was forked from one that used CUDA, start it with the 'spawn' method instead",
     34: _DRIVER,
     35: f"there is no NVIDIA driver, or it is older than the nvcc that built the module; {_DRIVER}",
+    36: _DRIVER,
     46: "another process holds the GPU; wait for it, or choose another with CUDA_VISIBLE_DEVICES",
     100: f"check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {_ELSEWHERE}",
     209: "compile the model for this GPU's target",
-    222: "update the NVIDIA driver, or compile the model for this GPU's own target",
+    214: "the GPU's memory has a fault that ECC could not correct; check `nvidia-smi -q`, or use another GPU",
+    218: f"the driver could not compile the module's PTX; update it, {_OWN_TARGET}",
+    221: f"install the driver's PTX compiler, libnvidia-ptxjitcompiler, in a container too, {_OWN_TARGET}",
+    222: f"PTX needs a driver as new as the nvcc that wrote it; update the NVIDIA driver, {_OWN_TARGET}",
+    223: f"unset CUDA_DISABLE_PTX_JIT, {_OWN_TARGET}",
     400: "give a stream of the module's own GPU",
+    802: "start the driver's daemons, such as nvidia-fabricmanager on a machine with NVSwitch, and try again",
     803: _DRIVER,
     804: _DRIVER,
 }
@@ -81,15 +89,22 @@ class Device:
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
-        """Each thread has a current GPU of its own, which other libraries rely on."""
-        if (previous := self._current()) == self.number:
+        """Each thread has a current context, or none, which other libraries rely on.
+
+        The driver puts it back: cudaSetDevice would make a context on GPU 0 for a thread that had none.
+        """
+        is_current, driver, context = self._current() == self.number, load_driver(), c_void_p()
+        if driver:
+            driver.cuCtxGetCurrent(byref(context))
+        if is_current and context:
             yield
             return
         self.call("select", self.number)
         try:
             yield
         finally:
-            self.call("select", previous)
+            if driver:
+                driver.cuCtxSetCurrent(context)
 
     def owner(self, address: int) -> int:
         """The number of the GPU that an address is on, or -1."""

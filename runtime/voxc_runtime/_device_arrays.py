@@ -1,8 +1,10 @@
 """The caller's arrays on a GPU, through DLPack or `__cuda_array_interface__`. They are used where they are."""
 
+import contextlib
 import ctypes
 import math
 import numbers
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,8 +81,14 @@ def borrow(value: Any, port: Port, label: str, stream: int) -> DeviceArray:
 def _from_dlpack(value: Any, label: str, stream: int) -> DeviceArray:
     """The producer makes `stream` wait for it. The capsule is never consumed, so it frees its own tensor."""
     value = value.detach() if getattr(value, "requires_grad", False) else value
+    # PyTorch exports only from its current GPU, which it may remember apart from CUDA's.
+    torch: Any = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(value, torch.Tensor)
+    if is_tensor and value.is_neg():
+        raise ArgumentError(f"{label} is negated by a flag, which DLPack drops; give its resolve_neg()")
     try:
-        capsule = value.__dlpack__(stream=stream or _LEGACY_STREAM)
+        with torch.cuda.device(value.__dlpack_device__()[1]) if is_tensor else contextlib.nullcontext():
+            capsule = value.__dlpack__(stream=stream or _LEGACY_STREAM)
         tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"{label} cannot be read through DLPack: {error}") from error

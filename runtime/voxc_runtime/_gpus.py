@@ -13,11 +13,17 @@ class Gpu(NamedTuple):
 
 
 @functools.cache
+def load_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+@functools.cache
 def gpus() -> tuple[Gpu, ...]:
     """This starts the driver, which a child that is forked afterwards cannot use."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    if not (driver := load_driver()):
         return ()
     count, device, major, minor = (ctypes.c_int() for _ in range(4))
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):

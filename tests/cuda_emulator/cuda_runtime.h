@@ -7,6 +7,7 @@
  *
  * Variables: EMULATED_STATUS (of every first call), EMULATED_CAPABILITY, EMULATED_MEMORY (the largest allocation),
  * EMULATED_STREAM (the only one that may be used) and EMULATED_FENCE_BEFORE (which side the protected page is on).
+ * There are two GPUs, and EMULATED_DEVICE is that of a thread which has no context yet.
  */
 #pragma once
 #include <math.h>
@@ -69,11 +70,13 @@ const size_t PAGE = 4096, STACK = 64 << 10;
 const int MOST_THREADS = 1024, MOST_ARGUMENTS = 64;
 __shared__ alignas(16) char section_is_never_empty[16] __attribute__((used));
 
-struct Allocation { char *pages, *start; size_t mapped, bytes; Allocation *next; };
+struct Allocation { char *pages, *start; size_t mapped, bytes; long device; Allocation *next; };
 struct Fiber { jmp_buf place; bool exists, finished; };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static thread_local cudaError_t last_error;
+static thread_local long context; /* 0 for none, or 1 more than its GPU's number */
+static int contexts_made;         /* a bit for each GPU */
 static Allocation *allocations;
 static Fiber fibers[MOST_THREADS];
 static jmp_buf scheduler;
@@ -95,6 +98,8 @@ struct Access : Lock {
 };
 
 static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
+
+static int current() { return context ? context - 1 : setting("EMULATED_DEVICE", 0); }
 
 static cudaError_t status(long code) { return code ? last_error = (cudaError_t)code : cudaSuccess; }
 
@@ -191,7 +196,7 @@ static cudaError_t cudaMalloc(void **address, size_t bytes) {
     Access access;
     mprotect(pages, mapped, PROT_READ | PROT_WRITE);
     memset(pages, 0xFF, mapped);
-    allocations = new Allocation{pages, start, mapped, bytes, allocations};
+    allocations = new Allocation{pages, start, mapped, bytes, current(), allocations};
     *address = start;
     return cudaSuccess;
 }
@@ -222,7 +227,8 @@ static cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int
 
 static cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *facts, const void *address) {
     emulator::Lock lock;
-    *facts = {emulator::holding(address) ? cudaMemoryTypeDevice : 0, 0};
+    emulator::Allocation *found = emulator::holding(address);
+    *facts = {found ? cudaMemoryTypeDevice : 0, found ? (int)found->device : 0};
     return cudaSuccess;
 }
 
@@ -232,8 +238,23 @@ static cudaError_t cudaGetDeviceProperties(cudaDeviceProp *facts, int) {
     return cudaSuccess;
 }
 
-static cudaError_t cudaGetDevice(int *device) { return *device = 0, emulator::status(emulator::setting("EMULATED_STATUS", 0)); }
-static cudaError_t cudaSetDevice(int device) { return emulator::status(device ? cudaErrorInvalidValue : 0); }
+static cudaError_t cudaGetDevice(int *device) {
+    *device = emulator::current();
+    return emulator::status(emulator::setting("EMULATED_STATUS", 0));
+}
+
+static cudaError_t cudaSetDevice(int device) {
+    if (device >> 1) return emulator::status(cudaErrorInvalidValue);
+    emulator::context = device + 1;
+    emulator::contexts_made |= 1 << device;
+    return cudaSuccess;
+}
+
+/* The driver's cuCtxGetCurrent and cuCtxSetCurrent, under names that the library exports. */
+extern "C" int voxc_device_emulated_get_context(long *context) { return *context = emulator::context, 0; }
+extern "C" int voxc_device_emulated_set_context(long context) { return emulator::context = context, 0; }
+extern "C" int voxc_device_emulated_contexts_made() { return emulator::contexts_made; }
+
 static cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return emulator::on_stream(stream); }
 static cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t, unsigned) { return emulator::on_stream(stream); }
 static cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new double(NAN), cudaSuccess; }

@@ -16,7 +16,7 @@ from ..cpu import generic as on_cpu
 from ..cpu.generic_formulas import Axis, Expr, Formula, index, inline, points, read_formulas, substitute
 from ..cpu.generic_functions import with_own_functions
 from ..cpu.template import ceil_div
-from .template import RESIDENT_THREADS, VECTOR_BYTES
+from .template import VECTOR_BYTES
 
 _FEWEST_TERMS = 32  # that are worth a thread
 _LONGEST_FLOAT32_SUM = 1024
@@ -45,7 +45,7 @@ def _launches(formula: Formula, gpu: CudaTarget) -> list[Any]:
     if not formula.reducer:
         return [_threads(formula.spatial, tirx.BufferStore(formula.target, formula.value, list(formula.indices)))]
     results, terms = points(formula.spatial), points(formula.reduced)
-    parts = min(terms // _FEWEST_TERMS, gpu.multiprocessors * RESIDENT_THREADS // max(results, 1))
+    parts = min(terms // _FEWEST_TERMS, gpu.multiprocessors * gpu.resident_threads // max(results, 1))
     if parts < 4:
         return [_threads(formula.spatial, _reduction(formula))]
 

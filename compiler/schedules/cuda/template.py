@@ -20,7 +20,6 @@ VECTOR_BYTES = 16  # the widest access of a thread
 BLOCK_THREADS = 1024
 BLOCK_SHARED_BYTES = 48 << 10  # without asking the driver for more
 REGISTER_FILE = 1 << 16  # of a multiprocessor, and the most for a block
-RESIDENT_THREADS, RESIDENT_BLOCKS = 2048, 32
 
 THREADS = 128  # of a block whose threads share nothing
 _LAUNCH_CYCLES = 4000
@@ -56,8 +55,8 @@ class Cost:
         """At work on a multiprocessor."""
         blocks = min(
             ceil_div(self.blocks, gpu.multiprocessors),
-            RESIDENT_BLOCKS,
-            RESIDENT_THREADS // self.threads,
+            gpu.resident_blocks,
+            gpu.resident_threads // self.threads,
             REGISTER_FILE // (self.registers * self.threads),
             gpu.shared_bytes // max(self.shared_bytes, 1),
         )
