@@ -10,7 +10,7 @@ import typer
 
 import voxc_runtime
 from voxc_runtime import VoxcError
-from voxc_runtime._files import read_manifest
+from voxc_runtime._files import read_manifest, user_path
 
 from ..export.for_c import export_module
 from ..pipeline import compile_model
@@ -72,7 +72,7 @@ def compile_command(
 ) -> None:
     """Compile an ONNX model into a module."""
     start = time.perf_counter()
-    model, output, dump = model.expanduser(), output.expanduser(), dump and dump.expanduser()
+    model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
     shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     check_module_destination(output, model)
     with compile_progress() as progress:
@@ -111,7 +111,7 @@ def run(
     module = voxc_runtime.load(module_file, threads)
     plan = plan_outputs(outputs, module)
     sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
-    check_destinations([path for path, _ in plan], [module_file.expanduser(), *sources])
+    check_destinations([path for path, _ in plan], [user_path(module_file), *sources])
     arrays, grids = read_inputs_and_grids(inputs, module)
     volumes = {path: names[0] for path, names in plan if is_nifti(path)}
     grid = shared_grid(grids) if volumes else None
@@ -136,7 +136,7 @@ def verify(module_file: options.ModuleFile, model: options.Model, inputs: option
     """Check a module against ONNX Runtime."""
     module = voxc_runtime.load(module_file)
     arrays = read_inputs(inputs, module) if inputs else random_inputs(module)
-    references = onnx_runtime_outputs(model.expanduser(), module, arrays)
+    references = onnx_runtime_outputs(user_path(model), module, arrays)
     if not compare(module.run(arrays), references, "ONNX Runtime"):
         raise VoxcError(
             f"{module_file} does not match {model}; check that it was compiled from this model, and if the input "
@@ -176,7 +176,7 @@ def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", readable=False, help="The folder to write.")],
 ) -> None:
     """Write a module's library, headers and weights, for C and C++."""
-    folder = folder.expanduser()
+    folder = user_path(folder)
     say(f"Wrote {folder}: {', '.join(export_module(module_file, folder))}")
 
 

@@ -30,7 +30,7 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise ArgumentError(
             f"the model must be a path, an onnx.ModelProto or a torch.nn.Module, not {type(path).__name__}"
         )
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     try:
         content = path.read_bytes()
     except FileNotFoundError:

@@ -20,7 +20,7 @@ _VOLUMES = ("input", "grad_output", "indices", "columns", "arrays")  # what `cha
 def import_operator(path: str | os.PathLike[str], input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
     """`input_shapes` replaces shapes of the file."""
     try:
-        entries = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        entries = tomllib.loads(Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise VoxcError(f"cannot read the operator file {path}: {error.strerror}; check the path") from error
     except UnicodeDecodeError as error:

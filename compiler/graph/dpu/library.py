@@ -48,7 +48,7 @@ def read_library(path: str | os.PathLike[str] | None, target: Target) -> Library
         return Library()
     if not isinstance(target, DpuTarget):
         raise ArgumentError(f"a DPU library was given, but {target.name} has no DPU; use the target dpu or arm64-dpu")
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))
     try:
         content = file.read_bytes()
     except OSError as error:
