@@ -161,7 +161,7 @@ ROUTINE(Concat2d)(T *out, const T *a, const T *b, uint16_t a_rows, uint16_t a_co
 
 ROUTINE(ActivationReLu)(T *out, const T *in, uint32_t size, uint16_t channel, int rigor, int verbose) {
     REQUIRE_CHANNELS();
-    EACH(at, size * channel) out[at] = in[at] > 0 ? in[at] : 0;
+    EACH(at, size * channel) out[at] = in[at] <= 0 ? 0 : in[at]; /* a NaN stays */
 }
 
 ROUTINE(ActivationSigmoid)(T *out, const T *in, uint32_t size, uint16_t channel, int rigor, int verbose) {

@@ -1,4 +1,7 @@
-"""The DPU targets on the functional model, which aborts on a call outside the routines' limits."""
+"""The DPU targets on the functional model, which aborts on a call outside the routines' limits.
+
+VOXC_TEST_DPU_LIBRARY names a build of the real routines for this machine, to run on in the model's place.
+"""
 
 import os
 
@@ -15,7 +18,7 @@ from torch.nn import functional
 import voxc
 from voxc.export import Variant, build_variants
 from voxc.graph.dpu import images, patterns, products
-from voxc.graph.dpu.library import Library
+from voxc.graph.dpu.library import read_library
 from voxc.graph.dpu.partition import partition
 from voxc.graph.lower import lower
 from voxc.target import load_target
@@ -24,14 +27,16 @@ from voxc_runtime import ArgumentError
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))
 RELU = Elementwise("relu")
+LIBRARY = os.environ.get("VOXC_TEST_DPU_LIBRARY") or None
 
 
-def check(b, y, channels_last=()):
+def check(b, y, channels_last=(), library=LIBRARY):
     """Compares with float64, and gives the last operator's reason for staying on the host, or None."""
     target = load_target("dpu")
     b.graph.outputs, b.graph.channels_last = {"y": y}, set(channels_last)
-    facts = partition(b.graph, target, Library(), None, None)
-    module = build_variants([Variant(lower(b.graph, target.host), target)])
+    routines = read_library(library, target)
+    facts = partition(b.graph, target, routines, None, None)
+    module = build_variants([Variant(lower(b.graph, target.host), target, None, facts, routines.bundled)])
     assert_close(run_module(module, b.inputs())[0], b.values[y], LIMITS[b.dtype])
     reason = facts["placement"][-1]["reason"]
     assert reason or any(kernel["template"] == "dpu" for kernel in module._manifest["kernels"])
@@ -76,7 +81,7 @@ def test_a_network_matches_with_its_multiplications_offloaded(network, target):
     if target == "arm64-dpu":
         require_arm()
     model, x, expected = network()
-    module = voxc.compile(model, target)
+    module = voxc.compile(model, target, dpu_library=LIBRARY if target == "dpu" else None)
     assert_close(run_module(module, [x])[0], expected, LIMITS["network"])
     assert module._manifest["offloaded_share"] == 1
     on_host = [own["operator"] for own in module._manifest["placement"] if own["device"] == "host"]
@@ -233,7 +238,7 @@ def test_an_operator_in_each_type(name, arguments, function, on_host, dtype):
     given = [(random.standard_normal(own) * 20).astype(dtype) if isinstance(own, list) else own for own in arguments]
     if name == "batch_norm":  # variances so small that the rounding of epsilon would show
         given[2] = (np.abs(given[2]) / (1 if dtype == "int32" else 1e6)).astype(dtype)
-    module = voxc.compile_op(name, *given, target="dpu")
+    module = voxc.compile_op(name, *given, target="dpu", dpu_library=LIBRARY)
     (actual,) = run_module(module, [own for own in given if isinstance(own, np.ndarray)])
     expected = function(*(torch.from_numpy(own).double() if isinstance(own, np.ndarray) else own for own in given))
     assert actual.dtype == dtype
@@ -245,7 +250,7 @@ def test_the_share_counts_what_stays_on_the_host():
     net = Net()
     y = net.conv(net.conv(net.input((1, 4, 6, 6)), 4), 4, group=4)
     model = net.model(net.MatMul(y, net.input((6, 5))))
-    module = voxc.compile(model, "dpu")
+    module = voxc.compile(model, "dpu", dpu_library=LIBRARY)
     counts = [36 * 4 * 4 * 9, 36 * 4 * 9, 4 * 6 * 6 * 5]
     assert [own["multiplications"] for own in module._manifest["placement"]] == counts
     assert module._manifest["offloaded_share"] == counts[0] / sum(counts)
@@ -258,9 +263,17 @@ def test_matmul_and_gemm_with_constant_weights_are_linear_layers(rows, target):
     net = Net()
     y = net.Flatten(net.MatMul(net.input((rows, 3, 7)), net.normal(7, 6)))
     model = net.model(net.Gemm(y, net.normal(18, 17), net.normal(1, 17)))
-    module = voxc.compile(model, target)
+    module = voxc.compile(model, target, dpu_library=LIBRARY if target == "dpu" else None)
     assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())
     assert target == "host" or module._manifest["offloaded_share"] == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_relu_keeps_a_nan(dtype):
+    x = np.array([np.nan, -np.inf, np.inf, -1, 2], dtype)
+    module = voxc.compile_op("relu", x, target="dpu", dpu_library=LIBRARY)
+    assert module._manifest["placement"][0]["device"] == "dpu"
+    np.testing.assert_array_equal(module(x), [np.nan, 0, np.inf, 0, 2])
 
 
 def test_float16_stays_on_the_host():
@@ -293,7 +306,7 @@ def test_the_model_catches_a_partitioner_that_oversteps(monkeypatch, limits, ope
     monkeypatch.setattr(patterns, limits, patterns._no_limits)
     b = Builder(0)
     with pytest.raises(AssertionError, match=f"functional model: .*{message}"):
-        check(b, layer(b, operator, b.input(b.normal(operator.input_shape, scale=1000))))
+        check(b, layer(b, operator, b.input(b.normal(operator.input_shape, scale=1000))), library=None)
 
 
 def test_the_partitioner_refuses_a_rewriting_that_oversteps(monkeypatch):
