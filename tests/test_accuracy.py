@@ -5,7 +5,8 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from voxc.cli.accuracy import network_limit, relative_error
+from voxc.cli.accuracy import relative_error
+from voxc.cli.verification import compare
 
 
 @pytest.mark.parametrize(
@@ -38,5 +39,13 @@ def test_every_element_of_a_large_array_counts_in_any_layout():
     assert relative_error(result, reference) == 1 / 8
 
 
-def test_limits():
-    assert [network_limit(dtype) for dtype in ("float32", "float64", "float16", "int32")] == [1e-4, 1e-12, 2e-3, 0]
+@pytest.mark.parametrize(
+    ("dtype", "within", "beyond"),
+    [("float32", 5e-5, 2e-4), ("float64", 5e-13, 2e-12), ("float16", 1e-3, 4e-3), ("int32", 0, 1e-9)],
+)
+def test_an_output_is_judged_by_the_limit_of_its_type(dtype, within, beyond, capsys):
+    output = np.array([3, -1000], dtype)
+    for error, verdict in [(within, "y: ok"), (beyond, "y: MISMATCH")]:
+        reference = output + np.array([1000 * error, 0])
+        assert compare({"y": output}, {"y": reference}, "float64") == (error == within)
+        assert capsys.readouterr().out.startswith(verdict)

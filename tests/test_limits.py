@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import random
+import warnings
 import zipfile
 from importlib import resources
 
@@ -192,18 +193,26 @@ def tuned():
         ).line()
         for each, seconds in [(space.default, 1.0), (best, 0.5)]
     ]
-    return space.kernel, best, b"".join(lines)
+    return space, best, lines
 
 
-@pytest.mark.filterwarnings("ignore:.*it is skipped")
 @seeded
 @given(edits=damage(st.binary(max_size=2) | st.sampled_from(b'0 7 - . e999 null [] {} "" , \xff'.split())))
 @example(edits=[])
 def test_damaged_records_are_applied_or_skipped_or_give_a_message(tmp_path, tuned, edits):
-    kernel, best, content = tuned
-    (tmp_path / "r.jsonl").write_bytes(damaged(content, edits))
-    try:
-        chosen = Lookup(read_records(tmp_path / "r.jsonl"), shipped=False).find(kernel, HOST, "auto", 2)
-    except VoxcError:
-        chosen = None
-    assert chosen == best or damaged(content, edits) != content
+    """Damage to one line costs no other line, and a line that is no longer JSON never goes unmentioned."""
+    space, best, (default, winner) = tuned
+    line = damaged(winner.rstrip(), edits)
+
+    def choice(*lines):
+        (tmp_path / "r.jsonl").write_bytes(b"\n".join(lines))
+        with warnings.catch_warnings(record=True, action="always") as said:
+            records = read_records(tmp_path / "r.jsonl")
+            return Lookup(records, shipped=False).find(space.kernel, HOST, "auto", 2), records, said
+
+    chosen, records, said = choice(default.rstrip(), line)
+    assert records[0].line() == default
+    assert chosen in (None, best) or (chosen.is_legal(space.kernel, HOST) and records[-1].line() != winner)
+    assert len(records) > 1 or not line.strip() or "it is skipped" in str(said[0].message)
+    assert chosen == best or records[-1].line() != winner
+    assert choice(line, default, winner)[1][-1].line() == winner
