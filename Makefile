@@ -36,3 +36,9 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable ".[dev,peers]"
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@ .venv/voxc-installed
+
+# The wheels have lib/ where nvcc looks for lib64/.
+.venv/nvcc-installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --target .venv/cuda $(patsubst %,"nvidia-%==13.0.*",cuda-nvcc cuda-runtime cuda-crt cuda-cccl nvvm)
+	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
+	touch $@

@@ -23,7 +23,7 @@ from voxc_runtime._files import Contents
 
 EXAMPLE = Path(__file__).parent.parent / "examples/run_module.c"
 X = whole_numbers(0)
-on_x86 = pytest.mark.skipif(not runs_here(load_target("x86-avx2")), reason="needs AVX2")
+on_x86 = pytest.mark.skipif(not runs_here(load_target("x86-avx2")), reason="hardware: needs AVX2")
 
 
 @pytest.fixture(scope="module")

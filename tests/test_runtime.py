@@ -236,7 +236,7 @@ assert imported - sys.stdlib_module_names <= {"numpy", "voxc_runtime"}, imported
     run_python(script, tmp_path / "m.voxc")
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="sets an x86 rounding mode")
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: sets an x86 rounding mode")
 def test_workers_round_as_the_caller_does():
     x, y = port("x", (64,)), port("y", (64,))
     third = kernel("float *x, float *y", (64, "usleep(200); y[task] = x[task] / 3"))
