@@ -10,6 +10,26 @@ from .graph.ir import Graph
 
 MAX_ELEMENTS = 1 << 36  # 105 classes at 512 x 512 x 2048 are fewer
 MAX_NODES = 50_000
+# Of the constants that are computed at compile time. The mask of a Swin transformer at 128^3 takes 0.44 GiB.
+MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES = 1 << 30, 4 << 30
+WEIGHTS_GROWTH = 8  # both limits rise by so many times the stored weights: int8 is dequantised, and then transposed
+
+
+class ConstantBudget:
+    """The constants that one model has computed so far."""
+
+    def __init__(self, stored_bytes: int = 0) -> None:
+        self._allowance, self._total = WEIGHTS_GROWTH * stored_bytes, 0
+
+    def charge(self, size: int, label: str) -> None:
+        self._total += size
+        remedy = "check the sizes that it is given, or make that tensor an input of the model"
+        if size > (limit := MAX_CONSTANT_BYTES + self._allowance):
+            raise VoxcError(f"{label} makes a constant of {size:,} bytes, and the limit is {limit:,}; {remedy}")
+        if self._total > (limit := MAX_CONSTANTS_BYTES + self._allowance):
+            raise VoxcError(
+                f"{label} brings the computed constants to {self._total:,} bytes, and the limit is {limit:,}; {remedy}"
+            )
 
 
 def check_node_count(count: int) -> None:

@@ -50,15 +50,16 @@ def compile_model(
     library = read_library(dpu_library, processors[0])
     folders = [_dump_folder(dump, processor.name if len(processors) > 1 else "") for processor in processors]
 
-    # Importing TVM takes seconds, so it waits until the arguments are known to be good.
+    # Importing TVM takes seconds, so it waits until the arguments and the model are known to be good.
     from .frontend import import_model
-    from .graph.lower import lower
     from .limits import check_graph
 
     lookup, variants = Lookup(own_records, shipped=not no_records), []
     for processor, folder in zip(processors, folders):
         graph = import_model(model, input_shapes, folder)  # a new one, since lowering rewrites it
         check_graph(graph)
+        from .graph.lower import lower
+
         host, facts = processor, {}
         if isinstance(processor, DpuTarget):
             from .graph.dpu.partition import partition

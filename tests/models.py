@@ -16,8 +16,8 @@ from onnx import helper, numpy_helper
 class Net:
     """Each ONNX operator is a method. Its inputs are names, None, or values, which become initializers."""
 
-    def __init__(self, opset=20, seed=0):
-        self.opset = opset
+    def __init__(self, opset=20, seed=0, prefix=""):
+        self.opset, self.prefix = opset, prefix  # the latter starts every name, so that nets can be joined
         self.random = np.random.default_rng(seed)
         self.feeds = {}  # a value for each input
         self.inputs, self.nodes, self.initializers = [], [], []
@@ -33,7 +33,7 @@ class Net:
     def input(self, value, name=None, declared=None):
         """`value` is an array, or the shape of a random float32 one. `declared` may hold unfixed dimensions."""
         value = value if isinstance(value, np.ndarray) else self.normal(*value)
-        name = name or f"x{len(self.inputs) or ''}"
+        name = name or f"{self.prefix}x{len(self.inputs) or ''}"
         code = helper.np_dtype_to_tensor_dtype(value.dtype)
         self.inputs.append(helper.make_tensor_value_info(name, code, declared or value.shape))
         self.feeds[name] = value
@@ -44,11 +44,11 @@ class Net:
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
-        self.initializers.append(numpy_helper.from_array(array, f"constant_{len(self.initializers)}"))
+        self.initializers.append(numpy_helper.from_array(array, f"{self.prefix}constant_{len(self.initializers)}"))
         return self.initializers[-1].name
 
     def node(self, operator, *inputs, outputs=1, **attributes):
-        name = f"{operator.lower()}_{len(self.nodes)}"
+        name = f"{self.prefix}{operator.lower()}_{len(self.nodes)}"
         names = ["" if value is None else value if isinstance(value, str) else self.constant(value) for value in inputs]
         results = [f"{name}:{number}" for number in range(outputs)]
         self.nodes.append(helper.make_node(operator, names, results, name, **attributes))
@@ -81,7 +81,7 @@ def reference(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds)))
 

@@ -270,7 +270,6 @@ REFUSED = {
         x, net.input(np.array([6, 16]))
     ),
     "TopK node 'topk_0' needs": lambda net, x: net.TopK(x, [2], outputs=2)[0],
-    "training mode": lambda net, x: net.BatchNormalization(x, *np.ones((4, 2), np.float32), training_mode=1),
     "do not fit the 2 channels": lambda net, x: net.Conv(x, net.normal(4, 3, 3, 3)),
     "Conv node 'conv_0': the output would be": lambda net, x: net.Conv(x, net.normal(4, 2, 7, 7)),
     "mixes the types float16 and float32": lambda net, x: net.Conv(x, net.normal(4, 2, 3, 3, dtype="float16")),
@@ -283,10 +282,7 @@ REFUSED = {
     "mode=max": lambda net, x: net.RoiAlign(x, [[0.0, 0, 3, 3]], [0], mode="max"),
     "index outside": lambda net, x: net.Gather(x, [2], axis=1),
     "unsupported type bfloat16": lambda net, x: net.Cast(x, to=TensorProto.BFLOAT16),
-    "export it with sizes": lambda net, x: net.Resize(
-        x, None, [1.0, 1, 0.6, 0.6], mode="linear", coordinate_transformation_mode="align_corners"
-    ),
-    "reads 'absent', which no earlier node gives": lambda net, x: net.Add(x, "absent"),
+    "reads 'absent', which no node gives": lambda net, x: net.Add(x, "absent"),
 }
 
 

@@ -20,14 +20,13 @@ MODULES = """conv convtranspose maxpool averagepool globalaveragepool globalmaxp
 WITH_SETTINGS = ("Resize", "Upsample", "Pad", "Col2Im")
 # It divides a window by the whole kernel where it overhangs the padding. PyTorch and ONNX Runtime do not.
 KNOWN_DIFFERENCE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# They align the corners of a fractional size. The specification's text, PyTorch and ONNX Runtime take the whole one.
+FRACTIONAL = [f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")]
 REFUSED = {
-    r"batchnorm_.*training_mode": "training mode",
     r"maxunpool_export_with_output_shape": "output_shape",
     r"resize_tf_crop_and_resize.*": "tf_crop_and_resize",
-    r"resize_downsample_scales_.*_align_corners": "aligns corners",
     r"lppool_.*ceil.*": "ceil_mode",
     r"gemm_linear_empty_.*|logsoftmax_empty_input": "empty input|size below 1",
-    r"gemm_high_rank_transpose": "no matrix",
     r"constant_pad_(negative_pads|to_empty)": "crops all",
     r".*bfloat16.*": "bfloat16",
 }
@@ -74,7 +73,7 @@ def assert_matches(case):
         )
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != KNOWN_DIFFERENCE])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in (KNOWN_DIFFERENCE, *FRACTIONAL)])
 def test_node(name):
     reasons = [words for pattern, words in REFUSED.items() if re.fullmatch(f"test_({pattern})", name)]
     if reasons:

@@ -2,15 +2,17 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
-from tvm import relax, topi
+from tvm import relax, tirx, topi
 
 from ..te_ops.operators import Concat, Elementwise, InstanceNorm
 from .gelu import gelu_argument
+from .input_shapes import FLOATS
+from .refusals import Limitation, Refusal
 from .site import (
     Converter,
-    Refusal,
     Site,
     Value,
     array_of,
@@ -27,42 +29,44 @@ _RELAX = {"add": relax.op.add, "subtract": relax.op.subtract, "multiply": relax.
 
 def activation(function: str, alpha: float | None = None) -> Converter:
     def convert(site: Site) -> Value:
-        constants = () if alpha is None else (float(site.attributes.get("alpha", alpha)),)
+        constants = () if alpha is None else (float(np.float32(site.attributes.get("alpha", alpha))),)
         return _unary(site, Elementwise(function, constants))
 
     return convert
 
 
 def clip(site: Site) -> Value:
-    bounds = []
-    for position, name, missing in ((1, "min", -math.inf), (2, "max", math.inf)):
-        if site.input(position) is not None and not is_constant(site.input(position)):
-            return None
-        bound = float(np.asarray(site.setting(position, name, missing)).item())
-        bounds.append(missing if math.isnan(bound) else bound)
-    lowest, highest = bounds
-    return _unary(site, Elementwise("clip", (min(lowest, highest), highest)))
+    """A missing bound is the largest finite number, and one that is NaN is ignored."""
+    x, dtype = site.input(0), dtype_of(site.input(0))
+    ends = np.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+    lowest, highest = (
+        constant(site.attributes.get(name, end), dtype) if site.input(at) is None else site.reshape(site.input(at), ())
+        for at, name, end in ((1, "min", ends.min), (2, "max", ends.max))
+    )
+    if dtype in FLOATS and is_constant(lowest) and is_constant(highest):
+        low, high = float(np.fmax(array_of(lowest), -math.inf)), float(np.fmin(array_of(highest), math.inf))
+        return _unary(site, Elementwise("clip", (min(low, high), high)))
+
+    def clipped(x: Any, low: Any, high: Any) -> Any:
+        raised = tirx.Select(x < low, low, x)
+        return tirx.Select(raised > high, high, raised)
+
+    return site.cast(site.pointwise(clipped, x, lowest, highest), dtype)
 
 
 def swish(site: Site) -> Value:
     x, alpha = site.input(0), site.attributes.get("alpha", 1.0)
-    if alpha == 1 and fits_template(x):
+    if alpha == 1:
         return _unary(site, Elementwise("silu"))
-    return x * relax.op.sigmoid(x * constant(alpha, dtype_of(x)))
-
-
-def celu(site: Site) -> Value:
-    x = site.widened(site.input(0))
-    alpha, zero, one = (constant(number, dtype_of(x)) for number in (site.attributes.get("alpha", 1.0), 0, 1))
-    result = relax.op.where(relax.op.less(x, zero), (relax.op.exp(x / alpha) - one) * alpha, x)
-    return site.cast(site.emit(result), dtype_of(site.input(0)))
+    return site.cast(site.pointwise(lambda x, alpha: x * tirx.sigmoid(x * alpha), x, alpha), dtype_of(x))
 
 
 def gelu(site: Site) -> Value:
-    x, shape = site.input(0), shape_of(site.input(0))
-    operator = Elementwise("gelu_tanh" if site.text("approximate", "none") == "tanh" else "gelu")
-    x = x if len(shape) <= 5 else site.reshape(x, (math.prod(shape),))
-    return site.reshape(site.claim(operator, [x], shape_of(x)), shape)
+    if site.text("approximate", "none") == "tanh":
+        return _unary(site, Elementwise("gelu_tanh"))
+    if dtype_of(site.input(0)) == "float64":  # its erf is a call for each lane, which a template cannot make
+        return site.pointwise(lambda x, scale: x * (tirx.erf(x * scale) * 0.5 + 0.5), site.input(0), math.sqrt(0.5))
+    return _unary(site, Elementwise("gelu"))
 
 
 def prelu(site: Site) -> Value:
@@ -145,14 +149,17 @@ def concat(site: Site) -> Value:
 def dropout(site: Site) -> list[Value]:
     training = site.input(2)
     if training is not None and (not is_constant(training) or array_of(training).any()):
-        raise Refusal("is in training mode, where it is random; call model.eval() before exporting")
+        raise Refusal("is in training mode, where it is random; call model.eval() before exporting", Limitation.RANDOM)
     x = site.input(0)
-    return [x, constant(np.ones(shape_of(x), bool))] if any(site.used[1:]) else [x]
+    return [x, relax.op.ones(shape_of(x), "bool" if site.opset >= 10 else dtype_of(x))] if any(site.used[1:]) else [x]
 
 
 def _unary(site: Site, operator: Elementwise) -> Value:
-    x = site.input(0)
-    return site.claim(operator, [x], shape_of(x)) if fits_template(x) else None
+    x, shape = site.input(0), shape_of(site.input(0))
+    if dtype_of(x) not in FLOATS:
+        return None
+    x = x if len(shape) <= 5 else site.reshape(x, (math.prod(shape),))
+    return site.reshape(site.claim(operator, [x], shape_of(x)), shape)
 
 
 def _binary(site: Site, function: str, x: Value, operand: Value) -> Value:
@@ -168,7 +175,6 @@ CONVERTERS: dict[str, Converter] = {
     "Sigmoid": activation("sigmoid"),
     "Tanh": activation("tanh"),
     "Swish": swish,
-    "Celu": celu,
     "Gelu": gelu,
     "Clip": clip,
     "PRelu": prelu,

@@ -4,8 +4,8 @@ import math
 
 from .site import Emitter, Value, array_of, dtype_of, fits_template, is_constant, shape_of
 
-# Exporters round these constants to the tensor's type. In float64 no other value is the same function.
-_TOLERANCES = {"float16": 1e-3, "float32": 2e-7, "float64": 1e-15}
+# Exporters round these constants to the tensor's type. No template has GELU in float64.
+_TOLERANCES = {"float16": 1e-3, "float32": 2e-7}
 
 
 def gelu_argument(emitter: Emitter, a: Value, b: Value) -> Value:
@@ -31,6 +31,6 @@ def _beside(pair: list[Value], number: float) -> Value:
 
 
 def _is_number(value: Value, number: float) -> bool:
-    if not is_constant(value) or math.prod(shape_of(value)) != 1:
+    if not is_constant(value) or math.prod(shape_of(value)) != 1 or dtype_of(value) not in _TOLERANCES:
         return False
-    return math.isclose(array_of(value).item(), number, rel_tol=_TOLERANCES.get(dtype_of(value), 0))
+    return math.isclose(array_of(value).item(), number, rel_tol=_TOLERANCES[dtype_of(value)])

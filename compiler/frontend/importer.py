@@ -1,6 +1,5 @@
 """TVM's ONNX importer, with voxc's converters in front of its own and a message for each failure."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,70 +7,73 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
-from tvm import relax, tirx
+from onnx import helper, numpy_helper
+from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from voxc_runtime import VoxcError
 
+from ..failures import REMEDY, cause
 from ..graph.ir import Tensor
 from ..limits import check_shape
-from . import elementwise, indexing, linear, mended, normalisation, resize, windows
-from .input_shapes import DTYPES, dtype_name
-from .onnx_file import all_graphs
-from .site import (
-    Emitter,
-    Refusal,
-    Site,
-    Value,
-    array_of,
-    constant,
-    dtype_of,
-    is_constant,
-    is_tensor,
-    node_name,
-    shape_of,
+from . import (
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    pointwise,
+    quantization,
+    reductions,
+    reshaping,
+    resize,
+    sampling,
+    sequences,
+    windows,
 )
+from .constant_sizes import budget_of, charge
+from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
+from .input_shapes import DTYPES, dtype_name
+from .onnx_graph import STANDARD_DOMAINS, all_graphs, needed_names, node_label, node_name, standard_opset
+from .refusals import Limitation, Refusal, Unsupported
+from .site import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of
 
 _OLDEST_OPSET = 7  # the first with NumPy's broadcasting
-_STANDARD_DOMAINS = ("", "ai.onnx")
-# TVM's "Attention" is Microsoft's operator, not the standard one of that name.
-_STOCK = onnx_frontend._get_convert_map().keys() - {"Attention"}
+_NEWEST_OPSET = 29  # that the converters were written against
 _CONVERTERS = {
     operator: converter
-    for group in (windows, elementwise, normalisation, resize, indexing, linear, mended)
+    for group in (
+        *(windows, elementwise, pointwise, normalization, resize, sampling),
+        *(indexing, reshaping, reductions, linear, quantization, sequences),
+    )
     for operator, converter in group.CONVERTERS.items()
 }
-_CONTAINERS = ("Optional", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
-# TVM imports these, but they cannot be exported. On constants they fold away.
-_REFUSED = {
+# TVM also has some of Microsoft's operators. Its "Attention" is one, and not the standard one of that name.
+_STOCK = {name for name in onnx_frontend._get_convert_map() if onnx.defs.has(name)} - {"Attention"}
+OPERATORS = frozenset({*_STOCK, *_CONVERTERS, "If"})
+# ONNX Runtime's quantiser writes these for 16 bits before operator set 21. They mean the same as the standard ones.
+_ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}
+_ONLY_ON_CONSTANTS = {
     **dict.fromkeys(
-        ("NonZero", "Unique", "Compress", "NonMaxSuppression"), "has an output whose shape depends on the data"
+        ("NonZero", "Unique", "Compress", "NonMaxSuppression", "Range"),
+        ("has an output whose shape depends on the data", Limitation.SHAPE_FROM_DATA),
     ),
-    "TopK": "needs the sorting routines of TVM's runtime, which a module does not carry",
+    "ConstantOfShape": ("takes its sizes from the data, and voxc needs fixed shapes", Limitation.SETTING_FROM_DATA),
+    "TopK": ("needs the sorting routines of TVM's runtime, which a module does not carry", Limitation.SORT),
 }
-# Arithmetic on constants, shapes above all, is done at once by ONNX's reference evaluator. These are left as kernels.
-_NEVER_FOLDED = {*windows.CONVERTERS, *resize.CONVERTERS, "Identity", "Dropout", "Pad", "BatchNormalization"}
-# These gain nothing from float32 arithmetic, or choose their own output type.
-_KEEP_FLOAT16 = {"Cast", "CastLike", "EyeLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-REMEDY = "change or remove that part of the model, and export it again"
+_TAKE_EMPTY = ("Concat", "Resize", "Identity", *sequences.CONVERTERS)
+# These gain nothing from float32 arithmetic.
+_KEEP_FLOAT16 = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> None:
         super().__init__({}, {})
-        self.opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), 0)
+        self.opset = standard_opset(model)
         self.emitter = Emitter(self.bb)
         self.producers: dict[Value, onnx.NodeProto] = {}
         self.outputs: dict[str, Value] = {}
-        self._graph = model.graph
-        self._read = {
-            name
-            for graph in all_graphs(model.graph)
-            for names in ([value.name for value in graph.output], *(node.input for node in graph.node))
-            for name in names
-            if name
-        }
+        self._graph, self._read, self._budget = model.graph, needed_names(model.graph), budget_of(model)
+        self._nodes: dict[str, Any] = {}  # a constant stays an array until a converter needs it
         for number, (name, tensor) in enumerate(inputs.items()):
             self._nodes[name] = self._new_var(f"input_{number}", list(tensor.shape), tensor.dtype)
         self._parameters = list(self._nodes.values())
@@ -86,7 +88,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                     with warnings.catch_warnings(action="ignore"):
                         self._construct_nodes(self._graph)
                     self.outputs = {value.name: self._output(value) for value in self._graph.output}
-                except VoxcError as error:  # a builder that is left with open blocks writes to stderr
+                except Exception as error:  # a builder that is left with open blocks writes to stderr
                     failure = error
                 result = self.bb.emit_output(relax.Tuple(list(self.outputs.values())))
             self.bb.emit_func_output(result)
@@ -99,42 +101,57 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         for node in (
             node for inner in all_graphs(graph) for node in inner.node if self._read.intersection(node.output)
         ):
-            if node.domain not in _STANDARD_DOMAINS:
+            if node.domain not in STANDARD_DOMAINS and (node.domain, node.op_type) not in _ALIASES:
                 unsupported.setdefault(f"{node.domain}.{node.op_type}", node_name(node))
-            elif not any(node.op_type in known for known in (_STOCK, _CONVERTERS, ("If",))):
+            elif node.op_type not in OPERATORS:
                 unsupported.setdefault(node.op_type, node_name(node))
+            elif self.opset > _NEWEST_OPSET and not _is_unchanged(node.op_type, self.opset):
+                raise Unsupported(
+                    f"{node_label(node)} may have another meaning in operator set {self.opset}, and the newest "
+                    f"supported is {_NEWEST_OPSET}; export it for an earlier one",
+                    Limitation.OPERATOR_SET,
+                )
         if unsupported:
             listed = ", ".join(f"{operator} (node '{name}')" for operator, name in sorted(unsupported.items()))
-            raise VoxcError(f"the model uses unsupported operators: {listed}; replace them, and export it again")
+            raise Unsupported(
+                f"the model uses unsupported operators: {listed}; replace them, and export it again",
+                Limitation.OPERATOR,
+            )
         if self.opset < _OLDEST_OPSET:
-            raise VoxcError(
+            raise Unsupported(
                 f"the model uses ONNX operator set {self.opset}, and the oldest supported is {_OLDEST_OPSET}; "
-                "export it again, or upgrade it with onnx.version_converter"
+                "export it again, or upgrade it with onnx.version_converter",
+                Limitation.OPERATOR_SET,
             )
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
+        if sparse := self._read.intersection(tensor.values.name for tensor in graph.sparse_initializer):
+            raise Unsupported(f"the weights '{min(sparse)}' are sparse; export them as dense", Limitation.TYPE)
         for tensor in graph.initializer:
             if tensor.name in self._read:
                 self._nodes[tensor.name] = _weights(tensor)
         for node in graph.node:
-            if not self._read.intersection(node.output):
+            if self._read.isdisjoint(node.output):
                 continue
-            label = f"{node.op_type} node '{node_name(node)}'"
+            label = node_label(node)
             try:
                 results = self._convert_node(node)
                 for position, name in enumerate(node.output):
                     if name in self._read:
                         if position >= len(results):
-                            raise Refusal(f"has its output '{name}' in use, which is not supported; {REMEDY}")
+                            raise Refusal(f"has an output '{name}' that it cannot give; check the model")
                         self._nodes[name] = self._settled(results[position], node)
-                        self._note_origin(self._nodes[name], node)
             except Refusal as refusal:
-                raise VoxcError(f"{label} {refusal}") from None
+                raise refusal.of(label) from None
             except VoxcError as error:
-                raise (error if node.op_type == "If" else VoxcError(f"{label}: {error}")) from None
+                if node.op_type != "If" and label not in str(error):
+                    error.args = (f"{label}: {error}",)
+                raise
+            except MemoryError:
+                raise VoxcError(f"{label} ran out of memory at compile time; free some, or {REMEDY}") from None
             except Exception as error:  # TVM's converters raise every kind
                 values = [self._nodes.get(name) for name in node.input]
-                shapes = ", ".join(str(shape_of(value)) for value in values if is_tensor(value))
+                shapes = ", ".join(str(_shape(value)) for value in values if _is_data(value))
                 raise VoxcError(
                     f"cannot import {label} with inputs of shape {shapes}: {cause(error)}; "
                     f"check --input-shape, or {REMEDY}"
@@ -142,103 +159,108 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Value]:
         if missing := [name for name in node.input if name and name not in self._nodes]:
-            raise Refusal(f"reads '{missing[0]}', which no earlier node gives; sort the nodes, or export it again")
-        inputs = [self._nodes[name] if name else None for name in node.input]
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-        operator, given = node.op_type, [value for value in inputs if value is not None]
-        if operator == "If":
-            return self._taken_branch(inputs[0], attributes)
-        if operator == "Constant" and "value" in attributes:
-            return [_weights(attributes["value"])]
-        if operator == "Shape":
-            return [constant(shape_of(inputs[0])[attributes.get("start") : attributes.get("end")], "int64")]
-        if operator == "Size":
-            return [constant(math.prod(shape_of(inputs[0])), "int64")]
-        if operator == "CastLike" and is_constant(inputs[0]):
-            return [constant(array_of(inputs[0]), dtype_of(inputs[1]))]
-        if all(map(is_constant, given)) and operator not in _NEVER_FOLDED and operator not in _CONTAINERS:
-            return self._folded(node)
-        if operator in _REFUSED:
-            raise Refusal(f"{_REFUSED[operator]}; {REMEDY}")
-        if operator not in ("Concat", "Resize") and any(_is_empty_data(value) for value in given):
-            raise Refusal(f"has an empty input, which is not supported; check --input-shape, or {REMEDY}")
+            raise Refusal(f"reads '{missing[0]}', which no node gives; export the model again")
+        if (results := self._at_compile_time(node)) is not None:
+            return results
+        operator, inputs = node.op_type, [self._value(name) if name else None for name in node.input]
+        if operator in _ONLY_ON_CONSTANTS:
+            reason, limitation = _ONLY_ON_CONSTANTS[operator]
+            raise Refusal(f"{reason}; {REMEDY}", limitation)
+        if operator not in _TAKE_EMPTY and any(map(_is_empty_data, inputs)):
+            raise Refusal(
+                f"has an empty input, which is not supported; check --input-shape, or {REMEDY}", Limitation.EMPTY
+            )
 
-        used = tuple(name in self._read for name in node.output)
-        site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes, used, self._stock)
+        count = max(number for number, name in enumerate(node.output, 1) if name)
+        used = tuple(name in self._read for name in node.output[:count])
+        site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes_of(node), used, self._stock)
         result = _CONVERTERS[operator](site) if operator in _CONVERTERS else None
         if result is not None:
             return result if isinstance(result, list) else [result]
-        if not is_tensor(given[0] if given else None) or dtype_of(given[0]) != "float16" or operator in _KEEP_FLOAT16:
-            return self._unpacked(site, self._stock(site))
+        if not is_tensor(site.input(0)) or dtype_of(site.input(0)) != "float16" or operator in _KEEP_FLOAT16:
+            return [self._stock(site)]
         # float16 is for storage: a sum in it would lose its small terms, or overflow.
-        wide = [_recast(site, value, "float16", "float32") for value in inputs]
-        results = self._unpacked(site, self._stock(replace(site, inputs=wide)))
-        return [_recast(site, value, "float32", "float16") for value in results]
+        wide = [site.widened(value) if is_tensor(value) else value for value in inputs]
+        result = site.emit(self._stock(replace(site, inputs=wide)))
+        return [site.cast(result, "float16") if dtype_of(result) == "float32" else result]
+
+    def _at_compile_time(self, node: onnx.NodeProto) -> Sequence[Value] | None:
+        """None if the results depend on the data, or are left to a kernel."""
+        operator, values = node.op_type, {name: self._nodes[name] for name in node.input if name}
+        first, attributes = next(iter(values.values()), None), attributes_of(node)
+        if operator == "If":
+            return self._taken_branch(first, attributes)
+        if operator == "Constant" and "value" in attributes:
+            return [_weights(attributes["value"])]
+        if operator == "Constant" and "sparse_value" in attributes:
+            raise Refusal("is sparse; export it as dense", Limitation.TYPE)
+        if operator in ("Shape", "Size"):
+            return [measure(node, _shape(first))]
+        if operator == "CastLike" and _is_known(first):
+            like = values[node.input[1]]
+            code = helper.np_dtype_to_tensor_dtype(
+                like.dtype if isinstance(like, np.ndarray) else np.dtype(dtype_of(like))
+            )
+            return self._at_compile_time(helper.make_node("Cast", node.input[:1], node.output, node.name, to=code))
+        if operator not in FOLDED or not all(map(_is_known, values.values())):
+            return None
+        arrays = {name: _array(value) for name, value in values.items()}
+        if not can_fold(node, arrays):
+            return None
+        charge(self._budget, node, self.opset, arrays)
+        return fold(node, self.opset, arrays)
+
+    def _value(self, name: str) -> Value:
+        if isinstance(self._nodes[name], np.ndarray):
+            self._nodes[name] = constant(self._nodes[name])
+        return self._nodes[name]
 
     def _stock(self, site: Site) -> Value:
         attributes = {**site.attributes, "tvm_custom": {"name": site.name, "num_outputs": len(site.used)}}
         return self._convert_operator(site.operator, onnx_frontend.onnx_input(site.inputs), attributes, self.opset)
 
-    def _unpacked(self, site: Site, result: Value) -> list[Value]:
-        if site.operator in _CONTAINERS or not isinstance(result.ty, relax.TupleType):
-            return [result]
-        if isinstance(result, relax.Tuple):
-            return list(result.fields)
-        result = site.emit(result)
-        return [self.bb.emit(relax.TupleGetItem(result, position)) for position in range(len(result.ty.fields))]
-
     def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
-        if not is_constant(condition):
-            raise Refusal(f"is control flow that depends on the data, which is not supported; {REMEDY}")
-        branch = branches["then_branch" if array_of(condition).item() else "else_branch"]
+        if not _is_known(condition):
+            raise Refusal(
+                f"is control flow that depends on the data, which is not supported; {REMEDY}", Limitation.BRANCH
+            )
+        branch = branches["then_branch" if _array(condition).item() else "else_branch"]
         outer = dict(self._nodes)
         self._construct_nodes(branch)
         results = [self._nodes[value.name] for value in branch.output]
-        self._nodes: dict[str, Value] = outer
+        self._nodes = outer
         return results
-
-    def _folded(self, node: onnx.NodeProto) -> list[Value]:
-        from onnx.reference import ReferenceEvaluator  # slow to import, and most models do without it
-
-        feeds = {name: array_of(self._nodes[name]) for name in node.input if name}
-        if node.op_type in ("ConstantOfShape", "Expand", "Tile"):  # their last input multiplies the size
-            check_shape(feeds[node.input[-1]].tolist(), "its result")
-        inputs, outputs = (
-            [onnx.helper.make_empty_tensor_value_info(name) for name in names if name] for names in (feeds, node.output)
-        )
-        graph = onnx.helper.make_graph([node], "folded", inputs, outputs)
-        graph.node[0].domain = ""
-        results = iter(ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds))
-        return [constant(next(results)) if name else None for name in node.output]
 
     def _settled(self, value: Value, node: onnx.NodeProto) -> Value:
         """A converter's result as a constant, or as a variable of fixed shape."""
-        if node.op_type in _CONTAINERS:
+        if isinstance(value, tuple) or value is sequences.EMPTY_OPTIONAL:
             return value
-        value = self.bb.normalize(value)
-        shape = value.ty.shape if is_tensor(value) else None
-        if not isinstance(shape, relax.ShapeExpr) or not all(isinstance(size, tirx.IntImm) for size in shape.values):
-            raise Refusal(f"has an output whose shape depends on the data, and voxc needs fixed shapes; {REMEDY}")
-        if dtype_of(value) not in DTYPES:
-            raise Refusal(f"gives the unsupported type {dtype_of(value)}; export the model in float32")
+        is_array = isinstance(value, np.ndarray)
+        value = value if is_array else self.bb.normalize(value)
+        if (dtype := value.dtype.name if is_array else dtype_of(value)) not in DTYPES:
+            raise Refusal(f"gives the unsupported type {dtype}; export the model in float32", Limitation.TYPE)
+        check_shape(_shape(value), f"the result of {node_label(node)}")
+        if is_array or is_constant(value):
+            return value
         if 0 in shape_of(value):
-            return constant(np.zeros(shape_of(value)), dtype_of(value))
-        if not is_constant(value) and not isinstance(value, relax.Var):
+            return np.zeros(shape_of(value), dtype)
+        if not isinstance(value, relax.Var):
             value = self.bb.emit(value)
         self.producers.setdefault(value, node)
+        inputs = [self._nodes.get(name) for name in node.input]
+        if not any(is_tensor(each) and value.same_as(each) for each in (*inputs, *self._parameters)):
+            self.emitter.origins.setdefault(value, (node.op_type, inputs))
         return value
 
-    def _note_origin(self, value: Value, node: onnx.NodeProto) -> None:
-        inputs = [self._nodes.get(name) for name in node.input]
-        if not is_constant(value) and not any(value.same_as(each) for each in (*inputs, *self._parameters)):
-            self.emitter.origins.setdefault(value, (node.op_type, inputs))
-
     def _output(self, declared: onnx.ValueInfoProto) -> Value:
-        value = self._nodes.get(declared.name)
-        if value is None:
+        if declared.name not in self._nodes:
             raise VoxcError(f"no node of the model gives its output '{declared.name}'; export it again")
+        value = self._value(declared.name)
         if not is_tensor(value) or declared.type.WhichOneof("value") not in (None, "tensor_type"):
-            raise VoxcError(f"output '{declared.name}' is not a tensor; export the model with tensors as its outputs")
+            raise Unsupported(
+                f"output '{declared.name}' is not a tensor; export the model with tensors as its outputs",
+                Limitation.CONTAINER_PORT,
+            )
         if (code := declared.type.tensor_type.elem_type) and dtype_name(code) != dtype_of(value):
             raise VoxcError(
                 f"output '{declared.name}' is declared as {dtype_name(code)}, but the nodes give {dtype_of(value)}; "
@@ -247,30 +269,41 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return value
 
 
-def cause(error: Exception) -> str:
-    """One line of an exception, without TVM's backtrace or its printed expressions."""
-    lines = str(error).strip().splitlines()
-    return lines[0].rstrip(". ")[:300] if lines else type(error).__name__
-
-
 def _weights(tensor: onnx.TensorProto) -> Value:
     if (dtype := dtype_name(tensor.data_type)) not in DTYPES:
-        raise VoxcError(f"the weights '{tensor.name}' have the unsupported type {dtype}; export the model in float32")
+        raise Unsupported(
+            f"the weights '{tensor.name}' have the unsupported type {dtype}; export the model in float32",
+            Limitation.TYPE,
+        )
     try:
-        return constant(numpy_helper.to_array(tensor))
+        return numpy_helper.to_array(tensor)
     except (ValueError, TypeError):
         raise VoxcError(f"the weights '{tensor.name}' are damaged; export or download the model again") from None
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    return tuple(value) if isinstance(value, list) else value
+def _is_unchanged(operator: str, opset: int) -> bool:
+    """Since the newest operator set that voxc knows, as far as the installed onnx can tell."""
+    return (
+        opset <= onnx.defs.onnx_opset_version() and onnx.defs.get_schema(operator, opset).since_version <= _NEWEST_OPSET
+    )
+
+
+def _is_known(value: Value) -> bool:
+    return isinstance(value, np.ndarray) or is_constant(value)
+
+
+def _is_data(value: Value) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def _array(value: Value) -> Array:
+    return value if isinstance(value, np.ndarray) else array_of(value)
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else shape_of(value)
 
 
 def _is_empty_data(value: Value) -> bool:
     """An empty list of axes or sizes is a setting, not data."""
     return is_tensor(value) and 0 in shape_of(value) and (shape_of(value), dtype_of(value)) != ((0,), "int64")
-
-
-def _recast(site: Site, value: Value, old: str, new: str) -> Value:
-    return site.cast(value, new) if is_tensor(value) and dtype_of(value) == old else value

@@ -1,13 +1,19 @@
 """Converters for the operators that move elements: padding, slices, gathers and scatters."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
 
-from .site import Converter, Refusal, Site, Value, array_of, axis_of, constant, dtype_of, is_constant, shape_of
+from ..te_ops.formulas import compute, index
+from ..te_ops.view import View
+from .input_shapes import DTYPES, dtype_name
+from .refusals import Limitation, Refusal
+from .site import Converter, Site, Value, array_of, axis_of, constant, dtype_of, is_constant, shape_of
 
 
 def pad(site: Site) -> Value:
@@ -23,13 +29,16 @@ def pad(site: Site) -> Value:
         before[axis_of(axis, x)], after[axis_of(axis, x)] = first, last
     kept = [(max(0, -first), size - max(0, -last)) for size, first, last in zip(shape, before, after)]
     if any(start >= end for start, end in kept):
-        raise Refusal(f"crops all of its input of shape {shape}; give --input-shape a larger size")
+        raise Refusal(
+            f"crops all of its input of shape {shape}; give --input-shape a larger size", Limitation.CROP_TO_NOTHING
+        )
     if min(pads, default=0) < 0:
         x = site.emit(relax.op.strided_slice(x, list(range(len(shape))), *map(list, zip(*kept))))
     margins = [(max(0, first), max(0, last)) for first, last in zip(before, after)]
     if mode != "constant":
         for axis, (size, margin) in enumerate(zip(shape_of(x), margins)):
             if any(margin):
+                site.check_table(size + sum(margin))
                 places = np.pad(np.arange(size), margin, mode)  # type: ignore[call-overload]
                 x = site.emit(relax.op.take(x, constant(places), axis, mode="clip"))
         return x
@@ -63,10 +72,25 @@ def slice_(site: Site) -> Value:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis_of(axis, x)]
         ranges[axis] = range(size)[max(start, -size) : end : step]
+    return _sliced(site, x, ranges)
+
+
+def pieces(site: Site, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    whole = list(map(range, shape_of(x)))
+    if sum(sizes) != len(whole[axis]) or min(sizes) < 0:
+        raise Refusal(f"cuts axis {axis} of {shape_of(x)} into {list(sizes)}; check the model and --input-shape")
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [_sliced(site, x, [*whole[:axis], range(*pair), *whole[axis + 1 :]]) for pair in ends]
+
+
+def _sliced(site: Site, x: Value, ranges: list[range]) -> Value:
+    shape = shape_of(x)
     if ranges == [range(size) for size in shape]:
         return x
     if not all(ranges):
         return constant(np.zeros([len(kept) for kept in ranges]), dtype_of(x))
+    if is_constant(x):
+        return constant(array_of(x)[np.ix_(*ranges)])
 
     def sliced(source: Any) -> Any:
         def element(*index: Any) -> Any:
@@ -94,7 +118,36 @@ def indexed(site: Site) -> Value:
         raise Refusal(f"has an index outside its input of shape {shape}; check the model and --input-shape")
     if site.operator == "Gather":  # in its default mode TVM prints a warning
         return relax.op.take(x, indices, site.attributes.get("axis", 0), mode="clip")
-    return site.stock(replace(site, inputs=[x, indices, *site.inputs[2:]]))
+    if site.operator.startswith("Gather"):
+        return site.stock(replace(site, inputs=[x, indices]))
+    return _scatter(site, x, indices, site.input(2))
+
+
+def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
+    shape, dtype, reduction = shape_of(x), dtype_of(x), site.text("reduction", "none")
+    if reduction == "mean":
+        raise Refusal("has reduction=mean, which is not supported; add, and then divide", Limitation.SCATTER_MEAN)
+    if dtype == "bool":
+        x, updates, reduction = site.cast(x, "uint8"), site.cast(updates, "uint8"), reduction.replace("add", "max")
+    reduction = reduction.replace("none", "update")
+    x, updates = site.widened(x), site.widened(updates)
+    if site.operator == "ScatterND":
+        return site.cast(site.emit(relax.op.scatter_nd(x, indices, updates, reduction)), dtype)
+    axis, own = axis_of(site.attributes.get("axis", 0), x), shape_of(indices)
+    others = [(part, whole) for number, (part, whole) in enumerate(zip(own, shape, strict=True)) if number != axis]
+    if shape_of(updates) != own or any(part > whole for part, whole in others):
+        raise Refusal(f"has indices {own} and updates {shape_of(updates)} for an input of {shape}; check the model")
+    if any(part < whole for part, whole in others):  # TVM would take the strides of the indices for the input's
+
+        def offsets(places: Any) -> Any:
+            offset = View.planar(shape, dtype).offset
+            return compute("offset", own, lambda *at: index(0) + offset((*at[:axis], places(*at), *at[axis + 1 :])))
+
+        indices, axis = site.compute(offsets, indices), 0
+        x, indices, updates = (site.reshape(each, [math.prod(shape_of(each))]) for each in (x, indices, updates))
+    return site.cast(
+        site.reshape(site.emit(relax.op.scatter_elements(x, indices, updates, axis, reduction)), shape), dtype
+    )
 
 
 def max_unpool(site: Site) -> Value:
@@ -104,7 +157,10 @@ def max_unpool(site: Site) -> Value:
     axes = zip(shape[2:], strides, kernel, pads, pads[len(kernel) :])
     full = [*shape[:2], *((size - 1) * stride + taps - before - after for size, stride, taps, before, after in axes)]
     if site.setting(2, "output_shape", full) != full:
-        raise Refusal("has an output_shape, for which runtimes read its indices differently; pad its result instead")
+        raise Refusal(
+            "has an output_shape, for which runtimes read its indices differently; pad its result instead",
+            Limitation.UNPOOL_SHAPE,
+        )
     zeros = site.emit(relax.op.zeros([math.prod(full)], dtype_of(x)))
     flat = [site.reshape(value, [math.prod(shape)]) for value in (indices, x)]
     scatter = replace(site, operator="ScatterElements", inputs=[zeros, *flat], attributes={})
@@ -112,13 +168,31 @@ def max_unpool(site: Site) -> Value:
 
 
 def one_hot(site: Site) -> Value:
-    indices, values = site.cast(site.input(0), "int64"), site.input(2)
-    depth, shape = int(np.asarray(site.setting(1, "depth")).item()), shape_of(indices)
-    axis = site.attributes.get("axis", -1) % (len(shape) + 1)
-    indices = site.reshape(indices, (*shape[:axis], 1, *shape[axis:]))
-    classes = np.arange(depth).reshape(depth, *[1] * len(shape[axis:]))
-    hot = relax.op.logical_or(*(relax.op.equal(indices, constant(classes - shift)) for shift in (0, depth)))
-    return relax.op.where(hot, *(relax.op.take(values, constant([which]), 0, mode="clip") for which in (1, 0)))
+    indices, depth = site.cast(site.input(0), "int64"), int(np.asarray(site.setting(1, "depth")).item())
+    axis = range(len(shape_of(indices)) + 1)[site.attributes.get("axis", -1)]
+    return marked(site, indices, axis, depth, site.input(2))
+
+
+def marked(site: Site, indices: Value, axis: int, depth: int, values: Value) -> Value:
+    """A new axis, which has the second of two values at each index, and the first elsewhere."""
+    shape = shape_of(indices)
+
+    def hot(places: Any, pair: Any) -> Any:
+        def element(*at: Any) -> Any:
+            place = places(*at[:axis], *at[axis + 1 :])
+            return tirx.Select(tirx.any(place.equal(at[axis]), place.equal(at[axis] - depth)), pair[1], pair[0])
+
+        return compute("hot", (*shape[:axis], depth, *shape[axis:]), element)
+
+    return site.compute(hot, indices, values)
+
+
+def eye(site: Site) -> Value:
+    x, diagonal = site.input(0), site.attributes.get("k", 0)
+    dtype = dtype_name(site.attributes["dtype"]) if "dtype" in site.attributes else dtype_of(x)
+    if dtype not in DTYPES:
+        raise Refusal(f"gives the unsupported type {dtype}; export the model in float32", Limitation.TYPE)
+    return site.compute(lambda: compute("eye", shape_of(x), lambda row, at: at.equal(row + diagonal).astype(dtype)))
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -127,4 +201,5 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"), indexed),
     "MaxUnpool": max_unpool,
     "OneHot": one_hot,
+    "EyeLike": eye,
 }

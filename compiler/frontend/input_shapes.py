@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime import ArgumentError
 
 from ..graph.ir import Tensor
 from ..te_ops.operators import Shape
+from .refusals import Limitation, Unsupported
 
 FLOATS = ("float16", "float32", "float64")
 DTYPES = (*FLOATS, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
@@ -68,10 +69,15 @@ def resolve_inputs(graph: onnx.GraphProto, given: Mapping[str, Sequence[int]]) -
 
 def _dtype(value: onnx.ValueInfoProto) -> str:
     if not value.type.HasField("tensor_type"):
-        raise VoxcError(f"input '{value.name}' is not a tensor; export the model with tensors as its inputs")
+        raise Unsupported(
+            f"input '{value.name}' is not a tensor; export the model with tensors as its inputs",
+            Limitation.CONTAINER_PORT,
+        )
     dtype = dtype_name(value.type.tensor_type.elem_type)
     if dtype not in DTYPES:
-        raise VoxcError(f"input '{value.name}' has the unsupported type {dtype}; export the model in float32")
+        raise Unsupported(
+            f"input '{value.name}' has the unsupported type {dtype}; export the model in float32", Limitation.TYPE
+        )
     return dtype
 
 

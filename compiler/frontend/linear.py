@@ -8,20 +8,42 @@ from tvm import relax
 from ..graph.ir import Generic
 from ..te_ops import formulas
 from ..te_ops.operators import Convolution, Elementwise
-from .site import Converter, Refusal, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+from .input_shapes import FLOATS
+from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 
 # From here on the convolution's register tiles are worth two transposes.
 _CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
 
 
 def gemm(site: Site) -> Value:
-    x, weights, bias, settings = site.input(0), site.input(1), site.input(2), site.attributes
-    if settings.get("transA", 0) and len(shape_of(x)) > 2:
-        raise Refusal(f"transposes an input of shape {shape_of(x)}, which is no matrix; use Transpose and MatMul")
-    is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA", 0)
-    if not (is_plain and len(shape_of(x)) == 2):
-        return None
-    return _linear(site, x, weights, bias, transposed=bool(settings.get("transB", 0)))
+    x, weights, bias = map(site.input, range(3))
+    alpha, beta, dtype = site.attributes.get("alpha", 1), site.attributes.get("beta", 1), dtype_of(x)
+    flips_x, flips_weights = (bool(site.attributes.get(name)) for name in ("transA", "transB"))
+    if (
+        alpha == beta == 1
+        and not flips_x
+        and (layer := _linear(site, x, weights, bias, transposed=flips_weights)) is not None
+    ):
+        return layer
+
+    def ready(value: Value, flip: bool = False) -> Value:
+        value = site.cast(value, "float64") if dtype not in FLOATS and (alpha % 1 or beta % 1) else site.widened(value)
+        if not flip or (rank := len(shape_of(value))) < 2:
+            return value
+        order = (*range(rank - 2), rank - 1, rank - 2)
+        return (
+            constant(array_of(value).transpose(order))
+            if is_constant(value)
+            else site.emit(relax.op.permute_dims(value, order))
+        )
+
+    def times(value: Value, factor: float) -> Value:
+        return value if factor == 1 else value * constant(np.array(factor).astype(dtype_of(value)))
+
+    result = times(site.emit(relax.op.matmul(ready(x, flips_x), ready(weights, flips_weights))), alpha)
+    if bias is not None and beta:
+        result = result + times(ready(bias), beta)
+    return site.cast(site.emit(result), dtype)
 
 
 def matmul(site: Site) -> Value:

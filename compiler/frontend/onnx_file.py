@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -10,6 +9,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, inliner
 
 from voxc_runtime import ArgumentError, VoxcError
+
+from .constant_sizes import check_constants
+from .onnx_graph import all_graphs as all_graphs
+from .onnx_graph import in_order, stored_tensors
+from .refusals import Limitation, Unsupported
 
 _EXPORT = "export the model with torch.onnx.export"
 # What people mistake for an ONNX file, by its first bytes.
@@ -48,40 +52,26 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         raise VoxcError(f"{path} is damaged or is not an ONNX model; export or download it again") from None
-    for tensor in _tensors(model):
+    for tensor in stored_tensors(model):
         if external_data_helper.uses_external_data(tensor):
             _load_weights(tensor, path)
     return checked_model(model, str(path))
 
 
 def checked_model(model: onnx.ModelProto, label: str = "the model") -> onnx.ModelProto:
-    """The model if it is whole, or a copy in which its own functions are inlined."""
+    """The model if it is whole, or a copy in which its own functions are inlined and its nodes are in order."""
     if not model.graph.output or not model.opset_import:
         missing = "operator set" if model.graph.output else "outputs"
         raise VoxcError(f"{label} is damaged or is not an ONNX model: it has no {missing}; export or download it again")
-    if any(external_data_helper.uses_external_data(tensor) for tensor in _tensors(model)):
+    if any(external_data_helper.uses_external_data(tensor) for tensor in stored_tensors(model)):
         raise VoxcError(f"the external weights of {label} are not loaded; pass the path of its file instead")
-    if not model.functions:
-        return model
     try:
-        return inliner.inline_local_functions(model)
+        model = inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise VoxcError(f"cannot inline the functions of {label}: {error}; export it without functions") from None
-
-
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph, and the branches and loop bodies inside it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_graphs(attribute.g)
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in all_graphs(model.graph):
-        yield from graph.initializer
-        yield from (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
+    model = in_order(model)
+    check_constants(model)
+    return model
 
 
 def _load_weights(tensor: onnx.TensorProto, path: Path) -> None:
@@ -89,7 +79,10 @@ def _load_weights(tensor: onnx.TensorProto, path: Path) -> None:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
     if location.is_absolute() or ".." in location.parts:
-        raise VoxcError(f"{path} keeps weights outside its folder, in {location}; save it with its weights beside it")
+        raise Unsupported(
+            f"{path} keeps weights outside its folder, in {location}; save it with its weights beside it",
+            Limitation.OUTSIDE_WEIGHTS,
+        )
     file = path.parent / location
     try:
         whole = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize

@@ -5,16 +5,19 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax, s_tir
+from tvm import relax, s_tir, topi
 
 from voxc_runtime import VoxcError
 
+from ..failures import REMEDY, cause
 from ..graph.ir import Generic, Graph, Node, Tensor
 from ..te_ops.operators import Reshape
-from .importer import REMEDY, Importer, cause
-from .site import array_of, dtype_of, is_constant, node_name, shape_of
+from .importer import Importer
+from .onnx_graph import node_label, node_name
+from .site import array_of, dtype_of, is_constant, shape_of
 
 _RESHAPE_BLOCK = re.compile(r"(root|T_reshape|T_squeeze|expand_dims)[_\d]*")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 
 def legalize(module: Any, importer: Importer) -> Any:
@@ -23,8 +26,7 @@ def legalize(module: Any, importer: Importer) -> Any:
         passes.DeadCodeElimination(),
         passes.DecomposeOpsForInference(),
         relax.backend.DispatchSortScan(),
-        passes.LegalizeOps(),
-        passes.FoldConstant(),
+        passes.LegalizeOps({f"relax.{name}": _with_zero_as_tensor for name in _ARITHMETIC}),
         passes.DeadCodeElimination(),
         passes.AnnotateTIROpPattern(),
         passes.FuseOps(),
@@ -38,6 +40,13 @@ def legalize(module: Any, importer: Importer) -> Any:
         raise VoxcError(f"cannot compile {_culprit(module, importer)}: {cause(error)}; {REMEDY}") from None
 
 
+def _with_zero_as_tensor(builder: Any, call: Any) -> Any:
+    """TVM writes a scalar into the formula, and then takes 0 * x to be 0 even for a NaN, and fails on x / 0."""
+    if any(is_constant(x) and not shape_of(x) and array_of(x) == 0 for x in call.args):
+        return builder.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)
+    return call.op.get_attr("FLegalize")(builder, call)
+
+
 def _culprit(module: Any, importer: Importer) -> str:
     """The first node with a call that fails on its own. A node's result is bound after the calls that lead to it."""
     failed = False
@@ -48,7 +57,7 @@ def _culprit(module: Any, importer: Importer) -> str:
         except Exception:
             failed = True
         if failed and (node := importer.producers.get(binding.var)):
-            return f"{node.op_type} node '{node_name(node)}'"
+            return node_label(node)
     return "the model"
 
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from tvm import te
+from tvm import te, tirx
 
 from .input_shapes import FLOATS
-from .site import Converter, Refusal, Site, Value, axis_of, constant, dtype_of, shape_of
+from .refusals import Limitation, Refusal
+from .site import Converter, Site, Value, axis_of, constant, dtype_of, shape_of
 
 Array = npt.NDArray[Any]
 
@@ -39,12 +40,26 @@ def resize(site: Site) -> Value:
     if mode not in ("nearest", "linear", "cubic"):
         raise Refusal(f"has the unknown mode '{mode}'; use nearest, linear or cubic")
     if mode != "nearest" and dtype_of(x) not in FLOATS:
-        raise Refusal(f"interpolates {dtype_of(x)}, for which ONNX defines no rounding; cast to float32 first")
+        raise Refusal(
+            f"interpolates {dtype_of(x)}, for which ONNX defines no rounding; cast to float32 first",
+            Limitation.INTEGER_INTERPOLATION,
+        )
     axes = _resized_axes(site)
     if not axes:
         return x
     if min(axis.resized for axis in axes.values()) < 1:
-        raise Refusal(f"shrinks its input of shape {shape_of(x)} to nothing; give --input-shape a larger size")
+        raise Refusal(
+            f"shrinks its input of shape {shape_of(x)} to nothing; give --input-shape a larger size",
+            Limitation.CROP_TO_NOTHING,
+        )
+    site.check_table(
+        sum(
+            axis.resized
+            if mode == "nearest"
+            else 8 * max(axis.resized, axis.size * site.attributes.get("antialias", 0))
+            for axis in axes.values()
+        )
+    )
     if mode == "nearest":
         tables = [constant(_nearest(site, axis), "int64") for axis in axes.values()]
         return _emit(site, lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
@@ -84,7 +99,9 @@ def _resized_axes(site: Site) -> dict[int, _Axis]:
     numbers = [axis_of(axis, x) for axis in site.attributes.get("axes", range(len(shape)))]
     scales, sizes = site.setting(1 if _is_early(site) else 2, "scales"), site.setting(3, "sizes")
     if site.text("coordinate_transformation_mode", "") == "tf_crop_and_resize":
-        raise Refusal("uses tf_crop_and_resize, which is not supported; crop with Slice, then resize")
+        raise Refusal(
+            "uses tf_crop_and_resize, which is not supported; crop with Slice, then resize", Limitation.CROP_AND_RESIZE
+        )
     if len(sizes or scales or ()) != len(numbers):
         raise Refusal(f"needs one scale or size for each of {len(numbers)} axes; check the model")
     if sizes:
@@ -116,12 +133,7 @@ def _coordinates(site: Site, axis: _Axis, real: type[np.floating[Any]]) -> Array
             return (at + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
             return axis.size / 2 * (1 - axis.resized / (axis.scale * axis.size)) + (at + 0.5) / scale - 0.5
-        case "align_corners":
-            if not math.isclose(axis.scale * axis.size, axis.resized, rel_tol=1e-6):
-                raise Refusal(
-                    f"aligns corners while it scales {axis.size} by {axis.scale:g}, which is no whole size, and ONNX "
-                    "and ONNX Runtime disagree on the result; export it with sizes instead of scales"
-                )
+        case "align_corners":  # of the whole size, as the specification says, though ONNX's own tests keep a fraction
             return np.asarray(at * (axis.size - 1) / max(1, axis.resized - 1))
     raise Refusal(f"has the unknown coordinate_transformation_mode '{mode}'; use half_pixel")
 
@@ -171,8 +183,10 @@ def _blend(source: Any, tables: dict[int, list[Any]]) -> Any:
         axis, (positions, weights) = axes[-1], tables[axes[-1]]
         before, at, after = index[:axis], index[axis], index[axis + 1 :]
         taps = range(int(positions.shape[0]))
-        terms = (weights[tap, at] * element((*before, positions[tap, at], *after), axes[:-1]) for tap in taps)
-        return functools.reduce(operator.add, terms)
+        values = [element((*before, positions[tap, at], *after), axes[:-1]) for tap in taps]
+        total = functools.reduce(operator.add, (weights[tap, at] * value for tap, value in enumerate(values)))
+        # The sum would leave a ripple on a blank region, and a norm would scale that up.
+        return tirx.Select(tirx.all(*(value.equal(values[0]) for value in values[1:])), values[0], total)
 
     shape = [tables[axis][0].shape[1] if axis in tables else size for axis, size in enumerate(source.shape)]
     return te.compute(shape, lambda *index: element(index, list(tables)), name=f"along_{min(tables)}")

@@ -1,25 +1,22 @@
 """What a converter sees: one ONNX node, its Relax inputs, and the means to emit its result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import onnx
 import tvm
 from tvm import relax
 
 from ..graph.ir import Generic
-from ..te_ops.formulas import as_function
+from ..limits import ConstantBudget
+from ..te_ops.formulas import as_function, compute, index
 from ..te_ops.operators import Shape
 from .input_shapes import FLOATS
+from .refusals import Limitation, Refusal
 
 Value = Any  # a Relax variable or constant
-
-
-class Refusal(Exception):
-    """A node that cannot be compiled. The message continues a sentence that starts with the node's name."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,10 @@ class Site:
         if value is None:
             return self.attributes.get(name, default)
         if not is_constant(value):
-            raise Refusal(f"takes its {name} from the data, and voxc needs fixed shapes; export it as a constant")
+            raise Refusal(
+                f"takes its {name} from the data, and voxc needs fixed shapes; export it as a constant",
+                Limitation.SETTING_FROM_DATA,
+            )
         return array_of(value).tolist()
 
     def text(self, name: str, default: str) -> str:
@@ -82,6 +82,35 @@ class Site:
     def compute(self, formula: Callable[..., Any], *inputs: Value) -> Value:
         """Emits a tensor expression."""
         return self.emitter.builder.emit_te(formula, *inputs, primfunc_name_hint=self.operator.lower())
+
+    def pointwise(self, formula: Callable[..., Any], first: Value, *others: Value | float) -> Value:
+        """Emits a formula of one element of each operand, in the widened type. They broadcast.
+
+        A number is passed as a tensor, since TVM takes 0 * x to be 0 even for a NaN.
+        """
+        first = self.widened(first)
+        operands = [first, *(self.widened(x) if is_tensor(x) else constant(x, dtype_of(first)) for x in others)]
+        shapes = list(map(shape_of, operands))
+        shape = np.broadcast_shapes(*shapes)
+
+        def at(own: Shape, place: Sequence[Any]) -> list[Any]:
+            axes = zip(own, shape[len(shape) - len(own) :], place[len(shape) - len(own) :])
+            return [along if size == whole else index(0) for size, whole, along in axes]
+
+        def mapped(*tensors: Any) -> Any:
+            return compute(
+                "each", shape, lambda *place: formula(*(x(*at(own, place)) for x, own in zip(tensors, shapes)))
+            )
+
+        return self.compute(mapped, *operands)
+
+    def as_operator(self, operator: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
+        """Emits what TVM's own converter makes of another node."""
+        return self.emit(self.stock(replace(self, operator=operator, inputs=list(inputs), attributes=attributes)))
+
+    def check_table(self, entries: int) -> None:
+        """Before a converter makes a constant whose size the model chooses."""
+        ConstantBudget().charge(8 * entries, "its table of positions")
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         if shape_of(value) == tuple(shape):
@@ -102,7 +131,10 @@ class Site:
     def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape, dtype: str | None = None) -> Value:
         dtypes = [dtype_of(value) for value in inputs]
         if len(set(dtypes)) > 1:
-            raise Refusal(f"mixes the types {' and '.join(sorted(set(dtypes)))}; export the model in one of them")
+            raise Refusal(
+                f"mixes the types {' and '.join(sorted(set(dtypes)))}; export the model in one of them",
+                Limitation.MIXED_TYPES,
+            )
         symbol = f"voxc.{len(self.emitter.claims)}.{self.operator}"
         result = self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtype or dtypes[0])))
         self.emitter.claims[symbol] = self.emitter.claimed[result] = Claim(operator, tuple(inputs), self.name)
@@ -154,7 +186,3 @@ def axis_of(axis: int, value: Value) -> int:
     if not -rank <= axis < rank:
         raise Refusal(f"names axis {axis} of a tensor of shape {shape_of(value)}; check the model")
     return axis % rank
-
-
-def node_name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))

@@ -11,7 +11,8 @@ from tvm import relax
 from ..te_ops import sliding
 from ..te_ops.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
 from .input_shapes import FLOATS
-from .site import Converter, Refusal, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+from .refusals import Limitation, Refusal
+from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 
 _CHECK = "check the model and --input-shape"
 
@@ -62,7 +63,10 @@ def pooling(site: Site) -> Value:
     if any(
         max(before, after) >= reach for before, after, reach in zip(operator.before, operator.after, operator.reach)
     ):
-        raise Refusal("has padding as large as its kernel, so that a window would hold no input; use less padding")
+        raise Refusal(
+            "has padding as large as its kernel, so that a window would hold no input; use less padding",
+            Limitation.WINDOW_IN_PADDING,
+        )
     # ONNX pools only 8-bit integers, which float32 holds exactly.
     source = x if dtype_of(x) in FLOATS else site.cast(x, "float32")
     pooled = site.claim(operator, [source], _output_shape(operator, x))
@@ -81,6 +85,7 @@ def _indices(site: Site, operator: Pooling, x: Value, maxima: Value) -> Value:
             for axis, at in enumerate(along)
         ]
         places = functools.reduce(relax.op.add, moved)
+    site.check_table(samples * channels)
     starts = np.arange(samples * channels).reshape(samples, channels, *[1] * len(volume)) * math.prod(volume)
     return relax.op.add(places, constant(starts))
 
@@ -94,14 +99,16 @@ def columns_to_image(site: Site) -> Value:
     if shape_of(x) != (samples, shape[1] * math.prod(kernel), math.prod(window.out_volume)):
         raise Refusal(f"has an input of shape {shape_of(x)}, which is not the blocks {kernel} of {volume}; {_CHECK}")
     if dtype_of(x) == "bool":
-        raise Refusal("sums booleans; cast them to a number first")
-    return site.formula(sliding.col2vol, [site.reshape(x, columns)], shape, dtype_of(x), window)
+        raise Refusal("sums booleans; cast them to a number first", Limitation.BOOLEAN_COLUMNS)
+    signed = site.cast(x, dtype_of(x).removeprefix("u"))  # its masks are -1, and the sums wrap alike
+    result = site.formula(sliding.col2vol, [site.reshape(signed, columns)], shape, dtype_of(signed), window)
+    return site.cast(result, dtype_of(x))
 
 
 def power_pooling(site: Site) -> Value:
     """On voxc's average, since TVM's is wrong with dilations and auto_pad."""
     if site.attributes.get("ceil_mode", 0):
-        raise Refusal("uses ceil_mode, which is not supported; pad its input instead")
+        raise Refusal("uses ceil_mode, which is not supported; pad its input instead", Limitation.LP_POOL_CEILING)
     x, p = site.widened(site.input(0)), site.attributes.get("p", 2)
     powers = site.emit(functools.reduce(relax.op.multiply, [site.emit(relax.op.abs(x))] * p))
     average = pooling(replace(site, inputs=[powers], attributes=site.attributes | {"count_include_pad": 1}))
@@ -114,7 +121,9 @@ def _window(site: Site, kernel: Shape, shape: Shape | None = None) -> dict[str, 
     shape = shape or shape_of(site.input(0))
     rank = len(shape) - 2
     if not 1 <= rank <= 3:
-        raise Refusal(f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}")
+        raise Refusal(
+            f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}", Limitation.WINDOW_RANK
+        )
     if len(kernel) != rank or tuple(site.attributes.get("kernel_shape", kernel)) != tuple(kernel):
         raise Refusal(f"has a kernel of {kernel}, which does not fit its input {shape} or its kernel_shape; {_CHECK}")
     volume, kernel = in_3d(shape[2:]), in_3d(kernel)

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from voxc_runtime import VoxcError
 from voxc_runtime._host import default_threads
 
 from ..autotune.lookup import Lookup
 from ..export.program import Buffer, Pointer, Port, Program, Step, Summary
+from ..failures import REMEDY, cause
 from ..schedules.backend import choose
 from ..schedules.build import Built, build_generic, build_kernel, build_packing
 from ..schedules.cpu.template import Template
@@ -48,7 +50,7 @@ def lower(
     Without `records`, the shipped ones apply.
     """
     places, calls = run_passes(graph, target, channels_last)
-    kernels = list(dict.fromkeys(call.kernel for call in calls))
+    kernels = {call.kernel: call.node.name for call in calls}
     compiled = _compile_all(kernels, target, algorithm, records or Lookup(), dump, progress)
 
     prepare: list[Step] = []
@@ -88,7 +90,7 @@ def run_passes(
 
 
 def _compile_all(
-    kernels: list[Kernel | GenericKernel],
+    kernels: dict[Kernel | GenericKernel, str],  # each with the name of a node that runs it
     target: Target,
     algorithm: str,
     records: Lookup,
@@ -111,12 +113,20 @@ def _compile_all(
                 warnings.warn(f"the recorded {recorded} does not compile, so the default is used", stacklevel=2)
         return build(kernel, choose(kernel, target, algorithm), tuned=False)
 
+    def explained(kernel: Kernel | GenericKernel) -> _Compiled:
+        try:
+            return compile_(kernel)
+        except (VoxcError, MemoryError, OSError, Warning):
+            raise
+        except Exception as error:  # TVM raises every kind
+            raise VoxcError(f"cannot compile the kernel of '{kernels[kernel]}': {cause(error)}; {REMEDY}") from error
+
     compiled = {}
     report = progress or (lambda done, total: None)
     report(0, len(kernels))
     pool = ThreadPoolExecutor(default_threads())  # TVM releases the GIL
     try:
-        for kernel, result in zip(kernels, pool.map(compile_, kernels)):
+        for kernel, result in zip(kernels, pool.map(explained, kernels)):
             compiled[kernel] = result
             report(len(compiled), len(kernels))
     finally:

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
+from ..failures import REMEDY
+from ..te_ops.formulas import compute, index, or_zero, reduction_axes
 from ..te_ops.operators import Elementwise, InstanceNorm
 from .elementwise import arithmetic
+from .refusals import Limitation, Refusal
 from .site import (
     Converter,
-    Refusal,
     Site,
     Value,
     array_of,
@@ -69,12 +73,40 @@ def _reshaped_from(site: Site, source: Value, shape: Sequence[int]) -> Value:
     return result
 
 
-def batch_norm(site: Site) -> Value:
-    # Before operator set 14, only the number of outputs tells training from inference.
-    if site.attributes.get("training_mode", 0) or len(site.used) > 1:
-        raise Refusal("is in training mode, which is not supported; call model.eval() before exporting")
+def batch_norm(site: Site) -> list[Value]:
     x, *parameters = site.inputs
+    if len(whole := shape_of(x)) == 1 or (not site.attributes.get("spatial", 1) and len(whole) > 2):
+        # Each element of a sample is a channel.
+        flat = [site.reshape(value, [math.prod(shape_of(value))]) for value in parameters]
+        y, *rest = batch_norm(replace(site, inputs=[site.reshape(x, (whole[0], math.prod(whole[1:]))), *flat]))
+        return [site.reshape(y, whole), *(site.reshape(value, shape_of(parameters[2])) for value in rest)]
     _check_channels(x, parameters)
+    # Before operator set 14, only the number of outputs tells training from inference.
+    if site.attributes.get("training_mode", site.opset < 14 and len(site.used) > 1):
+        return _by_batch_statistics(site, x, parameters)
+    return [_by_running_statistics(site, x, parameters)]
+
+
+def _by_batch_statistics(site: Site, x: Value, parameters: Sequence[Value]) -> list[Value]:
+    """The result, and the running mean and variance after this batch."""
+    if any(site.used[3:]):
+        raise Refusal(
+            f"has its saved statistics in use, which runtimes define differently; {REMEDY}", Limitation.SAVED_STATISTICS
+        )
+    wide, axes = site.widened(x), [0, *range(2, len(shape_of(x)))]
+    scale, bias, *running = (_by_channel(site, site.cast(value, dtype_of(wide)), x) for value in parameters)
+    mean = site.emit(relax.op.mean(wide, axes, keepdims=True))
+    variance = site.emit(relax.op.mean(relax.op.square(wide - mean), axes, keepdims=True))
+    factor = scale / relax.op.sqrt(variance + constant(_epsilon(site), dtype_of(wide)))
+    results = [site.cast(site.emit((wide - mean) * factor + bias), dtype_of(x))]
+    momentum = float(np.float32(site.attributes.get("momentum", 0.9)))
+    for old, new, given in zip(running, (mean, variance), parameters[2:]):
+        moved = site.pointwise(lambda old, new, kept, taken: old * kept + new * taken, old, new, momentum, 1 - momentum)
+        results.append(site.cast(site.reshape(moved, shape_of(given)), dtype_of(given)))
+    return results
+
+
+def _by_running_statistics(site: Site, x: Value, parameters: Sequence[Value]) -> Value:
     shape, dtype = shape_of(x), dtype_of(x)
     if fits_template(x) and dtype != "float16" and all(is_constant(value) for value in parameters):
         scale, bias, mean, variance = (array_of(value).astype(np.float64) for value in parameters)
@@ -111,11 +143,33 @@ def rms_norm(site: Site) -> Value:
 
 def mean_variance_norm(site: Site) -> Value:
     """TVM's converter leaves out the epsilon, and its variance cancels when the mean is large."""
-    x, axes = site.widened(site.input(0)), list(site.attributes.get("axes", (0, 2, 3)))
+    x, axes = site.widened(site.input(0)), list(site.attributes.get("axes", (0, 2, 3))) or None
     centred = site.emit(x - relax.op.mean(x, axes, keepdims=True))
     deviation = relax.op.sqrt(relax.op.mean(relax.op.square(centred), axes, keepdims=True))
     epsilon = constant(site.attributes.get("epsilon", 1e-9), dtype_of(x))
     return site.cast(site.emit(centred / (deviation + epsilon)), dtype_of(site.input(0)))
+
+
+def local_response_norm(site: Site) -> Value:
+    x, size = site.widened(site.input(0)), site.attributes["size"]
+    shape = shape_of(x)
+
+    def neighbours(source: Any) -> Any:
+        (step,) = axes = reduction_axes([size])
+
+        def total(sample: Any, channel: Any, *voxel: Any) -> Any:
+            other = channel + step - (size - 1) // 2
+            value = source(sample, tirx.max(tirx.min(other, index(shape[1] - 1)), index(0)), *voxel)
+            return te.sum(or_zero([other >= 0, other < shape[1]], value * value), axes)
+
+        return compute("squares", shape, total)
+
+    def scaled(x: Any, squares: Any, alpha: Any, beta: Any, bias: Any) -> Any:
+        return x / tirx.power(bias + alpha * squares, beta)
+
+    alpha, beta, bias = (site.attributes.get(*each) for each in (("alpha", 1e-4), ("beta", 0.75), ("bias", 1.0)))
+    result = site.pointwise(scaled, x, site.compute(neighbours, x), alpha / size, beta, bias)
+    return site.cast(result, dtype_of(site.input(0)))
 
 
 def _epsilon(site: Site) -> float:
@@ -142,4 +196,5 @@ CONVERTERS: dict[str, Converter] = {
     "RMSNormalization": rms_norm,
     "MeanVarianceNormalization": mean_variance_norm,
     "LayerNormalization": layer_norm,
+    "LRN": local_response_norm,
 }
