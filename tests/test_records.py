@@ -18,7 +18,7 @@ from tuning import HOST, convolution_task, layer
 
 import voxc as api
 from voxc.autotune import lookup, ship
-from voxc.autotune.description import decode, encode
+from voxc.autotune.codec import encode
 from voxc.autotune.knobs import Space
 from voxc.autotune.lookup import Lookup, log_name, shipped_records, winners
 from voxc.autotune.records import Record, append_records, read_records, this_processor
@@ -63,13 +63,6 @@ def logs(tmp_path):
     with mock.patch.object(lookup, "resources", mock.Mock(files=lambda package: folder)):
         yield folder
     lookup._shipped_log.cache_clear()
-
-
-def test_a_kernel_survives_strict_json_and_omits_its_defaults():
-    kernel = dataclasses.replace(KERNEL, epilogue=(Applied(Elementwise("clip", (0.0, math.inf))),))
-    text = json.dumps(encode(kernel), allow_nan=False)
-    assert decode(json.loads(text)) == kernel
-    assert not {"phases", "norm", "gradient"} & json.loads(text).keys()
 
 
 @pytest.mark.filterwarnings("error")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import voxc_runtime
-from voxc.autotune.description import encode
+from voxc.autotune.codec import encode
 from voxc.autotune.knobs import Space
 from voxc.autotune.records import Record
 from voxc.export import build_module

@@ -21,7 +21,6 @@ from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
 from ..te_ops.kernel import Kernel
 from ..te_ops.view import View
-from .description import views
 
 _MOST_FLOAT64_FLOPS = 20e9  # about a second on two cores
 
@@ -53,7 +52,7 @@ def view_bytes(view: View) -> int:
 
 def arguments(kernel: Kernel) -> tuple[dict[str, View], dict[str, View]]:
     """What the kernel reads and what it writes, in order."""
-    reads = views(kernel)
+    reads = kernel.views
     writes = {"result": reads.pop("result")} if kernel.result else {}
     reads |= {f"operand{n}": step.operand for n, step in enumerate(kernel.prologue + kernel.epilogue) if step.operand}
     if kernel.norm:

@@ -15,7 +15,6 @@ from ..schedules.cuda.template import CostedTemplate
 from ..target import Target
 from ..te_ops.kernel import Kernel
 from .candidate import flops
-from .description import views
 
 Features = dict[str, float]
 
@@ -54,7 +53,7 @@ def features_of(template: Template, kernel: Kernel, target: Target) -> Features:
     named |= {f"{template.name} {knob}": value for knob, value in template.knobs.items()}
     window = getattr(kernel.operator, "convolution", kernel.operator)
     named |= {key: getattr(window, key, None) for key in ("group_channels", "group_filters", "kernel", "stride")}
-    own = views(kernel)
+    own = kernel.views
     named |= {f"{name} is channels-last": view.is_channels_last for name, view in own.items()}
     shape = (own.get("source") or own["result"]).shape
     named |= {"voxels": math.prod(shape) / shape[1], "width": shape[-1], "vector bytes": target.vector_bytes}

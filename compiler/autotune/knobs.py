@@ -11,7 +11,7 @@ from ..schedules.backend import backend_of, choose
 from ..schedules.cpu.template import Template
 from ..target import Target
 from ..te_ops.kernel import Kernel
-from .description import decode, encode
+from .codec import decode, encode
 from .records import Record
 
 _ATTEMPTS = 20  # at drawing knobs that go together

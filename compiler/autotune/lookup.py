@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from ..target import CudaTarget, Target
 from ..te_ops.kernel import Kernel
-from .description import bare
 from .records import Record, parse_records, this_processor
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class Log:
             self.exact[record.target, record.kernel].append(record)
         self.bare: dict[tuple[str, Kernel], list[Record]] = defaultdict(list)
         for (target, kernel), own in self.exact.items():
-            self.bare[target, bare(kernel)] += own
+            self.bare[target, kernel.bare()] += own
 
 
 class Lookup:
@@ -74,7 +73,7 @@ class Lookup:
 
     def find(self, kernel: Kernel, target: Target, algorithm: str, threads: int) -> "Template | None":
         """None means the default."""
-        key, bare_key = (target.name, kernel), (target.name, bare(kernel))
+        key, bare_key = (target.name, kernel), (target.name, kernel.bare())
         logs = self._logs
         if isinstance(target, CudaTarget) and len(logs) > 1:  # the machine that compiles seldom has the GPU
             logs = [self._own, _shipped_log(None)]

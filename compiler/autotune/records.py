@@ -15,7 +15,7 @@ from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._host import _cpuinfo, processor_name
 
 from ..te_ops.kernel import Kernel
-from .description import bare, decode, encode
+from .codec import decode, encode
 
 VERSION = 1
 
@@ -147,7 +147,7 @@ def _parse(text: bytes, place: str) -> Record:
 def _kernel(text: str) -> Kernel:
     try:
         kernel: Kernel = decode(json.loads(text))
-        hash((kernel, bare(kernel)))
+        hash((kernel, kernel.bare()))
     except Exception as error:  # the descriptions validate what the compiler makes, not what a text editor can
         raise ValueError("describes a kernel that this version of voxc does not know") from error
     return kernel

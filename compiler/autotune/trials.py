@@ -14,7 +14,7 @@ from voxc_runtime._stopwatch import Job, Package
 from ..schedules.cpu.template import Template
 from .builders import Build, Builders
 from .candidate import build_candidate, build_reference, error_limit
-from .description import encode
+from .codec import encode
 from .records import Record, append_records
 from .runner import LOST, NO_REFERENCE, OUT_OF_TIME, Result, Runner
 from .tasks import Task

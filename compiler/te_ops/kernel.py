@@ -74,6 +74,19 @@ class Kernel:
     def phase_count(self) -> int:
         return math.prod(axis.count for axis in self.phases)
 
+    @property
+    def views(self) -> dict[str, View]:
+        """Those of the operator itself, by field."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, View)}
+
+    def bare(self) -> "Kernel":
+        """The operator with nothing fused around it, on whole tensors in the same layouts."""
+        whole: dict[str, Any] = {
+            name: (View.channels_last if own.is_channels_last else View.planar)(own.shape, own.dtype)
+            for name, own in self.views.items()
+        }
+        return replace(self, prologue=(), epilogue=(), norm=None, blind_filter=False, **whole)
+
     def flattened(self) -> "Kernel":
         """With the whole volume as one row, if voxels are independent of each other and evenly spaced."""
         operator = self.operator
