@@ -27,6 +27,7 @@ def compile(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     records: str | os.PathLike[str] | None = None,
     *,
+    example_inputs: Sequence[Any] | None = None,
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -39,11 +40,17 @@ def compile(
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
         records: A file that `tune` wrote. "none" ignores the shipped records too.
+        example_inputs: For a PyTorch module, in place of `input_shapes`: the arguments of its `forward`, which may be
+            lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: The C compiler that links the module.
         dpu_library: For a DPU target, your build of its routines, a .a or a .so. By default, a functional model.
     """
+    if example_inputs is not None:
+        from .frontend import with_examples
+
+        model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     return pipeline.compile_model(
         model, target, input_shapes, records, algorithm=algorithm, dump=dump, cc=cc, dpu_library=dpu_library
     )
@@ -55,6 +62,7 @@ def tune(
     target: str | os.PathLike[str] = "host",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     *,
+    example_inputs: Sequence[Any] | None = None,
     threads: int | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
@@ -69,6 +77,7 @@ def tune(
         output: The file of records. If it exists, the run resumes from it.
         target: As for `compile`.
         input_shapes: As for `compile`.
+        example_inputs: As for `compile`.
         threads: To time with; all of the measuring machine's by default.
         trials: How many candidates the file should hold for this model. By default 32 for each kernel, or as many
             as fit in the time limit.
@@ -85,6 +94,10 @@ def tune(
 
     from .autotune import session
 
+    if example_inputs is not None:
+        from .frontend import with_examples
+
+        model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
     with unpinned():  # XGBoost's OpenMP may have pinned this thread
         return session.tune(model, output, target, input_shapes, **budget, plot=plot, tracker=tracker, key=key)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from cases import LIMITS, assert_close
+from monai.data import MetaTensor
 from monai.inferers import SlidingWindowInferer
 from torch import nn
 
@@ -14,6 +15,7 @@ from benchmarks import networks, zoo
 from benchmarks.coverage import compile_exported, vary_norms
 from voxc.export import link
 from voxc.schedules.cpu import codegen
+from voxc.torch import _backend, _kept
 
 SHAPE = (1, 2, 4, 6, 6)
 
@@ -74,6 +76,25 @@ def test_inputs_go_by_name_and_a_dict_names_the_outputs():
     assert {name: y.ravel()[0] for name, y in results.items()} == pytest.approx({"difference": 1, "prior_out": 1e-9})
 
 
+class Pathways(nn.Module):
+    def forward(self, clips, extra, gain):
+        return (clips[0] - 2 * clips[1])[extra["rows"]] * gain
+
+
+def test_example_inputs_are_flattened_in_order(tmp_path):
+    x, y, rows = torch.randn(3, 4), torch.randn(3, 4), torch.tensor([2, 0])
+    examples = ([x, x], {"rows": rows}, 1.5)  # one tensor twice is still two inputs
+    module = voxc.compile(Pathways(), example_inputs=examples)
+    assert [each.name for each in module.inputs] == ["clips_0", "clips_1", "extra_rows"]
+    assert_close(module(x, y, rows), Pathways()([x, y], {"rows": rows}, 1.5))
+    with mock.patch("voxc.autotune.session.tune") as tune:
+        voxc.tune(Pathways(), tmp_path / "records.jsonl", example_inputs=examples)
+    assert [each.name for each in tune.call_args.args[0].graph.input] == ["clips_0", "clips_1", "extra_rows"]
+    for model, given, words in [(Pathways(), x, "must be a tuple"), ("a.onnx", (x,), "torch.nn.Module")]:
+        with pytest.raises(voxc.VoxcError, match=words):
+            voxc.compile(model, example_inputs=given)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript():
     network, x = block(), torch.randn(SHAPE)
@@ -113,7 +134,7 @@ def test_the_backend_follows_the_weights_without_compiling_again():
     with (
         mock.patch.object(codegen, "build", side_effect=AssertionError),
         mock.patch.object(link, "_run_compiler", side_effect=AssertionError),
-        mock.patch("torch.onnx.export", side_effect=AssertionError),
+        mock.patch("torch.export.export", side_effect=AssertionError),
     ):
         for change in changes:
             change()
@@ -123,6 +144,76 @@ def test_the_backend_follows_the_weights_without_compiling_again():
         with mock.patch("voxc.torch._backend.compile_model", side_effect=AssertionError):
             assert_matches(compiled(x), network, x)
             assert_matches(second(x), other, x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("limit", "value", "counts"), [
+    ("_MOST_FOR_A_GRAPH", 16, [5, 5, 5]), ("_MOST_FOR_A_GRAPH", 4, [5, 10, 15]), ("_MOST_BYTES", 1, [5, 10, 15]),
+])  # fmt: skip
+def test_five_folds_are_packed_once_if_they_fit(limit, value, counts, monkeypatch):
+    monkeypatch.setattr(_kept, "_kept", [])
+    monkeypatch.setattr(_kept, limit, value)
+    network, folds = block(), [block(seed).state_dict() for seed in range(5)]
+    compiled = torch.compile(network, backend="voxc")
+    with mock.patch.object(_backend, "compile_model", wraps=_backend.compile_model) as compiler:
+        for count, scan in zip(counts, torch.randn(3, *SHAPE)):
+            for fold in folds:
+                network.load_state_dict(fold)
+                assert_matches(compiled(scan), network, scan)
+            assert compiler.call_count == count
+
+
+def across_a_break(x):
+    y = x * 2
+    head = y[:, :2]
+    torch._dynamo.graph_break()
+    return head.sigmoid_(), y
+
+
+@pytest.mark.filterwarnings("ignore:this call runs in PyTorch")
+@pytest.mark.parametrize(
+    "function",
+    [
+        across_a_break,
+        lambda x: ((y := x + 1), y, y.T, y[1].expand(2, -1), y.view(torch.int32)),
+        lambda x: (x[1:], x.T + 1, x.clone()),
+        lambda x: (*(x * 2).chunk(2, 1), (x * 2)[::2]),
+    ],
+)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_the_backend_keeps_views_and_lazy_flags(function, lazy):
+    seen = []
+    for each in (function, torch.compile(function, backend="voxc")):
+        x = torch.arange(12.0).reshape(3, 4)
+        x = torch._neg_view(x) if lazy else x
+        results = each(x)
+        seen.append([[y.stride() for y in results]])
+        for y in results:
+            y[0, 0] += 1
+            seen[-1].append([other.clone() for other in (x, *results)])
+    torch.testing.assert_close(*seen)
+
+
+@torch.no_grad()
+def test_the_backend_says_once_that_a_meta_tensor_is_not_traced():
+    network, x = block(), MetaTensor(torch.randn(SHAPE), meta={"scan": "a"})
+    with pytest.warns(UserWarning) as said:
+        y = torch.compile(network, backend="voxc")(x)
+    assert sum("as_tensor" in str(each.message) for each in said) == 1
+    assert isinstance(y, MetaTensor) and y.meta["scan"] == "a"
+    assert_matches(y.as_tensor(), network, x.as_tensor())
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("error:.*not on voxc")
+def test_the_backend_keeps_a_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    network, x = block(), torch.randn(SHAPE)
+    y = torch.compile(network, backend="voxc", fullgraph=True)(x.as_subclass(Tagged))
+    assert type(y) is Tagged
+    assert_matches(y, network, x)
 
 
 def test_the_backend_leaves_gradients_to_pytorch():
@@ -156,10 +247,10 @@ def test_the_backend_follows_sizes_and_numbers():
 
 
 def test_a_monai_inferer_with_a_last_smaller_batch():
-    network, scan = block(), torch.randn(1, 2, 4, 6, 12)
+    network, scan = block(), MetaTensor(torch.randn(1, 2, 4, 6, 12))
     inferer = SlidingWindowInferer(SHAPE[2:], sw_batch_size=2, overlap=0.5)
     with torch.inference_mode():
-        actual, expected = inferer(scan, torch.compile(network, backend="voxc")), inferer(scan, network)
+        actual, expected = inferer(scan, torch.compile(network, backend="voxc", fullgraph=True)), inferer(scan, network)
     assert_close(actual.numpy(), expected, LIMITS["network"])
 
 

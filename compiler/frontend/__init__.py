@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx
+
+from voxc_runtime import ArgumentError
 
 from ..graph.ir import Graph
 from ..limits import check_node_count, check_shape
@@ -35,6 +37,18 @@ def import_model(
 
         return import_onnx(export_module(model, input_shapes), None, dump)
     return import_onnx(model, input_shapes, dump)  # type: ignore[arg-type]
+
+
+def with_examples(model: Any, input_shapes: Any, example_inputs: Sequence[Any]) -> onnx.ModelProto:
+    """A PyTorch module, traced on these arguments."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(model, torch.nn.Module)):
+        raise ArgumentError("example_inputs is for a torch.nn.Module; give any other model input_shapes")
+    if input_shapes is not None:
+        raise ArgumentError("give either input_shapes or example_inputs, not both")
+    from .pytorch import export_module
+
+    return export_module(model, None, example_inputs)
 
 
 def import_onnx(

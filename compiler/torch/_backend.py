@@ -4,10 +4,10 @@ A graph's parameters and buffers arrive as inputs. They are compiled in as const
 weights are packed once, and are compared with a copy on every call.
 """
 
-import ctypes
+import hashlib
+import os
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,19 +15,19 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor, fx, nn
-from torch.export.graph_signature import OutputKind
+from torch._guards import CompileContext, TracingContext
 
-from voxc_runtime import VoxcError
+from voxc_runtime import Module, VoxcError
 
-from ..frontend.pytorch import to_onnx, trace
+from ..frontend.pytorch import trace
+from ..frontend.pytorch_graph import TRAINING, translate
+from ..frontend.pytorch_writer import initializer
 from ..pipeline import compile_model
-from ._calls import Call
+from ._aliases import Layout, Results, start_of
+from ._calls import resolved
+from ._kept import call_for
 
-_KEPT = 16  # modules for one graph: one for each shape of its inputs, and each model of an ensemble
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-_compiling = threading.RLock()  # PyTorch's exporter is not safe in threads
+_tracing = threading.RLock()  # `torch.export` is not safe in threads
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -36,156 +36,153 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
     if unknown := sorted(options.keys() - {"records", "algorithm"}):
         raise VoxcError(f"the backend 'voxc' has no option {unknown[0]!r}; it takes 'records' and 'algorithm'")
     if reason := _why_not(graph, example_inputs):
-        warnings.warn(f"this call runs in PyTorch, not on voxc, since {reason}", stacklevel=2)
+        _say(reason)
         return graph.forward
+    if _is_first_piece():
+        warnings.warn(
+            "torch.compile cannot trace this subclass of Tensor, so most layers run in PyTorch, not on voxc; "
+            "give the model a plain tensor, such as a MetaTensor's .as_tensor()",
+            stacklevel=2,
+        )
     return _Compiled(graph, example_inputs, options)
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+def _is_first_piece() -> bool:
+    """Where it cannot trace a `__torch_function__`, PyTorch hands over a few single calls from inside, and gives up."""
+    traced, attempt = TracingContext.get_traced_code(), CompileContext.current_compile_id()
+    return bool(traced and traced[0].co_name == "__torch_function__" and attempt and not attempt.frame_compile_id)
+
+
+def _say(reason: str) -> None:
+    warnings.warn(f"this call runs in PyTorch, not on voxc, since {reason}", stacklevel=3)
+
+
+def _need_gradients(graph: fx.GraphModule) -> list[bool]:
+    returned: Any = graph.graph.output_node().args[0]
+    results = [node.meta.get("example_value") if isinstance(node, fx.Node) else node for node in returned]
+    return [isinstance(result, Tensor) and result.requires_grad for result in results]
+
+
+def _grad_modes(graph: fx.GraphModule) -> list[Any]:
+    return [node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled]
 
 
 def _why_not(graph: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
     """PyTorch compiles again whenever one of these facts changes."""
-    results = [_example(node) for node in graph.graph.output_node().args[0]]  # type: ignore[union-attr]
-    if any(isinstance(result, Tensor) and result.requires_grad for result in results):
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    # A view of a parameter asks for a gradient even where none is recorded.
+    if any(_need_gradients(graph)) and (torch.is_grad_enabled() or any(_grad_modes(graph))):
         return "it needs gradients; call it under torch.no_grad(), or train with voxc.torch.accelerate"
-    if not all(value.is_cpu for value in inputs if isinstance(value, Tensor)):
+    if not all(tensor.is_cpu for tensor in tensors):
         return "its tensors are not on the CPU; move the model and its inputs with .cpu()"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on; turn it off"
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
+        return "it has a tensor that is not dense; give it .to_dense()"
+    if own := [type(each) for each in tensors if type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__]:
+        return f"{own[0].__name__} has its own version of PyTorch's operators; give it plain tensors"
     return None
 
 
-class _Weights:
-    """A module, and the values that it was compiled with."""
-
-    def __init__(self, call: Call, tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
-        self.call = call
-        self._owners = [weakref.ref(tensor) for tensor in tensors]
-        self._copies = copies
-
-    @property
-    def is_orphan(self) -> bool:
-        return any(owner() is None for owner in self._owners)
-
-    def holds(self, tensors: Sequence[Tensor]) -> bool:
-        """By content: a change through `.data`, or through NumPy, leaves no other trace."""
-        return all(map(_same_bits, tensors, self._copies))
+def _last_change(records: Any) -> int | None:
+    """More tuning may have changed the file since another graph was compiled with it."""
+    return os.stat(records).st_mtime_ns if isinstance(records, str | os.PathLike) and os.path.exists(records) else None
 
 
-def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
-    if tensor.stride() != copy.stride():
-        tensor = torch.empty_like(copy).copy_(tensor.detach())
-    return not _memcmp(tensor.data_ptr(), copy.data_ptr(), copy.nbytes)
+class _Traced:
+    """A graph for one layout of its arguments, as an ONNX model whose inputs include the weights."""
 
+    def __init__(self, graph: fx.GraphModule, described: Sequence[Any], weights: Sequence[int]) -> None:
+        self.places = [place for place, value in enumerate(described) if isinstance(value, Layout)]
+        self.results = Results()
 
-class _Exported:
-    """A graph for one set of shapes, as an ONNX model whose inputs include the weights."""
+        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
+            given = dict(zip(self.places, tensors))
+            return tuple(self.results.learn(graph, [given.get(place, each) for place, each in enumerate(described)]))
 
-    def __init__(self, graph: fx.GraphModule, arguments: Sequence[Any], weights: Sequence[int]) -> None:
-        self.places = [place for place, value in enumerate(arguments) if isinstance(value, Tensor)]
-        wrapper = _OnTensors(graph, arguments, self.places)
         with torch.inference_mode(False):
-            examples = tuple(arguments[place].detach().clone() for place in self.places)
-        program = trace(wrapper, examples)
-        self.results, self.model = wrapper.results, onnx.ModelProto()
-        self.changes_inputs = False
-        if not any(result is Tensor for result in self.results):
-            return
-        exported = to_onnx(program, [f"input_{place}" for place in self.places])
-        signature = exported.exported_program.graph_signature
-        changed = {spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT}
-        if any(place in weights and name in changed for place, name in zip(self.places, signature.user_inputs)):
-            raise VoxcError("the model changes its own buffers, as it does in training mode; call model.eval() first")
-        self.model, self.changes_inputs = exported.model_proto, bool(changed)
+            program = trace(_Function(run), tuple(described[place].blank() for place in self.places))
+        signature = program.graph_signature
+        names = dict(zip(signature.user_inputs, self.places))
+        changed = {names[name] for name in signature.user_inputs_to_mutate.values()}
+        if changed.intersection(weights):
+            raise VoxcError(f"the model changes its own buffers, {TRAINING}")
+        self.changes_inputs, self.model = bool(changed), onnx.ModelProto()
+        if not changed:
+            outputs = [f"output_{number}" for number in range(len(signature.user_outputs))]
+            self.model = translate(program, [f"input_{place}" for place in self.places], outputs, keeps_inputs=False)
+        read = {each.name for each in self.model.graph.input}
+        self.places = [place for place in self.places if f"input_{place}" in read]
+        self.weights = [place for place in self.places if place in weights]
+        self.digest = hashlib.sha256(self.model.SerializeToString()).digest(), *self.weights
 
-    def with_weights(self, weights: dict[int, Tensor]) -> onnx.ModelProto:
+    def with_weights(self, weights: Sequence[Tensor]) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
-        for place, tensor in weights.items():
-            if tensor.dtype == torch.bfloat16:
-                raise VoxcError("the model has bfloat16 weights, which are not supported; convert it with .float()")
-            model.graph.initializer.append(onnx.numpy_helper.from_array(tensor.numpy(), f"input_{place}"))
+        model.graph.initializer.extend(initializer(f"input_{at}", each) for at, each in zip(self.weights, weights))
         return model
 
 
-class _OnTensors(nn.Module):
-    """The graph with its sizes and numbers fixed. `results` gets those that it returns, and `Tensor` for the rest."""
-
-    def __init__(self, graph: fx.GraphModule, arguments: Sequence[Any], places: Sequence[int]) -> None:
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        results: list[Any] = []
-        fixed = [None if isinstance(value, Tensor) else value for value in arguments]
+        self._function = function
 
-        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-            given = dict(zip(places, tensors))
-            values = graph(*(given.get(place, value) for place, value in enumerate(fixed)))
-            results[:] = [Tensor if isinstance(value, Tensor) else value for value in values]
-            return tuple(value for value in values if isinstance(value, Tensor))
-
-        # In closures, since the exporter undoes any change to an attribute.
-        self._run = run
-        self._results: Callable[[], list[Any]] = lambda: results
-
-    @property
-    def results(self) -> list[Any]:
-        return self._results()
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return self._run(*tensors)
+    def forward(self, *tensors: Tensor) -> Any:
+        return self._function(*tensors)
 
 
 class _Compiled:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self._graph, self._options = graph, options
+        self._chosen = repr(sorted(options.items())), _last_change(options.get("records"))
         nodes = graph.graph.find_nodes(op="placeholder")
         # PyTorch passes a float that has varied as a tensor.
         self._numbers = {
             place for place, node in enumerate(nodes) if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
         }
-        self._weights = [
+        self._weights = {
             place
             for place, (node, example) in enumerate(zip(nodes, examples))
             if isinstance(example, nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-        ]
-        self._grad_modes = [node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled]
-        self._exported: dict[Any, _Exported] = {}
-        self._modules: dict[Any, _Weights] = {}
+        }
+        self._grad_modes, self._need_gradients = _grad_modes(graph), _need_gradients(graph)
+        self._sees_offsets = "as_strided" in graph.code or "storage_offset" in graph.code
+        self._traced: dict[Any, _Traced] = {}
 
     def __call__(self, *given: Any) -> Any:
-        arguments = list(given)
-        for place in self._numbers:
-            arguments[place] = np.float64(given[place].item())
-        shapes = tuple((value.shape, value.dtype) if isinstance(value, Tensor) else value for value in arguments)
-        with _compiling:
-            if shapes not in self._exported:
-                self._exported[shapes] = self._export(arguments)
-            exported = self._exported[shapes]
-        if exported.changes_inputs or not exported.model.graph.output:
-            return self._graph.forward(*given)
-        inputs = [arguments[place] for place in exported.places if place not in self._weights]
-        outputs = iter(self._module(shapes, exported, [arguments[place] for place in self._weights])(*inputs))
+        with torch._C.DisableTorchFunctionSubclass():  # the graph already holds what a subclass does
+            traced = self._traced_for(given)
+            if traced.changes_inputs:
+                return self._graph.forward(*given)
+            results = traced.results.assembled(given, self._outputs(traced, given), self._need_gradients)
         if self._grad_modes:
             torch.set_grad_enabled(self._grad_modes[-1])
-        return tuple(next(outputs) if result is Tensor else result for result in exported.results)
+        return results
 
-    def _export(self, arguments: Sequence[Any]) -> _Exported:
-        exported = _Exported(self._graph, arguments, self._weights)
-        if exported.changes_inputs:
-            warnings.warn("a part of the model changes its input in place, so it runs in PyTorch", stacklevel=3)
-        return exported
+    def _traced_for(self, given: Sequence[Any]) -> _Traced:
+        described = tuple(self._described(place, value) for place, value in enumerate(given))
+        with _tracing:
+            if described not in self._traced:
+                self._traced[described] = _Traced(self._graph, described, list(self._weights))
+                if self._traced[described].changes_inputs:
+                    _say("it changes its input in place; change a clone")
+            return self._traced[described]
 
-    def _module(self, shapes: Any, exported: _Exported, weights: Sequence[Tensor]) -> Call:
-        """With new values the graph's passes run again, and find every kernel and the library in the cache."""
-        key = (shapes, *map(id, weights))
-        if (known := self._modules.get(key)) and known.holds(weights):
-            return known.call
-        with _compiling:
-            kept = [(other, each) for other, each in self._modules.items() if other != key and not each.is_orphan]
-            self._modules = dict(kept[1 - _KEPT :])
-            del known, kept  # before their successor takes its memory
-            copies = [tensor.detach().clone() for tensor in weights]
-            call = Call(compile_model(exported.with_weights(dict(zip(self._weights, copies))), **self._options))
-            self._modules[key] = _Weights(call, weights, copies)
-        return call
+    def _described(self, place: int, value: Any) -> Any:
+        if place in self._numbers:
+            return np.float64(value.item())
+        return Layout.of(value, self._sees_offsets * start_of(value)) if isinstance(value, Tensor) else value
+
+    def _outputs(self, traced: _Traced, given: Sequence[Any]) -> list[Tensor]:
+        if not traced.model.graph.output:
+            return []
+
+        def compile_(weights: Sequence[Tensor]) -> Module:
+            """With new values the graph's passes run again, and find every kernel and the library in the cache."""
+            return compile_model(traced.with_weights(weights), **self._options)
+
+        # By its content, since PyTorch may hand over the same graph several times.
+        call = call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)
+        inputs = [given[place] for place in traced.places if place not in self._weights]
+        return call(*(torch.view_as_real(resolved(each)) if each.is_complex() else each for each in inputs))

@@ -60,6 +60,12 @@ def run(name: str, *arguments: object, channels_last: bool, **keywords: object) 
     return _operator(name, *described, **keywords)(*tensors)
 
 
+def resolved(tensor: Tensor) -> Tensor:
+    """With its values in its memory, which a lazy flag may have left negated, or unallocated."""
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return torch.empty_like(tensor).copy_(tensor.detach()) if is_lazy else tensor
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -79,7 +85,7 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 def in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     """Dense, and with exactly the strides that `empty` gives."""
-    wanted = view_of(tensor.shape, tensor.dtype, channels_last)
+    tensor, wanted = resolved(tensor), view_of(tensor.shape, tensor.dtype, channels_last)
     if tensor.stride() == wanted.strides:
         return tensor
     given = View(wanted.shape, tensor.stride(), wanted.dtype)
@@ -115,6 +121,7 @@ def _as_port(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], d
             f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device} was given "
             f"where the other arguments call for {dtype} of shape {shape} on the CPU"
         )
+    tensor = resolved(tensor)
     if tensor.stride() == strides or View(shape, strides, "").same_order(View(shape, tensor.stride(), "")):
         return tensor
     return _allocate(shape, strides, dtype).copy_(tensor)

@@ -1,0 +1,151 @@
+"""Gives a compiled graph's results the strides and the shared memory that they have in eager mode.
+
+A module writes a new dense tensor for each output. But the code after a graph break, or the caller, may change one
+result in place and read another. So the module computes the tensors that own memory, and the results are views again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+
+class Layout(NamedTuple):
+    """How a tensor reads its memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_neg: bool
+    is_conj: bool
+    offset: int = 0  # in bytes
+
+    @staticmethod
+    def of(tensor: Tensor, offset: int = 0) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj(), offset)
+
+    def over(self, base: Tensor) -> Tensor:
+        """The offset counts from the base's first element."""
+        offset = (start_of(base) + self.offset) // self.dtype.itemsize
+        if base.dtype == self.dtype:
+            view = base.as_strided(self.shape, self.strides, offset)
+        else:
+            view = self._set(base.untyped_storage(), offset)
+        return self._flagged(view)
+
+    def blank(self, size: int = 0) -> Tensor:
+        """In new memory, of at least this many bytes."""
+        storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+        return self._flagged(self._set(storage, self.offset // self.dtype.itemsize))
+
+    def _set(self, storage: Any, offset: int) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, offset, self.shape, self.strides)
+
+    def _flagged(self, view: Tensor) -> Tensor:
+        view = view if view.is_neg() == self.is_neg else torch._neg_view(view)
+        return view if view.is_conj() == self.is_conj else view.conj()
+
+
+def start_of(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """Memory that the graph allocates, and the module's outputs that fill it."""
+
+    size: int
+    owners: list[Layout]
+
+    def filled(self, outputs: Sequence[Tensor]) -> Tensor:
+        """Gives the first owner."""
+        first = self.owners[0]
+        if len(outputs) == 1 and Layout.of(outputs[0]) == first and outputs[0].nbytes == self.size:
+            return outputs[0]
+        base = first.blank(self.size)
+        for owner, output in zip(self.owners, outputs):
+            once = tuple(slice(None if stride else 1) for stride in owner.strides)  # of an expanded axis
+            owner._replace(offset=owner.offset - first.offset).over(base)[once] = output[once]
+        return base
+
+
+@dataclass(frozen=True)
+class _Result:
+    base: int  # among the graph's arguments, and then its own memories
+    layout: Layout | None  # None for the base itself
+
+
+class Results:
+    """What a graph returns, learnt from one run on tensors without data."""
+
+    def __init__(self) -> None:
+        self._memories: list[_Memory] = []
+        self._results: list[Any] = []
+
+    def learn(self, graph: fx.GraphModule, arguments: Sequence[Any]) -> list[Tensor]:
+        """Runs the graph, and gives the tensors that a module must compute."""
+        run = _Run(graph)
+        values = run.run(*arguments)
+        bases = {_key(each): (place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)}
+        self._memories, self._results, computed = [], [], []
+        for value in values:
+            if not isinstance(value, Tensor):
+                self._results.append(value)
+                continue
+            if _key(value) not in bases:
+                size = value.untyped_storage().nbytes()
+                owners = [value] if _fills(value, size) else run.owners[_key(value)]
+                bases[_key(value)] = len(arguments) + len(self._memories), owners[0]
+                self._memories.append(_Memory(size, [Layout.of(each, start_of(each)) for each in owners]))
+                computed += [each for each in owners if each.numel()]
+            place, base = bases[_key(value)]
+            layout = None if value is base else Layout.of(value, start_of(value) - start_of(base))
+            self._results.append(_Result(place, layout))
+        return computed
+
+    def assembled(self, arguments: Sequence[Any], outputs: Sequence[Tensor], need_gradients: Sequence[bool]) -> Any:
+        bases, remaining, results = list(arguments), iter(outputs), []
+        for memory in self._memories:
+            bases.append(memory.filled([_output(each, remaining) for each in memory.owners]))
+        for result, needs_gradient in zip(self._results, need_gradients, strict=True):
+            if isinstance(result, _Result):
+                base = bases[result.base]
+                base = base.detach() if base.requires_grad and not needs_gradient else base
+                result = result.layout.over(base) if result.layout else base
+            results.append(result)
+        return tuple(results)
+
+
+def _output(layout: Layout, remaining: Any) -> Tensor:
+    if 0 in layout.shape:
+        return layout.blank()
+    output: Tensor = next(remaining)
+    return torch.view_as_complex(output.contiguous()) if layout.dtype.is_complex else output
+
+
+class _Run(fx.Interpreter):
+    """Notes the first tensors to appear in each piece of memory. Every later one there is a view of them."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        self.owners: dict[int, list[Tensor]] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
+        tensors = [each for each in tensors if each.layout == torch.strided and torch._C._has_storage(each)]
+        for tensor in tensors:
+            self.owners.setdefault(_key(tensor), [each for each in tensors if _key(each) == _key(tensor)])
+        return result
+
+
+def _key(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _fills(tensor: Tensor, size: int) -> bool:
+    return tensor.nbytes == size and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
