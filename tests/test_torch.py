@@ -6,10 +6,12 @@ import os
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from monai.data import MetaTensor
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -18,6 +20,8 @@ import voxc
 from voxc.torch import _calls, accelerate
 
 LIMITS = {torch.float32: 2e-5, torch.float64: 1e-12}
+
+pytestmark = pytest.mark.filterwarnings("ignore:a convolution runs in PyTorch")
 
 
 @pytest.fixture(autouse=True)
@@ -228,6 +232,58 @@ def test_what_voxc_does_not_take_stays_with_pytorch(use, calls):
     model.eval()
     assert torch.equal(use(accelerate(copy.deepcopy(model)), x), use(model, x))
     assert not calls
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return result * 2 if function is torch.conv2d else result
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: MetaTensor(x, meta={"scan": "a"}), lambda x: x.as_subclass(Tagged), lambda x: torch._neg_view(-x)],
+)
+def test_subclasses_of_tensors_and_lazy_flags(wrap, calls):
+    model, x = small()
+    ours = accelerate(copy.deepcopy(model))
+    y, wanted = ours(wrap(x)), model(wrap(x))
+    assert len(calls) == 3 and type(y) is type(wanted) and order(y) == order(wanted)
+    assert not isinstance(y, MetaTensor) or y.meta["scan"] == "a"
+    assert_near(y, wanted)
+    assert_near(gradient_of(ours, y), gradient_of(model, wanted), 1e-10)
+    assert any("weight gradient" in call for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda model, x: model(x.as_subclass(Doubling)), "Doubling has its own"),
+        (in_autocast, "autocast"),
+        (lambda model, x: model(x[0]), "not a batch"),
+        (lambda model, x: [setattr(each, "padding_mode", "reflect") for each in model] and model(x), "padding_mode"),
+    ],
+)
+def test_a_convolution_that_pytorch_does_is_said_once(use, words):
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1)).double(), small()[1]
+    ours = accelerate(copy.deepcopy(model))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        for _ in range(2):
+            assert torch.equal(use(ours, x), use(model, x))
+    assert [words in str(each.message) for each in said] == [True]
+
+
+def test_a_convolution_that_voxc_never_gets_is_said_too():
+    with pytest.warns(UserWarning, match="parametrization"):
+        accelerate(nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 2, 1)))
+    layer = accelerate(nn.Conv2d(2, 2, 3, padding=1, padding_mode="circular"))
+    with pytest.warns(UserWarning, match="padding_mode"):
+        torch.compile(layer, backend="eager", fullgraph=True)(torch.ones(1, 2, 3, 3))
 
 
 def penalty(model, x):

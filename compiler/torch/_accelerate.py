@@ -1,18 +1,21 @@
 """Gives each layer a subclass of its own class, whose `forward` runs on voxc. Nothing else about it changes."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils.parametrize import is_parametrized
 
 from voxc_runtime import ArgumentError
 
-from ._layers import LAYERS, Result, is_plain
+from ._layers import LAYERS, Result, is_dense
 from ._layout import looks_channels_last, shown
+from ._notices import as_one_model, left_to_pytorch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,13 +35,16 @@ def accelerate(model: Model) -> Model:
     """Run a model's convolutions, pooling and normalisation on voxc's kernels, forward and backward.
 
     The model is changed in place, and returned. It keeps its parameters, buffers and hooks. Each new shape is compiled
-    at its first use, and whatever voxc does not take stays with PyTorch.
+    at its first use, and whatever voxc does not take stays with PyTorch: a convolution, with one warning.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}; give it the model")
+    as_one_model(model.modules())
     for layer in model.modules():
         if not is_parametrized(layer) and vars(layer).keys().isdisjoint(_METHODS):
             layer.__class__ = _accelerated(type(layer))
+        if isinstance(layer, _ConvNd) and not isinstance(layer, _Layer):
+            left_to_pytorch(layer, "its layer has a forward of its own, or a parametrization")
     return model
 
 
@@ -62,7 +68,10 @@ class _Layer(_Accelerated):
     def forward(self, input: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ordinary(input) and (result := _attempt(self, input, None, *args, **kwargs)):
             return shown(*result)
-        return self._voxc_original.forward(self, input, *args, **kwargs)
+        output = self._voxc_original.forward(self, input, *args, **kwargs)
+        if isinstance(self, _ConvNd) and isinstance(input, Tensor) and not (input.is_meta or _is_recording()):
+            left_to_pytorch(None if torch.compiler.is_compiling() else self, _why_not(self, input))
+        return output
 
 
 class _Sequence(_Accelerated):
@@ -112,23 +121,58 @@ def _blank(original: type[nn.Module]) -> nn.Module:
 
 def _is_ordinary(x: object) -> bool:
     """Whether a layer is asked for no more than its result and its gradients, of a tensor that voxc takes."""
-    return is_plain(x) and not (
-        torch.is_autocast_enabled("cpu")
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.compiler.is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+    return (
+        _keeps_meanings(x)
+        and is_dense(x)
+        and not (torch.is_autocast_enabled("cpu") or _is_recording() or _is_transformed())
     )
+
+
+def _keeps_meanings(x: Any) -> bool:
+    """Whether it is a tensor, and PyTorch's functions compute on it what they do on any other."""
+    kind: Any = type(x)
+    if kind in (Tensor, nn.Parameter):
+        return True
+    if not isinstance(x, Tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
+    return owner in (Tensor, nn.Parameter, getattr(sys.modules.get("monai.data"), "MetaTensor", None))
+
+
+def _is_recording() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _why_not(layer: Any, x: Tensor) -> str:
+    if not _keeps_meanings(x):
+        return f"{type(x).__name__} has its own version of PyTorch's functions; give it a plain tensor"
+    if torch.is_autocast_enabled("cpu") or _is_transformed():
+        return "autocast, torch.func or forward-mode differentiation is on"
+    if layer.padding_mode != "zeros":
+        return "its padding_mode is not 'zeros'; pad in a layer before it"
+    return "its input is not a batch in float32 or float64 on the CPU, or its weights are not plain tensors"
 
 
 def _attempt(layer: Any, x: Tensor, looks_last: bool | None, *args: Any, **kwargs: Any) -> Result:
     if "parametrizations" in layer._modules:  # reading such a weight twice may change it, as with a spectral norm
         return None
+    if type(x) not in (Tensor, nn.Parameter):  # the subclass wraps the result, as it does that of any function
+
+        def on_plain(x: Tensor) -> Result:
+            return _attempt(layer, x.as_subclass(Tensor), looks_last, *args, **kwargs)
+
+        wraps = torch.overrides.has_torch_function_unary(x)
+        result: Result = torch.overrides.handle_torch_function(on_plain, (x,), x) if wraps else on_plain(x)
+        return result
     looks_last = looks_channels_last(x) if looks_last is None else looks_last
     try:
-        result: Result = layer._voxc_compute(layer, x, looks_last, *args, **kwargs)
+        result = layer._voxc_compute(layer, x, looks_last, *args, **kwargs)
     except ArgumentError:
-        return None  # PyTorch either takes these arguments, or raises the error that its users expect
+        result = None  # PyTorch either takes these arguments, or raises the error that its users expect
     return result
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ._autograd import differentiable_gradients, only_wanted
 from ._calls import Weights, empty, in_layout, is_channels_last, run
+from ._notices import left_to_pytorch
 
 
 class Settings(NamedTuple):
@@ -116,6 +117,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     wanted = ctx.needs_input_grad[:3]
     if torch.is_grad_enabled():
+        left_to_pytorch(None, "its backward pass has create_graph=True")
         bias = x.new_zeros(gradient.shape[1], requires_grad=True)  # no gradient depends on its value
         gradients = differentiable_gradients(ctx.layer.by_pytorch, (x, weight, bias), wanted, gradient)
     else:

@@ -27,12 +27,9 @@ Result = tuple[Tensor, bool] | None
 _WIDE = 8  # channels that fill a vector of AVX2; from there on, kernels are fastest channels-last
 
 
-def is_plain(tensor: object) -> bool:
-    """Subclasses, such as a tracer's proxies, may give PyTorch's own functions another meaning."""
+def is_dense(tensor: Any) -> bool:
     return (
-        isinstance(tensor, Tensor)
-        and type(tensor) in (Tensor, nn.Parameter)
-        and tensor.is_cpu
+        tensor.is_cpu
         and tensor.dtype in (torch.float32, torch.float64)
         and tensor.layout == torch.strided
         and not tensor.is_nested
@@ -41,7 +38,12 @@ def is_plain(tensor: object) -> bool:
 
 
 def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
-    return all(each is None or (is_plain(each) and each.dtype == x.dtype and each.shape == shape) for each in tensors)
+    """A subclass, as of quantised weights, may give PyTorch's own functions another meaning."""
+    return all(
+        type(each) in (Tensor, nn.Parameter) and is_dense(each) and each.dtype == x.dtype and each.shape == shape
+        for each in tensors
+        if each is not None
+    )
 
 
 def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int] | None = None) -> Result:
