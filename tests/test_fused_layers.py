@@ -41,6 +41,13 @@ def test_a_group_norm_costs_no_pass_and_keeps_the_bias(norm, groups):
     assert kernels == ["conv 3>20 1x1x1 + add + statistics", "normalise + relu + conv 20>2 1x1x1"]
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(16, 2), (32, 2), (32, 1)])
+def test_groups_that_are_whole_vectors(channels, groups):
+    net = Net(21)
+    y = whole_group_norm(net, net.conv(net.input((1, 3, 3, 4, 5)), channels, 1), groups, channels)
+    assert checked(net, y)[0].endswith("statistics")
+
+
 def test_a_group_norm_of_an_input_with_a_large_mean():
     net = Net()
     x = net.normal(2, 6, 3, 4, 5) + 1000

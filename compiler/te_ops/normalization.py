@@ -81,8 +81,14 @@ def merged_terms(kernel: Kernel, parts: Axes, part_sum: Callable[[Index], Expr])
     def own_pivot(at: Index) -> Expr:
         return part_sum(at.but(moment=3)) / tirx.max(part_sum(at.but(moment=2)), tirx.const(1, "float64"))
 
+    def first_pivot(at: Index) -> Expr:
+        return own_pivot(at.but(**dict.fromkeys(parts, 0)))
+
+    # Stored for groups: TVM divides by zero where it proves that a group's first channel is always in lane 0.
+    firsts = compute("pivots", dict(zip(("sample", "channel"), kernel.result.shape)), first_pivot)
+
     def pivot(at: Index) -> Expr:
-        return own_pivot(at.but(channel=at.channel // members * members, **dict.fromkeys(parts, 0)))
+        return firsts(at, channel=at.channel // members * members) if members > 1 else first_pivot(at)
 
     def moved(at: Index) -> Expr:
         first, second, count = (part_sum(at.but(moment=number)) for number in range(3))
