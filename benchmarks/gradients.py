@@ -10,9 +10,9 @@ from torch import Tensor
 
 import voxc
 from voxc.cli.accuracy import OPERATOR_LIMIT, Array
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.ops._arrays import describe
 from voxc.ops._dispatch import module_for
-from voxc.te_ops.operators import Convolution, TransposedConvolution
 
 from .layer_file import Layer
 from .measure import PYTORCH, VOXC, Result, Settings, Side, check, time_in_turns

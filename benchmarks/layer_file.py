@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from voxc.te_ops.operators import Convolution, TransposedConvolution
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime import VoxcError
 
 REFERENCE_LAYERS = Path(__file__).with_name("layers.toml")

@@ -10,8 +10,8 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from voxc.cli.accuracy import OPERATOR_LIMIT, Array
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.ops._modules import convolution_module
-from voxc.te_ops.operators import Convolution, TransposedConvolution
 
 from . import float64
 from .layer_file import Layer

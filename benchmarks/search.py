@@ -12,14 +12,14 @@ from typing import Any
 
 from voxc.autotune.builders import Builders
 from voxc.autotune.cost_model import ESTIMATES, CostModel, Group, features_of
-from voxc.autotune.records import read_records
 from voxc.autotune.runner import LocalRunner
 from voxc.autotune.search import BATCH, pick
 from voxc.autotune.tasks import Task, extract_tasks
 from voxc.autotune.trials import Trials
-from voxc.schedules.cpu.template import Template
+from voxc.ir.operators import Convolution
+from voxc.records.file import read_records
+from voxc.schedules.template import Template
 from voxc.target import load_target
-from voxc.te_ops.operators import Convolution
 
 from .tuning import layer_graph
 

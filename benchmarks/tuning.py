@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from voxc.autotune.session import tune
-from voxc.graph.ir import Graph
+from voxc.ir.graph import Graph
+from voxc.ir.operators import Convolution
 from voxc.ops._modules import convolution_graph
-from voxc.te_ops.operators import Convolution
 
 from . import networks
 from .layer_file import REFERENCE_LAYERS, read_layers

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import voxc
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._host import processor_name
+from voxc_runtime._system.host import processor_name
 
 from .models import _PRINT_PEAK, _VOXC, _as_a_user
 

@@ -90,7 +90,7 @@ def tune(
         For each distinct kernel: name, operator, shape, calls, trials, template, knobs, default_seconds and
         tuned_seconds. The times are None where the kernel was not measured.
     """
-    from voxc_runtime._affinity import unpinned
+    from voxc_runtime._system.affinity import unpinned
 
     from .autotune import session
 

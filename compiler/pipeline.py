@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, Module, VoxcError
-from voxc_runtime._affinity import unpinned
+from voxc_runtime._system.affinity import unpinned
 
-from .autotune.lookup import Lookup
-from .autotune.records import read_records, records_path
+from .dpu.library import read_library
 from .export import Variant, build_variants
 from .export.link import find_compiler
-from .graph.dpu.library import read_library
+from .records.file import read_records, records_path
+from .records.lookup import Lookup
 from .target import DpuTarget, load_targets
 
 if TYPE_CHECKING:
@@ -52,17 +52,17 @@ def compile_model(
 
     # Importing TVM takes seconds, so it waits until the arguments and the model are known to be good.
     from .frontend import import_model
-    from .limits import check_graph
+    from .ir.limits import check_graph
 
     lookup, variants = Lookup(own_records, shipped=not no_records), []
     for processor, folder in zip(processors, folders):
         graph = import_model(model, input_shapes, folder)  # a new one, since lowering rewrites it
         check_graph(graph)
-        from .graph.lower import lower
+        from .lower.steps import lower
 
         host, facts = processor, {}
         if isinstance(processor, DpuTarget):
-            from .graph.dpu.partition import partition
+            from .dpu.partition import partition
 
             host, facts = processor.host, partition(graph, processor, library, cc, folder)
         with unpinned():

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._cuda.gpus import gpus
 from voxc_runtime._files import user_path
-from voxc_runtime._gpus import gpus
-from voxc_runtime._host import cpu_features
+from voxc_runtime._system.host import cpu_features
 
 
 @dataclass(frozen=True)

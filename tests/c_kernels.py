@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from voxc.export import build_module
-from voxc.export.program import Buffer, KernelCode, Pointer, Port, Program, Stage, Step, Summary
+from voxc.ir.program import Buffer, KernelCode, Pointer, Port, Program, Stage, Step, Summary
+from voxc.ir.view import View
 from voxc.target import Target
-from voxc.te_ops.view import View
 
 TARGET = Target("plain", "", f"{platform.machine()}-linux-gnu", "generic", (), 16, 16, 1 << 15, 1 << 19, 1 << 22, 8, 4)
 SHAPE = (2, 3, 4, 5, 6)

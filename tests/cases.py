@@ -10,12 +10,12 @@ import torch
 from guarded import run_guarded
 from torch.nn import functional
 
-from voxc.graph import lower
-from voxc.graph.ir import Graph, Node, Tensor
+from voxc.ir.graph import Graph, Node, Tensor
+from voxc.ir.operators import Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
+from voxc.lower import steps as lower
 from voxc.target import load_target
-from voxc.te_ops.operators import Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
 from voxc_runtime import ArgumentError
-from voxc_runtime._host import cpu_features
+from voxc_runtime._system.host import cpu_features
 
 LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
 

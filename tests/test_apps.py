@@ -18,8 +18,9 @@ from models import Net, assert_close, reference
 
 from voxc import compile as compile_model
 from voxc.target import load_target, runs_here
-from voxc_runtime import ArgumentError, Module, VoxcError, _host, load
+from voxc_runtime import ArgumentError, Module, VoxcError, load
 from voxc_runtime._files import Contents
+from voxc_runtime._system import host as _host
 
 EXAMPLE = Path(__file__).parent.parent / "examples/run_module.c"
 X = whole_numbers(0)

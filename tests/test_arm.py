@@ -17,11 +17,11 @@ from test_templates import Map, Statistics, builder, check_convolution
 import voxc
 import voxc_runtime
 from voxc.autotune.candidate import build_candidate
+from voxc.codegen.lanes import _vector_around
 from voxc.export import build_module
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.schedules.cpu.choice import choose
-from voxc.schedules.cpu.lanes import _vector_around
 from voxc.target import load_target
-from voxc.te_ops.operators import Convolution, TransposedConvolution
 from voxc_runtime import VoxcError
 
 CPUS = {"arm64": "cortex-a53", "cortex-a72": "cortex-a72", "neoverse-n1": "neoverse-n1"}  # by QEMU's names

@@ -6,12 +6,12 @@ import re
 import pytest
 from cases import TARGETS
 
-from voxc.schedules.cpu import codegen
+from voxc.codegen import llvm as codegen
+from voxc.ir.kernel import Applied, Kernel
+from voxc.ir.operators import Convolution, Elementwise, WeightGradient
+from voxc.ir.view import View
 from voxc.schedules.cpu.choice import TEMPLATES
 from voxc.target import load_target
-from voxc.te_ops.kernel import Applied, Kernel
-from voxc.te_ops.operators import Convolution, Elementwise, WeightGradient
-from voxc.te_ops.view import View
 
 LAYERS = {  # channels, filters, groups
     "winograd": (64, 96, 1),

@@ -16,13 +16,13 @@ from torch import nn
 
 import voxc
 from voxc.cli.accuracy import relative_error
-from voxc.schedules.cpu.direct import Direct
-from voxc.schedules.cpu.planar_winograd import PlanarWinograd
-from voxc.schedules.cpu.row_winograd import RowWinograd
-from voxc.schedules.cpu.staged_winograd import StagedWinograd
-from voxc.schedules.cpu.winograd import Winograd
-from voxc.schedules.cuda.winograd import Winograd as CudaWinograd
-from voxc.te_ops.operators import Convolution, Pooling
+from voxc.ir.operators import Convolution, Pooling
+from voxc.schedules.cpu.templates.direct import Direct
+from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
+from voxc.schedules.cpu.templates.row_winograd import RowWinograd
+from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
+from voxc.schedules.cpu.templates.winograd import Winograd
+from voxc.schedules.cuda.templates.winograd import Winograd as CudaWinograd
 
 HOST = runnable("host")
 

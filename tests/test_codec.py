@@ -9,9 +9,9 @@ import onnx.parser
 import pytest
 
 import voxc
-from voxc.autotune.codec import _FORMS, decode, encode
-from voxc.autotune.knobs import Space
-from voxc.autotune.records import read_records
+from voxc.records.codec import _FORMS, decode, encode
+from voxc.records.file import read_records
+from voxc.records.knobs import Space
 from voxc.target import load_target
 
 RELEASE = Path(__file__).parent / "releases" / "80f661a"

@@ -19,13 +19,13 @@ import voxc_runtime
 from voxc.export import build_module
 from voxc.export.cuda import SpillWarning
 from voxc.export.link import find_nvcc
-from voxc.graph.lower import run_passes
-from voxc.schedules.cuda.gemm import Gemm
-from voxc.schedules.cuda.template import Cost
-from voxc.schedules.cuda.winograd import Winograd
-from voxc.te_ops.operators import Concat, Elementwise, Pooling, TransposedConvolution
+from voxc.ir.operators import Concat, Elementwise, Pooling, TransposedConvolution
+from voxc.lower.steps import run_passes
+from voxc.schedules.cuda.cost import Cost
+from voxc.schedules.cuda.templates.gemm import Gemm
+from voxc.schedules.cuda.templates.winograd import Winograd
 from voxc_runtime import VoxcError
-from voxc_runtime._gpus import gpus
+from voxc_runtime._cuda.gpus import gpus
 
 RELU = Elementwise("relu")
 

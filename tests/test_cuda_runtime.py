@@ -19,11 +19,12 @@ import voxc_runtime
 from benchmarks.cuda.bundle import write_bundle
 from benchmarks.layer_file import read_layers
 from voxc.autotune import runner
-from voxc.autotune.records import read_records
-from voxc_runtime import ArgumentError, VoxcError, _device
-from voxc_runtime._device import Memory
-from voxc_runtime._device_arrays import DLTensor, _capsule_pointer
-from voxc_runtime._gpus import Gpu
+from voxc.records.file import read_records
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._cuda import device as _device
+from voxc_runtime._cuda.arrays import DLTensor, _capsule_pointer
+from voxc_runtime._cuda.device import Memory
+from voxc_runtime._cuda.gpus import Gpu
 
 SHAPE = (1, 2, 3, 4, 6)
 

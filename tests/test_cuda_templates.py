@@ -7,13 +7,13 @@ from cases import OPERANDS, Builder
 from cuda_cases import check
 from test_gradient_templates import weight_gradient
 
-from voxc.schedules.cuda.direct import Direct
-from voxc.schedules.cuda.elementwise import Map, Pool, Statistics
-from voxc.schedules.cuda.gemm import Gemm
-from voxc.schedules.cuda.gradient_direct import DirectGradient
-from voxc.schedules.cuda.gradient_gemm import GemmGradient
-from voxc.schedules.cuda.winograd import Winograd
-from voxc.te_ops.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.ir.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.schedules.cuda.templates.direct import Direct
+from voxc.schedules.cuda.templates.elementwise import Map, Pool, Statistics
+from voxc.schedules.cuda.templates.gemm import Gemm
+from voxc.schedules.cuda.templates.gradient_direct import DirectGradient
+from voxc.schedules.cuda.templates.gradient_gemm import GemmGradient
+from voxc.schedules.cuda.templates.winograd import Winograd
 
 # For a longer search, set VOXC_TEST_SEEDS.
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))

@@ -16,13 +16,13 @@ from test_templates import builder
 from torch.nn import functional
 
 import voxc
+from voxc.dpu import images, patterns, products
+from voxc.dpu.library import read_library
+from voxc.dpu.partition import partition
 from voxc.export import Variant, build_variants
-from voxc.graph.dpu import images, patterns, products
-from voxc.graph.dpu.library import read_library
-from voxc.graph.dpu.partition import partition
-from voxc.graph.lower import lower
+from voxc.ir.operators import Concat, Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.lower.steps import lower
 from voxc.target import load_target
-from voxc.te_ops.operators import Concat, Convolution, Elementwise, Pooling, TransposedConvolution
 from voxc_runtime import ArgumentError
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))

@@ -12,9 +12,9 @@ from c_kernels import TARGET, constant, copy_module, kernel, module_of, network,
 
 from voxc.export.link import find_compiler, link_library, support_source
 from voxc.export.memory import plan_memory
-from voxc.export.program import Buffer, KernelCode, Pointer, Program
+from voxc.ir.program import Buffer, KernelCode, Pointer, Program
 from voxc_runtime import VoxcError
-from voxc_runtime._library import Library
+from voxc_runtime._system.library import Library
 
 NO_CODE = KernelCode(b"", (), ())
 X = whole_numbers(0)

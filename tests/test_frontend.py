@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 import voxc
 from voxc.frontend import import_onnx, importer
 from voxc.frontend.onnx_file import read_model
-from voxc.te_ops.operators import Convolution, Elementwise, TransposedConvolution
+from voxc.ir.operators import Convolution, Elementwise, TransposedConvolution
 from voxc_runtime import VoxcError
 
 

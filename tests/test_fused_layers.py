@@ -9,7 +9,7 @@ from models import Net, assert_close, reference
 
 import voxc
 from voxc.frontend import import_onnx
-from voxc.graph.lower import lower
+from voxc.lower.steps import lower
 
 
 def checked(net, *outputs, expected=None):

@@ -6,13 +6,13 @@ from models import Net, assert_close, reference
 from onnx import TensorProto
 
 import voxc
+from voxc.codegen import llvm as codegen
 from voxc.export import build_module
-from voxc.export.program import Buffer, Pointer, Port, Program, Step, Summary
 from voxc.frontend import import_onnx
-from voxc.schedules.cpu import codegen
-from voxc.schedules.cpu.generic import needs_planar, schedule_generic
+from voxc.ir.program import Buffer, Pointer, Port, Program, Step, Summary
+from voxc.ir.view import View
+from voxc.schedules.generic import needs_planar, schedule_generic
 from voxc.target import load_target
-from voxc.te_ops.view import View
 
 SHAPE = (2, 16, 5, 6, 19)
 

@@ -5,10 +5,10 @@ import torch
 from cases import Builder, convolve, runnable
 from test_templates import builder, random_convolution, seeds, targets, templates_used
 
-from voxc.schedules.cpu.gradient_depthwise import DepthwiseGradient
-from voxc.schedules.cpu.gradient_direct import DirectGradient
-from voxc.schedules.cpu.gradient_winograd import WinogradGradient
-from voxc.te_ops.operators import Convolution, WeightGradient
+from voxc.ir.operators import Convolution, WeightGradient
+from voxc.schedules.cpu.templates.gradient_depthwise import DepthwiseGradient
+from voxc.schedules.cpu.templates.gradient_direct import DirectGradient
+from voxc.schedules.cpu.templates.gradient_winograd import WinogradGradient
 
 # (groups, input channels of a group, output channels of a group)
 CHANNELS = {

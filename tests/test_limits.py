@@ -18,10 +18,10 @@ from models import Net
 from tuning import HOST, convolution_task, layer
 
 import voxc
-from voxc.autotune.lookup import Lookup
-from voxc.autotune.records import Record, read_records, this_processor
 from voxc.frontend import import_model
-from voxc.limits import MAX_NODES, check_graph
+from voxc.ir.limits import MAX_NODES, check_graph
+from voxc.records.file import Record, read_records, this_processor
+from voxc.records.lookup import Lookup
 from voxc.target import load_target
 from voxc_runtime import VoxcError, load
 
@@ -30,7 +30,7 @@ X = whole_numbers(0)
 
 @pytest.fixture
 def nothing_is_lowered(monkeypatch):
-    monkeypatch.setattr("voxc.graph.lower.lower", lambda *_, **__: pytest.fail("the model was lowered"))
+    monkeypatch.setattr("voxc.lower.steps.lower", lambda *_, **__: pytest.fail("the model was lowered"))
 
 
 def test_too_many_nodes(nothing_is_lowered):

@@ -10,9 +10,9 @@ import torch
 from guarded import run_guarded
 from torch.nn import functional
 
+from voxc.ir.norm_operators import Normalization, NormalizationGradients
+from voxc.ir.view import View
 from voxc.target import load_target
-from voxc.te_ops.norm_operators import Normalization, NormalizationGradients
-from voxc.te_ops.view import View
 from voxc.torch._normalization import program_of
 
 LIMITS = {"float32": 2e-5, "float64": 1e-12}

@@ -9,10 +9,10 @@ from test_gradient_templates import weight_gradient
 from test_passes import LEAKY, RELU, concat, up
 
 from voxc.export import build_module
-from voxc.schedules.cpu.row_winograd import RowWinograd
-from voxc.schedules.cpu.winograd import Winograd
+from voxc.ir.operators import Convolution, Pooling, WeightGradient
+from voxc.schedules.cpu.templates.row_winograd import RowWinograd
+from voxc.schedules.cpu.templates.winograd import Winograd
 from voxc.te_ops import toom_cook
-from voxc.te_ops.operators import Convolution, Pooling, WeightGradient
 
 HOST = runnable("host")
 

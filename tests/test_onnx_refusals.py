@@ -16,7 +16,7 @@ import voxc
 from voxc.frontend import import_onnx
 from voxc.frontend.importer import OPERATORS
 from voxc.frontend.refusals import Limitation, Unsupported
-from voxc.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, WEIGHTS_GROWTH
+from voxc.ir.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, WEIGHTS_GROWTH
 from voxc_runtime import VoxcError
 
 MANUAL = Path(__file__).parents[1].joinpath("docs/models.md").read_text(encoding="utf-8")
@@ -99,7 +99,7 @@ def test_a_kernel_that_tvm_cannot_build_is_named(monkeypatch, tmp_path):
     def broken(*_):
         raise RuntimeError("Check failed: something\nStack trace:")
 
-    monkeypatch.setattr("voxc.graph.lower.build_generic", broken)
+    monkeypatch.setattr("voxc.lower.steps.build_generic", broken)
     net = Net()
     onnx.save(net.model(net.Sin(net.input((3,)))), tmp_path / "m.onnx")
     assert "'sin_0': Check failed: something;" in failure("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.voxc")

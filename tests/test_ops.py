@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import voxc
 from voxc import ops
-from voxc.graph.lower import lower
+from voxc.lower.steps import lower
 from voxc.ops._dispatch import ArraySpec, module_for
 from voxc.ops._registry import find_operator
 from voxc.target import load_target

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import ACTIVATIONS, LIMITS, Builder, runnable
 
-from voxc.te_ops.operators import Concat, Elementwise, Pooling, Reshape, TransposedConvolution
+from voxc.ir.operators import Concat, Elementwise, Pooling, Reshape, TransposedConvolution
 
 RELU, LEAKY = Elementwise("relu"), Elementwise("leaky_relu", (0.01,))
 

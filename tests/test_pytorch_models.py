@@ -13,8 +13,8 @@ from torch import nn
 import voxc
 from benchmarks import networks, zoo
 from benchmarks.coverage import compile_exported, vary_norms
+from voxc.codegen import llvm as codegen
 from voxc.export import link
-from voxc.schedules.cpu import codegen
 from voxc.torch import _backend, _kept
 
 SHAPE = (1, 2, 4, 6, 6)

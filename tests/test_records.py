@@ -17,17 +17,18 @@ from models import assert_close, reference
 from tuning import HOST, convolution_task, layer
 
 import voxc as api
-from voxc.autotune import lookup, ship
-from voxc.autotune.codec import encode
-from voxc.autotune.knobs import Space
-from voxc.autotune.lookup import Lookup, log_name, shipped_records, winners
-from voxc.autotune.records import Record, append_records, read_records, this_processor
+from voxc.autotune import ship
 from voxc.autotune.tasks import extract_tasks
+from voxc.ir.kernel import Applied
+from voxc.ir.operators import Elementwise
 from voxc.ops._modules import convolution_graph, convolution_module
-from voxc.schedules.cpu.direct import Direct
+from voxc.records import lookup
+from voxc.records.codec import encode
+from voxc.records.file import Record, append_records, read_records, this_processor
+from voxc.records.knobs import Space
+from voxc.records.lookup import Lookup, log_name, shipped_records, winners
+from voxc.schedules.cpu.templates.direct import Direct
 from voxc.target import load_target
-from voxc.te_ops.kernel import Applied
-from voxc.te_ops.operators import Elementwise
 from voxc_runtime import VoxcError
 
 MODEL, FEEDS = layer()

@@ -15,11 +15,12 @@ import pytest
 from c_kernels import SHAPE, copy_module, kernel, module_of, network, port, step, whole_numbers
 
 import voxc_runtime
-from voxc.export.program import Buffer
-from voxc.te_ops.view import View
-from voxc_runtime import ArgumentError, VoxcError, _host
+from voxc.ir.program import Buffer
+from voxc.ir.view import View
+from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._interface import DTYPES
-from voxc_runtime._memory import Area
+from voxc_runtime._system import host as _host
+from voxc_runtime._system.memory import Area
 
 X = whole_numbers(0)
 

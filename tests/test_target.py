@@ -4,11 +4,11 @@ from importlib import resources
 import pytest
 
 from voxc import target as target_module
+from voxc.ir.kernel import Kernel
+from voxc.ir.operators import Convolution
+from voxc.ir.view import View
 from voxc.schedules.cpu.choice import choose
 from voxc.target import load_target, shipped_targets
-from voxc.te_ops.kernel import Kernel
-from voxc.te_ops.operators import Convolution
-from voxc.te_ops.view import View
 from voxc_runtime import ArgumentError, VoxcError
 
 AVX2 = resources.files("voxc.targets").joinpath("x86-avx2.toml").read_text(encoding="utf-8")

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from cases import OPERANDS, TARGETS, Builder, runnable
 
-from voxc.schedules.cpu.depthwise import Depthwise
-from voxc.schedules.cpu.direct import Direct
-from voxc.schedules.cpu.elementwise import Map
-from voxc.schedules.cpu.planar import Planar
-from voxc.schedules.cpu.planar_winograd import PlanarWinograd
-from voxc.schedules.cpu.pooling import Pool
-from voxc.schedules.cpu.row_winograd import RowWinograd
-from voxc.schedules.cpu.staged_winograd import StagedWinograd
-from voxc.schedules.cpu.statistics import Statistics
-from voxc.schedules.cpu.winograd import Winograd
-from voxc.te_ops.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.ir.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.schedules.cpu.templates.depthwise import Depthwise
+from voxc.schedules.cpu.templates.direct import Direct
+from voxc.schedules.cpu.templates.elementwise import Map
+from voxc.schedules.cpu.templates.planar import Planar
+from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
+from voxc.schedules.cpu.templates.pooling import Pool
+from voxc.schedules.cpu.templates.row_winograd import RowWinograd
+from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
+from voxc.schedules.cpu.templates.statistics import Statistics
+from voxc.schedules.cpu.templates.winograd import Winograd
 
 # For a longer search, set VOXC_TEST_SEEDS.
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))

@@ -12,7 +12,7 @@ from c_kernels import network
 from command_line import voxc
 
 import voxc_runtime
-from voxc_runtime import _host
+from voxc_runtime._system import host as _host
 
 ALL = sorted(os.sched_getaffinity(0))
 OLD_MODULE = Path(__file__).parent / "releases/80f661a/unet.voxc"
@@ -97,7 +97,7 @@ def test_the_programs_own_affinity_is_obeyed(folder):
 OTHER_THREADS = """
 import ctypes, json, os, sys, threading, numpy, voxc, voxc_runtime
 from voxc.autotune import session
-from voxc_runtime._blend import sharing
+from voxc_runtime._scans.blend import sharing
 ctypes.CDLL("libgomp.so.1")
 pinned, seen, start = os.sched_getaffinity(0), [], threading.Thread.start
 threading.Thread.start = lambda self: seen.append(sorted(os.sched_getaffinity(0))) or start(self)

@@ -6,7 +6,7 @@ import voxc
 from benchmarks import gradients, measure, report, training
 from benchmarks.layer_file import Layer
 from benchmarks.measure import PYTORCH, VOXC, Settings
-from voxc.te_ops.operators import Convolution, TransposedConvolution
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime._native import Native
 
 WINDOW = {"batch": 1, "channels": 4, "volume": (4, 5, 6), "filters": 6, "groups": 2, "kernel": (1, 3, 2)}

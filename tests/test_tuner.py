@@ -35,17 +35,17 @@ from benchmarks.search import guided_order, random_order, trials_needed
 from voxc.autotune import builders, trials
 from voxc.autotune.candidate import arguments, build_candidate, package
 from voxc.autotune.cost_model import Group, features_of
-from voxc.autotune.knobs import Space
-from voxc.autotune.lookup import winners
 from voxc.autotune.plot import curve
 from voxc.autotune.runner import OUT_OF_TIME, LocalRunner, Machine
 from voxc.autotune.search import Search
 from voxc.autotune.trials import Trials, sure_gain
 from voxc.autotune.tuner import Tuner
 from voxc.export import build
+from voxc.ir.view import View
+from voxc.lower.kernels import build_kernel, build_packing
+from voxc.records.knobs import Space
+from voxc.records.lookup import winners
 from voxc.schedules.backend import choose
-from voxc.schedules.build import build_kernel, build_packing
-from voxc.te_ops.view import View
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import time
 import onnx
 from models import Net
 
-from voxc.autotune.records import parse_records
 from voxc.autotune.tasks import extract_tasks
 from voxc.frontend import import_model
+from voxc.records.file import parse_records
 from voxc.target import load_target
 
 HOST = load_target("host")

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from voxc.cli.console import new_app, run_app
 from voxc.export import build_module
 from voxc.export.cuda import SpillWarning
-from voxc.export.program import Program
 from voxc.frontend import import_model
-from voxc.graph.lower import lower
+from voxc.ir.program import Program
+from voxc.lower.steps import lower
 from voxc.target import CudaTarget, Target, load_target
+from voxc.terminal.console import new_app, run_app
 from voxc_runtime import ArgumentError
 
 from ..layer_file import REFERENCE_LAYERS, read_layers

@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import voxc_runtime
-from voxc.autotune.codec import encode
-from voxc.autotune.knobs import Space
-from voxc.autotune.records import Record
 from voxc.export import build_module
-from voxc.graph.lower import lower, run_passes
-from voxc.schedules.cpu.template import Template
+from voxc.ir.kernel import Kernel
+from voxc.ir.operators import TransposedConvolution
+from voxc.lower.steps import lower, run_passes
+from voxc.records.codec import encode
+from voxc.records.file import Record
+from voxc.records.knobs import Space
+from voxc.schedules.template import Template
 from voxc.target import Target
-from voxc.te_ops.kernel import Kernel
-from voxc.te_ops.operators import TransposedConvolution
 from voxc_runtime._files import whole_file
-from voxc_runtime._host import default_threads
+from voxc_runtime._system.host import default_threads
 
 from ..layer_file import Layer
 from . import runner
@@ -72,8 +72,9 @@ def write_bundle(layers: Sequence[Layer], target: Target, count: int, path: Path
             say(f"{len(cases)} of {len(jobs)}: {case['name']} {case['pass']}")
     with whole_file(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.write(runner.__file__, "__main__.py")
-        for source in sorted(Path(voxc_runtime.__file__).parent.glob("*.py")):
-            bundle.write(source, f"voxc_runtime/{source.name}")
+        runtime = Path(voxc_runtime.__file__).parent
+        for source in sorted(runtime.rglob("*.py")):
+            bundle.write(source, source.relative_to(runtime.parent))
         bundle.writestr(runner.CASES, json.dumps(cases))
         bundle.writestr(runner.MODULES, packed.getvalue(), zipfile.ZIP_STORED)
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from voxc.export.program import Buffer, Pointer, Program, Step
-from voxc.graph.ir import Graph, Node, Tensor
+from voxc.ir.graph import Graph, Node, Tensor
+from voxc.ir.operators import Convolution, TransposedConvolution, WeightGradient
+from voxc.ir.program import Buffer, Pointer, Program, Step
 from voxc.ops._convolution import adjoint
 from voxc.target import Target
-from voxc.te_ops.operators import Convolution, TransposedConvolution, WeightGradient
 
 from .runner import periodic_weights
 

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 import voxc_runtime
-from voxc_runtime._device_arrays import borrow
+from voxc_runtime._cuda.arrays import borrow
 
 CASES, MODULES = "cases.json", "modules.tar.xz"
 Case = dict[str, Any]

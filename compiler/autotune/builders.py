@@ -16,8 +16,8 @@ from typing import Any
 from tvm.support.popen_pool import PopenWorker
 
 from voxc_runtime import VoxcError
-from voxc_runtime._host import default_threads
-from voxc_runtime._stopwatch import Package
+from voxc_runtime._measuring.stopwatch import Package
+from voxc_runtime._system.host import default_threads
 
 from .runner import OUT_OF_TIME
 

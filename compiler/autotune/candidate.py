@@ -9,18 +9,18 @@ import numpy as np
 import tvm
 
 from voxc_runtime._arrays import Spec
-from voxc_runtime._stopwatch import Package
+from voxc_runtime._measuring.stopwatch import Package
 
 from ..cli.accuracy import OPERATOR_LIMIT, network_limit
 from ..export import build_module
-from ..export.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
+from ..ir.kernel import Kernel
+from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
+from ..ir.view import View
+from ..lower.kernels import Built, build_kernel, build_packing
 from ..schedules.backend import choose
-from ..schedules.build import Built, build_kernel, build_packing
-from ..schedules.cpu.template import Template
+from ..schedules.template import Template
 from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
-from ..te_ops.kernel import Kernel
-from ..te_ops.view import View
 
 _MOST_FLOAT64_FLOPS = 20e9  # about a second on two cores
 

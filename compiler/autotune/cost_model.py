@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 import xgboost
 
-from ..schedules.cpu.template import EstimatedTemplate, Template
-from ..schedules.cuda.template import CostedTemplate
+from ..ir.kernel import Kernel
+from ..schedules.cuda.cost import CostedTemplate
+from ..schedules.template import EstimatedTemplate, Template
 from ..target import Target
-from ..te_ops.kernel import Kernel
 from .candidate import flops
 
 Features = dict[str, float]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._files import whole_file
 
-from ..cli.destinations import check_destinations
-from .records import parse_records
+from ..records.file import parse_records
+from ..terminal.destinations import check_destinations
 
 if TYPE_CHECKING:
     from .tasks import Task

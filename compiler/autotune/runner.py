@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from voxc_runtime._gpus import gpus
-from voxc_runtime._host import cpu_features, default_threads
-from voxc_runtime._stopwatch import Job
+from voxc_runtime._cuda.gpus import gpus
+from voxc_runtime._measuring.stopwatch import Job
+from voxc_runtime._system.host import cpu_features, default_threads
 
+from ..records.file import this_processor
 from ..target import CudaTarget, Target
-from .records import this_processor
 
 Result = list[float] | str  # a candidate's best time in each round, or why it has none
 

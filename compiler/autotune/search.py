@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ..schedules.cpu.template import Template
+from ..records.file import Record
+from ..records.knobs import Space, restore
+from ..schedules.template import Template
 from ..target import Target
 from .cost_model import CostModel, Features, Group, features_of
-from .knobs import Space, restore
-from .records import Record
 
 _T = TypeVar("_T")
 

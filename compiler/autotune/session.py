@@ -14,12 +14,12 @@ from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._module import _MAX_THREADS
 
 from ..export.link import find_compiler
-from ..graph.ir import Graph
+from ..ir.graph import Graph
+from ..records.file import append_records, read_records, records_path
 from ..target import DpuTarget, Target, load_target
 from .fleet import FleetRunner, parse_address
 from .plot import check_plot, plot_curve
 from .progress import live_progress
-from .records import append_records, read_records, records_path
 from .runner import LocalRunner, Machine, Runner
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ import typer
 
 from voxc_runtime._files import whole_file
 
-from ..cli.console import new_app, run_app, say
-from ..schedules.cpu.template import Template
+from ..records.file import Record, read_records
+from ..records.knobs import Space, Unusable
+from ..records.lookup import log_name, winners
+from ..schedules.template import Template
 from ..target import shipped_targets
-from .knobs import Space, Unusable
-from .lookup import log_name, winners
-from .records import Record, read_records
+from ..terminal.console import new_app, run_app, say
 
 app = new_app("Keep each kernel's default and its winner, and a few trials for the cost model to start from.")
 

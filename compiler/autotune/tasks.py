@@ -6,20 +6,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from voxc_runtime._stopwatch import Package
+from voxc_runtime._measuring.stopwatch import Package
 
-from ..export.program import Summary
-from ..graph.ir import Graph
-from ..graph.lower import run_passes, summarize
-from ..schedules.cpu.codegen import buffer_bytes
-from ..schedules.cpu.template import Template
+from ..codegen.llvm import buffer_bytes
+from ..ir.graph import Graph
+from ..ir.kernel import Kernel
+from ..ir.program import Summary
+from ..lower.steps import run_passes, summarize
+from ..records.file import Record
+from ..records.knobs import Space, Unusable
+from ..records.lookup import winners
+from ..schedules.template import Template
 from ..target import CudaTarget, Target
-from ..te_ops.kernel import Kernel
 from .candidate import arguments, view_bytes
 from .cost_model import estimated_cycles
-from .knobs import Space, Unusable
-from .lookup import winners
-from .records import Record
 from .search import Search
 
 _CYCLES_PER_SECOND = 3e9  # roughly: it only orders kernels that have no timing yet

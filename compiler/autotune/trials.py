@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from voxc_runtime._stopwatch import Job, Package
+from voxc_runtime._measuring.stopwatch import Job, Package
 
-from ..schedules.cpu.template import Template
+from ..records.codec import encode
+from ..records.file import Record, append_records
+from ..schedules.template import Template
 from .builders import Build, Builders
 from .candidate import build_candidate, build_reference, error_limit
-from .codec import encode
-from .records import Record, append_records
 from .runner import LOST, NO_REFERENCE, OUT_OF_TIME, Result, Runner
 from .tasks import Task
 

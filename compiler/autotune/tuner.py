@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Sequence
 
-from ..schedules.cpu.template import Template
+from ..records.file import Record
+from ..records.lookup import Lookup, shipped_records
+from ..schedules.template import Template
 from ..target import shipped_targets
-from .lookup import Lookup, shipped_records
-from .records import Record
 from .search import BATCH, Search, history
 from .tasks import Task
 from .trials import FINAL_ROUNDS, Trials

@@ -5,8 +5,8 @@ import sys
 
 def main() -> None:
     try:
+        from ..terminal.console import run_app
         from .commands import app
-        from .console import run_app
     except KeyboardInterrupt:
         sys.exit(130)
     run_app(app, "voxc")

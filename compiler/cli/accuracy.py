@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from voxc_runtime._accuracy import relative_error as relative_error
+from voxc_runtime._measuring.accuracy import relative_error as relative_error
 
 Array = npt.NDArray[Any]
 

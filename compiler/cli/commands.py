@@ -15,6 +15,8 @@ from voxc_runtime._files import read_manifest, user_path
 from ..export.for_c import export_module
 from ..pipeline import compile_model
 from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
+from ..terminal.console import compile_progress, new_app, print_table, say
+from ..terminal.destinations import check_destinations, check_module_destination
 from . import options, segmentation, tuning
 from .arrays import (
     plan_outputs,
@@ -25,8 +27,6 @@ from .arrays import (
     split_name,
     write_outputs,
 )
-from .console import compile_progress, new_app, print_table, say
-from .destinations import check_destinations, check_module_destination
 from .nifti import check_nifti_output, is_nifti
 from .shapes import format_shape, input_names, parse_input_shapes
 from .summary import print_offloading, print_summary, summarize

@@ -8,7 +8,7 @@ import voxc_runtime
 from voxc_runtime import VoxcError
 
 from ..pipeline import compile_model
-from .console import compile_progress, say
+from ..terminal.console import compile_progress, say
 from .demo_network import small_unet, synthetic_volume
 from .shapes import format_shape
 from .summary import format_bytes

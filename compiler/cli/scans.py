@@ -11,9 +11,9 @@ import numpy as np
 from voxc_runtime import VoxcError
 from voxc_runtime._files import user_path
 
+from ..terminal.console import print_warning
 from .accuracy import Array
 from .arrays import read_arrays
-from .console import print_warning
 from .nifti import PAIR_SUFFIX, Grid, half_of_pair, is_nifti, is_nifti_input, read_nifti
 
 _CHANNEL_FILE = re.compile(r"(.+)_(\d{4})(\.(?:nii|hdr)(?:\.gz)?|\.npy)", re.IGNORECASE)  # as nnU-Net names them

@@ -10,12 +10,12 @@ import typer
 import voxc_runtime
 from voxc_runtime import VoxcError
 from voxc_runtime._files import user_path, whole_file
-from voxc_runtime._sliding import Slider
+from voxc_runtime._scans.sliding import Slider
 
+from ..terminal.console import out_of_memory_message, print_error, print_warning, say, window_progress
+from ..terminal.destinations import check_destinations
 from . import options
 from .arrays import write_npy
-from .console import out_of_memory_message, print_error, print_warning, say, window_progress
-from .destinations import check_destinations
 from .nifti import check_nifti_output, is_nifti, write_nifti
 from .scans import Scan, folder_scans, single_scan
 from .shapes import format_shape

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from voxc_runtime._host import why_unfit
+from voxc_runtime._system.host import why_unfit
 
-from .console import print_table, say
+from ..terminal.console import print_table, say
 from .shapes import format_shape
 
 _SIZES = {

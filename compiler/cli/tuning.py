@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from voxc_runtime._affinity import unpinned
 from voxc_runtime._files import user_path
+from voxc_runtime._system.affinity import unpinned
 
+from ..terminal.console import print_table, say
 from . import options
-from .console import print_table, say
 from .shapes import format_shape, input_names, parse_input_shapes
 
 _TRACKER = typer.Option("--tracker", metavar="HOST:PORT", help="TVM's RPC tracker.")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from voxc_runtime import Module, VoxcError
 
+from ..terminal.console import say
 from .accuracy import Array, network_limit, relative_error
-from .console import say
 from .onnx_runtime import Session
 from .shapes import format_shape
 

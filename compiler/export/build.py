@@ -12,12 +12,12 @@ from voxc_runtime import Module, VoxcError
 from voxc_runtime._files import Contents, check_unpacked_size, whole_file
 from voxc_runtime._interface import DTYPES
 
+from ..ir.program import Port, Program
 from ..target import CudaTarget, Target
 from .cuda import kernel_source, link_for_gpu
 from .entry import EXPORTS, entry_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
-from .program import Port, Program
 
 
 class Variant(NamedTuple):

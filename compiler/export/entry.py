@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from voxc_runtime._interface import DTYPES
 
+from ..ir.program import Port, Program, Stage, Step
 from .memory import Address, MemoryPlan, scratch_offsets
-from .program import Port, Program, Stage, Step
 
 EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run")
 

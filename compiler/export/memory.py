@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .program import Buffer, Pointer, Program, Stage, Step
+from ..ir.program import Buffer, Pointer, Program, Stage, Step
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 

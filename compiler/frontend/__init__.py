@@ -10,8 +10,8 @@ import onnx
 
 from voxc_runtime import ArgumentError
 
-from ..graph.ir import Graph
-from ..limits import check_node_count, check_shape
+from ..ir.graph import Graph
+from ..ir.limits import check_node_count, check_shape
 from ..ops._builder import Builder
 from .input_shapes import resolve_inputs
 from .onnx_file import all_graphs, checked_model, read_model

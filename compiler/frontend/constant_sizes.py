@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from voxc_runtime import VoxcError
 
-from ..limits import ConstantBudget, check_shape
+from ..ir.limits import ConstantBudget, check_shape
 from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
 from .onnx_graph import needed_names, node_label, standard_opset, stored_tensors
 

@@ -7,22 +7,11 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx, topi
 
-from ..te_ops.operators import Concat, Elementwise, InstanceNorm
+from ..ir.operators import Concat, Elementwise, InstanceNorm
 from .gelu import gelu_argument
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
-from .site import (
-    Converter,
-    Site,
-    Value,
-    array_of,
-    axis_of,
-    constant,
-    dtype_of,
-    fits_template,
-    is_constant,
-    shape_of,
-)
+from .site import Converter, Site, Value, array_of, axis_of, constant, dtype_of, fits_template, is_constant, shape_of
 
 _RELAX = {"add": relax.op.add, "subtract": relax.op.subtract, "multiply": relax.op.multiply}
 

@@ -14,8 +14,8 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from voxc_runtime import VoxcError
 
 from ..failures import REMEDY, cause
-from ..graph.ir import Tensor
-from ..limits import check_shape
+from ..ir.graph import Tensor
+from ..ir.limits import check_shape
 from . import (
     elementwise,
     indexing,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from ..ir.view import View
 from ..te_ops.formulas import compute, index
-from ..te_ops.view import View
 from .input_shapes import DTYPES, dtype_name
 from .refusals import Limitation, Refusal
 from .site import Converter, Site, Value, array_of, axis_of, constant, dtype_of, is_constant, shape_of

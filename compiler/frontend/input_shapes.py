@@ -8,8 +8,8 @@ import onnx
 
 from voxc_runtime import ArgumentError
 
-from ..graph.ir import Tensor
-from ..te_ops.operators import Shape
+from ..ir.graph import Tensor
+from ..ir.operators import Shape
 from .refusals import Limitation, Unsupported
 
 FLOATS = ("float16", "float32", "float64")

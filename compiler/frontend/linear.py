@@ -5,9 +5,9 @@ import math
 import numpy as np
 from tvm import relax
 
-from ..graph.ir import Generic
+from ..ir.graph import Generic
+from ..ir.operators import Convolution, Elementwise
 from ..te_ops import formulas
-from ..te_ops.operators import Convolution, Elementwise
 from .input_shapes import FLOATS
 from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 

@@ -9,22 +9,11 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ..failures import REMEDY
+from ..ir.operators import Elementwise, InstanceNorm
 from ..te_ops.formulas import compute, index, or_zero, reduction_axes
-from ..te_ops.operators import Elementwise, InstanceNorm
 from .elementwise import arithmetic
 from .refusals import Limitation, Refusal
-from .site import (
-    Converter,
-    Site,
-    Value,
-    array_of,
-    axis_of,
-    constant,
-    dtype_of,
-    fits_template,
-    is_constant,
-    shape_of,
-)
+from .site import Converter, Site, Value, array_of, axis_of, constant, dtype_of, fits_template, is_constant, shape_of
 
 
 def instance_norm(site: Site) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
 
-from ..graph.ir import Graph
+from ..ir.graph import Graph
 from ..ops._arrays import ArraySpec, dtype_name
 from ..ops._builder import Builder
 from ..ops._registry import ARRAYS, find_operator, suggestion

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from voxc_runtime import ArgumentError, VoxcError
 
-from ..limits import check_shape
+from ..ir.limits import check_shape
 from .pytorch_decompositions import decompositions
 from .pytorch_graph import translate
 

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from voxc_runtime import VoxcError
 
-from ..limits import check_shape
+from ..ir.limits import check_shape
 from . import pytorch_complex, pytorch_elementwise, pytorch_indexing, pytorch_layers, pytorch_reductions  # noqa: F401
 from .pytorch_writer import (
     OPSET,

@@ -10,8 +10,8 @@ from tvm import relax, s_tir, topi
 from voxc_runtime import VoxcError
 
 from ..failures import REMEDY, cause
-from ..graph.ir import Generic, Graph, Node, Tensor
-from ..te_ops.operators import Reshape
+from ..ir.graph import Generic, Graph, Node, Tensor
+from ..ir.operators import Reshape
 from .importer import Importer
 from .onnx_graph import node_label, node_name
 from .site import array_of, dtype_of, is_constant, shape_of

@@ -9,10 +9,10 @@ import numpy.typing as npt
 import tvm
 from tvm import relax
 
-from ..graph.ir import Generic
-from ..limits import ConstantBudget
+from ..ir.graph import Generic
+from ..ir.limits import ConstantBudget
+from ..ir.operators import Shape
 from ..te_ops.formulas import as_function, compute, index
-from ..te_ops.operators import Shape
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
 

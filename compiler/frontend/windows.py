@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..te_ops import sliding
-from ..te_ops.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
+from ..ir.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
+from ..te_ops.pooling import sliding
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
 from .site import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..export.program import Pointer
+from ..ir.graph import Fused, Generic, Graph, Node, Tensor
+from ..ir.kernel import Applied, Kernel
+from ..ir.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient
+from ..ir.program import Pointer
+from ..ir.transposed import by_phase, leaves_gaps
+from ..ir.view import View
 from ..schedules.backend import gathers_statistics
 from ..target import Target
-from ..te_ops.kernel import Applied, Kernel
-from ..te_ops.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient
-from ..te_ops.transposed import by_phase, leaves_gaps
-from ..te_ops.view import View
-from .ir import Fused, Generic, Graph, Node, Tensor
 from .layout import Place
 
 _BLIND_SHARE = 1e-3  # of a filter's squared weights; with more on the border taps, the border dwarfs any rounding

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..te_ops.operators import Convolution, Elementwise, TransposedConvolution
-from .ir import Fused, Graph, Node, Tensor
+from ..ir.graph import Fused, Graph, Node, Tensor
+from ..ir.operators import Convolution, Elementwise, TransposedConvolution
 
 
 def fold_affine(graph: Graph) -> None:

@@ -6,9 +6,9 @@ Afterwards a node with no operator is an epilogue alone, and an `InstanceNorm` n
 import math
 from collections import Counter
 
+from ..ir.graph import Fused, Graph, Node, Tensor
+from ..ir.operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
 from ..te_ops.functions import arithmetic_dtype
-from ..te_ops.operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
-from .ir import Fused, Graph, Node, Tensor
 
 _LONGEST_CHAIN = 8  # a longer one is unrolled into more code than the instruction cache holds
 # A prologue runs again for each tile that reads a voxel, so it pays only for these.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..export.program import Buffer, Pointer
+from ..ir.graph import External, Generic, Graph, Node, Tensor
+from ..ir.operators import Concat, Convolution, Reshape, WeightGradient
+from ..ir.program import Buffer, Pointer
+from ..ir.view import View
 from ..schedules.backend import backend_of
-from ..schedules.cpu.generic import needs_planar
+from ..schedules.generic import needs_planar
 from ..target import Target
 from ..te_ops.functions import arithmetic_dtype
-from ..te_ops.operators import Concat, Convolution, Reshape, WeightGradient
-from ..te_ops.view import View
-from .ir import External, Generic, Graph, Node, Tensor
 
 _ALIASING_BYTES = 1 << 16  # one way of a second-level cache
 _STAGGER_BYTES = 205 * 64  # an odd number of lines, and a fifth of that way

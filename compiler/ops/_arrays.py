@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from voxc_runtime import ArgumentError
 
-from ..te_ops.operators import Shape
+from ..ir.operators import Shape
 
 Array = npt.NDArray[Any]
 

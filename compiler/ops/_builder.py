@@ -10,9 +10,9 @@ import numpy as np
 
 from voxc_runtime import ArgumentError
 
-from ..graph.ir import Generic, Graph, Node, Tensor
-from ..te_ops.operators import Shape
-from ..te_ops.view import View
+from ..ir.graph import Generic, Graph, Node, Tensor
+from ..ir.operators import Shape
+from ..ir.view import View
 from ._arrays import DTYPES
 
 
@@ -145,7 +145,7 @@ def _finished(node: Node) -> Node:
     if isinstance(operator, _Formula):
         from ..te_ops.formulas import as_function
 
-        module, _, name = operator.path.partition(".")
+        module, _, name = operator.path.rpartition(".")
         formula = getattr(importlib.import_module(f"..te_ops.{module}", __package__), name)
         inputs, (result,) = [(tensor.shape, tensor.dtype) for tensor in node.inputs], node.outputs
         function = as_function(formula, inputs, result.shape, result.dtype, operator.settings)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..graph.ir import Tensor
-from ..te_ops.operators import Convolution, Elementwise, Shape, TransposedConvolution, WeightGradient, in_3d
+from ..ir.graph import Tensor
+from ..ir.operators import Convolution, Elementwise, Shape, TransposedConvolution, WeightGradient, in_3d
 from ._builder import Argument, Builder
 from ._settings import ArrayLike, Padding, Sizes, flag, geometry, in_rank, real, shape_of, sizes, whole, window
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..graph.ir import Tensor
-from ..te_ops.operators import Concat, Convolution, Elementwise
+from ..ir.graph import Tensor
+from ..ir.operators import Concat, Convolution, Elementwise
 from ._builder import Argument, Builder
 from ._settings import ArrayLike, flag, real, whole
 
@@ -55,7 +55,7 @@ def batch_norm(
         raise build.error("it needs running_mean and running_var")
     dtype = _norm_dtype(build, input, running_mean, running_var, weight, bias)
     operands = [*map(build.read, (input, running_mean, running_var)), *_affine(build, input, weight, bias)]
-    result = build.formula("norms.batch_norm", operands, input.shape, dtype, real(build, "eps", eps, 0))
+    result = build.formula("norm.plain.batch_norm", operands, input.shape, dtype, real(build, "eps", eps, 0))
     build.write(result, input.shape, input.channels_last)
 
 
@@ -94,7 +94,7 @@ def group_norm(
     if input.shape[1] % groups:
         raise build.error(f"num_groups={groups} must divide the input's {input.shape[1]} channels")
     operands = [build.read(input), *_affine(build, input, weight, bias)]
-    result = build.formula("norms.group_norm", operands, input.shape, dtype, groups, real(build, "eps", eps, 0))
+    result = build.formula("norm.plain.group_norm", operands, input.shape, dtype, groups, real(build, "eps", eps, 0))
     build.write(result, input.shape, input.channels_last)
 
 

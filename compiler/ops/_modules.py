@@ -8,16 +8,16 @@ from typing import Any
 import numpy.typing as npt
 
 from voxc_runtime import Module
-from voxc_runtime._affinity import unpinned
 from voxc_runtime._files import Contents
-from voxc_runtime._host import default_threads
+from voxc_runtime._system.affinity import unpinned
+from voxc_runtime._system.host import default_threads
 
-from ..autotune.records import this_processor
 from ..cache import cached
 from ..export import build_module
-from ..graph.ir import Fused, Graph, Node, Tensor
+from ..ir.graph import Fused, Graph, Node, Tensor
+from ..ir.operators import Convolution, Elementwise
+from ..records.file import this_processor
 from ..target import load_target
-from ..te_ops.operators import Convolution, Elementwise
 
 
 def cached_module(description: object, compile_: Callable[[], Module]) -> Module:
@@ -35,7 +35,7 @@ def cached_module(description: object, compile_: Callable[[], Module]) -> Module
 
 
 def build(graph: Graph, channels_last: Collection[Tensor], algorithm: str, target: str = "host") -> Module:
-    from ..graph.lower import lower  # it imports TVM
+    from ..lower.steps import lower  # it imports TVM
 
     processor = load_target(target)
     with unpinned():

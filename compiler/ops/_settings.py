@@ -11,7 +11,7 @@ import numpy as np
 
 from voxc_runtime import ArgumentError
 
-from ..te_ops.operators import Shape, Window, in_3d
+from ..ir.operators import Shape, Window, in_3d
 from ._builder import Builder
 
 ArrayLike: TypeAlias = Any  # an array to the caller, and an `Argument` by the time that a definition gets it

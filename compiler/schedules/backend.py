@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..export.program import KernelCode
+from ..codegen import cuda as cuda_codegen
+from ..codegen import llvm as cpu_codegen
+from ..ir.kernel import Kernel
+from ..ir.program import KernelCode
+from ..ir.view import View
 from ..target import CudaTarget, Target
-from ..te_ops.kernel import Kernel
-from ..te_ops.view import View
+from . import generic as cpu_generic
 from .cpu import choice as cpu_choice
-from .cpu import codegen as cpu_codegen
-from .cpu import generic as cpu_generic
-from .cpu.template import Template
 from .cuda import choice as cuda_choice
-from .cuda import codegen as cuda_codegen
 from .cuda import generic as cuda_generic
+from .template import Template
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 
 from tvm import te, tirx
 
+from ..ir.operators import Shape
 from .functions import arithmetic_dtype, dtype_of, is_float, narrow, storage_dtype, widen
-from .operators import Shape
 
 Expr = Any
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from .operators import Elementwise
+from ..ir.operators import Elementwise
 from .stages import NAMED, Expr
 
 # Terms of e^r - 1 that reach the type's rounding error for |r| <= ln(2) / 2.

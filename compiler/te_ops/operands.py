@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ..ir.kernel import Applied, Kernel
+from ..ir.view import View
 from .functions import arithmetic_dtype, elementwise, is_float, let, narrow, storage_dtype, widen
-from .kernel import Applied, Kernel
 from .stages import Expr, Stage, guarded, index, placeholder
-from .view import View
 
 Position = Sequence[Expr]  # (n, c, d, h, w)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from voxc_runtime import ArgumentError, Module
 from voxc_runtime._native import OpenMP
 
-from ..graph import ir
+from ..ir import graph as ir
+from ..ir.view import View
 from ..ops._dispatch import ArraySpec, module_for
 from ..ops._modules import build, cached_module
-from ..te_ops.view import View
 
 # Distinct shapes whose code stays loaded, for each kind of call. Others come back from the cache on disk.
 KEPT = 1024

@@ -13,11 +13,11 @@ from torch.nn import functional
 from voxc_runtime import ArgumentError
 
 from ..export import build_module
-from ..export.program import Buffer, Pointer, Port, Program, Step, Summary
+from ..ir.norm_operators import Normalization, NormalizationGradients
+from ..ir.program import Buffer, Pointer, Port, Program, Step, Summary
+from ..ir.view import View
 from ..ops._modules import cached_module
 from ..target import Target, load_target
-from ..te_ops.norm_operators import Normalization, NormalizationGradients
-from ..te_ops.view import View
 from ._autograd import differentiable_gradients, only_wanted
 from ._calls import KEPT, Call, empty, in_layout, view_of
 
@@ -67,7 +67,7 @@ def normalize_backward(
 
 
 def program_of(operator: Normalization | NormalizationGradients, target: Target) -> Program:
-    from ..schedules.build import build_normalization  # it imports TVM
+    from ..lower.kernels import build_normalization  # it imports TVM
 
     def ports(role: str, views: list[View]) -> tuple[Port, ...]:
         sizes = (view.span * np.dtype(view.dtype).itemsize for view in views)

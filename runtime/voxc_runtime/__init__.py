@@ -2,6 +2,6 @@
 
 from ._errors import ArgumentError, VoxcError
 from ._module import Module, load
-from ._sliding import sliding_window
+from ._scans.sliding import sliding_window
 
 __all__ = ["ArgumentError", "Module", "VoxcError", "load", "sliding_window"]

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from ._errors import ArgumentError, VoxcError
 from ._interface import ALIGNMENT
-from ._memory import out_of_memory
+from ._system.memory import out_of_memory
 
 Array = npt.NDArray[Any]
 

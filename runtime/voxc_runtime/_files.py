@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from ._errors import ArgumentError, VoxcError
-from ._host import why_unfit
+from ._system.host import why_unfit
 
 FORMAT_VERSION = 1
 MAX_UNPACKED_BYTES = 16 << 30

@@ -10,12 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ._arrays import Array, Port, Spec
-from ._cuda import CudaNative, run_with_device_arrays
-from ._device_arrays import is_on_device
+from ._cuda.arrays import is_on_device
+from ._cuda.code import CudaNative, run_with_device_arrays
 from ._errors import ArgumentError
 from ._files import Contents, FilePath
-from ._host import default_threads
 from ._native import Native
+from ._system.host import default_threads
 
 _MAX_THREADS = 1024  # as in the thread pool
 

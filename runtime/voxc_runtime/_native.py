@@ -6,14 +6,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ._affinity import unpinned
 from ._arrays import Array
 from ._errors import VoxcError
 from ._files import Contents
-from ._host import why_unfit
 from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
-from ._library import Library
-from ._memory import Area, Workspace
+from ._system.affinity import unpinned
+from ._system.host import why_unfit
+from ._system.library import Library
+from ._system.memory import Area, Workspace
 
 # By checksum, so that modules share their threads. A pool is never unloaded, since those are running its code.
 _pools: dict[str, Library] = {}

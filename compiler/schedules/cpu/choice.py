@@ -3,24 +3,24 @@
 import functools
 import math
 
+from ...ir.kernel import Kernel
+from ...ir.operators import Convolution, WeightGradient
 from ...target import Target
-from ...te_ops.kernel import Kernel
-from ...te_ops.operators import Convolution, WeightGradient
-from .depthwise import Depthwise
-from .direct import Direct
-from .elementwise import Map
-from .gradient_depthwise import DepthwiseGradient
-from .gradient_direct import DirectGradient
-from .gradient_winograd import WinogradGradient
-from .planar import Planar
-from .planar_winograd import PlanarWinograd
-from .pooling import Pool
-from .row_winograd import RowWinograd
-from .staged_winograd import StagedWinograd
-from .statistics import Statistics
-from .template import EstimatedTemplate, Template, element_bytes, lanes_of
-from .transform import is_stem
-from .winograd import Winograd
+from ..template import EstimatedTemplate, Template, element_bytes, lanes_of
+from .steps.transform import is_stem
+from .templates.depthwise import Depthwise
+from .templates.direct import Direct
+from .templates.elementwise import Map
+from .templates.gradient_depthwise import DepthwiseGradient
+from .templates.gradient_direct import DirectGradient
+from .templates.gradient_winograd import WinogradGradient
+from .templates.planar import Planar
+from .templates.planar_winograd import PlanarWinograd
+from .templates.pooling import Pool
+from .templates.row_winograd import RowWinograd
+from .templates.staged_winograd import StagedWinograd
+from .templates.statistics import Statistics
+from .templates.winograd import Winograd
 
 TEMPLATES: tuple[type[Template], ...] = (
     *(Winograd, StagedWinograd, RowWinograd, Direct, Depthwise, Planar, PlanarWinograd),

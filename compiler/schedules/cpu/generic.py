@@ -1,142 +1,276 @@
-"""A parallel, vectorised schedule for any of TVM's functions, on tensors with any strides."""
+"""The loops of a formula over flat memory: coarse tasks outside, a tile of vectors inside."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import sym, tirx
 
+from ...codegen.formulas import Axis, Expr, Formula, find, index, points, substitute, uses
 from ...target import Target
-from ...te_ops.view import View
-from .generic_formulas import Axis, Expr, Formula, find, index, inline, read_formulas, substitute, uses
-from .generic_functions import with_own_functions
-from .generic_loops import in_tasks, lower, step
+
+Statement = Any
+Place = dict[Expr, Expr]  # the value of each axis's variable
+
+_TASK_POINTS = 1 << 14  # some microseconds of work, against a fraction of one to hand out a task
+_MOST_TASKS = 2048
+_ENOUGH_TASKS = 64  # with fewer tiles than this, a long reduction is shared out too
+_ROWS = 4  # of a matrix product's tile: with 2 vectors each, enough independent sums to fill two FMA units
+_FLOAT32_TERMS = 128  # even if every rounding errs the same way, a sum of so many stays within 4e-6
 
 
-def needs_planar(function: Any) -> bool:
-    """Whether the function computes its own addresses, as a scan or a scatter does, and so takes dense planar views."""
-    return read_formulas(function) is None
+@dataclass(frozen=True)
+class _Tile:
+    """`width` points along the vector axis. A matrix product takes `_ROWS` of them, which share their loads."""
+
+    vector: Axis | None
+    width: int
+    row: Axis | None = None
+
+    def size(self, axis: Axis) -> int:
+        return self.width if axis is self.vector else min(_ROWS, axis.extent) if axis is self.row else 1
+
+    def count(self, axis: Axis) -> int:
+        return math.ceil(axis.extent / self.size(axis))
 
 
-def schedule_generic(function: Any, views: Sequence[View], target: Target) -> Any:
-    """The function with each parameter laid out as its view says, and aligned only to an element."""
-    formulas = read_formulas(function)
-    if formulas is None:
-        return _as_written(function, views)
-    layouts = dict(zip(function.params, views, strict=True))
-    memory = {buffer: _flat(buffer, view, _itemsize(view.dtype)) for buffer, view in layouts.items()}
-    statements = []
-    for formula in inline(formulas, function.params):
-        if formula.target not in layouts:
-            layouts[formula.target] = _intermediate_view(formula, layouts)
-            memory[formula.target] = _flat(formula.target, layouts[formula.target], target.vector_bytes)
-            statements.append(tirx.AllocBuffer(memory[formula.target]))
-        statements += lower(_merge_axes(_on_memory(formula, layouts, memory)), target)
-    parameters = [memory[buffer] for buffer in function.params]
-    return tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
+def step(offset: Expr, axis: Axis) -> int | None:
+    """How far an offset moves with each step along an axis, if that is constant."""
+    if not uses(offset, axis):
+        return 0
+    moved = sym.Analyzer().simplify(substitute(offset, {axis.variable: axis.variable + 1}) - offset)
+    return int(moved) if isinstance(moved, tirx.IntImm) else None
 
 
-def _itemsize(dtype: str) -> int:
-    return int(tvm.DataType(dtype).itemsize)
+def loop(extent: int | Expr, body: Callable[[Expr], Statement], kind: Any = tirx.ForKind.SERIAL) -> Statement:
+    if isinstance(extent, int):
+        if extent == 1:
+            return body(index(0))
+        extent = index(extent)
+    variable = tirx.Var(kind.name.lower(), "int64")
+    return tirx.For(variable, index(0), extent, kind, body(variable))
 
 
-def _flat(buffer: Any, view: View, alignment: int) -> Any:
-    dtype = "uint16" if str(buffer.dtype) == "uint16" else view.dtype  # as which a formula may take bfloat16
-    return tirx.decl_buffer((index(view.span),), dtype, buffer.name, data_alignment=alignment)
+def in_tasks(extent: int, body: Callable[[Expr], Statement]) -> Statement:
+    """A parallel loop whose iterations are shared among a bounded number of tasks."""
+    return _tasks([extent], _TASK_POINTS, lambda at: body(at[0]))
 
 
-def _strides_in_largest_input(formula: Formula, layouts: dict[Any, View]) -> dict[Axis, float]:
-    """For each axis, the smallest stride that it moves along. It is infinite where the input does not depend on it."""
-    axes, loads = formula.spatial + formula.reduced, find(formula.value, tvm.ir.TensorLoad)
-    if not loads:
-        return dict.fromkeys(axes, math.inf)
-    largest = max(loads, key=lambda load: (sum(uses(load, axis) for axis in axes), layouts[load.source].span))
-    view = layouts[largest.source]
-    moves = [(at, stride) for at, size, stride in zip(largest.indices, view.shape, view.strides) if size > 1]
-    return {axis: min((stride for at, stride in moves if uses(at, axis)), default=math.inf) for axis in axes}
+def lower(formula: Formula, target: Target) -> list[Statement]:
+    """Top-level statements. The axes of the formula are in memory order, the outermost first."""
+    tile = _choose_tile(formula, target)
+    tiles = math.prod(map(tile.count, formula.spatial))
+    parts = min(points(formula.spatial + formula.reduced) // (tiles * _TASK_POINTS), 4 * _ENOUGH_TASKS)
+    if not formula.reduced or tiles >= _ENOUGH_TASKS or parts < 2:
+        return [_nest(formula, tile)]
+    partial, pieces = _in_parts(formula, parts, tile)
+    return [tirx.AllocBuffer(partial), *(_nest(piece, _choose_tile(piece, target)) for piece in pieces)]
 
 
-def _intermediate_view(formula: Formula, layouts: dict[Any, View]) -> View:
-    """In the order of the tensor that it is made from, so that no step transposes."""
-    followed = _strides_in_largest_input(formula, layouts)
-    order = list(formula.spatial)
-    if all(followed[axis] < math.inf for axis in order):
-        order.sort(key=lambda axis: -followed[axis])
+def _choose_tile(formula: Formula, target: Target) -> _Tile:
+    loads = find(formula.value, tvm.ir.TensorLoad)
+    lanes, terms = target.vector_bytes // 4, points(formula.reduced)
+
+    def cost(axis: Axis) -> float:
+        """Instructions for each point. An access that is not contiguous takes one for each lane."""
+        share = 1 / min(axis.extent, lanes)
+        reads = sum(share if step(load.indices[0], axis) in (0, 1) else 1 for load in loads)
+        if axis in formula.reduced:
+            write = 1 + math.log2(min(axis.extent, lanes))
+        else:
+            write = share if step(formula.indices[0], axis) == 1 else 1.5
+        return reads + share + write / terms
+
+    vector = min(reversed(formula.spatial + formula.reduced), key=cost, default=None)
+    if vector is None or not formula.reduced:
+        return _Tile(vector, min(lanes, vector.extent) if vector else 1)
+    if not _is_product(formula):
+        several = vector in formula.spatial or vector.extent >= 16 * lanes  # they hide the latency of an addition
+        return _Tile(vector, min(lanes * (2 if several else 1), vector.extent))
+    shared = [load for load in loads if uses(load, vector)]
+    rows = [axis for axis in formula.spatial if axis is not vector and not all(uses(load, axis) for load in shared)]
+    vectors = 1 if vector in formula.reduced else target.registers // 2 // _ROWS if rows else 4
+    return _Tile(vector, min(lanes * vectors, vector.extent), rows[-1] if rows else None)
+
+
+def _is_product(formula: Formula) -> bool:
+    """Whether it is a matrix product, in which each element that is loaded serves several sums."""
+    value = formula.value
+    if formula.reducer is not tirx.Add or not isinstance(value, tirx.Mul):
+        return False
+    return any(uses(value.a, axis) != uses(value.b, axis) for axis in formula.spatial)
+
+
+def _total_dtype(formula: Formula) -> str:
+    dtype = str(formula.value.ty.dtype)
+    return "float64" if formula.reducer is tirx.Add and dtype.startswith("float") else dtype
+
+
+def _in_parts(formula: Formula, parts: int, tile: _Tile) -> tuple[Any, list[Formula]]:
+    """Reduces each part of the longest axis into a buffer, and then that buffer."""
+    axis = max(formula.reduced, key=lambda axis: axis.extent)
+    length = min(math.ceil(tile.count(axis) / parts) * tile.size(axis), axis.extent)
+    whole, rest = divmod(axis.extent, length)
+    size, offset = points(formula.spatial), index(0)
+    for spatial in sorted(formula.spatial, key=lambda spatial: spatial is tile.vector):
+        offset = offset * spatial.extent + spatial.variable
+    partial = tirx.decl_buffer((index((whole + bool(rest)) * size),), _total_dtype(formula), "partial")
+
+    def piece(first: int, count: int, terms: int) -> Formula:
+        part, term = Axis.new("part", count), Axis.new("term", terms)
+        return replace(
+            formula,
+            target=partial,
+            indices=((part.variable + first) * size + offset,),
+            value=substitute(formula.value, {axis.variable: (part.variable + first) * length + term.variable}),
+            spatial=(part, *formula.spatial),
+            reduced=tuple(term if other is axis else other for other in formula.reduced),
+        )
+
+    part = Axis.new("part", whole + bool(rest))
+    total = replace(formula, value=partial[part.variable * size + offset], reduced=(part,))
+    return partial, [piece(0, whole, length), *([piece(whole, 1, rest)] if rest else []), total]
+
+
+def _nest(formula: Formula, tile: _Tile) -> Statement:
+    # Rows go innermost, so that the panel which they share stays in cache.
+    axes = sorted(formula.spatial, key=lambda axis: axis is tile.row)
+    work = math.prod(map(tile.size, axes)) * points(formula.reduced)
+
+    def each_tile(numbers: Sequence[Expr], sizes: dict[Axis, int]) -> Statement:
+        """A last, shorter tile has code of its own, with shorter vectors."""
+        if len(sizes) == len(axes):
+            place = {axis.variable: number * tile.size(axis) for axis, number in zip(axes, numbers)}
+            return (_reduce if formula.reduced else _assign)(formula, tile, place, sizes)
+        axis = axes[len(sizes)]
+        whole, rest = divmod(axis.extent, tile.size(axis))
+        full = each_tile(numbers, sizes | {axis: tile.size(axis)})
+        if not rest:
+            return full
+        return tirx.IfThenElse(numbers[len(sizes)] < whole, full, each_tile(numbers, sizes | {axis: rest}))
+
+    return _tasks([tile.count(axis) for axis in axes], work, lambda numbers: each_tile(numbers, {}))
+
+
+def _tasks(extents: list[int], work: int, body: Callable[[Sequence[Expr]], Statement]) -> Statement:
+    """Loops over a grid. A task takes the inner axes whole, and a stretch of the axis outside them."""
+    wanted = max(_TASK_POINTS // work, math.ceil(math.prod(extents) / _MOST_TASKS), 1)
+    if math.prod(extents) <= wanted:
+        return _grid(extents, body)
+    split = max(number for number in range(len(extents)) if math.prod(extents[number:]) > wanted)
+    outer, length, inner = extents[:split], extents[split], extents[split + 1 :]
+    stretches = math.ceil(length / math.ceil(wanted / math.prod(inner)))
+    stretch = math.ceil(length / stretches)
+    stretches = math.ceil(length / stretch)
+
+    def task(number: Expr) -> Statement:
+        counts = [*outer, stretches]
+        *place, part = (number // math.prod(counts[n + 1 :]) % count for n, count in enumerate(counts))
+        first = part * stretch
+        steps = tirx.min(index(stretch), length - first) if length % stretch else stretch
+        return loop(steps, lambda at: _grid(inner, lambda rest: body([*place, first + at, *rest])))
+
+    return loop(math.prod(outer) * stretches, task, tirx.ForKind.PARALLEL)
+
+
+def _grid(extents: Sequence[int], body: Callable[[Sequence[Expr]], Statement]) -> Statement:
+    if not extents:
+        return body([])
+    return loop(extents[0], lambda first: _grid(extents[1:], lambda rest: body([first, *rest])))
+
+
+def _moved(place: Place, axis: Axis | None, distance: int | Expr) -> Place:
+    return place | {axis.variable: place[axis.variable] + distance} if axis else place
+
+
+def _lanes(width: int, body: Callable[[Expr], Statement]) -> Statement:
+    return loop(width, body, tirx.ForKind.VECTORIZED)
+
+
+def _store(formula: Formula, place: Place, value: Expr) -> Statement:
     dtype = str(formula.target.dtype)
-    strides = dict(zip((axis.variable for axis in order), View.planar([axis.extent for axis in order], dtype).strides))
-    return View(tuple(map(int, formula.target.shape)), tuple(strides.get(at, 0) for at in formula.indices), dtype)
+    if dtype == "float16" and str(value.ty.dtype) == "float64":  # x86 has no instruction for that
+        value = value.astype("float32")
+    return tirx.BufferStore(formula.target, value.astype(dtype), [substitute(formula.indices[0], place)])
 
 
-def _on_memory(formula: Formula, layouts: dict[Any, View], memory: dict[Any, Any]) -> Formula:
-    """The formula on flat buffers, with its axes in memory order."""
-    analyzer = sym.Analyzer()
-    for axis in formula.spatial + formula.reduced:
-        analyzer.bind(axis.variable, tvm.ir.Range(index(0), index(axis.extent)))
+def _assign(formula: Formula, tile: _Tile, place: Place, sizes: dict[Axis, int]) -> Statement:
+    def lane(number: Expr) -> Statement:
+        at = _moved(place, tile.vector, number)
+        return _store(formula, at, substitute(formula.value, at))
 
-    def offset(buffer: Any, indices: Sequence[Expr]) -> Expr:
-        return analyzer.simplify(index(0) + layouts[buffer].offset([at.astype("int64") for at in indices]))
-
-    def flat_load(load: Expr) -> Expr:
-        return tirx.BufferLoad(memory[load.source], [offset(load.source, load.indices)])
-
-    written, followed = offset(formula.target, formula.indices), _strides_in_largest_input(formula, layouts)
-    return replace(
-        formula,
-        target=memory[formula.target],
-        indices=(written,),
-        value=tvm_ffi.structural_map(formula.value, (tvm.ir.TensorLoad, flat_load)),
-        spatial=tuple(sorted(formula.spatial, key=lambda axis: -(step(written, axis) or 0))),
-        reduced=tuple(sorted(formula.reduced, key=lambda axis: -followed[axis])),
-    )
+    return _lanes(sizes[tile.vector] if tile.vector else 1, lane)
 
 
-def _merge_axes(formula: Formula) -> Formula:
-    """Joins neighbouring axes that every access walks as one, so that short rows still fill vectors."""
-    for axes in (formula.spatial, formula.reduced):
-        for outer, inner in zip(axes, axes[1:]):
-            if _walked_as_one(formula, outer, inner):
-                joined = Axis.new(inner.variable.name, outer.extent * inner.extent)
-                place = {outer.variable: index(0), inner.variable: joined.variable}
-                spatial, reduced = (
-                    tuple(joined if axis is inner else axis for axis in group if axis is not outer)
-                    for group in (formula.spatial, formula.reduced)
-                )
-                indices, value = (substitute(formula.indices[0], place),), substitute(formula.value, place)
-                return _merge_axes(replace(formula, indices=indices, value=value, spatial=spatial, reduced=reduced))
-    return formula
+def _reduce(formula: Formula, tile: _Tile, place: Place, sizes: dict[Axis, int]) -> Statement:
+    """Accumulates a tile in registers. A float sum is kept in float64, and a product's is moved there in batches."""
+    vector, reducer = tile.vector, formula.reducer
+    assert vector and reducer
+    width, rows = sizes.get(vector, tile.width), sizes[tile.row] if tile.row else 1
+    dtype = str(formula.value.ty.dtype)
+    totals = [_registers(width, _total_dtype(formula)) for _ in range(rows)]
+    batched = dtype == "float32" and _is_product(formula)
+
+    def cleared(buffer: Any) -> Statement:
+        identity = formula.identity.astype(str(buffer.dtype))
+        return tirx.stmt_seq(
+            tirx.AllocBuffer(buffer), _lanes(width, lambda lane: tirx.BufferStore(buffer, identity, [lane]))
+        )
+
+    def update(buffer: Any, count: int, term: Callable[[Expr], Expr]) -> Statement:
+        def lane(number: Expr) -> Statement:
+            return tirx.BufferStore(buffer, reducer(buffer[number], term(number).astype(str(buffer.dtype))), [number])
+
+        return _lanes(count, lane)
+
+    def accumulate(sums: list[Any], at: Place, count: int) -> Statement:
+        def row(number: int) -> Statement:
+            start = _moved(at, tile.row, number)
+            return update(sums[number], count, lambda lane: substitute(formula.value, _moved(start, vector, lane)))
+
+        return tirx.stmt_seq(*map(row, range(rows)))
+
+    *outer, inner = sorted(formula.reduced, key=lambda axis: axis is vector)
+    stride = tile.size(inner)
+
+    def batch(at: Place, first: Expr, length: int) -> Statement:
+        sums = [_registers(width, dtype) for _ in totals] if batched else totals
+
+        def term(number: int | Expr, count: int = width) -> Statement:
+            return accumulate(sums, at | {inner.variable: first + number * stride}, count)
+
+        whole, rest = divmod(length, stride)
+        terms = ([loop(whole, term)] if whole else []) + ([term(whole, rest)] if rest else [])
+        if not batched:
+            return tirx.stmt_seq(*terms)
+        flushes = (update(total, width, part.__getitem__) for total, part in zip(totals, sums))
+        return tirx.stmt_seq(*map(cleared, sums), *terms, *flushes)
+
+    def along_inner(values: Sequence[Expr]) -> Statement:
+        at = place | {axis.variable: value for axis, value in zip(outer, values)}
+        length = min(inner.extent, _FLOAT32_TERMS * stride) if batched else inner.extent
+        whole, rest = divmod(inner.extent, length)
+        last = [batch(at, index(whole * length), rest)] if rest else []
+        return tirx.stmt_seq(loop(whole, lambda number: batch(at, number * length, length)), *last)
+
+    def fold(total: Any, count: int) -> list[Statement]:
+        """Leaves the reduction of all lanes in the first."""
+        half = count // 2
+        return (
+            [update(total, half, lambda lane: total[lane + (count - half)]), *fold(total, count - half)] if half else []
+        )
+
+    def write(row: int) -> Statement:
+        at, total = _moved(place, tile.row, row), totals[row]
+        if vector is inner:
+            return tirx.stmt_seq(*fold(total, width), _store(formula, at, total[index(0)]))
+        return _lanes(width, lambda lane: _store(formula, _moved(at, vector, lane), total[lane]))
+
+    terms = _grid([axis.extent for axis in outer], along_inner)
+    return tirx.stmt_seq(*map(cleared, totals), terms, *map(write, range(rows)))
 
 
-def _walked_as_one(formula: Formula, outer: Axis, inner: Axis) -> bool:
-    def is_even(offset: Expr) -> bool:
-        stride = step(offset, inner)
-        return stride is not None and step(offset, outer) == stride * inner.extent
-
-    def hide_if_even(load: Expr) -> Expr:
-        return tirx.Var("loaded", str(load.ty.dtype)) if is_even(load.indices[0]) else load
-
-    rest = tvm_ffi.structural_map(formula.value, (tvm.ir.TensorLoad, hide_if_even))
-    return is_even(formula.indices[0]) and not uses(rest, outer) and not uses(rest, inner)
-
-
-def _as_written(function: Any, views: Sequence[View]) -> Any:
-    if not all(view.same_order(View.planar(view.shape, view.dtype)) for view in views):
-        raise ValueError("a function that computes its own addresses takes only dense planar views")
-
-    def coarsen(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.PARALLEL or not isinstance(loop.extent, tirx.IntImm):
-            return loop
-        return in_tasks(int(loop.extent), lambda at: substitute(loop.body, {loop.loop_var: loop.min + at}))
-
-    def without_pragma(attribute: Any) -> Any:
-        return attribute.body if attribute.attr_key == "pragma_scope" else attribute  # TVM warns that it is unknown
-
-    loose = {
-        buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, data_alignment=_itemsize(str(buffer.dtype)))
-        for buffer in function.params
-    }
-    function = tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: loose.get(variable, variable)))
-    body = tvm_ffi.structural_map(function.body, [(tirx.For, coarsen), (tirx.AttrStmt, without_pragma)])
-    return function.with_body(with_own_functions(body))
+def _registers(width: int, dtype: str) -> Any:
+    return tirx.decl_buffer((index(width),), dtype, "total", scope="local")

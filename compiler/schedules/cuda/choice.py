@@ -2,17 +2,17 @@
 
 import functools
 
+from ...ir.kernel import Kernel
+from ...ir.operators import Convolution, WeightGradient
 from ...target import Target
-from ...te_ops.kernel import Kernel
-from ...te_ops.operators import Convolution, WeightGradient
-from ..cpu.template import Template
-from .direct import Direct
-from .elementwise import Map, Pool, Statistics
-from .gemm import Gemm
-from .gradient_direct import DirectGradient
-from .gradient_gemm import GemmGradient
-from .template import CostedTemplate
-from .winograd import Winograd
+from ..template import Template
+from .cost import CostedTemplate
+from .templates.direct import Direct
+from .templates.elementwise import Map, Pool, Statistics
+from .templates.gemm import Gemm
+from .templates.gradient_direct import DirectGradient
+from .templates.gradient_gemm import GemmGradient
+from .templates.winograd import Winograd
 
 TEMPLATES: tuple[type[Template], ...] = (Gemm, Winograd, Direct, GemmGradient, DirectGradient, Pool, Map, Statistics)
 

@@ -8,15 +8,15 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ...codegen.formulas import Axis, Expr, Formula, index, inline, points, read_formulas, substitute
+from ...codegen.functions import with_own_functions
+from ...ir.view import View
 from ...target import CudaTarget, Target
 from ...te_ops.functions import arithmetic_dtype
 from ...te_ops.stages import unravel
-from ...te_ops.view import View
-from ..cpu import generic as on_cpu
-from ..cpu.generic_formulas import Axis, Expr, Formula, index, inline, points, read_formulas, substitute
-from ..cpu.generic_functions import with_own_functions
-from ..cpu.template import ceil_div
-from .template import VECTOR_BYTES
+from .. import generic as on_cpu
+from ..template import ceil_div
+from .cost import VECTOR_BYTES
 
 _FEWEST_TERMS = 32  # that are worth a thread
 _LONGEST_FLOAT32_SUM = 1024

@@ -1,0 +1,1 @@
+"""From a scheduled function to object code or CUDA source."""

@@ -1,0 +1,189 @@
+"""From a scheduled function to CUDA source: one kernel for each outermost loop nest.
+
+Each iteration of a nest's parallel loops is a thread. Where the innermost of them is bound to `threadIdx.x`, the others
+number the blocks.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.tirx.build import codegen_build
+
+from ..ir.program import KernelCode, Stage
+from ..schedules.cuda.cost import THREADS, VECTOR_BYTES
+from ..schedules.cuda.steps.grid import THREADS_ATTRIBUTE
+from ..schedules.template import ceil_div
+from ..target import Target
+from .buffering import with_buffering
+from .formulas import find, substitute
+from .guards import lower_guards
+from .llvm import _flatten, buffer_bytes
+from .named_values import without_lets
+
+_COOPERATES = "voxc.cooperates"
+_DEVICE_KERNEL = 2  # TVM's calling convention
+
+
+def compile_function(function: Any, target: Target, symbol: str, dump: Path | None = None) -> KernelCode:
+    """Its code is source, since nvcc is faster on a whole module than on each kernel."""
+    cuda = tvm.target.Target({"kind": "cuda", "arch": target.cpu})
+    threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
+    lowered = _lower(function.with_attr("target", cuda))
+    statements = _flatten(lowered.body)
+    workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
+    aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
+    nests = [s for s in statements if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)]
+
+    sources, stages, buffers = [], [], [*lowered.params, *workspaces]
+    for number, nest in enumerate(nests):
+        name = f"{symbol}_{number}"
+        body, blocks, own_threads = _as_threads(_on_chip(nest), threads)
+        attributes = {"tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
+        kernel = _with_pointers(buffers, [*aliases, body]).with_attrs({"global_symbol": f"{name}_kernel", **attributes})
+        source = codegen_build(tvm.IRModule({name: kernel}), cuda).inspect_source()
+        sources += [_definition(source), _launcher(name, len(buffers), blocks, own_threads)]
+        stages.append(Stage(name, min(blocks, 1), ()))
+    if dump:
+        (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
+    return KernelCode(
+        "".join(sources).encode(), tuple(stages), tuple(map(buffer_bytes, workspaces)), takes_context=True
+    )
+
+
+def _lower(function: Any) -> Any:
+    """Loops stay rolled, with `#pragma unroll`, so that the source is short enough to read."""
+    module = tvm.IRModule({"main": function})
+    for step in (
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        tirx.transform.Apply(_with_one_thread_loop),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.Apply(with_buffering),
+        tirx.transform.RemoveNoOp(),
+        tirx.transform.ConvertSSA(),
+        tirx.transform.Apply(without_lets),
+        tirx.transform.StmtSimplify(),
+        tirx.transform.Apply(lower_guards),
+        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _as_c_fma))),
+        tirx.transform.Apply(_in_32_bits),
+        tirx.transform.VectorizeLoop(True),
+        tirx.transform.RemoveNoOp(),
+        tirx.transform.LowerIntrin(),
+        tirx.transform.ConvertSSA(),
+    ):
+        module = step(module)
+    return module["main"]
+
+
+def _as_c_fma(call: Any) -> Any:
+    """TVM has no rule for it on CUDA."""
+    if getattr(call.op, "name", "") != "tirx.fma":
+        return call
+    dtype = str(call.ty.dtype)
+    return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)
+
+
+def _with_one_thread_loop(function: Any) -> Any:
+    """A loop over threads inside another is the same threads, of which any beyond its extent stay idle."""
+
+    def unified(loop: Any) -> Any:
+        """Inner loops come first, so they are parallel already."""
+
+        def inner(own: Any) -> Any:
+            if _COOPERATES not in own.annotations:
+                return own
+            body = substitute(own.body, {own.loop_var: loop.loop_var})
+            return tirx.IfThenElse(loop.loop_var < own.extent, body, None)
+
+        if loop.kind != tirx.ForKind.THREAD_BINDING:
+            return loop
+        body = tvm_ffi.structural_map(loop.body, (tirx.For, inner))
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.PARALLEL, body, None, {_COOPERATES: 1})
+
+    return tvm_ffi.structural_map(function, (tirx.For, unified))
+
+
+def _in_32_bits(function: Any) -> Any:
+    """A GPU does 64-bit arithmetic in several instructions. TVM narrows the indices whose bounds allow it."""
+    buffers = [*function.params, *(allocation.buffer for allocation in find(function.body, tirx.AllocBuffer))]
+    if any(math.prod(map(int, buffer.shape)) >= 1 << 30 for buffer in buffers):
+        return function
+    return tirx.transform.NarrowDataType(32)(tvm.IRModule({"main": function}))["main"]
+
+
+def _on_chip(nest: Any) -> Any:
+    """What a nest allocates is in shared memory or in a thread's registers, aligned for vectors."""
+    moved = {}
+    for buffer in (allocation.buffer for allocation in find(nest, tirx.AllocBuffer)):
+        scope = "shared" if buffer.scope() == "shared" else "local"
+        moved[buffer] = tirx.decl_buffer(
+            buffer.shape, str(buffer.dtype), buffer.name, scope=scope, data_alignment=VECTOR_BYTES
+        )
+    nest = tvm_ffi.structural_map(nest, (tvm.ir.Var, lambda variable: moved.get(variable, variable)))
+    return tvm_ffi.structural_map(nest, (tirx.AllocBuffer, lambda allocation: tirx.AllocBuffer(allocation.buffer)))
+
+
+def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
+    """What one thread does, the number of blocks, and the threads of each."""
+    loops = []
+    while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.PARALLEL:
+        loops.append(nest)
+        nest = nest.body
+    block, thread = tirx.Var("blockIdx.x", "int32"), tirx.Var("threadIdx.x", "int32")
+    count = math.prod(int(loop.extent) for loop in loops)
+    if loops and _COOPERATES in loops[-1].annotations:
+        threads = int(loops[-1].extent)
+        body = tirx.stmt_seq(*_bindings(loops[:-1], block.astype("uint32")), *_bindings(loops[-1:], thread), nest)
+    else:
+        dtype = "uint32" if count < 1 << 31 else "uint64"
+        item = tirx.Var("item", dtype)
+        work = tirx.IfThenElse(item < tirx.const(count, dtype), tirx.stmt_seq(*_bindings(loops, item), nest), None)
+        body = tirx.stmt_seq(
+            tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work
+        )
+    blocks = ceil_div(count, threads)
+    for variable, extent in ((thread, threads), (block, max(blocks, 1))):
+        axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
+        body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
+    return body, blocks, threads
+
+
+def _bindings(loops: list[Any], number: Any) -> list[Any]:
+    bindings = []
+    for loop in reversed(loops):
+        extent = tirx.const(int(loop.extent), str(number.ty.dtype))
+        bindings.append(tirx.Bind(loop.loop_var, tirx.Mod(number, extent).astype(str(loop.loop_var.ty.dtype))))
+        number = tirx.Div(number, extent)
+    return bindings
+
+
+def _with_pointers(buffers: list[Any], statements: list[Any]) -> Any:
+    pointers = [tirx.Var(buffer.name, tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)))) for buffer in buffers]
+    declarations = [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(buffers, pointers)]
+    return tirx.PrimFunc(pointers, tirx.stmt_seq(*declarations, *statements))
+
+
+def _definition(source: str) -> str:
+    """Without TVM's preamble, which `targets/cuda_kernels.h` stands for."""
+    definition = source[source.rindex('extern "C" __global__') :].removeprefix('extern "C" ')
+    return f"static {definition}"
+
+
+def _launcher(symbol: str, count: int, blocks: int, threads: int) -> str:
+    """To the entry functions, a launch is a stage of one task."""
+    pointers = [f"p{number}" for number in range(count)]
+    return f"""\
+extern "C" int32_t {symbol}(int64_t, {"".join(f"void *{name}, " for name in pointers)}const VoxcContext *context) {{
+  return launch(context, {symbol}_kernel, {blocks}, {threads}, {", ".join(pointers)});
+}}
+
+"""

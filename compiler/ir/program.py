@@ -1,0 +1,84 @@
+"""What lowering ends in: plain lists of kernel calls over buffers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
+
+from .view import View
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One parallel loop of a kernel, as a C function that does one of its independent tasks:
+
+        int symbol(int64_t task, reads..., writes..., workspaces..., scratch...);
+
+    All but the first argument are pointers. Workspaces and scratch are 64-byte aligned. The result is always 0.
+    """
+
+    symbol: str
+    tasks: int
+    scratch: tuple[int, ...]  # bytes of each buffer that is private to the thread
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """A compiled kernel. Equal symbols mean equal code."""
+
+    object_code: bytes
+    stages: tuple[Stage, ...]  # run in order, each after the last has finished
+    workspaces: tuple[int, ...]  # bytes of each buffer that the stages share
+    takes_context: bool = False  # each stage then gets the caller's VoxcContext, after the workspaces
+
+
+@dataclass(eq=False)
+class Buffer:
+    size: int  # bytes
+    data: npt.NDArray[Any] | None = None  # a constant's value, C-contiguous
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Buffer
+    offset: int = 0  # bytes
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `voxc inspect` and a profile say of a step."""
+
+    name: str  # the model's own name for the node
+    operator: str  # such as "conv 32>64 3x3x3 + add + relu"
+    shape: tuple[int, ...]  # of the result
+    template: str
+    knobs: dict[str, Any]
+    flops: int  # of the plain formula; 0 where there is no useful count
+    tuned: bool = False  # the template and its knobs came from a record
+
+
+@dataclass(frozen=True)
+class Step:
+    """Several steps may each write a part of one buffer. No step writes what it reads."""
+
+    code: KernelCode
+    reads: tuple[Pointer, ...]
+    writes: tuple[Pointer, ...]
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Port:
+    """An array of the caller's. Its view is dense, planar or channels-last, and its buffer is no other port's."""
+
+    name: str
+    view: View
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    prepare: tuple[Step, ...]  # run once, at load: they read constants and write packed weights
+    run: tuple[Step, ...]  # they may read constants and packed weights too

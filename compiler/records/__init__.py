@@ -1,0 +1,1 @@
+"""Tuning records: their file, and which of them a kernel takes."""

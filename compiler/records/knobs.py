@@ -1,0 +1,113 @@
+"""The choices for one kernel: which are allowed, and how to draw and vary them."""
+
+import dataclasses
+import functools
+import json
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from ..ir.kernel import Kernel
+from ..schedules.backend import backend_of, choose
+from ..schedules.template import Template
+from ..target import Target
+from .codec import decode, encode
+from .file import Record
+
+_ATTEMPTS = 20  # at drawing knobs that go together
+
+
+class Unusable(Exception):
+    """Says what is wrong with a record."""
+
+
+def restore(record: Record, target: Target) -> Template:
+    """The record's template, with no check of its knobs' values."""
+    kind: Any = next((kind for kind in backend_of(target).choice.TEMPLATES if kind.name == record.template), None)
+    if kind is None:
+        raise Unusable(f"names the template '{record.template}', which this version of voxc lacks")
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    if unknown := sorted(record.knobs.keys() - fields.keys()):
+        raise Unusable(f"has the knob '{unknown[0]}', which {kind.name} lacks")
+    for name, field in fields.items():
+        if name not in record.knobs and field.default is dataclasses.MISSING:
+            raise Unusable(f"lacks the knob '{name}'")
+    try:
+        template: Template = kind(**{name: decode(value) for name, value in record.knobs.items()})
+        hash(template)
+    except Exception as error:
+        raise Unusable("has a knob of the wrong type") from error
+    return template
+
+
+class Space:
+    def __init__(self, kernel: Kernel, target: Target, algorithm: str = "auto") -> None:
+        self.kernel, self.target, self._algorithm = kernel, target, algorithm
+        self.choices: dict[type[Template], dict[str, Sequence[Any]]] = {
+            kind: kind.space(kernel, target)
+            for kind in backend_of(target).choice.worth_trying(kernel, target, algorithm)
+            if algorithm == "auto" or "winograd" not in kind.name
+        }
+
+    @property
+    def default(self) -> Template:
+        return choose(self.kernel, self.target, self._algorithm)
+
+    @functools.cached_property
+    def defaults(self) -> list[Template]:
+        """The kernel's default, and then that of each other template. Their knobs may lie outside the choices."""
+        others = (kind.default(self.kernel, self.target) for kind in self.choices if kind is not type(self.default))
+        return [self.default, *others]
+
+    def validated(self, record: Record) -> Template:
+        template = restore(record, self.target)
+        if type(template) not in self.choices:
+            raise Unusable(f"names the template '{template.name}', which does not suit its kernel")
+        for name, value in template.knobs.items():
+            offered = self.choices[type(template)].get(name, ())
+            if not _is_among(value, offered) and not _is_among(value, self._default_values(template, name)):
+                raise Unusable(f"has {name}={json.dumps(encode(value))}, which is not a choice for its kernel")
+        if not template.is_legal(self.kernel, self.target):
+            raise Unusable(f"has knobs that do not go together on {self.target.name}")
+        return template
+
+    def sample(self, count: int, rng: random.Random) -> list[Template]:
+        """At most `count` distinct draws: any template alike, and then any of its legal knobs alike."""
+        drawn = []
+        for kind in rng.choices(list(self.choices), k=count):
+            for _ in range(_ATTEMPTS):
+                template = kind(**{name: rng.choice(values) for name, values in self.choices[kind].items()})
+                if template.is_legal(self.kernel, self.target):
+                    drawn.append(template)
+                    break
+        return list(dict.fromkeys(drawn))
+
+    def mutate(self, template: Any, rng: random.Random) -> Template:
+        """With one or two knobs changed, or as it was if no change is legal."""
+        choices = self.choices.get(type(template), {})
+        names = [name for name, values in choices.items() if len(values) > 1]
+        for _ in range(_ATTEMPTS if names else 0):
+            changed = rng.choices(names, k=rng.choice((1, 1, 2)))
+            changes = {name: _nearby(getattr(template, name), choices[name], rng) for name in changed}
+            mutant: Template = dataclasses.replace(template, **changes)
+            if mutant != template and mutant.is_legal(self.kernel, self.target):
+                return mutant
+        unchanged: Template = template
+        return unchanged
+
+    def _default_values(self, template: Template, name: str) -> list[Any]:
+        own = self.default if type(self.default) is type(template) else template.default(self.kernel, self.target)
+        return [getattr(own, name)]
+
+
+def _is_among(value: Any, choices: Sequence[Any]) -> bool:
+    """To Python, though not to a schedule, 2.0 is 2 and True is 1."""
+    return any(value == each and json.dumps(encode(value)) == json.dumps(encode(each)) for each in choices)
+
+
+def _nearby(value: Any, choices: Sequence[Any], rng: random.Random) -> Any:
+    """A knob with a value for each axis changes along one axis."""
+    if isinstance(value, tuple):
+        near = [each for each in choices if sum(a != b for a, b in zip(each, value)) == 1]
+        return rng.choice(near or choices)
+    return rng.choice(choices)

@@ -1,0 +1,1 @@
+"""What the templates for processors share."""

@@ -1,0 +1,150 @@
+"""The matrix product inside the channel-vector templates: rows of voxels or tiles, by columns of filters."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ....target import Target
+from ....te_ops.stages import Axes, Expr, Index, Stage, compute, placeholder, ravel, reduce
+from ...nest import CACHE_LINE, Nest
+from ...template import ceil_div, divisor, element_bytes
+from .prefetch import Rows, prefetch_rows
+from .result import Columns
+
+_UNROLL = 4  # steps of the reduction for each loop branch
+_PREFETCH_BYTES = 4096  # at the least this far ahead: the latency of memory times one core's bandwidth, twice over
+
+
+def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict[str, int]:
+    """Packed weights are in the order in which the product reads them."""
+    group, part, panel, vector, lane = columns.axes.items()
+    return dict([group, part, *points.items(), panel, *runs.items(), *steps.items(), vector, lane])
+
+
+def prefetched_bytes_per_cycle(weights: float, target: Target) -> float:
+    """How fast a product reads that many bytes of weights again."""
+    if weights >= target.l3_bytes / 2:
+        return target.memory_bytes_per_cycle
+    return target.l3_bytes_per_cycle * (3 if target.prefetch_hides_l3 else 2)
+
+
+class Product:
+    """One product for each of `points`. The reduction is over `runs`, each of them `steps` summed in registers.
+
+    A run's weights stay in the first cache while every strip of rows goes by. Short runs round less, too.
+    """
+
+    def __init__(
+        self,
+        dtype: str,
+        task: Axes,
+        points: Axes,
+        strips: int,
+        rows: int,
+        columns: Columns,
+        runs: Axes,
+        steps: Axes,
+        left: Callable[[Index], Expr],
+    ) -> None:
+        self._task, self._points, self._runs, self._steps = task, points, runs, steps
+        self._element_bytes = element_bytes(columns.kernel)
+        self.weights = weights = placeholder("weights", packed_axes(columns, points, runs, steps), dtype)
+        tile = {"strip": strips, "row": rows, "vector": columns.vectors, "lane": columns.lanes}
+        axes = {**task, **points, "panel": columns.panels, **runs, **tile}
+        self._partial = partial = reduce("partial", axes, steps, lambda at: left(at) * weights(at))
+        self.axes = stored = {axis: axes[axis] for axis in (*self._storage_order(), "vector", "lane")}
+        self._outer = {**points, "panel": columns.panels, **runs, "strip": strips}
+        self._stored: Stage | None = None
+        if math.prod(runs.values()) > 1:
+            self._stored = reduce("product", stored, runs, partial)
+            return
+        self._outer = {axis: size for axis, size in self._outer.items() if axis not in runs}
+        if points:
+            self._stored = compute("product", stored, self._only_run)
+
+    def __call__(self, at: Index) -> Expr:
+        return self._stored(at) if self._stored else self._only_run(at)
+
+    def _only_run(self, at: Index) -> Expr:
+        return self._partial(at, **dict.fromkeys(self._runs, 0))
+
+    def schedule(
+        self,
+        nest: Nest,
+        consumer: Stage,
+        ahead: Sequence[Rows] = (),
+        *,
+        over: Sequence[str] = (),
+        strips_first: bool = False,
+    ) -> None:
+        """With one run and one point nothing is stored: the consumer takes each register tile as it is finished.
+
+        The rows `ahead` are prefetched during one product, or during all those of the consumer's loops `over`.
+        """
+        holder, outer = self._stored or consumer, self._outer
+        if self._stored:
+            nest.compute_at(self._stored, consumer, list(self._task)[-1])
+        elif strips_first:
+            outer = dict(reversed(outer.items()))
+        inner = self._accumulate_in_registers(nest, holder, outer)
+        if list(outer)[-1] == "strip":
+            self._prefetch_weights(nest, nest.variables(consumer, ["group", "part"]), holder, inner)
+        for rows in ahead:
+            prefetch_rows(
+                nest,
+                rows,
+                [(consumer, {axis: self._task[axis] for axis in over}), (holder, outer)],
+                (self._partial, inner),
+            )
+
+    def _storage_order(self) -> list[str]:
+        """What one tile's inverse transform reads is together."""
+        return [*self._task, "strip", "row", "panel", *self._points]
+
+    def _accumulate_in_registers(self, nest: Nest, holder: Stage, outer: Axes) -> Axes:
+        """One register tile in each iteration of `outer`. Returns the loops that stay around its multiply-adds."""
+        registers = ["row", "vector"]
+        nest.arrange(holder, list(outer), registers)
+        nest.compute_at(self._partial, holder, list(outer)[-1])
+        *_, (last, size) = self._steps.items()
+        unroll = divisor(size, _UNROLL)
+        nest.split(self._partial, last, "step", unroll)
+        nest.arrange(self._partial, list(self._steps), ["step", *registers])
+        nest.zero_before(self._partial, next(iter(self._steps)))
+        return {**self._steps, last: size // unroll}
+
+    def _prefetch_weights(self, nest: Nest, task: Index, holder: Stage, inner: Axes) -> None:
+        """Fetch a later run of weights a little in each iteration, so that memory is busy for all of the time."""
+        axes, at = self.weights.axes, task | nest.variables(holder, list(self._outer))
+        run = math.prod(self._steps.values()) * axes["vector"] * axes["lane"]
+        during = {"strip": self._outer["strip"], **inner}
+        now = ravel(at | nest.variables(self._partial, list(inner)), during)
+        each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
+        start = ravel(at, axes) + max(run, _PREFETCH_BYTES // self._element_bytes) + now * each
+        nest.prefetch(self._partial, list(inner)[-1], [(self.weights, start + own) for own in range(0, each, line)])
+
+
+class ProductPass(Product):
+    """A pass of its own, with a task for each point of each block. Tasks in a row then share their weights."""
+
+    def schedule_pass(self, nest: Nest, left: Stage) -> None:
+        """`left` stores the tasks' matrices in their order, so each task prefetches what follows its own."""
+        assert self._stored
+        stored, tasks = self._stored, self._tasks()
+        outer = {axis: size for axis, size in self._outer.items() if axis not in tasks}
+        inner = self._accumulate_in_registers(nest, stored, outer)
+        self._prefetch_weights(nest, nest.variables(stored, ["group", "part"]), stored, inner)
+
+        during = {**outer, **inner}
+        now = ravel(nest.variables(stored, list(outer)) | nest.variables(self._partial, list(inner)), during)
+        matrix = math.prod(size for axis, size in left.axes.items() if axis not in tasks)
+        each, line = ceil_div(matrix, math.prod(during.values())), CACHE_LINE // self._element_bytes
+        ahead = [matrix + now * each + own for own in range(0, each, line)]
+        nest.prefetch_past(self._partial, list(inner)[-1], left, nest.variables(stored, tasks), ahead)
+        nest.parallel(stored, tasks)
+        nest.pad(stored, list(self._points)[-1])
+
+    def _storage_order(self) -> list[str]:
+        return [*self._tasks(), "panel", "strip", "row"]
+
+    def _tasks(self) -> list[str]:
+        return list(dict.fromkeys(["group", "part", *self._points, *self._task]))

@@ -1,0 +1,192 @@
+"""The last stage of a template: the epilogue, the store, and the statistics of what was stored."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops.functions import storage_dtype, widen
+from ....te_ops.norm.statistics import NormTerms, merged_terms, part_moment
+from ....te_ops.operands import Operands, Position
+from ....te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, placeholder, reduce, unravel
+from ...nest import Nest
+from ...template import ceil_div, lanes_of
+from .prefetch import Rows, box_after
+from .tiling import Tiling
+
+COLUMNS = ("group", "part", "panel", "vector", "lane")
+
+
+def channel_of(vector: Expr, lane: Expr, channels: int, lanes: int) -> Expr:
+    """The last vector overlaps the one before it, since a tail would make the whole loop scalar."""
+    return at_most(vector * lanes, channels - lanes) + lane
+
+
+def vector_of(channel: Expr, channels: int, lanes: int) -> tuple[Expr, Expr]:
+    """The inverse of `channel_of`."""
+    return channel // lanes, channel - channel_of(channel // lanes, 0, channels, lanes)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The output channels of every phase, in vectors. A panel fills the registers, and a part is one task's share."""
+
+    kernel: Kernel
+    groups: int
+    filters: int  # of one group
+    widest: int  # lanes that the target has
+    vectors: int = 1
+    panels: int = 1
+
+    @property
+    def lanes(self) -> int:
+        return min(self.widest, self.filters)
+
+    @property
+    def per_phase(self) -> int:
+        return ceil_div(self.filters, self.lanes)
+
+    @property
+    def count(self) -> int:
+        return self.per_phase * self.kernel.phase_count
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.count, self.panels * self.vectors)
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return dict(zip(COLUMNS, (self.groups, self.parts, self.panels, self.vectors, self.lanes)))
+
+    def phase(self, at: Index) -> list[Expr]:
+        if self.kernel.phase_count == 1:
+            return [0, 0, 0]
+        return unravel(self._column(at) // self.per_phase, [axis.count for axis in self.kernel.phases])
+
+    def filter(self, at: Index) -> Expr:
+        """The output channel within its group."""
+        vector = self._column(at) if self.kernel.phase_count == 1 else self._column(at) % self.per_phase
+        return channel_of(vector, at.lane, self.filters, self.lanes)
+
+    def channel(self, at: Index) -> Expr:
+        return at.group * self.filters + self.filter(at)
+
+    @property
+    def in_part(self) -> int:
+        """The channels of one part."""
+        return min(self.panels * self.vectors * self.lanes, self.filters)
+
+    def first_channel(self, at: Index) -> Expr:
+        """Of the part."""
+        return self.channel(at.but(panel=0, vector=0, lane=0))
+
+    def find(self, channel: Expr, phase: Expr) -> dict[str, Expr]:
+        vector, lane = vector_of(channel % self.filters, self.filters, self.lanes)
+        column = unravel(phase * self.per_phase + vector, (self.parts, self.panels, self.vectors))
+        return dict(zip(COLUMNS, (channel // self.filters, *column, lane)))
+
+    def _column(self, at: Index) -> Expr:
+        """Columns past the last one repeat it."""
+        return at_most((at.part * self.panels + at.panel) * self.vectors + at.vector, self.count - 1)
+
+
+def filter_vectors(kernel: Kernel, target: Target) -> int:
+    """How many vectors the filters of one group take, in every phase."""
+    return Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+
+
+class Result:
+    """`locate` gives the true position of a point in tile space, and whether it exists.
+
+    Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
+    """
+
+    def __init__(
+        self,
+        operands: Operands,
+        axes: Axes,
+        value: Callable[[Index], Expr],
+        locate: Callable[[Index], tuple[Position, Expr]],
+        columns: Columns | None = None,
+        summed: Sequence[str] = (),
+        summed_at: str = "part",
+    ) -> None:
+        self._operands, self._locate = operands, locate
+        self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
+        self._norm: NormTerms | None = None
+        self._twin: Stage | None = None
+        if operands.kernel.norm:
+            assert columns
+            self._norm = self._gather(columns, summed, summed_at)
+
+    def _gather(self, columns: Columns, summed: Sequence[str], summed_at: str) -> NormTerms:
+        """A task cannot see what the others store, so each part is summed about its own first voxel."""
+        kernel, axes, names = self._operands.kernel, self.stage.axes, list(self.stage.axes)
+        self._twin = twin = placeholder("stored", axes, storage_dtype(kernel.dtype))
+        inner = {axis: axes[axis] for axis in summed if names.index(axis) > names.index(summed_at)}
+        outer = {axis: axes[axis] for axis in summed if axis not in inner}
+
+        def kept(without: Collection[str]) -> Axes:
+            own = {axis: size for axis, size in axes.items() if axis not in (*without, "lane")}
+            return {**own, "moment": 4, "lane": axes["lane"]}
+
+        def term(at: Index) -> Expr:
+            stored = self.stage(at), twin(at, **dict.fromkeys(summed, 0))
+            moment = part_moment(at, *(widen(each, kernel.dtype) for each in stored))
+            return tirx.if_then_else(self._locate(at)[1], moment, tirx.const(0, "float64"))
+
+        run, parts = reduce("run", kept(inner), inner, term), kept(summed)
+        sums = reduce("sums", parts, outer, run) if outer else compute("sums", parts, run)
+        self._sums, self._summed_at = (run, sums), summed_at
+        parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
+        parts["phase"] = kernel.phase_count
+        return merged_terms(kernel, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
+
+    def nest(self, weights: Stage | None = None) -> Nest:
+        inputs = self._operands.parameters(weights)
+        if self._norm and self._twin:
+            return Nest([*inputs, *self._norm.parameters, self.stage, *self._norm.terms, self._twin])
+        return Nest([*inputs, self.stage])
+
+    def rows(self, count: int, channels: int, voxels: int, first: Callable[[Expr], Index], gap: int = 1) -> Rows:
+        """Rows of the true result, to prefetch. `first` gives the start of one in tile space; other axes are 0."""
+        assert self._operands.kernel.result
+        origin = Index(dict.fromkeys(self.stage.axes, index(0)))
+
+        def start(row: Expr) -> Position:
+            return self._locate(origin.but(**first(row)))[0]
+
+        return Rows(self.stage, self._operands.kernel.result, count, channels, voxels, start, gap)
+
+    def next_box(self, boxes: Sequence[Tiling], at: Index, channels: int) -> Rows:
+        """What the box after `at` will write, for a result whose axes "d" and "h" run over a box."""
+        (deep, high, wide), after = boxes, box_after(self._operands, boxes, at)
+
+        def first(row: Expr) -> Index:
+            return after.but(d=row // high.tile, h=row % high.tile)
+
+        return self.rows(deep.tile * high.tile, channels, wide.tile, first, wide.spacing)
+
+    def sum_statistics(self, nest: Nest) -> None:
+        """Read back what one iteration stored, while it is in the first cache, and sum it in registers."""
+        if self._norm:
+            run, sums = self._sums
+            nest.consume_at(run, self.stage, self._summed_at)
+            nest.consume_at(sums, self.stage, self._summed_at)
+            nest.arrange(sums, unrolled=["moment"])
+            nest.arrange(run, list(run.reduced), ["moment"])
+            nest.zero_before(run, next(iter(run.reduced)))
+            schedule_norm_terms(nest, self._norm)
+
+    def function(self, nest: Nest) -> Any:
+        assert self._operands.kernel.result
+        return nest.scattered(self.stage, self._operands.kernel.result, self._locate, self._twin)
+
+
+def schedule_norm_terms(nest: Nest, norm: NormTerms) -> None:
+    """Partial sums are added in a fixed order, so the bits do not depend on the threads."""
+    nest.arrange(norm.totals, ["sample", *norm.totals.reduced, "channel"], ["moment"], vector=None)
+    nest.parallel(norm.totals, ["sample"])

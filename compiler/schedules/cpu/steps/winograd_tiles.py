@@ -1,0 +1,159 @@
+"""Winograd convolution along all three axes, with channels in the lanes: the sizes, the stages and the weights.
+
+Its two templates differ in where the stages are computed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops import toom_cook
+from ....te_ops.operands import Array, Operands, Position, destination, weight
+from ....te_ops.stages import Axes, Expr, Index, at_most, compute, index, unravel, within
+from ...nest import Nest
+from ...template import ceil_div, even_part, lanes_of, most_scalars, outer_product_cycles
+from .product import Product, packed_axes
+from .result import Columns, Result, channel_of
+from .tiling import VOXEL, tilings, winograd_tilings
+from .transform import Transform, algorithms
+
+_Product = TypeVar("_Product", bound=Product)
+
+_RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
+
+
+def tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:
+    """The samples and the tiles that blocks are cut from. A block that keeps statistics stays in one sample."""
+    return [1 if kernel.norm else kernel.operator.batch, *(axis.count for axis in tilings(kernel.operator, tile))]
+
+
+def even_block(tiles: int, most_strips: int, vectors: int, target: Target) -> tuple[int, int]:
+    """The rows and the strips that waste the fewest tiles."""
+    most_rows = min(most_scalars(vectors, target), 14)
+    block = even_part(tiles, most_strips * most_rows)
+    rows = even_part(block, most_rows)
+    return rows, ceil_div(block, rows)
+
+
+class Plan:
+    """The sizes that follow from the knobs."""
+
+    def __init__(
+        self, kernel: Kernel, target: Target, tile: Sequence[int], rows: int, vectors: int, strips: int, panels: int
+    ) -> None:
+        convolution, widest = kernel.operator, lanes_of(kernel, target)
+        self.kernel, self.rows, self.strips = kernel, rows, strips
+        self.tilings = winograd_tilings(kernel, tile)
+        self.algorithms = algorithms(self.tilings)
+        self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
+        self.passes = sum(size > 1 for size in tile)
+        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, vectors, panels)
+
+        self.grid = tile_grid(kernel, tile)
+        self.tiles, self.block = math.prod(self.grid), strips * rows
+        self.blocks = {"sample": convolution.batch // self.grid[0], "block": ceil_div(self.tiles, self.block)}
+
+        # A line is one vector of input channels.
+        self.channels = convolution.group_channels
+        self.in_lanes = min(widest, self.channels)
+        needed = ceil_div(self.channels, self.in_lanes)
+        self.run_lines = even_part(needed, _RUN_CHANNELS // self.in_lanes)
+        self.runs = {"run": ceil_div(needed, self.run_lines)}
+        self.steps = {"channel": self.run_lines * self.in_lanes}
+        self.lines = self.runs["run"] * self.run_lines
+        self.depth = self.lines * self.in_lanes
+
+    def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
+        return {axis: getattr(self.algorithms[axis], kind) for axis in order}
+
+    def channel(self, line: Expr, lane: Expr) -> Expr:
+        return channel_of(line, lane, self.channels, self.in_lanes)
+
+    def place(self, at: Index, tile: Expr) -> list[Expr]:
+        """The sample, and the tile's number along each axis. Tiles past the last one repeat it."""
+        sample, *tiles = unravel(at_most(at.block * self.block + tile, self.tiles - 1), self.grid)
+        return [at.sample + sample, *tiles]
+
+    @property
+    def column_vectors(self) -> int:
+        """Of one group, the wasted ones included."""
+        return self.columns.parts * self.columns.panels * self.columns.vectors
+
+    @property
+    def product_cycles(self) -> float:
+        """For one block."""
+        vectors = self.columns.vectors
+        register_tile = outer_product_cycles(self.rows, vectors) * self.depth
+        register_tile += self.runs["run"] * (self.rows * vectors + 10)
+        return math.prod(self.points.values()) * self.column_vectors // vectors * self.strips * register_tile
+
+    @property
+    def transform_cycles(self) -> float:
+        """For one block, both ways."""
+        each_point = self.lines * (1.5 * self.passes + 1) + self.column_vectors * (self.passes + 0.5)
+        return self.block * math.prod(self.points.values()) * each_point
+
+    def packing(self) -> Any:
+        assert self.kernel.weights
+        kernel, columns, lanes = self.kernel, self.columns, self.in_lanes
+        weights = Array("weights", self.kernel.weights)
+
+        def taps(at: Index) -> Expr:
+            line = at.run * self.run_lines + at.channel // lanes
+            channel = self.channel(line, at.channel % lanes)
+            value = weight(weights, kernel, (at.group, columns.filter(at), channel), columns.phase(at), at.on(VOXEL))
+            # A channel that an overlapping vector repeats must count once.
+            return tirx.if_then_else(channel >= line * lanes, value, Operands(kernel).constant(0))
+
+        axes = packed_axes(columns, self.points, self.runs, self.steps)
+        transform = Transform("taps", axes, self.matrices("weights", "whd"), taps, load_once=True)
+        packed = compute("packed", axes, transform.value)
+        nest = Nest([weights.stage, packed])
+        transform.schedule(nest, packed, ["group", "part", "panel", "run", "channel", "vector"])
+        nest.parallel(packed, ["group", "part", "panel", "run"])
+        return nest.function()
+
+
+class Stages(Generic[_Product]):
+    """The transformed tiles are stored by `matrices`: the axes of the blocks, the group and the points, in any order.
+
+    `kind` is the product's class, and `summed` the axes over which one partial sum of the statistics runs.
+    """
+
+    def __init__(self, plan: Plan, matrices: Axes, kind: type[_Product], summed: Sequence[str]) -> None:
+        kernel, columns, lanes = plan.kernel, plan.columns, plan.in_lanes
+        self.operands = operands = Operands(kernel)
+        self.task = task = {**plan.blocks, "group": columns.groups, "part": columns.parts}
+
+        def window(at: Index) -> Expr:
+            sample, *tiles = plan.place(at, at.tile)
+            voxel = [axis.input(tile, own) for axis, tile, own in zip(plan.tilings, tiles, at.on(VOXEL))]
+            return operands.read_padded((sample, at.group * plan.channels + plan.channel(at.line, at.lane), *voxel))
+
+        def transformed(at: Index) -> Expr:
+            line = at.run * plan.run_lines + at.channel // lanes
+            return self.tiles(at, tile=at.strip * plan.rows + at.row, line=line, lane=at.channel % lanes)
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            tile = at.strip * plan.rows + at.row
+            sample, *tiles = plan.place(at, tile)
+            own = [axis.output(tile, point) for axis, tile, point in zip(plan.tilings, tiles, at.on(VOXEL))]
+            voxel = destination(kernel, own, columns.phase(at))
+            assert kernel.result
+            inside = tirx.all(index(at.block * plan.block + tile) < plan.tiles, within(voxel, kernel.result.shape[2:]))
+            return (sample, columns.channel(at), *voxel), inside
+
+        axes = {**matrices, "tile": plan.block, "line": plan.lines, "lane": lanes}
+        self.forward = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
+        self.tiles = compute("tiles", axes, self.forward.value)
+        self.product = kind(
+            operands.dtype, task, plan.points, plan.strips, plan.rows, columns, plan.runs, plan.steps, transformed
+        )
+        axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
+        axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}
+        self.inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), self.product)
+        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector")

@@ -1,0 +1,163 @@
+"""Depthwise and grouped convolution: each lane is an output channel with a few input channels of its own."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Convolution
+from ....target import Target
+from ....te_ops.operands import Array, Operands, Position, destination, weight
+from ....te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, unravel, within
+from ...nest import Nest
+from ...template import FMA_LATENCY, Estimate, EstimatedTemplate, ceil_div, even_part, lanes_of
+from ..steps.prefetch import next_box, prefetch_rows
+from ..steps.result import Columns, Result
+from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
+from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+
+_MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
+
+
+@dataclass(frozen=True)
+class Depthwise(EstimatedTemplate):
+    name = "depthwise"
+
+    box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
+    rows: int  # neighbours along the width that accumulate at once, and share their loads
+    panels: int  # vectors of channels in one task
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
+        return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16)}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return self.rows + 4 <= target.registers
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        convolution = kernel.operator
+        columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).count
+        most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
+        boxes = cls.space(kernel, target)["box"]
+        candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        convolution, columns = kernel.operator, self._columns(kernel, target)
+        boxes = direct_boxes(kernel, self._whole_box)
+        tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
+        slab = slab_voxels(boxes) * convolution.group_channels
+        multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
+        work = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows) + 3 * slab + 50
+        work *= 1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
+        held = slab * target.vector_bytes * self.panels
+        if not target.prefetch_hides_l3:  # the second cache must also hold the next box, and the results of both
+            work *= 1 + max(0, held / convolution.group_filters / target.l2_bytes - 0.35)
+        return Estimate(
+            work=tasks * self.panels * work,
+            tasks=tasks,
+            multiply_adds=tasks * self.panels * multiply_adds,
+            accumulators=self.rows,
+            inner_bytes=slab * target.vector_bytes,
+            task_bytes=held,
+        )
+
+    @property
+    def _whole_box(self) -> tuple[int, ...]:
+        return (*self.box[:2], ceil_div(self.box[2], self.rows) * self.rows)
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
+        boxes, volume = direct_boxes(kernel, self._whole_box), kernel.result.shape[2:]
+        *column, lane = columns.axes.items()
+        task = dict([*box_axes(convolution, boxes).items(), *column])
+        weights = placeholder("weights", _packed_axes(kernel, columns), operands.dtype)
+
+        def voxel(at: Index) -> list[Expr]:
+            return [at.d, at.h, at.strip * self.rows + at.row]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(at))
+            return (at.sample, columns.channel(at), *landed), within(landed, volume)
+
+        slab = lane_slab(operands, boxes, task, columns.lanes, columns.filter)
+        voxels = {"d": self.box[0], "h": self.box[1], "strip": boxes[2].tile // self.rows, "row": self.rows}
+        axes = dict([*task.items(), *voxels.items(), lane])
+        over = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
+        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
+        result = Result(operands, axes, total, locate, columns, summed=list(voxels), summed_at="h")
+
+        nest = result.nest(weights)
+        nest.arrange(result.stage, unrolled=["row"])
+        result.sum_statistics(nest)
+        nest.compute_at(total, result.stage, "strip")
+        unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
+        rolled = {axis: size for axis, size in over.items() if axis not in unrolled}
+        # A few weights stay in registers while the inputs slide by. The other way, LLVM spills the inputs it reuses.
+        nest.arrange(total, list(rolled), ["row", *unrolled] if convolution.kernel[2] <= 3 else [*unrolled, "row"])
+        nest.zero_before(total, "channel")
+        nest.compute_at(slab.stage, result.stage, "vector")
+        slab.schedule(nest)
+        nest.parallel(result.stage, list(task)[:-2])
+
+        # A pass over one vector of channels would wait for a line of memory at every voxel.
+        at = nest.variables(result.stage, list(task)[:-3])
+        turns = {axis: axes[axis] for axis in ("part", "panel", "d", "h", "strip")}
+        for rows in (
+            next_box(operands, boxes, at, convolution.channels),
+            result.next_box(boxes, at, convolution.filters),
+        ):
+            prefetch_rows(nest, rows, [(result.stage, turns)], (total, rolled))
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        convolution, columns = kernel.operator, self._columns(kernel, target)
+        weights = Array("weights", kernel.weights)
+
+        def moved(at: Index) -> Expr:
+            group, filter_ = unravel(columns.filter(at), (convolution.groups, convolution.group_filters))
+            return weight(weights, kernel, (group, filter_, at.channel), columns.phase(at), at.on(TAPS))
+
+        packed = compute("packed", _packed_axes(kernel, columns), moved)
+        nest = Nest([weights.stage, packed])
+        nest.parallel(packed, ["group", "part"])
+        return nest.function()
+
+    def _columns(self, kernel: Kernel, target: Target) -> Columns:
+        return Columns(kernel, 1, kernel.operator.filters, lanes_of(kernel, target), panels=self.panels)
+
+
+def lane_slab(
+    operands: Operands,
+    boxes: Sequence[Tiling],
+    task: Axes,
+    lanes: int,
+    filter_: Callable[[Index], Expr],
+    place: Place = as_named,
+) -> ChannelSlab:
+    """Each lane holds, in turn, the input channels of its own filter."""
+    convolution = operands.kernel.convolution
+
+    def channel(at: Index) -> Expr:
+        return filter_(at) // convolution.group_filters * convolution.group_channels + at.channel
+
+    assert operands.kernel.source
+    holds_groups = lanes % convolution.group_filters == 0 and convolution.group_channels <= _MOST_SHUFFLED
+    is_plain = convolution.group_channels == convolution.group_filters == 1
+    if holds_groups and operands.kernel.source.is_channels_last and not is_plain:
+        return GroupSlab(operands, boxes, task, lanes, lambda at: channel(at.but(lane=0, channel=0)), place)
+    return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, place)
+
+
+def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:
+    *column, lane = columns.axes.items()
+    return dict([*column, ("channel", kernel.operator.group_channels), *zip(TAPS, kernel.operator.kernel), lane])

@@ -1,0 +1,187 @@
+"""Direct convolution with channels in the lanes: a matrix product whose rows are the voxels of a box."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Convolution
+from ....target import Target
+from ....te_ops.operands import Array, Operands, Position, destination, weight
+from ....te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
+from ...nest import Nest
+from ...template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    divisor,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    most_scalars,
+    outer_product_cycles,
+    vector_counts,
+)
+from ..steps.prefetch import next_box
+from ..steps.product import Product, packed_axes
+from ..steps.result import Columns, Result, filter_vectors
+from ..steps.slabs import ScalarSlab
+from ..steps.tiling import TAPS, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+
+_RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
+
+
+@dataclass(frozen=True)
+class Direct(EstimatedTemplate):
+    name = "direct"
+
+    box: tuple[int, ...]  # outputs of one task along D, H and W
+    rows: int  # the register tile is `rows` voxels by `vectors` vectors of filters
+    vectors: int
+    panels: int  # register tiles of filters in one task
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16), (12, 24, 48, 96, 192))
+        return {"box": boxes, "rows": range(1, 15), "vectors": range(1, 5), "panels": (1, 2, 3, 4, 8, 16)}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return fits_registers(self.rows, self.vectors, target)
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        columns = filter_vectors(kernel, target)
+        candidates = []
+        for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
+            # Each row may need a general register for its address.
+            most_rows = min(most_scalars(vectors, target), 12)
+            rows = {even_part(math.prod(box), most_rows), divisor(box[2], most_rows)}
+            panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4, 8, 16)}
+            candidates += [cls(box, count, vectors, own) for count, own in itertools.product(rows, panels)]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        convolution, columns = kernel.operator, self._columns(kernel, target)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
+        tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
+        strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
+        addressing = 0 if self.box[2] % self.rows == 0 else 3 * self.rows
+        register_tile = outer_product_cycles(self.rows, self.vectors) * depth
+        register_tile += math.prod(runs.values()) * (self.rows * self.vectors + addressing + 10)
+        product = strips * self.panels * (register_tile + 2 * self.rows * self.vectors)
+
+        weights = depth * self.panels * self.vectors * target.vector_bytes
+        all_weights = weights * columns.groups * columns.parts
+        slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
+        products = strips * self.rows * self.panels * self.vectors * target.vector_bytes
+        near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
+        streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
+        packing = 0 if kernel.constant_weights else 2.5 * all_weights / target.memory_bytes_per_cycle
+        copying = slab / target.l3_bytes_per_cycle + 50 * boxes[0].span * boxes[1].span + 1000
+        spilled = 0.2 * product * max(0, (slab + products) / target.l2_bytes - 0.4)
+        spilled += products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5
+        return Estimate(
+            work=tasks * (math.hypot(product, streaming) + copying + spilled) + packing,
+            tasks=tasks,
+            multiply_adds=tasks * strips * self.rows * self.panels * self.vectors * depth,
+            accumulators=self.rows * self.vectors,
+            inner_bytes=weights / self.panels / math.prod(runs.values()),
+            task_bytes=slab + products,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.source and kernel.result
+        convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
+        channels, voxels, volume = convolution.group_channels, math.prod(self.box), kernel.result.shape[2:]
+        strips, widest = ceil_div(voxels, self.rows), lanes_of(kernel, target)
+        place = {**box_axes(convolution, boxes), "group": convolution.groups}
+        task = {**place, "part": columns.parts}
+
+        def voxel(at: Index) -> list[Expr]:
+            """Within the box. Rows past its end repeat its last voxel."""
+            return unravel(at_most(at.strip * self.rows + at.row, voxels - 1), self.box)
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(at))
+            inside = tirx.all(index(at.strip * self.rows + at.row) < voxels, within(landed, volume))
+            return (at.sample, columns.channel(at), *landed), inside
+
+        slab = ScalarSlab(operands, boxes, place, widest) if _needs_slab(kernel) else None
+
+        def left(at: Index) -> Expr:
+            channel = at.run * steps["channel"] + at.channel
+            if slab:
+                return slab(at, channel, voxel(at), at.on(TAPS))
+            output = [at_most(own, axis.size - 1) for axis, own in zip(boxes, box_voxel(boxes, at, voxel(at)))]
+            source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, output, at.on(TAPS))]
+            return operands.read((at.sample, at.group * channels + channel, *source))
+
+        product = Product(operands.dtype, task, {}, strips, self.rows, columns, runs, steps, left)
+        result = Result(operands, product.axes, product, locate, columns, summed=["strip", "row"])
+
+        nest = result.nest(product.weights)
+        if math.prod(runs.values()) > 1:
+            nest.arrange(result.stage, unrolled=["vector"])
+        at = nest.variables(result.stage, list(task))
+        ahead = [next_box(operands, boxes, at)]
+        weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)
+        # Where all of a task's weights fit in the first cache, go through the voxels once, in order.
+        product.schedule(nest, result.stage, ahead, strips_first=weights <= target.l1_bytes // 2)
+        result.sum_statistics(nest)
+        if slab:
+            slab.schedule(nest, result.stage, "part")
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        columns, weights = self._columns(kernel, target), Array("weights", kernel.weights)
+        runs, steps = reduction(kernel.operator)
+
+        def moved(at: Index) -> Expr:
+            filter_ = (at.group, columns.filter(at), at.run * steps["channel"] + at.channel)
+            return weight(weights, kernel, filter_, columns.phase(at), at.on(TAPS))
+
+        packed = compute("packed", packed_axes(columns, {}, runs, steps), moved)
+        nest = Nest([weights.stage, packed])
+        nest.arrange(packed, ["run", "channel", *TAPS, "vector"])
+        nest.parallel(packed, ["group", "part", "panel", "run"])
+        return nest.function()
+
+    def _columns(self, kernel: Kernel, target: Target) -> Columns:
+        convolution, widest = kernel.operator, lanes_of(kernel, target)
+        return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
+
+
+def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dict[str, int], dict[str, int]]:
+    """The axes of the sum over the channels and these taps: those outside the registers, and those inside."""
+    channels = convolution.group_channels
+    in_run = divisor(channels, _RUN_STEPS)
+    if in_run < _RUN_STEPS // 8:  # no useful divisor
+        in_run = channels
+    runs = {"run": channels // in_run}
+    steps = {**{tap: convolution.kernel[TAPS.index(tap)] for tap in taps}, "channel": in_run}
+    for tap in taps:
+        if math.prod(steps.values()) > _RUN_STEPS:
+            runs[tap] = steps.pop(tap)
+    if channels < 3 and "tap_w" in steps:
+        # Unrolled taps along the width would share their broadcasts between rows, and keep too many registers busy.
+        steps = {"tap_w": steps["tap_w"], "channel": channels, **steps}
+    return runs, steps
+
+
+def _needs_slab(kernel: Kernel) -> bool:
+    assert kernel.source
+    window = kernel.operator
+    is_plain = not kernel.prologue and max(window.before + window.after) <= 0 and not kernel.dtype.endswith("float16")
+    return not (is_plain and kernel.source.is_channels_last)

@@ -1,0 +1,69 @@
+"""An epilogue with no operator before it: elementwise chains, copies, and changes of layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops.operands import Operands, Position
+from ....te_ops.stages import Index, at_most, compute
+from ...template import Template, ceil_div, element_bytes, even_part, lanes_of
+from ..steps.result import Result, channel_of
+
+_MOST_LANES = 16  # a transposed tile has the square of this
+
+
+@dataclass(frozen=True)
+class Map(Template):
+    name = "elementwise"
+
+    voxels: int  # of a row, in one task
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return "it only maps elements" if kernel.operator or kernel.norm else None
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"voxels": (16, 64, 256, 1024, 4096, 16384)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        assert kernel.result
+        together = kernel.result.shape[1] if any(_channels_last(kernel)) else 1
+        return cls(max(4 * target.l1_bytes // (together * element_bytes(kernel)), 64))
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        operands, widest = Operands(kernel), min(lanes_of(kernel, target), _MOST_LANES)
+        batch, channels, depth, height, width = kernel.result.shape
+        reads_channels, writes_channels = layouts = _channels_last(kernel)
+        # A tile is one vector, or a square of them where the layout changes.
+        high, wide = min(widest, channels) if any(layouts) else 1, 1 if all(layouts) else min(widest, width)
+        lines, columns = ceil_div(channels, high), ceil_div(width, wide)
+        in_block = even_part(columns, self.voxels // wide)
+        row = {"d": depth, "h": height, "block": ceil_div(columns, in_block)}
+        task = {"sample": batch, **row} if any(layouts) else {"sample": batch, "line": lines, **row}
+        axes = {**task, "line": lines, "column": in_block, "c": high, "w": wide}
+
+        def position(at: Index) -> Position:
+            column = at_most(at.block * in_block + at.column, columns - 1)
+            channel, w = channel_of(at.line, at.c, channels, high), channel_of(column, at.w, width, wide)
+            return at.sample, channel, at.d, at.h, w
+
+        tile = compute("tile", axes, lambda at: operands.read(position(at)))
+        result = Result(operands, axes, tile, lambda at: (position(at), at.block * in_block + at.column < columns))
+
+        nest = result.nest()
+        tiles = [axis for axis in (("column", "line") if all(layouts) else ("line", "column")) if axis not in task]
+        nest.arrange(result.stage, tiles, *((["w"], "c") if writes_channels else (["c"], "w")))
+        nest.compute_at(tile, result.stage, tiles[-1])
+        nest.arrange(tile, [], *((["w"], "c") if reads_channels else (["c"], "w")))
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)
+
+
+def _channels_last(kernel: Kernel) -> tuple[bool, bool]:
+    assert kernel.result
+    return (kernel.source or kernel.result).is_channels_last, kernel.result.is_channels_last

@@ -1,0 +1,106 @@
+"""The weight gradient of a depthwise or grouped convolution: each lane is a filter, and each register a tap."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops.operands import Operands, Position
+from ....te_ops.stages import ALWAYS, Expr, Index, compute
+from ...template import FMA_LATENCY, Estimate, EstimatedTemplate, divisor, lanes_of
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from ..steps.result import Columns
+from ..steps.tiling import TAPS, VOXEL, box_sizes, slab_voxels, tilings
+from .depthwise import lane_slab
+
+_LONGEST_SUM = 512  # voxels in one accumulator
+
+
+@dataclass(frozen=True)
+class DepthwiseGradient(EstimatedTemplate):
+    name = "depthwise_gradient"
+
+    box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
+    splits: int
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return gradient_refusal(kernel)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"box": box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 4, 8, 16), (8, 16, 32, 64)), "splits": SPLITS}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return math.prod(self.box) <= _LONGEST_SUM
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        return cls.best(itertools.starmap(cls, itertools.product(*cls.space(kernel, target).values())), kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        convolution, boxes = kernel.convolution, tilings(kernel.convolution, self.box)
+        walk, voxels = Walk(convolution.batch, boxes, self.splits), math.prod(self.box)
+        tasks = walk.splits * Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).parts
+        taps, held = math.prod(convolution.weight_shape[1:]), math.prod(_register_taps(kernel, target))
+        slab = slab_voxels(boxes) * convolution.group_channels
+        product = taps / held * (voxels * max(held * 0.6, FMA_LATENCY) + 2 * held + 6 * self.box[0] * self.box[1])
+        spilled = 0.2 * product * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
+        return Estimate(
+            work=tasks * (walk.blocks * (product + spilled + 3 * (slab + voxels)) + 20 * taps),
+            tasks=tasks,
+            multiply_adds=tasks * walk.blocks * taps * voxels,
+            accumulators=held,
+            inner_bytes=slab * target.vector_bytes,
+            task_bytes=(slab + voxels + taps) * target.vector_bytes,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        convolution, operands = kernel.convolution, Operands(kernel)
+        columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target))
+        boxes, (high, wide) = tilings(convolution, self.box), _register_taps(kernel, target)
+        walk = Walk(convolution.batch, boxes, self.splits)
+        task, lane = {"split": walk.splits, "part": columns.parts}, {"lane": columns.lanes}
+        block, voxels = {**task, "block": walk.blocks}, dict(zip(VOXEL, self.box))
+
+        def filter_(at: Index) -> Expr:
+            return columns.filter(at.but(panel=0, vector=0))
+
+        def taps(at: Index) -> list[Expr]:
+            return [at.tap_d, at.tap_h * high + at.row, at.tap_w * wide + at.column]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            return (filter_(at), at.channel, *taps(at)), ALWAYS
+
+        slab = lane_slab(operands, boxes, block, columns.lanes, filter_, walk.place)
+        gradient = compute(
+            "output_gradient",
+            {**block, **voxels, **lane},
+            lambda at: walk.gradient(operands, at, filter_(at), at.on(VOXEL)),
+        )
+        steps = (size // held for size, held in zip(convolution.kernel, (1, high, wide)))
+        outer = {"channel": convolution.group_channels, **dict(zip(TAPS, steps))}
+        registers = {"row": high, "column": wide, **lane}
+        total = Accumulation(
+            task, walk.blocks, outer, registers, voxels, lambda at: slab(at, at.on(VOXEL), taps(at)) * gradient(at)
+        )
+        gathered = Gathered(operands, task, {**outer, **registers}, total.stage, locate)
+
+        nest = gathered.nest()
+        nest.arrange(gathered.share)
+        total.schedule(nest, gathered.share, unroll=1)
+        for stage in (gradient, slab.stage):
+            nest.compute_at(stage, total.stage, "block")
+        nest.arrange(gradient)
+        slab.schedule(nest)
+        return gathered.function(nest)
+
+
+def _register_taps(kernel: Kernel, target: Target) -> tuple[int, int]:
+    """How many taps along H and W accumulate at once. Two registers are left for the operands."""
+    _, high, wide = kernel.convolution.kernel
+    wide = divisor(wide, target.registers - 2)
+    return divisor(high, (target.registers - 2) // wide), wide

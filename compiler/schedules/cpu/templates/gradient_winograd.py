@@ -1,0 +1,217 @@
+"""The weight gradient by Winograd's algorithm, transposed: the sum over tiles is taken before the last transform."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops import toom_cook
+from ....te_ops.operands import Operands, Position
+from ....te_ops.stages import ALWAYS, Expr, Index, compute
+from ...template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    even_part,
+    fits_registers,
+    lanes_of,
+    most_scalars,
+    outer_product_cycles,
+    vector_counts,
+)
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from ..steps.prefetch import Rows
+from ..steps.result import Columns, channel_of
+from ..steps.tiling import VOXEL, box_input, tilings
+from ..steps.transform import Transform, algorithms, tile_choices, winograd_refusal
+
+_LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
+_MOST_SHARED_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class WinogradGradient(EstimatedTemplate):
+    name = "winograd_gradient"
+
+    tile: tuple[int, ...]
+    rows: int  # the register tile is `rows` input channels by `vectors` vectors of filters
+    vectors: int
+    block: int  # tiles that are summed in registers
+    lines: int  # vectors of input channels in one task
+    panels: int  # register tiles of filters in one task
+    splits: int
+    shared: bool  # transform both inputs in passes of their own, rather than again in each task that needs them
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return gradient_refusal(kernel) or winograd_refusal(kernel)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {
+            "tile": tile_choices(kernel.convolution),
+            "rows": range(1, 15),
+            "vectors": range(1, 5),
+            "block": (8, 12, 16, 24, 32, 48, 64),
+            "lines": (1, 2, 3, 4, 6, 8, 12, 16),
+            "panels": (1, 2, 4, 8),
+            "splits": SPLITS,
+            "shared": (False, True),
+        }
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        plan = _Plan(self, kernel, target)
+        fits = fits_registers(self.rows, self.vectors, target) and self.rows <= plan.channels
+        return fits and self.block <= _LONGEST_SUM and (not self.shared or plan.shared_bytes <= _MOST_SHARED_BYTES)
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        convolution, lanes = kernel.convolution, lanes_of(kernel, target)
+        columns, all_lines = (ceil_div(size, lanes) for size in (convolution.group_filters, convolution.group_channels))
+
+        def variants(tile: tuple[int, ...], sizes: Sequence[int]) -> list[Self]:
+            tiles = Walk(convolution.batch, tilings(convolution, tile), 1).tiles
+            found = []
+            for vectors, most_lines, most_panels in itertools.product(vector_counts(columns), sizes, (1, 2, 4)):
+                lines, panels = even_part(all_lines, most_lines), even_part(ceil_div(columns, vectors), most_panels)
+                channels = lines * min(lanes, convolution.group_channels)
+                rows = even_part(channels, min(most_scalars(vectors, target), 14))
+                for most, splits, shared in itertools.product((24, 32, 64), (1, 4, 16), (False, True)):
+                    block = even_part(ceil_div(tiles, splits), most)
+                    found.append(cls(tile, rows, vectors, block, lines, panels, splits, shared))
+            return found
+
+        rough = [cls.best(variants(tile, (6,)), kernel, target) for tile in tile_choices(convolution)]
+        return cls.best(variants(cls.best(rough, kernel, target).tile, (2, 3, 4, 6, 8, 12, 16)), kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        plan = _Plan(self, kernel, target)
+        points, walk, columns = math.prod(plan.points.values()), plan.walk, self.panels * self.vectors
+        tasks, size = math.prod(plan.task.values()), target.vector_bytes
+        accumulators = self.rows * self.vectors
+        register_tile = outer_product_cycles(self.rows, self.vectors) * self.block + 1.5 * accumulators + 10
+        product = points * self.panels * plan.strips * register_tile
+
+        passes = sum(tile > 1 for tile in self.tile)
+        inputs, gradients = (self.block * points * count for count in (self.lines, columns))
+        transforms = [inputs * (1.5 * passes + 1), gradients * (passes + 1)]
+        if self.shared:
+            transforms = [transforms[0] / plan.task["part"], transforms[1] / plan.task["piece"]]
+        # Scattered stores miss more, the further the block is past the second cache.
+        crowding = 1 + 0.4 * math.log2(max(1, (inputs + gradients) * size / target.l2_bytes)) * (not self.shared)
+        totals = points * self.panels * plan.strips * accumulators
+        held = (inputs + gradients + totals) * size
+        traffic = (inputs + gradients + totals) * size / target.l3_bytes_per_cycle * min(1, held / target.l2_bytes)
+        traffic *= max(1, 4 * held / target.l3_bytes)
+        finishing = totals * (passes + 0.5 + size / target.l3_bytes_per_cycle)
+        finishing += plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
+        work = tasks * (walk.blocks * (product + crowding * sum(transforms) + traffic / 2) + finishing)
+        if self.shared and plan.shared_bytes > target.l3_bytes / 2:
+            work += 2 * plan.shared_bytes / target.memory_bytes_per_cycle
+        return Estimate(
+            work=work,
+            tasks=tasks,
+            multiply_adds=tasks * walk.blocks * totals * self.block,
+            accumulators=accumulators,
+            inner_bytes=self.block * (self.lines + self.vectors) * size,
+            task_bytes=held,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        convolution, operands, plan = kernel.convolution, Operands(kernel), _Plan(self, kernel, target)
+        walk, columns, lanes = plan.walk, plan.columns, plan.in_lanes
+        block = {"split": walk.splits, "block": walk.blocks, "group": columns.groups}
+        vectors = {"vector": self.vectors, "lane": columns.lanes}
+
+        def channel(at: Index, line: Expr, lane: Expr) -> Expr:
+            return channel_of(at.piece * self.lines + line, lane, convolution.group_channels, lanes)
+
+        def window(at: Index) -> Expr:
+            at, own = walk.place(at), at.group * convolution.group_channels + channel(at, at.line, at.lane)
+            return operands.read_padded((at.sample, own, *box_input(walk.tilings, at, at.on(VOXEL))))
+
+        def row(at: Index) -> tuple[Expr, Expr]:
+            """Its line and its lane. The last strip overlaps the one before it."""
+            flat = channel_of(at.strip, at.row, plan.channels, self.rows)
+            return flat // lanes, flat % lanes
+
+        def term(at: Index) -> Expr:
+            line, lane = row(at)
+            return inputs(at, line=line, lane=lane) * gradients(at)
+
+        def ahead(at: Index) -> list[Rows]:
+            first = at.group * convolution.group_channels + channel(at, 0, 0)
+            source = walk.source_rows(operands, at, first, min(plan.channels, convolution.group_channels))
+            return [source, walk.gradient_rows(operands, at, columns.first_channel(at), columns.in_part)]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            return (columns.channel(at), channel(at, *row(at)), *at.on(VOXEL)), ALWAYS
+
+        axes = {
+            **block,
+            "piece": plan.task["piece"],
+            **plan.points,
+            "tile": self.block,
+            "line": self.lines,
+            "lane": lanes,
+        }
+        of_inputs = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
+        inputs = compute("inputs", axes, of_inputs.value)
+        axes = {**block, "part": columns.parts, **plan.points, "panel": self.panels, "tile": self.block, **vectors}
+        of_gradients = Transform(
+            "gradient",
+            axes,
+            plan.matrices("outputs", "whd"),
+            lambda at: walk.gradient(operands, at, columns.channel(at), at.on(VOXEL)),
+            load_once=True,
+        )
+        gradients = compute("gradients", axes, of_gradients.value)
+        outer, registers = {**plan.points, "panel": self.panels, "strip": plan.strips}, {"row": self.rows, **vectors}
+        total = Accumulation(plan.task, walk.blocks, outer, registers, {"tile": self.block}, term)
+        inner = {"panel": self.panels, "strip": plan.strips, "row": self.rows, "vector": self.vectors}
+        inner |= {**dict(zip(VOXEL, convolution.kernel)), "lane": columns.lanes}
+        inverse = Transform("taps", {**plan.task, **inner}, plan.matrices("weights", "dhw"), total.stage)
+        gathered = Gathered(operands, plan.task, inner, inverse.value, locate)
+
+        nest = gathered.nest()
+        inverse.schedule(nest, gathered.share, ["panel", "strip", "row", "vector"])
+        total.schedule(nest, gathered.share, None if self.shared else ahead)
+        for stage, transform, loops in (
+            (inputs, of_inputs, ["tile", "line"]),
+            (gradients, of_gradients, ["tile", "panel", "vector"]),
+        ):
+            if not self.shared:
+                nest.compute_at(stage, total.stage, "block")
+            transform.schedule(nest, stage, loops)
+            if self.shared:
+                nest.parallel(stage, list(stage.axes)[:4])
+            nest.pad(stage, "w")
+        nest.pad(total.stage, "w")
+        return gathered.function(nest)
+
+
+class _Plan:
+    """The sizes that follow from the knobs."""
+
+    def __init__(self, knobs: WinogradGradient, kernel: Kernel, target: Target) -> None:
+        convolution, widest = kernel.convolution, lanes_of(kernel, target)
+        self.walk = Walk(convolution.batch, tilings(convolution, knobs.tile), knobs.splits, knobs.block)
+        self._algorithms = algorithms(self.walk.tilings)
+        self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
+        groups, filters = convolution.groups, convolution.group_filters
+        self.columns = Columns(kernel, groups, filters, widest, knobs.vectors, knobs.panels)
+        self.in_lanes = min(widest, convolution.group_channels)
+        self.channels = knobs.lines * self.in_lanes  # of a piece
+        self.strips = ceil_div(self.channels, knobs.rows)
+        pieces = ceil_div(convolution.group_channels, self.channels)
+        self.task = {"split": self.walk.splits, "group": groups, "part": self.columns.parts, "piece": pieces}
+        vectors = groups * (pieces * knobs.lines + self.columns.parts * knobs.panels * knobs.vectors)
+        self.shared_bytes = self.walk.tiles * math.prod(self.points.values()) * vectors * target.vector_bytes
+
+    def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
+        """The input's are those of the forward pass, and the others their transposes."""
+        matrices = {axis: getattr(self._algorithms[axis], kind) for axis in order}
+        return matrices if kind == "inputs" else {axis: tuple(zip(*matrix)) for axis, matrix in matrices.items()}

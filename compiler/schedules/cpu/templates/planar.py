@@ -1,0 +1,179 @@
+"""Direct convolution with the width in the lanes, for layers with too few channels to fill a vector."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Convolution
+from ....target import Target
+from ....te_ops.operands import Array, Operands, Position, destination, weight
+from ....te_ops.stages import Axes, Expr, Index, at_most, compute, placeholder, reduce, within
+from ...nest import Nest
+from ...template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    most_scalars,
+    outer_product_cycles,
+)
+from ..steps.result import Columns, Result
+from ..steps.slabs import WidthSlab
+from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, with_width_in_lanes
+
+
+@dataclass(frozen=True)
+class Planar(EstimatedTemplate):
+    name = "planar"
+
+    box: tuple[int, ...]  # outputs of one task along D, H and W
+    filters: int  # the register tile is `filters` output channels by `vectors` vectors along the width
+    vectors: int
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        if not isinstance(kernel.operator, Convolution):
+            return "it is for convolutions"
+        return "its overlapping vectors would count twice in the statistics" if kernel.norm else None
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 512), width_in_lanes=True)
+        return {"box": boxes, "filters": range(1, 13), "vectors": range(1, 9)}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return fits_registers(self.filters, self.vectors, target) and self.box[2] <= kernel.operator.out_volume[2]
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        boxes = cls.space(kernel, target)["box"]
+        candidates = [cls(box, *tile) for box, tile in itertools.product(boxes, register_tiles(kernel, target))]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        convolution, strips = kernel.operator, Strips.of(self.box[2], self.vectors, kernel, target)
+        boxes, columns = self._boxes(kernel), scalar_columns(kernel, self.filters)
+        tasks = math.prod(box_axes(convolution, boxes).values()) * convolution.groups
+        depth = convolution.group_channels * math.prod(convolution.kernel)
+        register_tile = strips.cycles(self.filters, depth)
+        product = self.box[0] * self.box[1] * strips.count * columns.panels * register_tile
+        slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
+        copying = slab / target.l3_bytes_per_cycle + 10 * boxes[0].span * boxes[1].span + 200
+        spilled = 0.2 * product * max(0, slab / target.l2_bytes - 0.5)
+        accumulators = self.filters * strips.vectors
+        return Estimate(
+            work=tasks * (product + copying + spilled),
+            tasks=tasks,
+            multiply_adds=tasks * product / register_tile * accumulators * depth,
+            accumulators=accumulators,
+            inner_bytes=slab / (boxes[0].span * boxes[1].span) * math.prod(convolution.kernel[:2]),
+            task_bytes=slab,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        convolution, operands, columns = kernel.operator, Operands(kernel), scalar_columns(kernel, self.filters)
+        boxes, volume = self._boxes(kernel), kernel.result.shape[2:]
+        strips, channels = Strips.of(self.box[2], self.vectors, kernel, target), convolution.group_channels
+        task = {**box_axes(convolution, boxes), "group": convolution.groups}
+        weights = placeholder("weights", packed_axes(kernel, columns, {}, TAPS), operands.dtype)
+
+        def voxel(at: Index) -> list[Expr]:
+            return [at.d, at.h, strips.position(at)]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(column(at)))
+            return (at.sample, columns.channel(column(at)), *landed), exists(kernel, landed, volume)
+
+        slab = WidthSlab(operands, boxes, task, strips.lanes)
+        axes = {**task, "d": self.box[0], "h": self.box[1], "panel": columns.panels, "strip": strips.count}
+        axes |= {"filter": self.filters, "vector": strips.vectors, "lane": strips.lanes}
+        over = {"channel": channels, **dict(zip(TAPS, convolution.kernel))}
+        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
+        result = Result(operands, axes, total, locate)
+
+        nest = result.nest(weights)
+        nest.arrange(result.stage, unrolled=["filter", "vector"])
+        nest.compute_at(total, result.stage, "strip")
+        nest.arrange(total, ["channel", "tap_d", "tap_h"], ["tap_w", "filter", "vector"])
+        nest.zero_before(total, "channel")
+        nest.compute_at(slab.stage, result.stage, "group")
+        slab.schedule(nest)
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        columns, weights = scalar_columns(kernel, self.filters), Array("weights", kernel.weights)
+        axes = packed_axes(kernel, columns, {}, TAPS)
+        packed = compute("packed", axes, lambda at: scalar_weight(weights, columns, at, at.on(TAPS)))
+        return Nest([weights.stage, packed]).function()
+
+    def _boxes(self, kernel: Kernel) -> list[Tiling]:
+        return with_width_in_lanes(direct_boxes(kernel, self.box))
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A row of a box, in register tiles. The last one overlaps the one before it."""
+
+    width: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def of(cls, width: int, vectors: int, kernel: Kernel, target: Target) -> Self:
+        lanes = min(lanes_of(kernel, target), width)
+        return cls(width, min(vectors, width // lanes), lanes)
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.width, self.vectors * self.lanes)
+
+    def position(self, at: Index) -> Expr:
+        length = self.vectors * self.lanes
+        return at_most(at.strip * length, self.width - length) + at.vector * self.lanes + at.lane
+
+    def cycles(self, filters: int, depth: int) -> float:
+        # Most of the vector loads are unaligned, and cost double where they cross a cache line.
+        step = max(outer_product_cycles(filters, self.vectors), 0.5 * filters + 0.8 * self.vectors)
+        return step * depth + 2 * filters * self.vectors + 10
+
+
+def register_tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
+    filters = kernel.operator.group_filters * kernel.phase_count
+    return [(even_part(filters, min(most_scalars(vectors, target), 12)), vectors) for vectors in range(1, 8)]
+
+
+def scalar_columns(kernel: Kernel, filters: int) -> Columns:
+    """Columns of one lane, `filters` to a panel, all in one part."""
+    convolution = kernel.operator
+    panels = ceil_div(convolution.group_filters * kernel.phase_count, filters)
+    return Columns(kernel, convolution.groups, convolution.group_filters, 1, filters, panels)
+
+
+def column(at: Index) -> Index:
+    return at.but(part=0, vector=at.filter, lane=0)
+
+
+def packed_axes(kernel: Kernel, columns: Columns, points: Axes, taps: Sequence[str]) -> dict[str, int]:
+    convolution = kernel.operator
+    steps = {"channel": convolution.group_channels, **{tap: convolution.kernel[TAPS.index(tap)] for tap in taps}}
+    return {"group": columns.groups, "panel": columns.panels, **points, **steps, "filter": columns.vectors}
+
+
+def scalar_weight(weights: Array, columns: Columns, at: Index, taps: Sequence[Expr]) -> Expr:
+    filter_ = (at.group, columns.filter(column(at)), at.channel)
+    return weight(weights, columns.kernel, filter_, columns.phase(column(at)), taps)
+
+
+def exists(kernel: Kernel, voxel: Sequence[Expr], volume: Sequence[int]) -> Expr:
+    """Along the width only a phase can fall outside, and its stores are scalar anyway."""
+    checked = 3 if kernel.phases[2].count > 1 else 2
+    return within(voxel[:checked], volume[:checked])

@@ -1,0 +1,86 @@
+"""Max and average pooling, with the lanes along whichever axis is contiguous."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Pooling
+from ....target import Target
+from ....te_ops.operands import Operands, Position
+from ....te_ops.pooling import window as pooling
+from ....te_ops.stages import Expr, Index, index, reduce
+from ...template import Template, ceil_div, even_part, lanes_of
+from ..steps.result import Result, channel_of
+from ..steps.tiling import TAPS
+
+_UNROLLED_TAPS = 27
+
+
+@dataclass(frozen=True)
+class Pool(Template):
+    name = "pool"
+
+    rows: int  # output rows in one task
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        if not isinstance(kernel.operator, Pooling):
+            return "it is for pooling"
+        return "it gathers no statistics" if kernel.norm else None
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"rows": (1, 2, 4, 8, 16, 32)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        assert kernel.source
+        _, height, width = kernel.operator.out_volume
+        row = (
+            width
+            * math.prod(kernel.operator.kernel)
+            * (kernel.source.shape[1] if kernel.source.is_channels_last else 1)
+        )
+        return cls(even_part(height, target.l1_bytes // row))
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.source
+        window, operands = kernel.operator, Operands(kernel)
+        (depth, height, width), channels = window.out_volume, window.channels
+        across_channels = kernel.source.is_channels_last
+        lanes = min(lanes_of(kernel, target), channels if across_channels else width)
+        rows = {"d": depth, "block": ceil_div(height, self.rows)}
+        if across_channels:
+            task, row = {"sample": window.batch, **rows}, {"w": width, "channel": ceil_div(channels, lanes)}
+        else:
+            task, row = {"sample": window.batch, "channel": channels, **rows}, {"w": ceil_div(width, lanes)}
+
+        def position(at: Index) -> Position:
+            h = tirx.min(at.block * self.rows + at.h, index(height - 1))
+            if across_channels:
+                return at.sample, channel_of(at.channel, at.lane, channels, lanes), at.d, h, at.w
+            return at.sample, at.channel, at.d, h, channel_of(at.w, at.lane, width, lanes)
+
+        def tap(at: Index) -> Expr:
+            return pooling.tap(operands, position(at), at.on(TAPS), lanes_differ=not across_channels)
+
+        axes = {**task, "h": self.rows, **row, "lane": lanes}
+        total = reduce("total", axes, dict(zip(TAPS, window.kernel)), tap, pooling.reducer(window))
+        result = Result(
+            operands,
+            axes,
+            lambda at: pooling.value(operands, total(at), position(at)),
+            lambda at: (position(at), at.block * self.rows + at.h < height),
+        )
+
+        nest = result.nest()
+        nest.arrange(result.stage)
+        nest.compute_at(total, result.stage, list(row)[-1])
+        nest.arrange(total, *(([], TAPS) if math.prod(window.kernel) <= _UNROLLED_TAPS else (TAPS, [])))
+        nest.zero_before(total, TAPS[0])
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)

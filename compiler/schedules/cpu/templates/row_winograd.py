@@ -1,0 +1,191 @@
+"""Winograd along depth and height, with filters in the lanes. The taps along the width stay in the sum.
+
+That keeps the sums long where the channels are few, and the transforms cheap where the kernel is large or strided.
+A task transforms one tile, a row long, and takes it through the product and back in pieces that fit the first cache.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ....te_ops import toom_cook
+from ....te_ops.operands import Array, Operands, Position, destination, weight
+from ....te_ops.stages import Expr, Index, compute, within
+from ...nest import Nest
+from ...template import (
+    Estimate,
+    EstimatedTemplate,
+    ceil_div,
+    element_bytes,
+    even_part,
+    fits_registers,
+    lanes_of,
+    most_scalars,
+    outer_product_cycles,
+    vector_counts,
+)
+from ..steps.prefetch import next_box
+from ..steps.product import Product, packed_axes, prefetched_bytes_per_cycle
+from ..steps.result import Columns, Result, filter_vectors
+from ..steps.slabs import ScalarSlab
+from ..steps.tiling import TAPS, VOXEL, box_axes, box_voxel, tilings, winograd_tilings
+from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
+from .direct import reduction
+
+_SCATTER_CYCLES = 4  # for each element of a planar result
+
+
+@dataclass(frozen=True)
+class RowWinograd(EstimatedTemplate):
+    name = "row_winograd"
+
+    tile: tuple[int, ...]  # outputs of one task along D and H
+    rows: int  # the register tile is `rows` voxels along the width by `vectors` vectors of filters
+    vectors: int
+    strips: int  # register tiles in a piece, which share one reading of the weights
+    pieces: int  # in one task, at the most
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return plane_refusal(kernel)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {
+            "tile": [tile for tile in plane_tiles(kernel.operator) if max(tile) <= 2 or not is_stem(kernel.operator)],
+            "rows": range(1, 15),
+            "vectors": range(1, 5),
+            "strips": (1, 2, 3, 4, 6, 8),
+            "pieces": (1, 2, 4, 8, 16, 32),
+        }
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        needed = ceil_div(kernel.operator.out_volume[2], self.strips * self.rows)
+        return fits_registers(self.rows, self.vectors, target) and self.pieces < 2 * needed  # more change nothing
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        columns = filter_vectors(kernel, target)
+        space, width = cls.space(kernel, target), kernel.operator.out_volume[2]
+        candidates = []
+        for vectors, strips in itertools.product(vector_counts(columns), (1, 2, 4)):
+            # A stem's short sums are unrolled whole, and need registers for the inputs that neighbours share.
+            most_rows = min(most_scalars(vectors, target), target.registers // 4 if is_stem(kernel.operator) else 14)
+            piece = even_part(width, strips * most_rows)
+            rows = even_part(piece, most_rows)
+            choices = itertools.product(space["tile"], space["pieces"])
+            candidates += [cls(tile, rows, vectors, ceil_div(piece, rows), pieces) for tile, pieces in choices]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        plan, convolution, size = _Plan(self, kernel, target), kernel.operator, element_bytes(kernel)
+        tasks = math.prod(box_axes(convolution, plan.boxes).values()) * convolution.groups
+        points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
+        depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
+        tiles = plan.columns.parts * plan.pieces * self.strips * points
+        step = outer_product_cycles(self.rows, self.vectors, overlapped=is_stem(convolution))
+        product = tiles * (step * depth + runs * (accumulators + 10 * (not is_stem(convolution))))
+        spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
+        slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
+        ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
+        transforms = ragged * slab / target.vector_bytes * (2 * passes + 3)
+        transforms += tiles * accumulators * (0.5 * passes + 1.5) + 1000
+        if kernel.result and not kernel.result.is_channels_last:
+            transforms += _SCATTER_CYCLES * tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
+
+        weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
+        products = points * self.strips * accumulators * target.vector_bytes
+        held = slab + products + weights / plan.columns.parts
+        near = prefetched_bytes_per_cycle(weights, target)
+        readings = plan.pieces if held > 0.75 * target.l2_bytes else slab + weights > target.l2_bytes / 2
+        spilled = 0.1 * product * max(0, held / target.l2_bytes - 0.6)
+        spilled += tiles * accumulators * ((products > target.l1_bytes / 2) + 2 * (1 - 1 / self.strips))
+        packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
+        return Estimate(
+            work=tasks * (math.hypot(product, readings * weights / near) + transforms + spilled) + packing,
+            tasks=tasks,
+            multiply_adds=tasks * tiles * accumulators * depth,
+            accumulators=accumulators,
+            inner_bytes=products,
+            task_bytes=held,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        plan, operands, volume = _Plan(self, kernel, target), Operands(kernel), kernel.result.shape[2:]
+        boxes, columns = plan.boxes, plan.columns
+        task = {**box_axes(kernel.operator, boxes), "group": columns.groups}
+        piece = {**task, "part": columns.parts, "piece": plan.pieces}
+
+        def along_row(at: Index) -> Expr:
+            return (at.piece * self.strips + at.strip) * self.rows + at.row
+
+        def transformed(at: Index) -> Expr:
+            return slab(at, plan.channel(at), (0, 0, along_row(at)), plan.taps(at))
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            voxel = box_voxel(boxes, at, (at.get("d", 0), at.get("h", 0), along_row(at)))
+            landed = destination(kernel, voxel, columns.phase(at))
+            return (at.sample, columns.channel(at), *landed), within(landed, volume)
+
+        slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=plan.matrices("inputs", "hd"))
+        product = Product(
+            operands.dtype, piece, plan.points, self.strips, self.rows, columns, plan.runs, plan.steps, transformed
+        )
+        axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
+        inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
+        result = Result(operands, axes, inverse.value, locate, columns, summed=["piece", "strip", "row", *plan.points])
+
+        nest = result.nest(product.weights)
+        inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
+        result.sum_statistics(nest)
+        at = nest.variables(result.stage, list(task))
+        ahead = [next_box(operands, boxes, at), result.next_box(boxes, at, columns.filters)]
+        product.schedule(nest, result.stage, ahead, over=["part", "piece"])
+        slab.schedule(nest, result.stage, "group")
+        nest.parallel(result.stage, list(task))
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        plan, weights = _Plan(self, kernel, target), Array("weights", kernel.weights)
+
+        def given(at: Index) -> Expr:
+            filter_ = (at.group, plan.columns.filter(at), plan.channel(at))
+            return weight(weights, kernel, filter_, plan.columns.phase(at), plan.taps(at))
+
+        axes = packed_axes(plan.columns, plan.points, plan.runs, plan.steps)
+        transform = Transform("taps", axes, plan.matrices("weights", "hd"), given, load_once=True)
+        packed = compute("packed", axes, transform.value)
+        nest = Nest([weights.stage, packed])
+        transform.schedule(nest, packed, [axis for axis in axes if axis not in (*plan.points, "lane")])
+        nest.parallel(packed, ["group", "part", "panel", "run"])
+        return nest.function()
+
+
+class _Plan:
+    """The sizes that follow from the knobs. An axis whose tile is 1 keeps its taps in the sum, as the width does."""
+
+    def __init__(self, knobs: RowWinograd, kernel: Kernel, target: Target) -> None:
+        convolution, piece = kernel.operator, knobs.strips * knobs.rows
+        self.pieces = even_part(tilings(convolution, (*knobs.tile, piece))[2].count, knobs.pieces)
+        self.boxes = winograd_tilings(kernel, (*knobs.tile, self.pieces * piece), transformed=2)
+        self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
+        self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
+        self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]
+        self.runs, self.steps = reduction(convolution, [tap for tap in self._taps if tap in TAPS])
+        widest = lanes_of(kernel, target)
+        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors)
+
+    def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
+        return {axis: getattr(self._algorithms[axis], kind) for axis in order if axis in self.points}
+
+    def channel(self, at: Index) -> Expr:
+        return at.run * self.steps["channel"] + at.channel
+
+    def taps(self, at: Index) -> list[Expr]:
+        return at.on(self._taps)

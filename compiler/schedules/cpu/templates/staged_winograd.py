@@ -1,0 +1,100 @@
+"""Winograd convolution in three passes, for layers whose transformed weights are about as large as their volume.
+
+The input is transformed, each point has one large matrix product, and the products are transformed back. The volumes
+between go through memory, but the weights are read only once, and even a single tile has work for every thread.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ....ir.kernel import Kernel
+from ....target import Target
+from ...template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers, vector_counts
+from ..steps.product import ProductPass
+from ..steps.result import filter_vectors
+from ..steps.tiling import VOXEL
+from ..steps.transform import forward_refusal, tile_choices
+from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
+
+
+@dataclass(frozen=True)
+class StagedWinograd(EstimatedTemplate):
+    name = "staged_winograd"
+
+    tile: tuple[int, ...]  # outputs of one tile along D, H and W
+    rows: int  # the register tile is `rows` tiles by `vectors` vectors of filters
+    vectors: int
+    strips: int  # register tiles in one task of the product, at the most
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return forward_refusal(kernel)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        strips = (1, 2, 4, 8, 16, 32, 64)
+        return {"tile": tile_choices(kernel.operator), "rows": range(1, 15), "vectors": range(1, 5), "strips": strips}
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        needed = ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows)
+        return fits_registers(self.rows, self.vectors, target) and self.strips < 2 * needed  # more change nothing
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        choices = itertools.product(tile_choices(kernel.operator), vector_counts(filter_vectors(kernel, target)))
+        candidates, all_strips = [], cls.space(kernel, target)["strips"]
+        for tile, vectors in choices:
+            # A task's tiles take a quarter of the second cache, and those of the next task another.
+            fitting = target.l2_bytes // (4 * kernel.operator.group_channels * element_bytes(kernel))
+            rows, _ = even_block(math.prod(tile_grid(kernel, tile)), 64, vectors, target)
+            sizes = [cls(tile, rows, vectors, strips) for strips in all_strips if strips <= max(fitting // rows, 4)]
+            candidates += [knobs for knobs in sizes if knobs.is_legal(kernel, target)][-1:]
+        return cls.best(candidates, kernel, target)
+
+    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+        plan, size = self._plan(kernel, target), element_bytes(kernel)
+        groups, points = plan.columns.groups, math.prod(plan.points.values())
+        blocks = math.prod(plan.blocks.values()) * groups
+
+        weights = plan.depth * plan.column_vectors * target.vector_bytes  # of one point
+        tiles, products = plan.block * plan.depth * size, plan.block * plan.column_vectors * target.vector_bytes
+        volumes = blocks * points * (tiles + products)
+        first = groups * points * weights / target.memory_bytes_per_cycle
+        again = (blocks - groups) * points * weights / target.l3_bytes_per_cycle * (weights > target.l2_bytes / 2)
+        total = math.hypot(blocks * plan.product_cycles, first + again + volumes / target.l3_bytes_per_cycle)
+        total += 4 * blocks * plan.transform_cycles  # they wait for the last cache, with no product to do meanwhile
+        # Weights that are transformed on each call also enlarge the arena, so a near tie goes to the smaller tile.
+        return Estimate(
+            work=total + (0 if kernel.constant_weights else 3.5 * first),
+            tasks=blocks * points,
+            multiply_adds=blocks * points * plan.column_vectors * plan.block * plan.depth,
+            accumulators=self.rows * self.vectors,
+            inner_bytes=products / plan.columns.panels + plan.steps["channel"] * self.vectors * target.vector_bytes,
+            task_bytes=2 * tiles + weights,
+        )
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        plan = self._plan(kernel, target)
+        stages = Stages(plan, {"group": plan.columns.groups, **plan.points, **plan.blocks}, ProductPass, summed=VOXEL)
+        result, tiles = stages.result, stages.tiles
+
+        nest = result.nest(stages.product.weights)
+        stages.inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
+        result.sum_statistics(nest)
+        nest.parallel(result.stage, [*stages.task, "strip", "row"])
+        stages.product.schedule_pass(nest, tiles)
+        stages.forward.schedule(nest, tiles, ["tile", "line"])
+        nest.parallel(tiles, ["group", *plan.blocks, "tile"])
+        nest.pad(tiles, "w")
+        return result.function(nest)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        return self._plan(kernel, target).packing()
+
+    def _plan(self, kernel: Kernel, target: Target) -> Plan:
+        strips = even_part(ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows), self.strips)
+        panels = ceil_div(filter_vectors(kernel, target), self.vectors)
+        return Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)

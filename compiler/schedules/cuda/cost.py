@@ -1,0 +1,127 @@
+"""The resources of a CUDA template's launches, which give its cost and its legality."""
+
+import abc
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from ...ir.kernel import Kernel
+from ...ir.view import View
+from ...target import CudaTarget, Target
+from ...te_ops.functions import storage_dtype
+from ..template import Template, ceil_div, element_bytes
+
+# The same on every GPU that a target may name.
+WARP = 32
+VECTOR_BYTES = 16  # the widest access of a thread
+BLOCK_THREADS = 1024
+BLOCK_SHARED_BYTES = 48 << 10  # without asking the driver for more
+REGISTER_FILE = 1 << 16  # of a multiprocessor, and the most for a block
+
+THREADS = 128  # of a block whose threads share nothing
+_LAUNCH_CYCLES = 4000
+_LATENCY_WARPS = 3  # with this many on it, a multiprocessor runs at half its speed
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one launch."""
+
+    blocks: int
+    threads: int
+    registers: int  # of a thread
+    instructions: float  # of a thread, each counted as the multiply-adds that it displaces
+    moved_bytes: float
+    shared_bytes: int = 0
+
+    @classmethod
+    def of_threads(
+        cls, count: int, registers: int, instructions: float, moved_bytes: float, threads: int = THREADS
+    ) -> Self:
+        return cls(ceil_div(count, threads), threads, registers, instructions, moved_bytes)
+
+    def fits(self, target: Target) -> bool:
+        return (
+            WARP <= self.threads <= BLOCK_THREADS
+            and self.shared_bytes <= BLOCK_SHARED_BYTES
+            and self.registers <= min(target.registers, REGISTER_FILE // self.threads)
+            and self.blocks < 1 << 31
+        )
+
+    def warps(self, gpu: CudaTarget) -> float:
+        """At work on a multiprocessor."""
+        blocks = min(
+            ceil_div(self.blocks, gpu.multiprocessors),
+            gpu.resident_blocks,
+            gpu.resident_threads // self.threads,
+            REGISTER_FILE // (self.registers * self.threads),
+            gpu.shared_bytes // max(self.shared_bytes, 1),
+        )
+        return max(blocks, 1) * self.threads / WARP
+
+    def cycles(self, gpu: CudaTarget) -> float:
+        issued = ceil_div(self.blocks, gpu.multiprocessors) * self.threads * self.instructions
+        computing = issued / gpu.multiply_adds_per_cycle * (1 + _LATENCY_WARPS / self.warps(gpu))
+        rate = gpu.l3_bytes_per_cycle if self.moved_bytes < gpu.l2_bytes / 2 else gpu.memory_bytes_per_cycle
+        return math.hypot(computing, self.moved_bytes / rate) + _LAUNCH_CYCLES
+
+
+class CostedTemplate(Template):
+    """Knobs that need more threads, registers or shared memory than a block has are illegal, and are never built."""
+
+    @abc.abstractmethod
+    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+        """The launch that does the multiplications comes first."""
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        return all(cost.fits(target) for cost in self.costs(kernel, target))
+
+    def cycles(self, kernel: Kernel, target: Target) -> float:
+        assert isinstance(target, CudaTarget)
+        return sum(cost.cycles(target) for cost in self.costs(kernel, target))
+
+    @classmethod
+    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: Target) -> Self:
+        legal = (knobs for knobs in candidates if knobs.is_legal(kernel, target))
+        return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
+
+    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
+        assert isinstance(target, CudaTarget)
+        main, *others = self.costs(kernel, target)
+        return {
+            "waves": main.blocks / target.multiprocessors,
+            "threads": main.threads,
+            "warps": main.warps(target),
+            "register_share": main.registers / target.registers,
+            "shared_share": main.shared_bytes / target.shared_bytes,
+            "l2_share": main.moved_bytes / target.l2_bytes,
+            "launches": 1 + len(others),
+        }
+
+
+def words(kernel: Kernel) -> int:
+    """The registers that a number takes."""
+    return element_bytes(kernel) // 4
+
+
+def vector_lanes(kernel: Kernel) -> int:
+    return VECTOR_BYTES // element_bytes(kernel)
+
+
+def channel_lanes(view: View, channels: int) -> int:
+    """How many channels one access can take, from runs of `channels`. The layout pass aligns a view's start."""
+    size = np.dtype(storage_dtype(view.dtype)).itemsize
+    lanes = VECTOR_BYTES // size
+    steps = [channels, *(step for extent, step in zip(view.shape, view.strides) if extent > 1 and step != 1)]
+    return lanes if size >= 4 and view.is_channels_last and not any(step % lanes for step in steps) else 1
+
+
+def view_bytes(*views: View | None) -> int:
+    return sum(math.prod(view.shape) * np.dtype(storage_dtype(view.dtype)).itemsize for view in views if view)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

@@ -1,0 +1,137 @@
+"""Direct convolution for depthwise, stem and narrow layers: a thread sums a box of voxels for a few filters.
+
+Such layers have too little to share for shared memory to pay, so threads read through the first cache.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Convolution
+from ....target import Target
+from ....te_ops.operands import Array, Operands, Position, weight
+from ....te_ops.stages import Expr, Index, compute, placeholder, reduce
+from ...template import ceil_div
+from ..cost import THREADS, Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes, words
+from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
+from ..steps.grid import Grid, Output
+from ..steps.windows import TAPS, column_count, output_place, phase_and_filter
+
+_MOST_UNROLLED = 2500  # multiply-adds; more would not stay in the instruction cache
+_SPARE_REGISTERS = 40
+
+
+def filter_choices(filters: int) -> list[int]:
+    return sorted({min(count, filters) for count in (1, 2, 4, 8, 16)})
+
+
+@dataclass(frozen=True)
+class Direct(CostedTemplate):
+    name = "direct"
+
+    box: tuple[int, ...]  # outputs of a thread along D, H and W
+    filters: int  # of a thread
+    threads: int  # of a block
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        filters = filter_choices(column_count(kernel))
+        return {"box": box_choices(kernel.operator), "filters": filters, "threads": (64, 128, 256)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        space = cls.space(kernel, target)
+        knobs = itertools.product(space["box"], space["filters"])
+        return cls.best((cls(box, filters, THREADS) for box, filters in knobs), kernel, target)
+
+    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+        taps = math.prod(Box(kernel.operator, self.box).unrolled.values())
+        return taps * math.prod(self.box) * self.filters <= _MOST_UNROLLED and super().is_legal(kernel, target)
+
+    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+        assert kernel.source and kernel.result
+        convolution, box, columns = kernel.convolution, Box(kernel.operator, self.box), self._columns(kernel)
+        sums, taps = math.prod(self.box) * self.filters, math.prod(box.unrolled.values())
+        together = columns["group"] * columns["part"] if _across_channels(kernel) else 1
+        reads = box.lines(kernel.source, together, min(columns["group"], together), convolution.group_channels)
+        writes = box.lines(kernel.result, together, together, self.filters)
+        if columns["lane"] == channel_lanes(kernel.result, convolution.group_filters):
+            writes /= columns["lane"]
+        # The first cache serves a line in the time of four multiply-adds.
+        loading = box.window_size * (4 * reads + 2 * len(kernel.prologue)) + 5 * taps * columns["vector"]
+        step = math.hypot(sums * taps * words(kernel) + 3 * box.window_size + 10, loading)
+        steps = convolution.group_channels * math.prod(box.rolled.values())
+        threads = convolution.batch * math.prod(box.boxes.values()) * columns["group"] * columns["part"]
+        registers = (sums + box.window_size + 2 * self.filters) * words(kernel) + _SPARE_REGISTERS
+        instructions = steps * step + sums * (4 + 8 * writes) + 60
+        moved = view_bytes(kernel.source, kernel.result)
+        return [Cost.of_threads(threads, registers, instructions, moved, self.threads)]
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        convolution, operands, box = kernel.convolution, Operands(kernel), Box(kernel.operator, self.box)
+        columns, channels = self._columns(kernel), {"channel": convolution.group_channels}
+        place = {"sample": convolution.batch, **box.boxes}
+        order = ("sample", *BOXES, "group", "part") if _across_channels(kernel) else ("sample", "group", "part", *BOXES)
+        axes, taps = {**place, **box.outputs, **columns}, dict(zip(TAPS, convolution.kernel))
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            own = at.vector * columns["lane"] + at.lane
+            position, exists = output_place(kernel, at.sample, at.group, at.part * self.filters + own, box.voxel(at))
+            return position, tirx.all(own < self.filters, exists)
+
+        weights = placeholder("weights", {**channels, **taps, **columns}, operands.dtype)
+        window = box.window(operands, {**place, "group": convolution.groups, **channels})
+        held = compute("held", weights.axes, weights)
+        sums = reduce("sums", axes, {**channels, **taps}, lambda at: box.input(window, at) * held(at))
+        is_whole = self.filters % columns["lane"] == 0
+        output = Output(operands, axes, sums, locate, convolution.group_filters if is_whole else None)
+
+        grid = output.grid(weights)
+        output.launch(grid, order, [*OUTPUTS, "vector"])
+        rolled = ["channel", *box.rolled]
+        grid.in_registers(sums, output.stage, order[-1], rolled, [*box.unrolled, *OUTPUTS, "vector", "lane"])
+        grid.in_registers(window, sums, rolled[-1], unrolled=list(box.unrolled))
+        lanes = (["vector"], "lane") if columns["lane"] > 1 else (["vector", "lane"], None)
+        grid.in_registers(held, sums, [*rolled, *box.unrolled][-1], (), *lanes)
+        return output.function(grid, self.threads)
+
+    def packing(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.weights
+        convolution, weights, columns = kernel.convolution, Array("weights", kernel.weights), self._columns(kernel)
+
+        def moved(at: Index) -> Expr:
+            column = at.part * self.filters + at.vector * columns["lane"] + at.lane
+            phase, filter_ = phase_and_filter(kernel, tirx.min(column, column_count(kernel) - 1))
+            return weight(weights, kernel, (at.group, filter_, at.channel), phase, at.on(TAPS))
+
+        axes = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel)), **columns}
+        packed = compute("packed", axes, moved)
+        grid = Grid([weights.stage, packed])
+        grid.launch(packed)
+        return grid.function()
+
+    def _columns(self, kernel: Kernel) -> dict[str, int]:
+        """A thread's filters are padded to whole vectors. What the padding computes is never stored."""
+        lanes = vector_lanes(kernel) if self.filters > 2 else self.filters
+        parts = ceil_div(column_count(kernel), self.filters)
+        return {
+            "group": kernel.convolution.groups,
+            "part": parts,
+            "vector": ceil_div(self.filters, lanes),
+            "lane": lanes,
+        }
+
+
+def _across_channels(kernel: Kernel) -> bool:
+    """Whether neighbouring threads take neighbouring channels, rather than voxels."""
+    followed = kernel.source if kernel.convolution.groups > 1 else kernel.result
+    return bool(followed and followed.is_channels_last)

@@ -1,0 +1,191 @@
+"""Kernels that memory bounds: an epilogue alone, pooling, and a norm's statistics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....ir.operators import Pooling
+from ....ir.view import View
+from ....target import Target
+from ....te_ops.norm.statistics import moment, norm_terms
+from ....te_ops.operands import Operands, Position
+from ....te_ops.pooling import window as pooling
+from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, reduce, unravel
+from ...template import Template, ceil_div, even_part
+from ..cost import WARP
+from ..steps.grid import Grid, Output, Tree
+from ..steps.windows import TAPS
+
+_POSITION = ("sample", "channel", "d", "h", "w")
+_UNROLLED_TAPS = 27
+_SPREAD = 1024  # elements between those of one thread
+
+
+def _memory_order(view: View) -> list[int]:
+    return [0, 2, 3, 4, 1] if view.is_channels_last else [0, 1, 2, 3, 4]
+
+
+@dataclass(frozen=True)
+class Map(Template):
+    """Neighbouring threads write neighbouring elements."""
+
+    name = "elementwise"
+
+    elements: int  # of a thread, whose loads are then in flight together
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return "it only maps elements" if kernel.operator or kernel.norm else None
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"elements": (1, 2, 4, 8)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        return cls(8 if _transposes(kernel) else 4)
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.result
+        operands, order = Operands(kernel), _memory_order(kernel.result)
+        sizes = list(kernel.result.shape)
+        if _transposes(kernel):  # a thread's elements are then one sector of the source
+            along = 4 if kernel.result.is_channels_last else 1
+            sizes[along] = ceil_div(sizes[along], self.elements)
+            axes = {**{_POSITION[axis]: sizes[axis] for axis in order}, "element": self.elements}
+        else:
+            lanes = min(math.prod(sizes), _SPREAD)
+            axes = {"part": ceil_div(math.prod(sizes), self.elements * lanes), "item": lanes, "element": self.elements}
+
+        def locate(at: Index, clamped: bool = False) -> tuple[Position, Expr]:
+            assert kernel.result
+            if _transposes(kernel):
+                position, size = at.on(_POSITION), kernel.result.shape[along]
+                own = position[along] * self.elements + at.element
+                position[along] = at_most(own, size - 1) if clamped else own
+                return position, own < size
+            own, size = (at.part * self.elements + at.element) * lanes + at.item, math.prod(sizes)
+            indices = unravel(at_most(own, size - 1) if clamped else own, [sizes[axis] for axis in order])
+            return [indices[order.index(axis)] for axis in range(5)], own < size
+
+        # Every load comes before the first store, and none is behind a condition.
+        values = compute("values", axes, lambda at: operands.read(locate(at, clamped=True)[0]))
+        output, threads = Output(operands, axes, values, locate), list(axes)[:-1]
+        grid = output.grid()
+        output.launch(grid, threads, ["element"])
+        grid.in_registers(values, output.stage, threads[-1], unrolled=["element"])
+        return output.function(grid)
+
+
+def _transposes(kernel: Kernel) -> bool:
+    assert kernel.result
+    return (kernel.source or kernel.result).is_channels_last != kernel.result.is_channels_last
+
+
+@dataclass(frozen=True)
+class Pool(Template):
+    """A thread for each output, in the order of the source's memory."""
+
+    name = "pool"
+
+    threads: int  # of a block
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        return None if isinstance(kernel.operator, Pooling) and not kernel.norm else "it is for pooling"
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"threads": (64, 128, 256, 512)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        return cls(256)
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.source
+        window, operands = kernel.operator, Operands(kernel)
+        axes = {_POSITION[axis]: window.output_shape[axis] for axis in _memory_order(kernel.source)}
+
+        def tap(at: Index) -> Expr:
+            return pooling.tap(operands, at.on(_POSITION), at.on(TAPS), lanes_differ=False)
+
+        total = reduce("total", axes, dict(zip(TAPS, window.kernel)), tap, pooling.reducer(window))
+        output = Output(
+            operands,
+            axes,
+            lambda at: pooling.value(operands, total(at), at.on(_POSITION)),
+            lambda at: (at.on(_POSITION), ALWAYS),
+        )
+        grid = output.grid()
+        output.launch(grid)
+        loops = ((), TAPS) if math.prod(window.kernel) <= _UNROLLED_TAPS else (TAPS, ())
+        grid.in_registers(total, output.stage, list(axes)[-1], *loops)
+        return output.function(grid, self.threads)
+
+
+@dataclass(frozen=True)
+class Statistics(Template):
+    """Threads sum shares of the voxels in float64, and later launches add those in a fixed order."""
+
+    name = "statistics"
+
+    voxels: int  # of a thread
+
+    @classmethod
+    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+        if kernel.result or not kernel.source or kernel.source.shape[2:4] != (1, 1):
+            return "it only reads a tensor whose voxels are one row"
+        return None
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+        return {"voxels": (8, 16, 32, 64, 128, 256)}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: Target) -> Self:
+        return cls(64)
+
+    def schedule(self, kernel: Kernel, target: Target) -> Any:
+        assert kernel.source
+        operands, (batch, channels, _, _, voxels) = Operands(kernel), kernel.source.shape
+        lanes = 1 if kernel.source.is_channels_last else min(WARP, voxels)
+        steps = even_part(ceil_div(voxels, lanes), self.voxels)
+        threads = {"share": ceil_div(voxels, steps * lanes), "sample": batch, "channel": channels, "lane": lanes}
+
+        def pivot(at: Index) -> Expr:
+            """A float64 has no digits to spare for a large mean, so it is summed about its group's first voxel."""
+            assert kernel.norm
+            if kernel.dtype != "float64":
+                return operands.constant(0)
+            members = channels // (kernel.norm.groups or channels)
+            return operands.read((at.sample, at.channel // members * members, 0, 0, 0))
+
+        def term(at: Index) -> Expr:
+            voxel = (at.share * steps + at.step) * lanes + at.lane
+            distance = operands.read((at.sample, at.channel, 0, 0, voxel)) - pivot(at)
+            return moment(at, tirx.if_then_else(voxel < voxels, distance, operands.constant(0)))
+
+        sums = reduce("sums", {**threads, "moment": 2}, {"step": steps}, term)
+        shares = compute("shares", sums.axes, sums)
+        tree = Tree(
+            {"sample": batch, "channel": channels, "moment": 2},
+            threads["share"] * lanes,
+            lambda at, part: shares(at, share=part // lanes, lane=part % lanes),
+        )
+        norm = norm_terms(
+            kernel, {"term": tree.count}, lambda at: tree.rest(at, at.term), lambda at: pivot(at).astype("float64")
+        )
+
+        grid = Grid([*operands.parameters(None), *norm.parameters, *norm.terms])
+        grid.launch(shares, list(threads), ["moment"])
+        grid.in_registers(sums, shares, "lane", ["step"], ["moment"])
+        tree.schedule(grid)
+        for stage in (norm.totals, *norm.terms):
+            grid.parallel(stage, list(stage.axes))
+        grid.zero_before(norm.totals, "term")
+        return grid.function()

@@ -1,0 +1,164 @@
+"""Scheduling steps that call loops by the names of their axes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, te, tirx
+
+from ..ir.view import View
+from ..te_ops.stages import Expr, Index, Stage, index
+
+Loops = dict[str, Any]
+
+CACHE_LINE = 64
+
+
+class Nest:
+    def __init__(self, parameters: Sequence[Stage]) -> None:
+        self.schedule = s_tir.Schedule(te.create_prim_func([stage.tensor for stage in parameters]))
+        self._parameters = list(parameters)
+        self._loops: dict[Stage, Loops] = {}
+        self._deferred: list[Callable[[], Any]] = []
+        self._prefetches: list[tuple[Any, Stage, Index, Expr, bool]] = []
+
+    def block(self, stage: Stage) -> Any:
+        return self.schedule.get_sblock(stage.name)
+
+    def loops(self, stage: Stage) -> Loops:
+        if stage not in self._loops:
+            names = [*stage.axes, *stage.reduced]
+            self._loops[stage] = dict(zip(names, self.schedule.get_loops(self.block(stage))[-len(names) :]))
+        return self._loops[stage]
+
+    def compute_at(self, stage: Stage, consumer: Stage, axis: str) -> None:
+        """Compute, inside the consumer's loop over `axis`, only what one of its iterations reads."""
+        self.schedule.compute_at(self.block(stage), self.loops(consumer)[axis], preserve_unit_loops=True)
+
+    def consume_at(self, stage: Stage, producer: Stage, axis: str) -> None:
+        self.schedule.reverse_compute_at(self.block(stage), self.loops(producer)[axis], preserve_unit_loops=True)
+
+    def inline(self, stage: Stage) -> None:
+        self.schedule.compute_inline(self.block(stage))
+
+    def split(self, stage: Stage, axis: str, inner: str, size: int) -> None:
+        loops = self.loops(stage)
+        loops[axis], loops[inner] = self.schedule.split(loops[axis], [None, size])
+
+    def arrange(
+        self, stage: Stage, rolled: Sequence[str] = (), unrolled: Sequence[str] = (), vector: str | None = "lane"
+    ) -> None:
+        """Order the loops as given, inside those that are not named."""
+        loops = self.loops(stage)
+        named = [*rolled, *unrolled, *([vector] if vector else [])]
+        order = [axis for axis in loops if axis not in named] + named
+        if order != list(loops):
+            self.schedule.reorder(*(loops[axis] for axis in order))
+        for axis in unrolled:
+            self.schedule.unroll(loops[axis])
+        if vector:
+            self.schedule.vectorize(loops[vector])
+
+    def parallel(self, stage: Stage, axes: Sequence[str]) -> None:
+        """Each iteration of these outermost loops is a task."""
+        for axis in axes:
+            self.schedule.parallel(self.loops(stage)[axis])
+
+    def pad(self, stage: Stage, axis: str) -> None:
+        """Make the stride of `axis` an odd number of cache lines, so that its steps use every set of the cache."""
+        line = CACHE_LINE // int(tvm.DataType(str(stage.tensor.dtype)).itemsize)
+        self.schedule.storage_align(self.block(stage), 0, list(stage.axes).index(axis), 2 * line, line)
+
+    def zero_before(self, stage: Stage, axis: str) -> None:
+        """Clear a reduction's accumulators before its loop over `axis`. This goes last, since it bars other steps."""
+        self._deferred.append(lambda: self.schedule.decompose_reduction(self.block(stage), self.loops(stage)[axis]))
+
+    def variables(self, stage: Stage, axes: Sequence[str]) -> Index:
+        return Index({axis: self.schedule.get(self.loops(stage)[axis]).loop_var for axis in axes})
+
+    def prefetch(self, stage: Stage, axis: str, lines: Sequence[tuple[Stage, Expr]], *, into_l1: bool = True) -> None:
+        """At the top of each iteration over `axis`, ask for elements of parameters. They need not exist."""
+        loop = self.variables(stage, [axis])[axis]
+        self._prefetches += [(loop, owner, Index(), element, into_l1) for owner, element in lines]
+
+    def prefetch_past(self, stage: Stage, axis: str, owner: Stage, at: Index, elements: Sequence[Expr]) -> None:
+        """Likewise for elements counted from a point of an earlier pass's result. Axes that `at` lacks are 0."""
+        loop = self.variables(stage, [axis])[axis]
+        self._prefetches += [(loop, owner, at, element, False) for element in elements]
+
+    def function(self) -> Any:
+        return self._with_prefetches(self._scheduled())
+
+    def _scheduled(self) -> Any:
+        for step in self._deferred:
+            step()
+        return self.schedule.mod["main"]
+
+    def _with_prefetches(self, function: Any) -> Any:
+        def place(owner: Stage, at: Index) -> Any:
+            if owner in self._parameters:
+                buffer = function.params[self._parameters.index(owner)]
+                return tirx.BufferLoad(buffer, [index(0)] * len(buffer.shape))
+            buffer = self.schedule.get(self.block(owner)).writes[0].source
+            return tirx.BufferLoad(buffer, [index(at.get(axis, 0)) for axis in owner.axes])
+
+        def prepend(loop: Any) -> Any:
+            first = [
+                _prefetch(place(owner, at), element, into_l1)
+                for variable, owner, at, element, into_l1 in self._prefetches
+                if variable.same_as(loop.loop_var)
+            ]
+            body = tirx.stmt_seq(*first, loop.body)
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if first else loop
+
+        return tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prefetches else function
+
+    def scattered(
+        self,
+        tiled: Stage,
+        view: View,
+        locate: Callable[[Index], tuple[Sequence[Expr], Expr]],
+        twin: Stage | None = None,
+    ) -> Any:
+        """The function, with a result in tile space replaced by the true one. What lies outside is dropped.
+
+        A result of the true shape cannot be scheduled for every size: ragged tiles give `compute_at` symbolic extents.
+        `twin` is the last parameter, and stands for the result in loads that the schedule need not see.
+        """
+        function, number = self._scheduled(), self._parameters.index(tiled)
+        old = function.params[number]
+        olds = [old, function.params[-1]] if twin else [old]
+        new = tirx.decl_buffer([index(view.span)], str(old.dtype), "result")
+
+        def find(indices: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+            position, inside = locate(Index(zip(tiled.axes, indices)))
+            return [index(view.offset(position))], inside
+
+        def store(statement: Any) -> Any:
+            if not statement.buffer.same_as(old):
+                return statement
+            where, inside = find(statement.indices)
+            return tirx.IfThenElse(inside, tirx.BufferStore(new, statement.value, where), None)
+
+        def load(expression: Any) -> Any:
+            if not any(map(expression.source.same_as, olds)):
+                return expression
+            where, inside = find(expression.indices)
+            return tirx.if_then_else(inside, tirx.BufferLoad(new, where), tirx.const(0, str(old.dtype)))
+
+        def region(touched: Any) -> Any:
+            whole = [tvm.ir.Range(index(0), index(view.span))]
+            return tirx.BufferRegion(new, whole) if any(map(touched.source.same_as, olds)) else touched
+
+        rules = [(tirx.BufferStore, store), (tvm.ir.TensorLoad, load), (tvm.ir.TensorRegion, region)]
+        parameters = [new if at == number else parameter for at, parameter in enumerate(function.params)]
+        body = tvm_ffi.structural_map(function.body, rules)
+        return self._with_prefetches(tirx.PrimFunc(parameters[: -1 if twin else None], body, attrs=function.attrs))
+
+
+def _prefetch(start: Any, element: Expr, into_l1: bool) -> Any:
+    offset = index(element) * int(tvm.DataType(str(start.source.dtype)).itemsize)
+    address = tirx.handle_add_byte_offset(tirx.address_of(start), offset)
+    settings = [tirx.const(number, "int32") for number in (0, 3 if into_l1 else 2, 1)]  # a read, its locality, of data
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *settings))

@@ -1,0 +1,1 @@
+"""Normalization: statistics, the terms that follow from them, and gradients."""

@@ -1,0 +1,1 @@
+"""Pooling and other sliding windows, and their gradients."""

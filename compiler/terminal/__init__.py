@@ -1,0 +1,1 @@
+"""What every command shares: messages, signals, and checks on where results go."""

@@ -1,0 +1,1 @@
+"""The errors and times of kernels."""

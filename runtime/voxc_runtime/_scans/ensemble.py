@@ -1,0 +1,71 @@
+"""Scores windows with one or more modules, mirrored or not."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays import Array, Port
+from .._errors import ArgumentError
+from .._module import Module
+
+
+class Ensemble:
+    def __init__(self, modules: Module | Sequence[Module], mirror: Sequence[int], threads: int | None) -> None:
+        members = list(modules) if isinstance(modules, list | tuple) else [modules]
+        self._modules = [member for member in members if isinstance(member, Module)]
+        if not members or len(self._modules) < len(members):
+            raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
+        self._outputs = [_scores_port(module) for module in self._modules]
+        shapes = [(module.inputs[0].shape, output.shape) for module, output in zip(self._modules, self._outputs)]
+        if len(set(shapes)) > 1:
+            listed = ", ".join(f"{given} -> {result}" for given, result in shapes)
+            raise ArgumentError(f"the modules of an ensemble need one window and one set of classes, and map {listed}")
+        (self.batch, self.channels, *self.window), (_, self.classes, *_) = shapes[0]
+        self._threads = threads
+        self.most_threads = threads or max(module.threads for module in self._modules)
+        self._flips = [
+            tuple(axis - 3 for axis in axes)
+            for count in range(len(mirror) + 1)
+            for axes in itertools.combinations(mirror, count)
+        ]
+        self._buffers: dict[tuple[str, tuple[int, ...], str], Array] = {}
+
+    @np.errstate(all="ignore")  # NaNs and infinities are the model's, and are passed on
+    def __call__(self, windows: Array) -> Array:
+        """The mean of the scores, in float32. The next call overwrites it."""
+        turns = list(itertools.product(zip(self._modules, self._outputs), self._flips))
+        for number, ((module, port), flip) in enumerate(turns):
+            scores = self._buffer("first" if number == 0 else "other", port)
+            module._execute([np.flip(windows, flip)], {port.name: scores}, threads=self._threads)
+            if number == 0:
+                total = scores.astype(np.float32, copy=False)
+            else:
+                total += np.flip(scores, flip)
+        if len(turns) > 1:
+            total /= len(turns)
+        return total
+
+    def _buffer(self, role: str, port: Port) -> Array:
+        key = role, port.strides, port.dtype.name
+        if key not in self._buffers:
+            self._buffers[key] = port.allocate()
+        return self._buffers[key]
+
+
+def _scores_port(module: Module) -> Port:
+    """A model trained with deep supervision has further outputs, which are smaller."""
+    if len(module.inputs) != 1 or len(module.inputs[0].shape) != 5 or 0 in module.inputs[0].shape:
+        raise ArgumentError(f"sliding windows need a module with one input of shape (N, C, D, H, W), not {module!r}")
+    batch, _, *window = module.inputs[0].shape
+    fitting = [
+        port
+        for port in module._outputs
+        if (*port.shape[:1], *port.shape[2:]) == (batch, *window) and port.shape[1] and port.dtype.kind not in "biu"
+    ]
+    if len(fitting) != 1:
+        raise ArgumentError(
+            f"sliding windows need one output of floating-point scores as large as the window, and {module!r} has "
+            f"{len(fitting)}; export the model with only its scores as the output, before any argmax"
+        )
+    return fitting[0]

@@ -1,0 +1,71 @@
+"""What this machine is, and how much of it this process may use."""
+
+import functools
+import math
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .affinity import allowed_processors
+
+_CPUINFO = Path("/proc/cpuinfo")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def cpu_features() -> frozenset[str]:
+    return frozenset((_cpuinfo().get("flags") or _cpuinfo().get("Features", "")).split())
+
+
+def processor_name() -> str:
+    return _cpuinfo().get("model name") or platform.machine()
+
+
+def default_threads() -> int:
+    """The processors that this process may run on, or fewer where a container's quota or OMP_NUM_THREADS says so."""
+    asked = re.fullmatch(r"\s*\+?0*([1-9][0-9]{0,8})\s*(,.*)?", os.environ.get("OMP_NUM_THREADS", ""))
+    outermost = [int(asked[1])] if asked else []  # a list has a number for each level of nesting
+    return min([len(allowed_processors()), *_cpu_quotas(), *outermost])
+
+
+def why_unfit(variant: Mapping[str, Any]) -> str | None:
+    """What keeps this machine from running one variant of a module, if anything does."""
+    if variant["device"] not in ("cpu", "cuda"):  # a GPU is checked at load, since asking starts its driver
+        return f"needs the device {variant['device']!r}, which this version of voxc_runtime does not support"
+    if sys.platform != "linux" or variant["architecture"] != platform.machine():
+        return f"is for Linux on {variant['architecture']}, and this is {platform.system()} on {platform.machine()}"
+    if missing := sorted(set(variant["features"]) - cpu_features()):
+        return f"needs {', '.join(missing)}, which this processor ({processor_name()}) lacks"
+    return None
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    first_processor = _text(_CPUINFO).partition("\n\n")[0]
+    fields = (line.partition(":") for line in first_processor.splitlines())
+    return {key.strip(): value.strip() for key, _, value in fields}
+
+
+def _cpu_quotas() -> Iterator[int]:
+    """In whole processors, of this process's control group and of each one above it."""
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1 or 2
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            words = " ".join(_text(_CGROUP_ROOT / controllers / folder / name) for name in names).split()
+            if len(words) == 2 and all(word.isdigit() for word in words):  # "max" and -1 mean no limit
+                yield max(1, math.ceil(int(words[0]) / int(words[1])))
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""

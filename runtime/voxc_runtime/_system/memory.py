@@ -1,0 +1,85 @@
+"""Aligned memory for a library to work in."""
+
+import contextlib
+import mmap
+import weakref
+from typing import ClassVar
+
+import numpy as np
+
+from .._errors import VoxcError
+from .._interface import host_tensor
+
+_HUGE_PAGE = 2 << 20
+# From about the size of an L2 cache, scattered small pages cost TLB misses and conflicts in that cache.
+_LARGE = 512 << 10
+
+
+def out_of_memory(size: int, purpose: str, remedy: str = "compile the model for a smaller input") -> VoxcError:
+    return VoxcError(
+        f"out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; free some memory, or {remedy}"
+    )
+
+
+class Area:
+    """A mapping of its own, so that it returns to the system when it is collected."""
+
+    def __init__(self, size: int, purpose: str) -> None:
+        page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
+        length = max(1, -(-size // page)) * page
+        try:
+            self._mapping = mmap.mmap(-1, length + page - mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError) as error:
+            raise out_of_memory(size, purpose) from error
+        whole = np.frombuffer(self._mapping, np.uint8)
+        self._start = -whole.ctypes.data % page
+        if page == _HUGE_PAGE:
+            with contextlib.suppress(OSError):  # a kernel built without huge pages
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.size = size
+        self.bytes = whole[self._start : self._start + size].data
+        self.address = whole.ctypes.data + self._start
+        self.tensor = host_tensor(self.address, (size,), (1,), "uint8")
+
+    def keep_only(self, size: int) -> None:
+        """Returns the pages after the first `size` bytes to the system."""
+        page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
+        end = self._start + -(-size // page) * page
+        if end < len(self._mapping):
+            with contextlib.suppress(OSError):  # a process that has locked its memory
+                self._mapping.madvise(mmap.MADV_DONTNEED, end)
+
+
+class Workspace:
+    """Where one call at a time keeps its arena and scratch, whatever its module.
+
+    It grows to the largest call that has used it, and is released along with that call's module.
+    """
+
+    _free: ClassVar[list["Workspace"]] = []  # popping is atomic, so there is no lock for a fork to copy
+
+    def __init__(self) -> None:
+        self._area: Area | None = None
+        self._largest_user: weakref.ref[object] | None = None
+
+    @classmethod
+    def take(cls) -> "Workspace":
+        try:
+            return cls._free.pop()
+        except IndexError:
+            return cls()
+
+    def give_back(self) -> None:
+        self._free.append(self)
+
+    def area(self, size: int, user: object) -> Area:
+        """Hold the result during the call: the workspace may let go of it at any moment."""
+        area = self._area
+        if area is None or area.size < size:
+            area = self._area = None  # before its successor is mapped
+            self._largest_user = weakref.ref(user, self._release)
+            area = self._area = Area(size, "the module's intermediate results")
+        return area
+
+    def _release(self, _: object) -> None:
+        self._area = None
