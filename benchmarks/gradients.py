@@ -10,8 +10,8 @@ from torch import Tensor
 
 import voxc
 from voxc.cli.accuracy import OPERATOR_LIMIT, Array
+from voxc.frontend.definitions.arrays import describe
 from voxc.ir.operators import Convolution, TransposedConvolution
-from voxc.ops._arrays import describe
 from voxc.ops._dispatch import module_for
 
 from .layer_file import Layer

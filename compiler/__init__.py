@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from voxc_runtime import Module, VoxcError
 
 from . import ops, pipeline
-from .ops._registry import find_operator as _find_operator
+from .frontend.definitions.registry import find_operator as _find_operator
 
 if TYPE_CHECKING:
     import onnx
@@ -48,7 +48,7 @@ def compile(
         dpu_library: For a DPU target, your build of its routines, a .a or a .so. By default, a functional model.
     """
     if example_inputs is not None:
-        from .frontend import with_examples
+        from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     return pipeline.compile_model(
@@ -95,7 +95,7 @@ def tune(
     from .autotune import session
 
     if example_inputs is not None:
-        from .frontend import with_examples
+        from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}

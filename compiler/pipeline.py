@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import onnx
     from torch import nn
 
-    from .ops._builder import Builder
+    from .frontend.definitions.builder import Builder
 
 ALGORITHMS = ("auto", "direct")
 
@@ -51,7 +51,7 @@ def compile_model(
     folders = [_dump_folder(dump, processor.name if len(processors) > 1 else "") for processor in processors]
 
     # Importing TVM takes seconds, so it waits until the arguments and the model are known to be good.
-    from .frontend import import_model
+    from .frontend.models import import_model
     from .ir.limits import check_graph
 
     lookup, variants = Lookup(own_records, shipped=not no_records), []

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 import voxc
-from voxc.frontend.input_shapes import DTYPES
+from voxc.frontend.onnx.input_shapes import DTYPES
 
 LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
 _SCHEMA_TYPES = {"float32": "float", "float64": "double"}

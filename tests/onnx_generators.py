@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_comparison import schema, with_arrays
 
-from voxc.frontend.input_shapes import DTYPES, FLOATS
+from voxc.frontend.onnx.input_shapes import DTYPES, FLOATS
 
 GENERATORS = {}
 

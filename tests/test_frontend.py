@@ -13,8 +13,9 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import voxc
-from voxc.frontend import import_onnx, importer
-from voxc.frontend.onnx_file import read_model
+from voxc.frontend.models import import_onnx
+from voxc.frontend.onnx import importer
+from voxc.frontend.onnx.file import read_model
 from voxc.ir.operators import Convolution, Elementwise, TransposedConvolution
 from voxc_runtime import VoxcError
 
@@ -44,7 +45,7 @@ def check(net, y):
 
 
 def test_reading_a_file_does_not_import_tvm():
-    code = "import sys, voxc.frontend.onnx_file; sys.exit('tvm' in sys.modules)"
+    code = "import sys, voxc.frontend.onnx.file; sys.exit('tvm' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -8,7 +8,7 @@ from guarded import run_guarded
 from models import Net, assert_close, reference
 
 import voxc
-from voxc.frontend import import_onnx
+from voxc.frontend.models import import_onnx
 from voxc.lower.steps import lower
 
 

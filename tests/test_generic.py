@@ -8,7 +8,7 @@ from onnx import TensorProto
 import voxc
 from voxc.codegen import llvm as codegen
 from voxc.export import build_module
-from voxc.frontend import import_onnx
+from voxc.frontend.models import import_onnx
 from voxc.ir.program import Buffer, Pointer, Port, Program, Step, Summary
 from voxc.ir.view import View
 from voxc.schedules.generic import needs_planar, schedule_generic

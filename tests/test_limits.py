@@ -18,7 +18,7 @@ from models import Net
 from tuning import HOST, convolution_task, layer
 
 import voxc
-from voxc.frontend import import_model
+from voxc.frontend.models import import_model
 from voxc.ir.limits import MAX_NODES, check_graph
 from voxc.records.file import Record, read_records, this_processor
 from voxc.records.lookup import Lookup

@@ -13,9 +13,9 @@ from models import Net
 from onnx import TensorProto, helper
 
 import voxc
-from voxc.frontend import import_onnx
-from voxc.frontend.importer import OPERATORS
-from voxc.frontend.refusals import Limitation, Unsupported
+from voxc.frontend.models import import_onnx
+from voxc.frontend.onnx.importer import OPERATORS
+from voxc.frontend.onnx.refusals import Limitation, Unsupported
 from voxc.ir.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, WEIGHTS_GROWTH
 from voxc_runtime import VoxcError
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 import voxc
 from voxc import ops
+from voxc.frontend.definitions.registry import find_operator
 from voxc.lower.steps import lower
 from voxc.ops._dispatch import ArraySpec, module_for
-from voxc.ops._registry import find_operator
 from voxc.target import load_target
 
 

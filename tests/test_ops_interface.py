@@ -16,8 +16,8 @@ from torch.nn import functional
 import voxc
 import voxc_runtime
 from voxc import ops, pipeline
-from voxc.frontend import import_model
-from voxc.ops._registry import OPERATORS
+from voxc.frontend.definitions.registry import OPERATORS
+from voxc.frontend.models import import_model
 
 
 def zeros(*shape, dtype="float32"):

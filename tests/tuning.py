@@ -12,7 +12,7 @@ import onnx
 from models import Net
 
 from voxc.autotune.tasks import extract_tasks
-from voxc.frontend import import_model
+from voxc.frontend.models import import_model
 from voxc.records.file import parse_records
 from voxc.target import load_target
 

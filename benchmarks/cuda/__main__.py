@@ -9,7 +9,7 @@ import typer
 
 from voxc.export import build_module
 from voxc.export.cuda import SpillWarning
-from voxc.frontend import import_model
+from voxc.frontend.models import import_model
 from voxc.ir.program import Program
 from voxc.lower.steps import lower
 from voxc.target import CudaTarget, Target, load_target

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from voxc.frontend.definitions.convolution import adjoint
 from voxc.ir.graph import Graph, Node, Tensor
 from voxc.ir.operators import Convolution, TransposedConvolution, WeightGradient
 from voxc.ir.program import Buffer, Pointer, Program, Step
-from voxc.ops._convolution import adjoint
 from voxc.target import Target
 
 from .runner import periodic_weights

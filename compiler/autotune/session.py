@@ -67,7 +67,7 @@ def tune(
         _check_machine(runner.machine, processor)
 
         # Importing TVM takes seconds, so it waits until the arguments are known to be good.
-        from ..frontend import import_model
+        from ..frontend.models import import_model
         from .builders import Builders
         from .tasks import extract_tasks
         from .trials import Trials

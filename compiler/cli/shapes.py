@@ -29,7 +29,7 @@ def parse_input_shapes(texts: Sequence[str], input_names: Callable[[], Sequence[
 
 
 def input_names(model: Path) -> list[str]:
-    from ..frontend.onnx_file import read_model
+    from ..frontend.onnx.file import read_model
 
     graph = read_model(model).graph
     weights = {tensor.name for tensor in graph.initializer}

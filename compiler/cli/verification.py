@@ -13,7 +13,7 @@ from .shapes import format_shape
 
 
 def onnx_runtime_outputs(model: Path, module: Module, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    from ..frontend.onnx_file import read_model
+    from ..frontend.onnx.file import read_model
 
     if model.suffix.lower() == ".toml":
         raise VoxcError(f"ONNX Runtime cannot run the operator file {model}; only an ONNX model can be verified")

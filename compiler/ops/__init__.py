@@ -1,6 +1,8 @@
 """Operators on NumPy arrays and CPU tensors, with PyTorch's names and arguments. Each compiles on first use."""
 
-from . import _convolution, _layers, _pooling
+from ..frontend.definitions import convolution as _convolution
+from ..frontend.definitions import layers as _layers
+from ..frontend.definitions import pooling as _pooling
 from ._dispatch import define as _define
 from ._dispatch import output_shape as output_shape
 

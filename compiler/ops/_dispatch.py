@@ -11,10 +11,10 @@ import numpy as np
 from voxc_runtime import ArgumentError, Module
 
 from .. import pipeline
-from ._arrays import Array, ArraySpec, as_array, describe
-from ._builder import Builder
+from ..frontend.definitions.arrays import Array, ArraySpec, as_array, describe
+from ..frontend.definitions.builder import Builder
+from ..frontend.definitions.registry import ARRAYS, OPERATORS, Operator, find_operator
 from ._modules import cached_module
-from ._registry import ARRAYS, OPERATORS, Operator, find_operator
 
 __all__ = ["ArraySpec", "define", "module_for", "output_shape"]
 

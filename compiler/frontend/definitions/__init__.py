@@ -1,0 +1,1 @@
+"""The operators of `voxc.ops`, each as a small graph."""

@@ -1,0 +1,77 @@
+"""From an ONNX model, a PyTorch module or one operator to a graph. Importing this module does not import TVM."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from voxc_runtime import ArgumentError
+
+from ..ir.graph import Graph
+from ..ir.limits import check_node_count, check_shape
+from .definitions.builder import Builder
+from .definitions.operator_file import import_operator
+from .onnx.file import all_graphs, checked_model, read_model
+from .onnx.input_shapes import resolve_inputs
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def import_model(
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | Builder",
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dump: Path | None = None,
+) -> Graph:
+    """A new graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of a call of `voxc.ops`."""
+    if isinstance(model, Builder):
+        return model.graph()
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
+        return import_operator(model, input_shapes)
+    torch = sys.modules.get("torch")  # whoever has a module has imported it
+    if torch and isinstance(model, torch.nn.Module):
+        from .pytorch.export import export_module
+
+        return import_onnx(export_module(model, input_shapes), None, dump)
+    return import_onnx(model, input_shapes, dump)  # type: ignore[arg-type]
+
+
+def with_examples(model: Any, input_shapes: Any, example_inputs: Sequence[Any]) -> onnx.ModelProto:
+    """A PyTorch module, traced on these arguments."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(model, torch.nn.Module)):
+        raise ArgumentError("example_inputs is for a torch.nn.Module; give any other model input_shapes")
+    if input_shapes is not None:
+        raise ArgumentError("give either input_shapes or example_inputs, not both")
+    from .pytorch.export import export_module
+
+    return export_module(model, None, example_inputs)
+
+
+def import_onnx(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dump: Path | None = None,
+) -> Graph:
+    """The graph of a model, with every shape fixed. `dump` is a folder that gets the Relax text."""
+    proto = checked_model(model) if isinstance(model, onnx.ModelProto) else read_model(model)
+    check_node_count(sum(len(graph.node) for graph in all_graphs(proto.graph)))
+    inputs = resolve_inputs(proto.graph, input_shapes or {})
+    for name, tensor in inputs.items():
+        check_shape(tensor.shape, f"the input {name!r}")
+
+    from .onnx.importer import Importer
+    from .onnx.relax_graph import legalize, read_graph
+
+    importer = Importer(proto, inputs)
+    imported = importer.to_relax()
+    if dump:
+        dump.mkdir(parents=True, exist_ok=True)
+        (dump / "relax-imported.py").write_text(imported.script(), encoding="utf-8")
+    legalized = legalize(imported, importer)
+    if dump:
+        (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
+    return read_graph(legalized, importer, inputs)

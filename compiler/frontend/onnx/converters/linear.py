@@ -1,0 +1,78 @@
+"""Gemm and MatMul with constant weights, as the linear layers that they are."""
+
+import math
+
+import numpy as np
+from tvm import relax
+
+from ....ir.graph import Generic
+from ....ir.operators import Convolution, Elementwise
+from ....te_ops import formulas
+from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+from ..input_shapes import FLOATS
+
+# From here on the convolution's register tiles are worth two transposes.
+_CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
+
+
+def gemm(site: Site) -> Value:
+    x, weights, bias = map(site.input, range(3))
+    alpha, beta, dtype = site.attributes.get("alpha", 1), site.attributes.get("beta", 1), dtype_of(x)
+    flips_x, flips_weights = (bool(site.attributes.get(name)) for name in ("transA", "transB"))
+    if (
+        alpha == beta == 1
+        and not flips_x
+        and (layer := _linear(site, x, weights, bias, transposed=flips_weights)) is not None
+    ):
+        return layer
+
+    def ready(value: Value, flip: bool = False) -> Value:
+        value = site.cast(value, "float64") if dtype not in FLOATS and (alpha % 1 or beta % 1) else site.widened(value)
+        if not flip or (rank := len(shape_of(value))) < 2:
+            return value
+        order = (*range(rank - 2), rank - 1, rank - 2)
+        return (
+            constant(array_of(value).transpose(order))
+            if is_constant(value)
+            else site.emit(relax.op.permute_dims(value, order))
+        )
+
+    def times(value: Value, factor: float) -> Value:
+        return value if factor == 1 else value * constant(np.array(factor).astype(dtype_of(value)))
+
+    result = times(site.emit(relax.op.matmul(ready(x, flips_x), ready(weights, flips_weights))), alpha)
+    if bias is not None and beta:
+        result = result + times(ready(bias), beta)
+    return site.cast(site.emit(result), dtype)
+
+
+def matmul(site: Site) -> Value:
+    return _linear(site, site.input(0), site.input(1), None, transposed=False)
+
+
+def _linear(site: Site, x: Value, weights: Value, bias: Value, *, transposed: bool) -> Value:
+    """None leaves it to TVM, which also explains shapes that do not fit."""
+    dtype, (*outer, terms) = dtype_of(x), shape_of(x) or (0,)
+    if is_constant(x) or not is_constant(weights) or len(shape_of(weights)) != 2 or dtype not in ("float32", "float64"):
+        return None
+    matrix = array_of(weights) if transposed else array_of(weights).T
+    rows, features = math.prod(outer), len(matrix)
+    if matrix.shape[1] != terms or (bias is not None and shape_of(bias) not in ((features,), (1, features))):
+        return None
+    if rows < _CONVOLUTION_ROWS or features < _CONVOLUTION_FEATURES:
+        operands = [site.reshape(x, (rows, terms)), weights if transposed else constant(matrix)]
+        operands += [] if bias is None else [site.reshape(bias, (features,))]
+        function = formulas.as_function(
+            formulas.linear, [(shape_of(each), dtype) for each in operands], (rows, features), dtype, ()
+        )
+        result = site.claim(Generic("linear", function, "formulas.linear"), operands, (rows, features))
+        return site.reshape(result, (*outer, features))
+    layer = Convolution(batch=1, channels=terms, filters=features, volume=(1, 1, rows), kernel=(1, 1, 1))
+    line = site.emit(relax.op.permute_dims(site.reshape(x, (1, rows, terms)), (0, 2, 1)))
+    result = site.claim(layer, [line, constant(matrix[:, :, np.newaxis])], (1, features, rows))
+    if bias is not None:
+        result = site.claim(Elementwise("add"), [result, site.reshape(bias, (1, features, 1))], shape_of(result))
+    return site.reshape(site.emit(relax.op.permute_dims(result, (0, 2, 1))), (*outer, features))
+
+
+CONVERTERS: dict[str, Converter] = {"Gemm": gemm, "MatMul": matmul}

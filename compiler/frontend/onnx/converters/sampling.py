@@ -1,0 +1,86 @@
+"""Converters for the operators that read a tensor at coordinates, and for the grids that give those."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from tvm import relax, tirx
+
+from ....te_ops.formulas import compute, index
+from ....te_ops.functions import like
+from ..conversion import Converter, Site, Value, constant, dtype_of, shape_of
+from ..input_shapes import FLOATS
+from ..refusals import Limitation, Refusal
+
+
+def affine_grid(site: Site) -> Value:
+    theta, (samples, _, *volume) = site.widened(site.input(0)), site.setting(1, "size")
+    rank, aligned = len(volume), site.attributes.get("align_corners", 0)
+    if shape_of(theta) != (samples, rank, rank + 1):
+        raise Refusal(f"has matrices of shape {shape_of(theta)} for {samples} grid(s) of {volume}; check the model")
+    if aligned and 1 in volume:
+        raise Refusal(
+            "aligns the corners of an axis of size 1, where runtimes differ; use align_corners=0", Limitation.UNIT_GRID
+        )
+
+    def coordinate(at: Any, size: int) -> Any:
+        return (2 * at + (1 - size)).astype(dtype_of(theta)) / tirx.const(size - bool(aligned), dtype_of(theta))
+
+    def grid(matrices: Any) -> Any:
+        def element(sample: Any, *rest: Any) -> Any:
+            *place, row = rest
+            point = [coordinate(*axis) for axis in zip(place, volume)][::-1]
+            terms = (matrices[sample, row, index(column)] * along for column, along in enumerate(point))
+            return functools.reduce(operator.add, terms) + matrices[sample, row, index(rank)]
+
+        return compute("grid", (samples, *volume, rank), element)
+
+    return site.cast(site.compute(grid, theta), dtype_of(site.input(0)))
+
+
+def grid_sample(site: Site) -> Value:
+    x, mode, shape = site.input(0), site.text("mode", "linear"), shape_of(site.input(0))
+    if len(shape) != 4 and (len(shape) != 5 or "cubic" in mode):
+        raise Refusal(f"samples {shape} in the mode {mode}; use 2D, or 3D that is not cubic", Limitation.CUBIC_VOLUME)
+    if dtype_of(x) not in FLOATS and mode != "nearest":
+        raise Refusal(f"interpolates {dtype_of(x)}; cast to float32 first", Limitation.INTEGER_INTERPOLATION)
+    x, grid = site.widened(x) if dtype_of(x) in FLOATS else site.cast(x, "float64"), site.widened(site.input(1))
+    if site.attributes.get("align_corners") and site.text("padding_mode", "") == "reflection" and 1 in shape[2:]:
+        # TVM would divide by the distance between the corners.
+        x = site.emit(relax.op.broadcast_to(x, (*shape[:2], *(max(size, 2) for size in shape[2:]))))
+    result = site.as_operator("GridSample", [x, site.cast(grid, dtype_of(x))], **site.attributes)
+    return site.cast(result, dtype_of(site.input(0)))
+
+
+def roi_align(site: Site) -> Value:
+    """TVM's converter moves the boxes by half a pixel before it scales them, not after."""
+    if site.text("mode", "avg") != "avg":  # TVM's simplifier does not finish on its loops
+        raise Refusal("has mode=max, which is not supported; use mode=avg", Limitation.REGION_MAXIMUM)
+    x, scale = site.widened(site.input(0)), site.attributes.get("spatial_scale", 1.0)
+    boxes = site.pointwise(lambda at, scale: _finite(at * scale), site.input(1), scale)
+    samples = relax.op.clip(site.input(2), 0, shape_of(x)[0] - 1)
+    result = site.as_operator("RoiAlign", [x, boxes, site.emit(samples)], **site.attributes | {"spatial_scale": 1.0})
+    return site.cast(result, dtype_of(site.input(0)))
+
+
+def max_roi_pool(site: Site) -> Value:
+    x, boxes = site.widened(site.input(0)), site.pointwise(_finite, site.input(1))
+    lowest, highest = (
+        constant(ends, dtype_of(boxes)) for ends in ([0] + [-math.inf] * 4, [shape_of(x)[0] - 1] + [math.inf] * 4)
+    )
+    boxes = site.emit(relax.op.minimum(relax.op.maximum(boxes, lowest), highest))  # the first column is a sample
+    return site.cast(site.as_operator("MaxRoiPool", [x, boxes], **site.attributes), dtype_of(site.input(0)))
+
+
+def _finite(coordinate: Any) -> Any:
+    """It becomes an index, so it must be a number."""
+    return tirx.Select(tirx.abs(coordinate) < like(coordinate, math.inf), coordinate, like(coordinate, 0))
+
+
+CONVERTERS: dict[str, Converter] = {
+    "AffineGrid": affine_grid,
+    "GridSample": grid_sample,
+    "RoiAlign": roi_align,
+    "MaxRoiPool": max_roi_pool,
+}

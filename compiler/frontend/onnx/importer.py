@@ -1,0 +1,309 @@
+"""TVM's ONNX importer, with voxc's converters in front of its own and a message for each failure."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from tvm import relax
+from tvm.relax.frontend.onnx import onnx_frontend
+
+from voxc_runtime import VoxcError
+
+from ...failures import REMEDY, cause
+from ...ir.graph import Tensor
+from ...ir.limits import check_shape
+from .constant_sizes import budget_of, charge
+from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of
+from .converters import (
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    pointwise,
+    quantization,
+    reductions,
+    reshaping,
+    resize,
+    sampling,
+    sequences,
+    windows,
+)
+from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
+from .graph import STANDARD_DOMAINS, all_graphs, needed_names, node_label, node_name, standard_opset
+from .input_shapes import DTYPES, dtype_name
+from .refusals import Limitation, Refusal, Unsupported
+
+_OLDEST_OPSET = 7  # the first with NumPy's broadcasting
+_NEWEST_OPSET = 29  # that the converters were written against
+_CONVERTERS = {
+    operator: converter
+    for group in (
+        *(windows, elementwise, pointwise, normalization, resize, sampling),
+        *(indexing, reshaping, reductions, linear, quantization, sequences),
+    )
+    for operator, converter in group.CONVERTERS.items()
+}
+# TVM also has some of Microsoft's operators. Its "Attention" is one, and not the standard one of that name.
+_STOCK = {name for name in onnx_frontend._get_convert_map() if onnx.defs.has(name)} - {"Attention"}
+OPERATORS = frozenset({*_STOCK, *_CONVERTERS, "If"})
+# ONNX Runtime's quantiser writes these for 16 bits before operator set 21. They mean the same as the standard ones.
+_ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}
+_ONLY_ON_CONSTANTS = {
+    **dict.fromkeys(
+        ("NonZero", "Unique", "Compress", "NonMaxSuppression", "Range"),
+        ("has an output whose shape depends on the data", Limitation.SHAPE_FROM_DATA),
+    ),
+    "ConstantOfShape": ("takes its sizes from the data, and voxc needs fixed shapes", Limitation.SETTING_FROM_DATA),
+    "TopK": ("needs the sorting routines of TVM's runtime, which a module does not carry", Limitation.SORT),
+}
+_TAKE_EMPTY = ("Concat", "Resize", "Identity", *sequences.CONVERTERS)
+# These gain nothing from float32 arithmetic.
+_KEEP_FLOAT16 = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+
+
+class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
+    def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> None:
+        super().__init__({}, {})
+        self.opset = standard_opset(model)
+        self.emitter = Emitter(self.bb)
+        self.producers: dict[Value, onnx.NodeProto] = {}
+        self.outputs: dict[str, Value] = {}
+        self._graph, self._read, self._budget = model.graph, needed_names(model.graph), budget_of(model)
+        self._nodes: dict[str, Any] = {}  # a constant stays an array until a converter needs it
+        for number, (name, tensor) in enumerate(inputs.items()):
+            self._nodes[name] = self._new_var(f"input_{number}", list(tensor.shape), tensor.dtype)
+        self._parameters = list(self._nodes.values())
+
+    def to_relax(self) -> Any:
+        """A module whose main function takes the inputs in order, and returns a tuple of the outputs."""
+        self._check_for_unsupported_ops(self._graph)
+        failure = None
+        with self.bb.function("main", params=self._parameters):
+            with self.bb.dataflow():
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        self._construct_nodes(self._graph)
+                    self.outputs = {value.name: self._output(value) for value in self._graph.output}
+                except Exception as error:  # a builder that is left with open blocks writes to stderr
+                    failure = error
+                result = self.bb.emit_output(relax.Tuple(list(self.outputs.values())))
+            self.bb.emit_func_output(result)
+        if failure:
+            raise failure
+        return self.bb.get()
+
+    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
+        unsupported: dict[str, str] = {}
+        for node in (
+            node for inner in all_graphs(graph) for node in inner.node if self._read.intersection(node.output)
+        ):
+            if node.domain not in STANDARD_DOMAINS and (node.domain, node.op_type) not in _ALIASES:
+                unsupported.setdefault(f"{node.domain}.{node.op_type}", node_name(node))
+            elif node.op_type not in OPERATORS:
+                unsupported.setdefault(node.op_type, node_name(node))
+            elif self.opset > _NEWEST_OPSET and not _is_unchanged(node.op_type, self.opset):
+                raise Unsupported(
+                    f"{node_label(node)} may have another meaning in operator set {self.opset}, and the newest "
+                    f"supported is {_NEWEST_OPSET}; export it for an earlier one",
+                    Limitation.OPERATOR_SET,
+                )
+        if unsupported:
+            listed = ", ".join(f"{operator} (node '{name}')" for operator, name in sorted(unsupported.items()))
+            raise Unsupported(
+                f"the model uses unsupported operators: {listed}; replace them, and export it again",
+                Limitation.OPERATOR,
+            )
+        if self.opset < _OLDEST_OPSET:
+            raise Unsupported(
+                f"the model uses ONNX operator set {self.opset}, and the oldest supported is {_OLDEST_OPSET}; "
+                "export it again, or upgrade it with onnx.version_converter",
+                Limitation.OPERATOR_SET,
+            )
+
+    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
+        if sparse := self._read.intersection(tensor.values.name for tensor in graph.sparse_initializer):
+            raise Unsupported(f"the weights '{min(sparse)}' are sparse; export them as dense", Limitation.TYPE)
+        for tensor in graph.initializer:
+            if tensor.name in self._read:
+                self._nodes[tensor.name] = _weights(tensor)
+        for node in graph.node:
+            if self._read.isdisjoint(node.output):
+                continue
+            label = node_label(node)
+            try:
+                results = self._convert_node(node)
+                for position, name in enumerate(node.output):
+                    if name in self._read:
+                        if position >= len(results):
+                            raise Refusal(f"has an output '{name}' that it cannot give; check the model")
+                        self._nodes[name] = self._settled(results[position], node)
+            except Refusal as refusal:
+                raise refusal.of(label) from None
+            except VoxcError as error:
+                if node.op_type != "If" and label not in str(error):
+                    error.args = (f"{label}: {error}",)
+                raise
+            except MemoryError:
+                raise VoxcError(f"{label} ran out of memory at compile time; free some, or {REMEDY}") from None
+            except Exception as error:  # TVM's converters raise every kind
+                values = [self._nodes.get(name) for name in node.input]
+                shapes = ", ".join(str(_shape(value)) for value in values if _is_data(value))
+                raise VoxcError(
+                    f"cannot import {label} with inputs of shape {shapes}: {cause(error)}; "
+                    f"check --input-shape, or {REMEDY}"
+                ) from None
+
+    def _convert_node(self, node: onnx.NodeProto) -> Sequence[Value]:
+        if missing := [name for name in node.input if name and name not in self._nodes]:
+            raise Refusal(f"reads '{missing[0]}', which no node gives; export the model again")
+        if (results := self._at_compile_time(node)) is not None:
+            return results
+        operator, inputs = node.op_type, [self._value(name) if name else None for name in node.input]
+        if operator in _ONLY_ON_CONSTANTS:
+            reason, limitation = _ONLY_ON_CONSTANTS[operator]
+            raise Refusal(f"{reason}; {REMEDY}", limitation)
+        if operator not in _TAKE_EMPTY and any(map(_is_empty_data, inputs)):
+            raise Refusal(
+                f"has an empty input, which is not supported; check --input-shape, or {REMEDY}", Limitation.EMPTY
+            )
+
+        count = max(number for number, name in enumerate(node.output, 1) if name)
+        used = tuple(name in self._read for name in node.output[:count])
+        site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes_of(node), used, self._stock)
+        result = _CONVERTERS[operator](site) if operator in _CONVERTERS else None
+        if result is not None:
+            return result if isinstance(result, list) else [result]
+        if not is_tensor(site.input(0)) or dtype_of(site.input(0)) != "float16" or operator in _KEEP_FLOAT16:
+            return [self._stock(site)]
+        # float16 is for storage: a sum in it would lose its small terms, or overflow.
+        wide = [site.widened(value) if is_tensor(value) else value for value in inputs]
+        result = site.emit(self._stock(replace(site, inputs=wide)))
+        return [site.cast(result, "float16") if dtype_of(result) == "float32" else result]
+
+    def _at_compile_time(self, node: onnx.NodeProto) -> Sequence[Value] | None:
+        """None if the results depend on the data, or are left to a kernel."""
+        operator, values = node.op_type, {name: self._nodes[name] for name in node.input if name}
+        first, attributes = next(iter(values.values()), None), attributes_of(node)
+        if operator == "If":
+            return self._taken_branch(first, attributes)
+        if operator == "Constant" and "value" in attributes:
+            return [_weights(attributes["value"])]
+        if operator == "Constant" and "sparse_value" in attributes:
+            raise Refusal("is sparse; export it as dense", Limitation.TYPE)
+        if operator in ("Shape", "Size"):
+            return [measure(node, _shape(first))]
+        if operator == "CastLike" and _is_known(first):
+            like = values[node.input[1]]
+            code = helper.np_dtype_to_tensor_dtype(
+                like.dtype if isinstance(like, np.ndarray) else np.dtype(dtype_of(like))
+            )
+            return self._at_compile_time(helper.make_node("Cast", node.input[:1], node.output, node.name, to=code))
+        if operator not in FOLDED or not all(map(_is_known, values.values())):
+            return None
+        arrays = {name: _array(value) for name, value in values.items()}
+        if not can_fold(node, arrays):
+            return None
+        charge(self._budget, node, self.opset, arrays)
+        return fold(node, self.opset, arrays)
+
+    def _value(self, name: str) -> Value:
+        if isinstance(self._nodes[name], np.ndarray):
+            self._nodes[name] = constant(self._nodes[name])
+        return self._nodes[name]
+
+    def _stock(self, site: Site) -> Value:
+        attributes = {**site.attributes, "tvm_custom": {"name": site.name, "num_outputs": len(site.used)}}
+        return self._convert_operator(site.operator, onnx_frontend.onnx_input(site.inputs), attributes, self.opset)
+
+    def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
+        if not _is_known(condition):
+            raise Refusal(
+                f"is control flow that depends on the data, which is not supported; {REMEDY}", Limitation.BRANCH
+            )
+        branch = branches["then_branch" if _array(condition).item() else "else_branch"]
+        outer = dict(self._nodes)
+        self._construct_nodes(branch)
+        results = [self._nodes[value.name] for value in branch.output]
+        self._nodes = outer
+        return results
+
+    def _settled(self, value: Value, node: onnx.NodeProto) -> Value:
+        """A converter's result as a constant, or as a variable of fixed shape."""
+        if isinstance(value, tuple) or value is sequences.EMPTY_OPTIONAL:
+            return value
+        is_array = isinstance(value, np.ndarray)
+        value = value if is_array else self.bb.normalize(value)
+        if (dtype := value.dtype.name if is_array else dtype_of(value)) not in DTYPES:
+            raise Refusal(f"gives the unsupported type {dtype}; export the model in float32", Limitation.TYPE)
+        check_shape(_shape(value), f"the result of {node_label(node)}")
+        if is_array or is_constant(value):
+            return value
+        if 0 in shape_of(value):
+            return np.zeros(shape_of(value), dtype)
+        if not isinstance(value, relax.Var):
+            value = self.bb.emit(value)
+        self.producers.setdefault(value, node)
+        inputs = [self._nodes.get(name) for name in node.input]
+        if not any(is_tensor(each) and value.same_as(each) for each in (*inputs, *self._parameters)):
+            self.emitter.origins.setdefault(value, (node.op_type, inputs))
+        return value
+
+    def _output(self, declared: onnx.ValueInfoProto) -> Value:
+        if declared.name not in self._nodes:
+            raise VoxcError(f"no node of the model gives its output '{declared.name}'; export it again")
+        value = self._value(declared.name)
+        if not is_tensor(value) or declared.type.WhichOneof("value") not in (None, "tensor_type"):
+            raise Unsupported(
+                f"output '{declared.name}' is not a tensor; export the model with tensors as its outputs",
+                Limitation.CONTAINER_PORT,
+            )
+        if (code := declared.type.tensor_type.elem_type) and dtype_name(code) != dtype_of(value):
+            raise VoxcError(
+                f"output '{declared.name}' is declared as {dtype_name(code)}, but the nodes give {dtype_of(value)}; "
+                "correct its type, or end the model with a Cast"
+            )
+        return value
+
+
+def _weights(tensor: onnx.TensorProto) -> Value:
+    if (dtype := dtype_name(tensor.data_type)) not in DTYPES:
+        raise Unsupported(
+            f"the weights '{tensor.name}' have the unsupported type {dtype}; export the model in float32",
+            Limitation.TYPE,
+        )
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError):
+        raise VoxcError(f"the weights '{tensor.name}' are damaged; export or download the model again") from None
+
+
+def _is_unchanged(operator: str, opset: int) -> bool:
+    """Since the newest operator set that voxc knows, as far as the installed onnx can tell."""
+    return (
+        opset <= onnx.defs.onnx_opset_version() and onnx.defs.get_schema(operator, opset).since_version <= _NEWEST_OPSET
+    )
+
+
+def _is_known(value: Value) -> bool:
+    return isinstance(value, np.ndarray) or is_constant(value)
+
+
+def _is_data(value: Value) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def _array(value: Value) -> Array:
+    return value if isinstance(value, np.ndarray) else array_of(value)
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else shape_of(value)
+
+
+def _is_empty_data(value: Value) -> bool:
+    """An empty list of axes or sizes is a setting, not data."""
+    return is_tensor(value) and 0 in shape_of(value) and (shape_of(value), dtype_of(value)) != ((0,), "int64")

@@ -1,0 +1,137 @@
+"""How an operator of PyTorch with no translation is taken apart: as PyTorch does it, except for those here."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .indexing import is_factory
+from .writer import TRANSLATIONS, Function, overloads
+
+_OWN: dict[Any, Callable[..., Any]] = {}
+aten = torch.ops.aten
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    # A random operator stays whole, so that its refusal has a name that the user knows.
+    return {
+        operator: function
+        for operator, function in table.items()
+        if isinstance(operator, torch._ops.OpOverload) and operator not in TRANSLATIONS and not is_factory(operator)
+    } | _OWN
+
+
+def _decomposes(names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        _OWN.update({operator: function for name in names.split() for operator in overloads(name)})
+        return function
+
+    return register
+
+
+@_decomposes("zeros")
+def _zeros(size: list[int], dtype: Any = None, **options: Any) -> Tensor:
+    """As one number, where a factory's result would be a constant of its whole size."""
+    return torch.full(size, 0.0, dtype=dtype, **options)
+
+
+@_decomposes("ones")
+def _ones(size: list[int], dtype: Any = None, **options: Any) -> Tensor:
+    return torch.full(size, 1.0, dtype=dtype, **options)
+
+
+@_decomposes("instance_norm")
+def _instance_norm(
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> Any:
+    """PyTorch's own goes through a batch norm of a reshaped tensor, which would not fuse."""
+    if not use_input_stats:
+        return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)[0]
+    if mean is not None:  # it changes them, and is refused for that
+        return aten.instance_norm.default.decompose(x, weight, bias, mean, variance, True, momentum, eps, False)
+    samples, channels, *volume = x.shape
+    return aten.native_group_norm(x.contiguous(), weight, bias, samples, channels, math.prod(volume), channels, eps)[0]
+
+
+@_decomposes("scaled_dot_product_attention")
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's own looks for rows that are wholly masked even where there is no mask."""
+    dtype = query.dtype
+    query, key, value = (each.to(torch.promote_types(dtype, torch.float32)) for each in (query, key, value))
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
+    if is_causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    weights = scores.softmax(-1)
+    if attn_mask is not None:
+        weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+    return ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value).to(dtype)
+
+
+def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+    """Each step doubles how far back an element has gathered."""
+    size, reach = x.shape[dim] if x.dim() else 1, 1
+    while reach < size:
+        later = combine(x.narrow(dim, 0, size - reach), x.narrow(dim, reach, size - reach))
+        x, reach = torch.cat([x.narrow(dim, 0, reach), later], dim), 2 * reach
+    return x.clone()
+
+
+@_decomposes("logcumsumexp")
+def _log_running_sum(x: Tensor, dim: int) -> Tensor:
+    return _scan(torch.logaddexp, x.to(torch.promote_types(x.dtype, torch.float32)), dim).to(x.dtype)
+
+
+@_decomposes("cumprod")
+def _running_product(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    return _scan(torch.mul, x.to(dtype).to(torch.float32 if dtype == torch.float16 else dtype), dim).to(dtype)
+
+
+@_decomposes("fmax")
+def _larger_number(x: Tensor, other: Tensor) -> Tensor:
+    return torch.where(other.isnan() | (x > other), x, other)
+
+
+@_decomposes("fmin")
+def _smaller_number(x: Tensor, other: Tensor) -> Tensor:
+    return torch.where(other.isnan() | (x < other), x, other)
+
+
+@_decomposes("fake_quantize_per_tensor_affine")
+def _fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
+    scale = scale if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32)
+    levels = ((x.float() * (1 / scale)).round() + zero_point).clamp(quant_min, quant_max)
+    return ((levels - zero_point) * scale).to(x.dtype)  # type: ignore[no-any-return]
+
+
+@_decomposes("fake_quantize_per_channel_affine")
+def _fake_quantize_channels(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> Tensor:
+    shape = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
+    return _fake_quantize(x, scale.reshape(shape), zero_point.reshape(shape), *limits)

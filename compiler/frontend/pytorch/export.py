@@ -1,0 +1,179 @@
+"""A PyTorch module as an ONNX model."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import logging
+import operator
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.export.graph_signature import OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from voxc_runtime import ArgumentError, VoxcError
+
+from ...ir.limits import check_shape
+from .decompositions import decompositions
+from .graph import translate
+
+_EXAMPLE = 'as in input_shapes={"x": (1, 1, 96, 96, 96)}, or else example_inputs=(x,)'
+
+
+def export_module(
+    module: nn.Module, input_shapes: Mapping[str, Sequence[int]] | None, example_inputs: Sequence[Any] | None = None
+) -> onnx.ModelProto:
+    """As it is in eval mode. Inputs that are given by their shapes have the dtype of its parameters."""
+    module = getattr(module, "_orig_mod", module)  # from under torch.compile
+    weights = [*module.parameters(), *module.buffers()]
+    if any(map(nn.parameter.is_lazy, weights)):
+        raise ArgumentError("the module has lazy layers with no weights yet; call it once, or load its weights")
+    if elsewhere := [tensor.device for tensor in weights if not tensor.is_cpu]:
+        raise ArgumentError(f"the module has weights on the device '{elsewhere[0]}'; move it with .cpu()")
+    parameters, keywords = _parameter_names(module), {}
+    if example_inputs is None:
+        dtype = next((tensor.dtype for tensor in weights if tensor.is_floating_point()), torch.float32)
+        examples = {name: _blank(shape, dtype) for name, shape in _shapes(input_shapes).items()}
+        names, arguments = list(examples), tuple(examples.values())
+        if examples.keys() <= set(parameters):
+            arguments, keywords = (), examples
+    else:
+        names, arguments = _examples(example_inputs, parameters)
+    with _in_eval_mode(module):
+        program = trace(_Script(module) if isinstance(module, torch.jit.ScriptModule) else module, arguments, keywords)
+    return translate(program, names, _output_names(program, names))
+
+
+def trace(module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Tensor] | None = None) -> Any:
+    """A program that changes nothing in place, in the operators that have a translation where that can be."""
+    with _exporting():
+        program = torch.export.export(module, arguments, dict(keywords or {}), strict=False)
+        return program.run_decompositions(dict(decompositions()))
+
+
+class _Script(nn.Module):
+    """`torch.export` takes no TorchScript, but it sees the operators that the interpreter calls."""
+
+    def __init__(self, script: Any) -> None:
+        super().__init__()
+        self._forward = script._c._get_method("forward")
+        for hook in script._forward_pre_hooks.values():
+            self.register_forward_pre_hook(lambda _, *given, hook=hook: hook(script, *given))
+        for hook in script._forward_hooks.values():
+            self.register_forward_hook(lambda _, *given, hook=hook: hook(script, *given))
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return self._forward(*arguments, **keywords)
+
+
+def _parameter_names(module: Any) -> list[str]:
+    if not isinstance(module, torch.jit.ScriptModule):
+        parameters = inspect.signature(module.forward).parameters.values()
+        return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    if not module._c._has_method("forward"):
+        raise ArgumentError("the TorchScript module has no forward method; script or trace one that has")
+    return [each.name for each in module._c._get_method("forward").schema.arguments[1:]]
+
+
+def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _examples(given: Any, parameters: Sequence[str]) -> tuple[list[str], tuple[Any, ...]]:
+    """A name for each tensor, and the arguments with a new plain tensor for each, so that no two are the same one."""
+    if not isinstance(given, tuple | list):
+        raise ArgumentError(
+            f"example_inputs must be a tuple of forward's arguments, not a {type(given).__name__}; write (x,) for one"
+        )
+    names: list[str] = []
+
+    def blank(path: Any, value: Any) -> Any:
+        first, *keys = (dataclasses.astuple(key)[0] for key in path)
+        name = "_".join(map(str, [parameters[first] if first < len(parameters) else f"input_{first}", *keys]))
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if not isinstance(value, Tensor):
+            raise ArgumentError(
+                f"the example of '{name}' is a {type(value).__name__}; give tensors, or lists, tuples and dicts of them"
+            )
+        while name in names:
+            name += "_"
+        names.append(name)
+        return _blank(_shapes({name: value.shape})[name], value.dtype)
+
+    arguments = pytree.tree_map_with_path(blank, tuple(given))
+    if not names:
+        raise ArgumentError("example_inputs holds no tensor; give one for each of the module's inputs")
+    return names, arguments
+
+
+def _output_names(program: Any, input_names: Sequence[str]) -> list[str]:
+    outputs = program.graph_signature.output_specs
+    are_tensors = [isinstance(spec.arg, TensorArgument) for spec in outputs if spec.kind == OutputKind.USER_OUTPUT]
+    count, results = sum(are_tensors), program.call_spec.out_spec
+    if not count:
+        raise VoxcError("the module's forward returns no tensor; return its results")
+    names = ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
+    if results.type in (dict, OrderedDict) and all(results.child(at).is_leaf() for at in range(results.num_children)):
+        names = [str(key) for key, is_tensor in zip(results.context, are_tensors) if is_tensor]
+    return [f"{name}_out" if name in input_names else name for name in names]
+
+
+def _shapes(given: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
+        raise ArgumentError(f"a PyTorch module needs the name and the shape of each input, {_EXAMPLE}")
+    try:
+        shapes = {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
+    except TypeError:
+        raise ArgumentError(f"each shape must be a sequence of integers, {_EXAMPLE}") from None
+    for name, shape in shapes.items():
+        if min(shape, default=1) < 1:
+            raise ArgumentError(f"the shape {shape} of input '{name}' has a size below 1; give positive sizes")
+        check_shape(shape, f"the input {name!r}")
+    return shapes
+
+
+@contextlib.contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Each layer gets its own mode back, since a caller may have frozen some."""
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
+    try:
+        module.eval()
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """`torch.export` warns about PyTorch's own code, and logs a failure at length before it raises."""
+    silenced = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            yield
+    except Exception as error:  # the model's own code may raise anything
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        said = next(iter(str(root).strip().splitlines()), type(root).__name__)
+        raise VoxcError(
+            f"PyTorch cannot export the module: {said}; check the shapes of its inputs, and that its control flow "
+            "does not depend on their values"
+        ) from error
+    finally:
+        logging.disable(silenced)

@@ -1,0 +1,171 @@
+"""Writes ONNX nodes, and lists which of PyTorch's operators have a translation into them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import Tensor
+
+from voxc_runtime import VoxcError
+
+from ..onnx.input_shapes import DTYPES
+
+OPSET = 21
+_PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
+# The only arguments that a translation need not take. None of them changes a value.
+WITHOUT_EFFECT = frozenset(
+    ("layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "sparse_grad", "cudnn_enabled")
+)
+
+
+class Untranslatable(Exception):
+    """Its text follows the name of the operator."""
+
+
+def _binary(operator: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
+    return lambda a, b: a.writer.node(operator, *((b, a) if reflected else (a, b)))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    writer: "Writer"
+    name: str
+    dtype: torch.dtype
+    example: Any = None  # PyTorch's tensor without data. An operator's arguments have one.
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.example.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def to(self, dtype: torch.dtype) -> "Value":
+        if dtype == self.dtype:
+            return self
+        return Value(self.writer, self.writer.node("Cast", self, to=element_type(dtype)).name, dtype, self.example)
+
+    def reshape(self, shape: Sequence[int]) -> "Value":
+        is_same = self.example is not None and self.shape == list(shape)
+        return self if is_same else self.writer.node("Reshape", self, list(shape))
+
+    def permute(self, order: Sequence[int]) -> "Value":
+        return self if list(order) == sorted(order) else self.writer.node("Transpose", self, perm=list(order))
+
+    def __neg__(self) -> "Value":
+        return self.writer.node("Neg", self)
+
+    def __invert__(self) -> "Value":
+        return self.writer.node("Not", self)
+
+    __add__, __sub__, __mul__, __truediv__ = map(_binary, ("Add", "Sub", "Mul", "Div"))
+    __radd__, __rsub__, __rmul__, __rtruediv__ = (_binary(name, True) for name in ("Add", "Sub", "Mul", "Div"))
+    __lt__, __gt__, __and__, __or__ = map(_binary, ("Less", "Greater", "And", "Or"))
+
+
+class Writer:
+    """`writer.Add(x, 1)` is a node. A number takes the dtype of the values beside it, and a list is of int64."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, Tensor] = {}
+        self.label = ""  # of the call that is being translated
+        self.result: Any = None  # its example
+
+    @property
+    def shape(self) -> list[int]:
+        """Of the call's first result."""
+        return list((self.result if isinstance(self.result, Tensor) else self.result[0]).shape)
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        return lambda *inputs, **attributes: self.node(operator, *inputs, **attributes)
+
+    def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        typed = inputs[operator == "Where" :]
+        dtype = next(value.dtype for value in typed if isinstance(value, Value))
+        names = ["" if value is None else self._as_input(value, dtype).name for value in inputs]
+        name = f"{self.label}:{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, names, [name], self.label, **attributes))
+        dtype = torch.bool if operator in _PREDICATES else torch.int64 if operator.startswith("Arg") else dtype
+        return Value(self, name, dtype)
+
+    def next_output(self, dtype: torch.dtype) -> Value:
+        """Of the last node."""
+        outputs = self.nodes[-1].output
+        outputs.append(f"{outputs[0]}:{len(outputs)}")
+        return Value(self, outputs[-1], dtype)
+
+    def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        if not isinstance(value, Tensor):
+            is_whole = not isinstance(value, float)
+            value = torch.tensor(value, dtype=torch.int64 if is_whole else torch.float64, device="cpu")
+        name = f"constant:{len(self.constants)}"
+        tensor = self.constants[name] = value.detach().to(dtype or value.dtype)
+        return Value(self, name, tensor.dtype, tensor)
+
+    def of_type(self, value: Any, dtype: torch.dtype) -> Value:
+        """A value or a number."""
+        return value.to(dtype) if isinstance(value, Value) else self.constant(value, dtype)
+
+    def _as_input(self, value: Any, dtype: torch.dtype) -> Value:
+        if isinstance(value, Value):
+            return value
+        return self.constant(value, dtype if isinstance(value, int | float) else None)
+
+
+def element_type(dtype: torch.dtype) -> int:
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise VoxcError(f"the model has {name} tensors, which are not supported; convert them with .float()")
+    return int(onnx.TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper())))
+
+
+def initializer(name: str, tensor: Tensor) -> onnx.TensorProto:
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    element_type(tensor.dtype)
+    return numpy_helper.from_array(tensor.numpy(force=True), name)
+
+
+# What happens to an operator's tensors before its translation gets them:
+#   "kept": nothing;
+#   "promoted": they take the result's dtype;
+#   "widened": the same, but float32 stands for float16, so that a formula is rounded once.
+Dtypes = Literal["kept", "promoted", "widened"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TRANSLATIONS: dict[Any, tuple[Callable[..., Any], Dtypes]] = {}
+
+
+def overloads(name: str) -> list[Any]:
+    """Those that change no argument. The name is of `torch.ops.aten`, or begins with another namespace."""
+    space, _, name = name.rpartition(".")
+    packet = getattr(getattr(torch.ops, space or "aten"), name, None)  # not every release has every one
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [each for each in found if torch._C._dispatch_has_kernel(each.name()) and not each._schema.is_mutable]
+
+
+def translates(names: str, dtypes: Dtypes = "kept") -> Callable[[Function], Function]:
+    """A translation takes the writer, the first argument, and the others by PyTorch's names.
+
+    It serves only the overloads whose every argument it takes, so none is dropped.
+    """
+
+    def register(function: Function) -> Function:
+        for operator in (each for name in names.split() for each in overloads(name)):
+            others = [each.name for each in operator._schema.arguments[1:] if each.name not in WITHOUT_EFFECT]
+            try:
+                inspect.signature(function).bind(None, None, **dict.fromkeys(map(keyword, others)))
+            except TypeError:
+                continue
+            TRANSLATIONS[operator] = (function, dtypes)
+        return function
+
+    return register
+
+
+def keyword(argument: str) -> str:
+    return "x" if argument == "self" else argument
