@@ -22,7 +22,7 @@ from voxc_runtime import ArgumentError, Module, VoxcError, load
 from voxc_runtime._files import Contents
 from voxc_runtime._system import host as _host
 
-EXAMPLE = Path(__file__).parent.parent / "examples/run_module.c"
+EXAMPLE = Path(__file__).parents[2] / "examples/run_module.c"
 X = whole_numbers(0)
 on_x86 = pytest.mark.skipif(not runs_here(load_target("x86-avx2")), reason="hardware: needs AVX2")
 
@@ -199,7 +199,7 @@ def test_x86_holds_both_instruction_sets_and_one_set_of_weights(small_network, m
 def test_each_variant_finds_its_constants_in_the_shared_weights(small_network, tmp_path, monkeypatch):
     """The first variant has AVX-512's layouts, in instructions that any of these processors runs."""
     model, x, expected = small_network
-    text = (Path(__file__).parent.parent / "targets/x86-avx2.toml").read_text()
+    text = (Path(__file__).parents[2] / "targets/x86-avx2.toml").read_text()
     Path("wide.toml").write_text(text.replace("vector_bytes = 32", "vector_bytes = 64"))
     monkeypatch.setattr("voxc.target.FAMILIES", {"x86": (str(tmp_path / "wide.toml"), "x86-avx2")})
     contents = compile_model(model, "x86")._contents

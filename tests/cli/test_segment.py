@@ -19,7 +19,7 @@ from window_modules import WINDOW, noise, scorer
 from voxc import compile as compile_model
 from voxc_runtime import sliding_window
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 A, B = (np.round(20 * noise(seed, (11, 17, 9))) for seed in (0, 1))
 AFFINE = np.array([[0, -0.75, 0, 90], [1.5, 0, 0, -120], [0, 0, 3, 7], [0, 0, 0, 1]])
 

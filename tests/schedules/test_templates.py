@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from cases import OPERANDS, TARGETS, Builder, runnable
+from cases import OPERANDS, TARGETS, Builder, builder, runnable
 
 from voxc.ir.operators import Convolution, Elementwise, Pooling, TransposedConvolution
 from voxc.schedules.cpu.templates.depthwise import Depthwise
@@ -32,10 +32,6 @@ CHANNELS = {
     Planar: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
     PlanarWinograd: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
 }
-
-
-def builder(*labels):
-    return Builder(list(repr(labels).encode()))
 
 
 def templates_used(program):

@@ -19,7 +19,7 @@ from voxc.frontend.onnx.refusals import Limitation, Unsupported
 from voxc.ir.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, WEIGHTS_GROWTH
 from voxc_runtime import VoxcError
 
-MANUAL = Path(__file__).parents[1].joinpath("docs/models.md").read_text(encoding="utf-8")
+MANUAL = Path(__file__).parents[2].joinpath("docs/models.md").read_text(encoding="utf-8")
 
 
 def section(title):

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import small_networks
 import torch
-from cases import LIMITS, Builder, assert_close
+from cases import LIMITS, Builder, assert_close, builder
 from emulated import require_arm, run_module
 from models import Net, reference
-from test_templates import builder
 from torch.nn import functional
 
 import voxc

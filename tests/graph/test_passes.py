@@ -1,12 +1,9 @@
 """What the graph passes fold, fuse and leave out, and that the numbers stay right."""
 
 import pytest
-import torch
-from cases import ACTIVATIONS, LIMITS, Builder, runnable
+from cases import ACTIVATIONS, LEAKY, LIMITS, RELU, Builder, concat, runnable, up
 
-from voxc.ir.operators import Concat, Elementwise, Pooling, Reshape, TransposedConvolution
-
-RELU, LEAKY = Elementwise("relu"), Elementwise("leaky_relu", (0.01,))
+from voxc.ir.operators import Elementwise, Pooling, Reshape
 
 
 def start(channels=16, volume=(5, 6, 9), batch=1):
@@ -17,15 +14,6 @@ def start(channels=16, volume=(5, 6, 9), batch=1):
 def kernels(b, *outputs, channels_last=()):
     program = b.check(list(outputs), runnable("x86-avx2"), channels_last, limit=LIMITS["network"])
     return [step.summary.operator for step in program.run]
-
-
-def concat(b, tensors, axis=1):
-    return b.add(Concat(axis), tensors, torch.cat([b.values[tensor] for tensor in tensors], axis))
-
-
-def up(b, x, filters, groups=1):
-    shape = {"batch": x.shape[0], "channels": x.shape[1], "volume": x.shape[2:], "groups": groups}
-    return b.window(TransposedConvolution(**shape, filters=filters, kernel=(2, 2, 2), stride=(2, 2, 2)), x)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from cases import Builder, convolve, runnable
-from test_templates import builder, random_convolution, seeds, targets, templates_used
+from cases import Builder, builder, convolve, runnable
+from test_templates import random_convolution, seeds, targets, templates_used
 
 from voxc.ir.operators import Convolution, WeightGradient
 from voxc.schedules.cpu.templates.gradient_depthwise import DepthwiseGradient

@@ -11,7 +11,7 @@ from guarded import run_guarded
 from torch.nn import functional
 
 from voxc.ir.graph import Graph, Node, Tensor
-from voxc.ir.operators import Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
+from voxc.ir.operators import Concat, Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
 from voxc.lower import steps as lower
 from voxc.target import load_target
 from voxc_runtime import ArgumentError
@@ -19,6 +19,7 @@ from voxc_runtime._system.host import cpu_features
 
 LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
 
+RELU, LEAKY = Elementwise("relu"), Elementwise("leaky_relu", (0.01,))
 ACTIVATIONS = {
     Elementwise("relu"): torch.relu,
     Elementwise("leaky_relu", (0.01,)): lambda x: functional.leaky_relu(x, 0.01),
@@ -162,6 +163,19 @@ class Builder:
             for actual, tensor in zip(run_guarded(program, target, self.inputs(), at_start), outputs, strict=True):
                 assert_close(actual, self.values[tensor], limit or LIMITS[self.dtype])
         return program
+
+
+def builder(*labels):
+    return Builder(list(repr(labels).encode()))
+
+
+def concat(b, tensors, axis=1):
+    return b.add(Concat(axis), tensors, torch.cat([b.values[tensor] for tensor in tensors], axis))
+
+
+def up(b, x, filters, groups=1):
+    shape = {"batch": x.shape[0], "channels": x.shape[1], "volume": x.shape[2:], "groups": groups}
+    return b.window(TransposedConvolution(**shape, filters=filters, kernel=(2, 2, 2), stride=(2, 2, 2)), x)
 
 
 def _padding(before, after):

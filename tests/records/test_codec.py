@@ -14,7 +14,7 @@ from voxc.records.file import read_records
 from voxc.records.knobs import Space
 from voxc.target import load_target
 
-RELEASE = Path(__file__).parent / "releases" / "80f661a"
+RELEASE = Path(__file__).parents[1] / "releases" / "80f661a"
 EVERY_FIELD = RELEASE / "every_field.jsonl"
 FILES = [*RELEASE.glob("*.jsonl"), *Path(str(resources.files("voxc.autotune_logs"))).glob("*.jsonl")]
 

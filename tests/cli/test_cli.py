@@ -173,7 +173,7 @@ def test_bench_and_inspect_describe_the_kernels(compiled):
 
 
 def test_a_module_for_another_processor_is_inspected_but_not_run():
-    facts = Path(__file__).parents[1].joinpath("targets/x86-avx2.toml").read_text()
+    facts = Path(__file__).parents[2].joinpath("targets/x86-avx2.toml").read_text()
     Path("future.toml").write_text(facts.replace('"fma"', '"fma", "avx9000"'))
     voxc("compile", "m.onnx", "-o", "m.voxc", "--target", "future.toml")
     assert "future (does not run here: it needs avx9000" in voxc("inspect", "m.voxc").out

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from cases import ACTIVATIONS, LIMITS, TARGETS, Builder, assert_close, convolve, runnable
+from cases import ACTIVATIONS, LEAKY, LIMITS, RELU, TARGETS, Builder, assert_close, concat, convolve, runnable, up
 from guarded import run_guarded
 from test_gradient_templates import weight_gradient
-from test_passes import LEAKY, RELU, concat, up
 
 from voxc.export import build_module
 from voxc.ir.operators import Convolution, Pooling, WeightGradient

@@ -172,7 +172,7 @@ assert not {"tvm", "torch"} & set(sys.modules)
 
 
 def test_every_operator_is_public_and_documented():
-    page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text(encoding="utf-8")
     for name in OPERATORS:
         assert f"`{name}`" in page or f"`{name.translate(str.maketrans('123', 'NNN'))}`" in page
         assert not any(each.startswith("_") for each in inspect.signature(getattr(ops, name)).parameters)

@@ -15,7 +15,7 @@ import voxc_runtime
 from voxc_runtime._system import host as _host
 
 ALL = sorted(os.sched_getaffinity(0))
-OLD_MODULE = Path(__file__).parent / "releases/80f661a/unet.voxc"
+OLD_MODULE = Path(__file__).parents[1] / "releases/80f661a/unet.voxc"
 on_two_cores = pytest.mark.skipif(len(ALL) < 2, reason="hardware: needs two cores")
 
 # Each is what the process may use, OpenMP's settings, and where the workers should run.

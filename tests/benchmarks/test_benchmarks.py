@@ -31,7 +31,7 @@ def no_waiting(monkeypatch):
 
 def test_a_layer_is_checked_and_timed_on_every_side(tiny_layers):
     command = [sys.executable, "-m", "benchmarks", "layers", "--file", tiny_layers, "--rounds", "1", "--json"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (result,) = json.loads(done.stdout)["results"]
     assert {timing["library"] for timing in result["timings"]} == {VOXC, *PEERS}

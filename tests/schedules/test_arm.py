@@ -9,10 +9,10 @@ import pytest
 import small_networks
 import test_gradient_templates
 import test_templates
-from cases import LIMITS, assert_close
+from cases import LIMITS, assert_close, builder
 from emulated import require_arm, run_module
 from test_assembly import LAYERS, assembly, innermost_loops, layer
-from test_templates import Map, Statistics, builder, check_convolution
+from test_templates import Map, Statistics, check_convolution
 
 import voxc
 import voxc_runtime

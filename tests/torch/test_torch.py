@@ -377,7 +377,7 @@ assert own_threads() == 4
 
 
 def test_the_example_trains_to_the_same_losses(calls, capsys):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train.py"))
     plain, accelerated = example["main"](steps=8, size=8)
     assert accelerated == pytest.approx(plain, rel=1e-3)
     assert accelerated[-1] < accelerated[0] and calls
