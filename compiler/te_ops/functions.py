@@ -186,6 +186,8 @@ def _leaky(x: Expr, slope: Expr) -> Expr:
 def _leaky_relu(x: Expr, slope: float) -> Expr:
     if 0 < slope < 1:  # one maximum, rather than a comparison and a blend
         return let(x * like(x, slope), lambda scaled: tirx.Select(x > scaled, x, scaled))
+    if slope == 0:  # named, or TVM would take 0 * x to be 0 even for an infinity
+        return let(like(x, 0), lambda zero: _leaky(x, zero))
     return _leaky(x, like(x, slope))
 
 

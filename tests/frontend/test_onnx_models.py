@@ -131,3 +131,10 @@ def test_shapes_from_rarer_operators_are_constants():
 def test_a_softmax_of_constants_follows_the_operator_set(opset):
     net = Net(opset)
     check(net.model(net.Mul(net.input((2, 3, 4)), net.Softmax(net.normal(2, 3, 4), axis=1))), net.feeds)
+
+
+def test_infinities_under_a_slope_of_zero_and_in_folded_quantisation():
+    net, values = Net(), np.float32([-np.inf, -1, 1e12, np.inf])
+    check(
+        net.model(net.LeakyRelu(net.input(values), alpha=0.0), net.QuantizeLinear(values, 0.1, np.int8(3))), net.feeds
+    )

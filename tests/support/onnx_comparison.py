@@ -228,7 +228,8 @@ def _difference(case, name, actual):
         sizes = np.abs(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0))
         # The terms of a sum are near 1, however far it cancels.
         scale = np.maximum(sizes, min(sizes.max(initial=0), 1)) if case.pointwise else sizes.max(initial=1)
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore", over="ignore"):
+            wrong &= actual.astype(case.coarsest) != expected  # a reference in float32 overflows sooner
             close = np.abs(actual.astype(np.float64) - expected) <= limit * scale + np.finfo(expected.dtype).tiny
         wrong = wrong & ~close & ~(np.isnan(actual) & np.isnan(expected))
     if case.also_right:

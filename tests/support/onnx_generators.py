@@ -81,8 +81,11 @@ def unary(d):
         numbers["alpha"] = d.pick(0.0, -0.5)
     signs = {f"detect_{sign}": d.maybe(0, 1) for sign in ("negative", "positive")}
     smallest = 1 if d.operator in ("Celu", "Elu", "Selu") else 1e-4  # ONNX Runtime subtracts 1 from exp(x)
-    x = d.tensor(d.shape(0, 6), scale=d.pick(smallest, 1, 1, 1, 4, 40))
-    return d.make(x, approximate=d.maybe("none", "tanh"), **numbers, **signs)
+    values = d.values(d.shape(0, 6), scale=d.pick(smallest, 1, 1, 1, 4, 40))
+    x, form = d.given(values), d.maybe("none", "tanh")
+    if (d.operator, d.dtype) == ("Gelu", "float64"):  # ONNX Runtime rounds its constants to float32
+        d.oracle = lambda *_: [torch.nn.functional.gelu(torch.from_numpy(values), approximate=form or "none").numpy()]
+    return d.make(x, approximate=form, **numbers, **signs)
 
 
 @draws("Add Sub Mul And Or Xor BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual Less LessOrEqual")
@@ -187,7 +190,11 @@ def reduction(d):
     if d.operator in ("ReduceMax", "ReduceMin"):
         by_order(d, 2000 if d.operator == "ReduceMax" else -2000)
     axes = d.maybe(d.axes(len(shape), 0))
-    return d.make(d.given(x), axes=axes, keepdims=d.maybe(0, 1), noop_with_empty_axes=d.maybe(0, 1))
+    given, keep, noop = d.given(x), d.maybe(0, 1), d.maybe(0, 1)
+    if d.operator == "ReduceLogSumExp" and not d.is_float:  # ONNX Runtime truncates each term
+        over = tuple(axes or ()) if axes or (noop and d.opset >= 18) else None
+        d.oracle = lambda *_: [np.logaddexp.reduce(x.astype(float), over, keepdims=keep != 0)]
+    return d.make(given, axes=axes, keepdims=keep, noop_with_empty_axes=noop)
 
 
 @draws("ArgMax ArgMin")

@@ -42,6 +42,9 @@ def can_fold(node: onnx.NodeProto, arrays: Mapping[str, Array]) -> bool:
         return bool(min(arrays[node.input[1]] if node.input[1:] else attributes_of(node)["pads"], default=0) >= 0)
     if node.op_type == "Clip":  # the evaluator takes a missing bound for an infinite one
         return all(np.isfinite(array).all() for array in arrays.values())
+    if node.op_type == "QuantizeLinear":  # the evaluator goes through int32 before it saturates
+        x, scale = (np.abs(arrays[name]) for name in node.input[:2])
+        return float(x.max(initial=0)) < 2**30 * float(scale.min())
     if node.op_type in _TRUSTED_ON_SHAPES:
         return all(array.ndim == 1 and array.dtype.kind in "iu" and array.size <= 32 for array in arrays.values())
     return node.op_type in FOLDED
