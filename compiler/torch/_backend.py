@@ -20,8 +20,8 @@ from torch._guards import CompileContext, TracingContext
 from voxc_runtime import Module, VoxcError
 
 from ..frontend.pytorch.export import trace
-from ..frontend.pytorch.graph import TRAINING, translate
-from ..frontend.pytorch.writer import initializer
+from ..frontend.pytorch.graph import translate
+from ..frontend.pytorch.writer import TRAINING, initializer
 from ..pipeline import compile_model
 from ._aliases import Layout, Results, start_of
 from ._calls import resolved

@@ -76,6 +76,43 @@ def test_inputs_go_by_name_and_a_dict_names_the_outputs():
     assert {name: y.ravel()[0] for name, y in results.items()} == pytest.approx({"difference": 1, "prior_out": 1e-9})
 
 
+class Decided(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("w", torch.tensor([0.5, -1.0, 2.0, 1.0]))
+
+    def forward(self, x):
+        picked, written = x[:, self.w > 0], x.clone()
+        written[:, self.w > 0] = picked * 2
+        branch = torch.cond(self.w.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+        first = x[:, : self.w.argmax().item()]
+        return picked.flatten() / picked.shape[1], written, x[:, self.w.argsort()], first, branch
+
+
+def test_the_weights_may_decide_orders_sizes_and_branches():
+    x = torch.randn(3, 4)
+    results = voxc.compile(Decided(), input_shapes={"x": (3, 4)}).run({"x": x})
+    for actual, expected in zip(results.values(), Decided()(x), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x.nonzero(), "depends on the data"),
+        (lambda x: x.new_ones(x.argmax().item()), "depends on the data"),
+        (lambda x: x.sort()[0], "aten.sort.* is not supported"),
+        (lambda x: x + torch.rand(4), "random"),
+    ],
+)
+def test_the_data_may_not(function, words):
+    network = nn.Module()
+    network.forward = function
+    with pytest.raises(voxc.VoxcError, match=words):
+        voxc.compile(network, input_shapes={"x": (4,)})
+
+
 class Pathways(nn.Module):
     def forward(self, clips, extra, gain):
         return (clips[0] - 2 * clips[1])[extra["rows"]] * gain

@@ -74,8 +74,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         self.outputs: dict[str, Value] = {}
         self._graph, self._read, self._budget = model.graph, needed_names(model.graph), budget_of(model)
         self._nodes: dict[str, Any] = {}  # a constant stays an array until a converter needs it
-        for number, (name, tensor) in enumerate(inputs.items()):
-            self._nodes[name] = self._new_var(f"input_{number}", list(tensor.shape), tensor.dtype)
+        for name, tensor in inputs.items():  # under one name, since a kernel's key in the cache has its arguments'
+            self._nodes[name] = self._new_var("input", list(tensor.shape), tensor.dtype)
         self._parameters = list(self._nodes.values())
 
     def to_relax(self) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .indexing import is_factory
 from .writer import TRANSLATIONS, Function, overloads
 
 _OWN: dict[Any, Callable[..., Any]] = {}
@@ -22,8 +21,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         operator: function
         for operator, function in table.items()
-        if isinstance(operator, torch._ops.OpOverload) and operator not in TRANSLATIONS and not is_factory(operator)
+        if isinstance(operator, torch._ops.OpOverload) and operator not in TRANSLATIONS and not _is_factory(operator)
     } | _OWN
+
+
+def _is_factory(operator: Any) -> bool:
+    """Whether it makes a tensor from numbers alone, like `arange`. That is a constant."""
+    schema = operator._schema
+    takes_numbers = not any("Tensor" in str(argument.type) for argument in schema.arguments)
+    return takes_numbers and [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
 def _decomposes(names: str) -> Callable[[Function], Function]:
@@ -94,6 +100,44 @@ def _attention(
     return ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value).to(dtype)
 
 
+@_decomposes("affine_grid_generator")
+def _affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
+    """PyTorch's own cannot be exported where an axis has one point."""
+    rank = len(size) - 2
+    *columns, grid = theta.reshape(size[0], *[1] * rank, rank, rank + 1).unbind(-1)
+    for axis, (column, count) in enumerate(zip(columns, size[::-1])):
+        end = min(1, count - 1) if align_corners else (count - 1) / count
+        grid = grid + column * torch.linspace(-end, end, count, dtype=theta.dtype).reshape(-1, *[1] * (axis + 1))
+    return grid
+
+
+@_decomposes("bilinear")
+def _bilinear(x: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear((x[..., None] * other[..., None, :]).flatten(-2), weight.flatten(1), bias)
+
+
+@_decomposes("addbmm")
+def _summed_products(x: Tensor, first: Tensor, second: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, first.transpose(0, 1).flatten(1), second.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@_decomposes("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.flatten()[places].reshape(x.shape), x)
+
+
+@_decomposes("histc")
+def _histogram(x: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
+    x = x.flatten()
+    if min == max:
+        margin = (x.min() == x.max()).to(x.dtype)
+        min, max = x.min() - margin, x.max() + margin
+    places = ((x - min) * bins / (max - min)).long().clamp(0, bins - 1)
+    return torch.zeros(bins, dtype=x.dtype).scatter_add(0, places, ((x >= min) & (x <= max)).to(x.dtype))
+
+
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
     """Each step doubles how far back an element has gathered."""
     size, reach = x.shape[dim] if x.dim() else 1, 1
@@ -128,7 +172,7 @@ def _smaller_number(x: Tensor, other: Tensor) -> Tensor:
 def _fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
     scale = scale if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32)
     levels = ((x.float() * (1 / scale)).round() + zero_point).clamp(quant_min, quant_max)
-    return ((levels - zero_point) * scale).to(x.dtype)  # type: ignore[no-any-return]
+    return ((levels - zero_point) * scale).to(x.dtype).reshape(x.shape)  # type: ignore[no-any-return]
 
 
 @_decomposes("fake_quantize_per_channel_affine")

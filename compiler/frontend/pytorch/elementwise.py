@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .writer import Dtypes, Value, Writer, translates
+from .writer import RANDOM, Dtypes, Untranslatable, Value, Writer, translates
 
 _SAME_IN_ONNX = {
     **{name: name.capitalize() for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin")},
     **{name: name.capitalize() for name in ("sinh", "tan", "tanh", "exp", "log", "sqrt", "erf", "reciprocal")},
-    **{name: name.capitalize() for name in ("abs", "neg", "relu", "sigmoid", "mish")},
+    **{name: name.capitalize() for name in ("abs", "relu", "sigmoid", "mish")},
 }
 _ROUNDINGS = {"ceil": "Ceil", "floor": "Floor", "round": "Round"}
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
@@ -109,7 +109,8 @@ def _extreme(onnx_name: str, g: Writer, x: Any, other: Any) -> Value:
 @translates("clamp clamp_min clamp_max", "promoted")
 def clamp(g: Writer, x: Value, min: Any = None, max: Any = None) -> Value:
     if x.dtype.is_floating_point and not any(isinstance(each, Value) or each != each for each in (min, max)):
-        return g.Clip(x, min, max)
+        # ONNX's own defaults are finite.
+        return g.Clip(x, -math.inf if min is None else min, math.inf if max is None else max)
     x = x if min is None else g.Max(x, min)
     return x if max is None else g.Min(x, max)
 
@@ -201,6 +202,13 @@ def leaky_relu(g: Writer, x: Value, negative_slope: float) -> Value:
     return g.LeakyRelu(x, alpha=float(negative_slope)) if is_plain else g.PRelu(x, negative_slope)
 
 
+@translates("rrelu_with_noise_functional")
+def random_relu(g: Writer, x: Value, noise: Value, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    if training:
+        raise Untranslatable(RANDOM)
+    return leaky_relu(g, x, (lower + upper) / 2), noise
+
+
 @translates("elu", "promoted")
 def elu(g: Writer, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     if scale == input_scale == 1 and is_exact(x, alpha):
@@ -225,6 +233,7 @@ for _name, _onnx_name in _COMPARISONS.items():
     translates(f"{_name} prims.{_name}")(functools.partial(_compared, _onnx_name))
 for _name in ("and", "or", "xor"):
     translates(f"logical_{_name} bitwise_{_name} prims.bitwise_{_name}")(functools.partial(_bitwise, _name.title()))
+_unary("neg", lambda g, x: -x, "promoted")
 _unary("trunc", truncate)
 _unary("log1p", log_one_plus)
 _unary("expm1", exp_minus_one)
@@ -244,6 +253,8 @@ _unary("silu", lambda g, x: x * g.Sigmoid(x), "promoted")
 _unary("hardsigmoid", _hard_sigmoid)
 _unary("hardswish", lambda g, x: x * _hard_sigmoid(g, x))
 translates("ne prims.ne")(lambda g, x, other: ~_compared("Equal", g, x, other))
+translates("prims.where")(lambda g, pred, a, b: where(g, pred, a, b))
+translates("prims.pow", "widened")(lambda g, x, other: power(g, x, other))
 translates("rsub")(lambda g, x, other, alpha: subtract(g, other, x, alpha))
 translates("floor_divide")(lambda g, x, other: divide(g, x, other, "floor"))
 translates("fmod prims.fmod")(lambda g, x, other: g.Mod(*(g.of_type(a, g.result.dtype) for a in (x, other)), fmod=1))

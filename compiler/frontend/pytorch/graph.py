@@ -5,7 +5,7 @@ decomposed into ones that are, or is refused by its name.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +20,11 @@ from voxc_runtime import VoxcError
 
 from ...ir.limits import check_shape
 from . import complex_numbers, elementwise, indexing, layers, reductions  # noqa: F401
+from .constants import aten, is_static, settle
 from .writer import (
     OPSET,
+    RANDOM,
+    TRAINING,
     TRANSLATIONS,
     WITHOUT_EFFECT,
     Untranslatable,
@@ -33,7 +36,6 @@ from .writer import (
 )
 
 _REMEDY = "replace it, or under torch.compile wrap it in torch.compiler.disable"
-TRAINING = "as in training mode; call model.eval() first"
 
 
 def translate(
@@ -41,24 +43,26 @@ def translate(
 ) -> onnx.ModelProto:
     """`program` is decomposed, and the names are for its tensors, in order. `keeps_inputs` keeps unread ones too."""
     writer, signature = Writer(), program.graph_signature
-    stored, values = {**program.state_dict, **program.constants}, {}
+    stored, weights, values = {**program.state_dict, **program.constants}, {}, {}
     inputs: list[Value] = []
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         example = node.meta.get("val")
         if spec.kind != InputKind.USER_INPUT and isinstance(stored.get(spec.target), Tensor):
-            values[node] = _with_example(writer.constant(stored[spec.target]), example)
+            weights[node] = stored[spec.target]
+            values[node] = _with_example(writer.constant(weights[node]), example)
         elif isinstance(example, Tensor):
             inputs.append(_port(writer, input_names[len(inputs)], example))
             values[node] = _read(inputs[-1], example)
         else:
             values[node] = example
 
-    returned = zip(program.graph.output_node().args[0], signature.output_specs, strict=True)
-    results = [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT and _is_tensor(node)]
-    needed = _ancestors(results)
-    changed = set(signature.buffers_to_mutate.values())
+    needed, changed = _ancestors(_results(program)), set(signature.buffers_to_mutate.values())
     if state := [name for node in needed if (name := signature.inputs_to_buffers.get(node.name)) in changed]:
         raise VoxcError(f"the model changes its buffer '{min(state)}', {TRAINING}")
+    for node, value in settle(program.graph_module, weights, needed).items():
+        values[node] = pytree.tree_map_only(Tensor, lambda each: _with_example(writer.constant(each), each), value)
+    results = _results(program)
+    needed = _ancestors(results, values)
     for node in program.graph.nodes:
         if node in needed and node.op == "call_function":
             values[node] = _call(writer, node, *fx.map_arg((node.args, node.kwargs), values.get))
@@ -70,14 +74,19 @@ def translate(
     return _model(writer, inputs, outputs, keeps_inputs)
 
 
+def _results(program: Any) -> list[fx.Node]:
+    returned = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    return [node for node, spec in returned if spec.kind == OutputKind.USER_OUTPUT and _is_tensor(node)]
+
+
 def _is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
 
 
-def _ancestors(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+def _ancestors(nodes: Sequence[fx.Node], known: Collection[fx.Node] = ()) -> set[fx.Node]:
     found, waiting = set(), list(nodes)
     while waiting:
-        if (node := waiting.pop()) not in found:
+        if (node := waiting.pop()) not in found and node not in known:
             found.add(node)
             waiting += node.all_input_nodes
     return found
@@ -103,7 +112,7 @@ def _call(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
     result: Any
     try:
         tensors = [each for each in pytree.tree_leaves(writer.result) if isinstance(each, Tensor)]
-        if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+        if not is_static(tensors):
             raise Untranslatable(
                 f"has a result whose shape depends on the data, and voxc needs fixed shapes; {_REMEDY}"
             )
@@ -134,15 +143,16 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
         return elementwise.on_numbers(writer, target, *args)
     if target not in TRANSLATIONS:
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
-            raise Untranslatable(f"is random, like dropout, {TRAINING}")
-        if isinstance(target, torch._ops.OpOverload) and indexing.is_factory(target, args):
-            return writer.constant(target(*args, **kwargs))
+            raise Untranslatable(RANDOM)
         raise Untranslatable(f"is not supported; {_REMEDY}")
     schema = target._schema.arguments
     given = (
         {each.name: each.default_value for each in schema} | dict(zip((each.name for each in schema), args)) | kwargs
     )
     arguments = {keyword(name): value for name, value in given.items() if name not in WITHOUT_EFFECT}
+    settings = [given[each.name] for each in schema if "int" in str(each.type) and target is not aten.select.int]
+    if any(isinstance(each, Value) for each in pytree.tree_leaves(settings)):
+        raise Untranslatable(f"takes a size or a position from the data, and voxc needs fixed ones; {_REMEDY}")
     if complex_numbers.takes_part(writer.result, arguments):
         return complex_numbers.translate(writer, target, arguments)
     function, dtypes = TRANSLATIONS[target]

@@ -9,20 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .writer import Untranslatable, Value, Writer, translates
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _SCATTERS = {"sum": "add", "mean": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
-
-
-def is_factory(operator: Any, arguments: Any = ()) -> bool:
-    """Whether it makes a tensor from numbers alone, like `arange`. That is a constant."""
-    schema = operator._schema
-    takes_numbers = not any("Tensor" in str(argument.type) for argument in schema.arguments)
-    is_fixed = not any(isinstance(value, Value) for value in pytree.tree_leaves(arguments))
-    return takes_numbers and is_fixed and [str(result.type) for result in schema.returns] == ["Tensor"]
 
 
 def _filled(g: Writer, fill: Any) -> Value:
@@ -62,7 +53,9 @@ def slice_(g: Writer, x: Value, dim: int, start: int | None, end: int | None, st
 
 
 @translates("select")
-def select(g: Writer, x: Value, dim: int, index: int) -> Value:
+def select(g: Writer, x: Value, dim: int, index: int | Value) -> Value:
+    if isinstance(index, Value):
+        return g.Gather(x, index.to(torch.int64), axis=dim)
     index %= x.shape[dim]
     return _part(g, x, dim, index, index + 1).reshape(g.shape)
 
@@ -197,12 +190,19 @@ def gather(g: Writer, x: Value, dim: int, index: Value) -> Value:
     return g.GatherElements(x, index, axis=dim).reshape(g.shape)
 
 
+def _unmasked(g: Writer, index: Value | None) -> Sequence[Value | None]:
+    """A mask, as the places that it picks along each of its axes."""
+    if index is None or index.dtype not in (torch.bool, torch.uint8):
+        return [index]
+    if index.name not in g.constants:
+        raise Untranslatable("has a mask, so its shape depends on the data; use torch.where")
+    return [g.constant(places) for places in g.constants[index.name].nonzero().T]
+
+
 def _indexed(g: Writer, x: Value, indices: Sequence[Value | None]) -> tuple[Value, Value, list[int], list[int]]:
     """x with its indexed axes first and as one; the places along that axis; the order of x's axes there; and the order
     that PyTorch gives to the axes of what is picked."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise Untranslatable("has a mask, so its shape depends on the data; use torch.where")
     axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
     places = g.constant(0)
     for axis, index in given.items():
@@ -216,6 +216,7 @@ def _indexed(g: Writer, x: Value, indices: Sequence[Value | None]) -> tuple[Valu
 
 @translates("index _unsafe_index")
 def index(g: Writer, x: Value, indices: list[Value | None]) -> Value:
+    indices = [part for each in indices for part in _unmasked(g, each)]
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     if len(given) == 1:
         return g.Gather(x, given[0][1], axis=given[0][0])
@@ -237,6 +238,8 @@ def index_put(g: Writer, x: Value, indices: list[Value | None], values: Value, a
         if math.prod(values.shape[: max(0, values.rank - rest)]) == 1:  # the same for every place
             values = values.reshape(values.shape[max(0, values.rank - rest) :])
             return g.Where(mask.reshape(mask.shape + [1] * rest), x + values if accumulate else values, x)
+    indices = [part for each in indices for part in _unmasked(g, each)]
+    given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     rows, places, axes, order = _indexed(g, x, indices)
     picked = list(np.broadcast_shapes(*(each.shape for _, each in given)))
     if not math.prod(picked):

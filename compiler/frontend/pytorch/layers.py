@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .elementwise import is_exact
-from .writer import Value, Writer, translates
+from .writer import Untranslatable, Value, Writer, translates
 
 
 def _each(rank: int, *settings: Sequence[int]) -> list[list[int]]:
@@ -59,7 +59,8 @@ def _average_pool(
 ) -> Value:
     kernel, stride, padding = _each(rank, kernel_size, stride or kernel_size, padding)
     window = {"kernel_shape": kernel, "strides": stride, "pads": padding * 2, "ceil_mode": ceil_mode}
-    source = _batched(x.to(torch.float32) if divisor_override and x.dtype == torch.float16 else x, rank)
+    dtype = torch.promote_types(x.dtype, torch.float32) if divisor_override else x.dtype
+    source = _batched(x.to(dtype if x.dtype.is_floating_point else torch.float64), rank)
     y = g.AveragePool(source, **window, count_include_pad=bool(count_include_pad or divisor_override))
     if divisor_override:
         # The average divided by what each window has of the padded input.
@@ -68,6 +69,8 @@ def _average_pool(
             inside = (size + 2 * margin - step * torch.arange(count, device="cpu")).clamp(max=taps)
             counts = counts[..., None] * (inside[:1] if inside[-1] == inside[0] else inside)
         y = y * g.constant(counts / divisor_override, y.dtype)
+    if not x.dtype.is_floating_point:
+        y = y * (1 + 2**-48)  # it is truncated next, and a whole quotient may have been rounded down
     return _unbatched(g, y, rank)
 
 
@@ -210,11 +213,10 @@ def _resampled(
     axes = list(zip(range(-rank, 0), x.shape[2:], g.shape[2:], scales))
 
     def probe(axis: int, lines: Tensor) -> Tensor:
-        """The kernel's result for each row, laid along that axis."""
-        sizes = [g.shape[each] if each == axis else 1 for each in range(-rank, 0)]
-        lines = lines.reshape(len(lines), 1, *(-1 if each == axis else 1 for each in range(-rank, 0)))
-        corners = [align_corners] * (align_corners is not None)
-        found: Tensor = kernel(lines, sizes, *corners, *(scale if at == axis else None for at, *_, scale in axes))
+        """Each row, resized as that axis is. As a column, PyTorch would antialias it wrongly."""
+        ones, corners = [1] * (rank - 1), [align_corners] * (align_corners is not None)
+        lines = lines.reshape(len(lines), 1, *ones, -1)
+        found: Tensor = kernel(lines, [*ones, g.shape[axis]], *corners, *[None] * (rank - 1), scales[axis])
         return found.flatten(1)
 
     if "nearest" in name:
@@ -226,6 +228,8 @@ def _resampled(
             return g.Resize(x, None, None, g.shape, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
         return functools.reduce(lambda y, axis: g.Gather(y, tables[axis], axis=axis), tables, x)
 
+    if not x.dtype.is_floating_point:
+        raise Untranslatable("interpolates integers, which PyTorch rounds in its own way; use .float()")
     source = x if x.dtype == torch.float64 else x.to(torch.float32)
     is_whole = align_corners or all(scale is None or size * scale == count for _, size, count, scale in axes)
     if is_whole and not name.endswith("_aa"):

@@ -15,6 +15,8 @@ from voxc_runtime import VoxcError
 from ..onnx.input_shapes import DTYPES
 
 OPSET = 21
+TRAINING = "as in training mode; call model.eval() first"
+RANDOM = f"is random, like dropout, {TRAINING}"
 _PREDICATES = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"}
 # The only arguments that a translation need not take. None of them changes a value.
 WITHOUT_EFFECT = frozenset(
@@ -58,7 +60,7 @@ class Value:
         return self if list(order) == sorted(order) else self.writer.node("Transpose", self, perm=list(order))
 
     def __neg__(self) -> "Value":
-        return self.writer.node("Neg", self)
+        return self.writer.node("Neg", self) if self.dtype.is_signed else self.writer.node("Sub", 0, self)
 
     def __invert__(self) -> "Value":
         return self.writer.node("Not", self)
