@@ -86,7 +86,7 @@ class Decided(nn.Module):
         written[:, self.w > 0] = picked * 2
         branch = torch.cond(self.w.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
         first = x[:, : self.w.argmax().item()]
-        return picked.flatten() / picked.shape[1], written, x[:, self.w.argsort()], first, branch
+        return picked.flatten() / picked.shape[1], written, x[:, self.w.argsort()], first, branch, x[x[:, 0].argmax()]
 
 
 def test_the_weights_may_decide_orders_sizes_and_branches():

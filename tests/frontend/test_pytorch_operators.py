@@ -108,7 +108,8 @@ def test_every_layer_is_drawn():
 
 @pytest.mark.parametrize("first", range(0, CASES, TOGETHER))
 @torch.no_grad()
-def test_against_pytorch(first):
+def test_against_pytorch(first, monkeypatch):
+    monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)  # they are slow to gather
     cases = [draw(ORDER[number % len(ORDER)], number) for number in range(first, first + TOGETHER)]
     if found := findings(as_module, cases) + findings(as_backend, cases):
         pytest.fail("\n".join(found), pytrace=False)

@@ -56,7 +56,8 @@ EXPRESSIONS = [
     "x.index_put((i,), y[0], accumulate=True)", "torch.einsum('...ab,...cb->...ca', x, y)", "x.to(torch.float16)",
     "x.as_strided((2, k), (k, 1), 1)", "x.contiguous(memory_format=torch.channels_last)", "(x * 4).long() >> k",
     "torch.view_as_real(torch.complex(x, y) * torch.polar(y, x).conj())", "(torch.complex(x, y).exp() / 2j).abs()",
-    "x[..., j[0]]", "x + torch.linspace(-1, k, x.shape[-1])", "x * torch.arange(x.shape[-1]) + torch.ones(x.shape)",
+    "x[None, ..., j[:, None]]", "x + torch.linspace(-1, k, x.shape[-1])",
+    "x * torch.arange(x.shape[-1]) + torch.ones(x.shape)",
 ]  # fmt: skip
 NAMES = [*LAYERS, *FUNCTIONS, *OPERATORS, *EXPRESSIONS]
 
@@ -369,6 +370,7 @@ def draw(name, seed):
             dtype = generator.choice(DTYPES)
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                warnings.filterwarnings("error", "input's size at dim")  # torch.compile cannot trace a warning
                 case = Draw(name, generator, dtype).case()
                 results = tensors_of(case.function(case.layer, case.tensors))
         except Exception as error:

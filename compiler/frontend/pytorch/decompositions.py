@@ -171,6 +171,7 @@ def _smaller_number(x: Tensor, other: Tensor) -> Tensor:
 @_decomposes("fake_quantize_per_tensor_affine")
 def _fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int) -> Tensor:
     scale = scale if isinstance(scale, Tensor) else torch.full((), scale, dtype=torch.float32)
+    zero_point = zero_point.long() if isinstance(zero_point, Tensor) else zero_point
     levels = ((x.float() * (1 / scale)).round() + zero_point).clamp(quant_min, quant_max)
     return ((levels - zero_point) * scale).to(x.dtype).reshape(x.shape)  # type: ignore[no-any-return]
 
@@ -178,4 +179,7 @@ def _fake_quantize(x: Tensor, scale: Any, zero_point: Any, quant_min: int, quant
 @_decomposes("fake_quantize_per_channel_affine")
 def _fake_quantize_channels(x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, *limits: int) -> Tensor:
     shape = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
-    return _fake_quantize(x, scale.reshape(shape), zero_point.reshape(shape), *limits)
+    scale, zero_point = scale.reshape(shape), zero_point.reshape(shape)
+    if not zero_point.is_floating_point():
+        return _fake_quantize(x, scale, zero_point, *limits)
+    return (((x.float() * (1 / scale) + zero_point).round().clamp(*limits) - zero_point) * scale).to(x.dtype)

@@ -130,7 +130,10 @@ def adaptive_maximum(g: Writer, x: Value, output_size: list[int]) -> list[Value]
 
 def _parameters(g: Writer, like: Value, shape: list[int], weight: Value | None, bias: Value | None) -> list[Value]:
     given = ((weight, 1.0), (bias, 0.0))
-    return [each or g.constant(torch.full(shape, absent, device="cpu"), like.dtype) for each, absent in given]
+    return [
+        each.reshape(shape) if each else g.constant(torch.full(shape, absent, device="cpu"), like.dtype)
+        for each, absent in given
+    ]
 
 
 def _statistics(g: Writer, rows: Value, eps: float) -> tuple[Value, Value]:
@@ -178,6 +181,7 @@ def batch_norm(g: Writer, x: Value, weight: Any, bias: Any, training: bool, mome
 def frozen_batch_norm(
     g: Writer, x: Value, weight: Any, bias: Any, running_mean: Value, running_var: Value, momentum: float, eps: float
 ) -> list[Value]:
+    running_mean, running_var = _parameters(g, x, x.shape[1:2], running_mean, running_var)
     if not is_exact(x, eps):
         running_var, eps = running_var + eps, 0
     parameters = _parameters(g, running_mean, x.shape[1:2], weight, bias)
