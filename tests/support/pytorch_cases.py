@@ -381,6 +381,8 @@ def draw(name, seed):
             continue
         if "MaxPool" in name and len(results) > 1 and results[0].double().min() < -1e9:
             continue  # a dilated window that is all padding has no index
+        if name in ("nansum", "nanmean") and ", []" in case.source:
+            continue  # PyTorch traces it with the wrong shape
         if case.tensors and results and all(0 < each.numel() < 20_000 for each in [*results, *case.tensors]):
             return case
     raise AssertionError(f"PyTorch took no call of {name}")
