@@ -14,7 +14,7 @@ from .export import Variant, build_variants
 from .export.link import find_compiler
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
-from .target import DpuTarget, load_targets
+from .target import DpuTarget, device_of, load_targets
 
 if TYPE_CHECKING:
     import onnx
@@ -60,11 +60,11 @@ def compile_model(
         check_graph(graph)
         from .lower.steps import lower
 
-        host, facts = processor, {}
+        host, facts = device_of(processor), {}
         if isinstance(processor, DpuTarget):
             from .dpu.partition import partition
 
-            host, facts = processor.host, partition(graph, processor, library, cc, folder)
+            facts = partition(graph, processor, library, cc, folder)
         with unpinned():
             program = lower(graph, host, algorithm, dump=folder, progress=progress, records=lookup)
         variants.append(Variant(program, processor, folder, facts, library.bundled))

@@ -5,11 +5,11 @@ import difflib
 import platform
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._cuda.gpus import gpus
@@ -18,7 +18,7 @@ from voxc_runtime._system.host import cpu_features
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     name: str
     description: str
     triple: str
@@ -37,20 +37,42 @@ class Target:
 
 
 @dataclass(frozen=True)
-class DpuTarget(Target):
-    """An accelerator beside a processor, whose facts it has."""
+class DpuTarget:
+    """An accelerator beside a processor, which runs the module."""
 
-    host: Target = field(kw_only=True)
+    name: str
+    description: str
+    host: CpuTarget
+
+    @property
+    def triple(self) -> str:
+        return self.host.triple
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.host.features
 
 
-@dataclass(frozen=True, kw_only=True)
-class CudaTarget(Target):
-    """A GPU. `triple` is its host's, `cpu` is as in "sm_90", and a vector is a sector of its memory."""
-
+@dataclass(frozen=True)
+class CudaTarget:
+    name: str
+    description: str
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
     multiply_adds_per_cycle: int  # in float32, on one multiprocessor
     shared_bytes: int  # of one multiprocessor
+    l2_bytes: int
+    memory_bytes_per_cycle: int
+    triple: str  # of its host
+    vector_bytes: ClassVar[int] = 32  # a sector of memory, which neighbouring threads should fill
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return (self.architecture,)
 
     @property
     def resident_blocks(self) -> int:
@@ -61,6 +83,9 @@ class CudaTarget(Target):
         return _RESIDENT.get(self.capability, _MOST_RESIDENT)[1]
 
 
+Device = CpuTarget | CudaTarget  # what kernels are scheduled for
+Target = Device | DpuTarget
+
 # The blocks and the threads that a multiprocessor holds at once, by capability, as cuda_occupancy.h and ptxas have it.
 _MOST_RESIDENT = (32, 2048)
 _RESIDENT = {
@@ -69,7 +94,7 @@ _RESIDENT = {
     **dict.fromkeys((89, 101, 110, 120, 121), (24, 1536)),
 }
 
-_KEYS = tuple(fact.name for fact in fields(Target) if fact.name != "name")
+_KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name != "name")
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
 
 # Wide enough for any real processor, and narrow enough to catch a size given in bits or kilobytes.
@@ -113,6 +138,10 @@ def shipped_targets() -> list[Target]:
     return targets
 
 
+def device_of(target: Target) -> Device:
+    return target.host if isinstance(target, DpuTarget) else target
+
+
 def runs_here(target: Target) -> bool:
     if isinstance(target, CudaTarget):
         return any(gpu.capability >= target.capability for gpu in gpus()[:1])
@@ -145,8 +174,8 @@ def _find_file(name_or_path: str | Path, folder: Path = Path()) -> Traversable:
     return path
 
 
-def _host_target() -> Target:
-    shipped = [_read_target(file) for file in _shipped_files().values() if _is_processor(file)]
+def _host_target() -> CpuTarget:
+    shipped = [_processor(file, _read_facts(file)) for file in _shipped_files().values() if _is_processor(file)]
     usable = [target for target in shipped if runs_here(target)]
     if not usable:
         plainest = min(shipped, key=lambda own: (not own.triple.startswith(platform.machine()), len(own.features)))
@@ -182,51 +211,40 @@ def _read_facts(file: Traversable) -> dict[str, Any]:
         raise VoxcError(f"the target file {file} is not valid TOML: {error}; correct it") from error
 
 
-def _processor(file: Traversable, facts: dict[str, Any]) -> Target:
+def _processor(file: Traversable, facts: dict[str, Any]) -> CpuTarget:
+    facts.pop("kind", None)
     _refuse(file, _problems(facts, _KEYS))
     if not facts["l1_bytes"] <= facts["l2_bytes"] <= facts["l3_bytes"]:
         _refuse(file, ["the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)"])
     features = tuple(feature.strip().lower() for feature in facts["features"])
-    return Target(name=Path(file.name).stem, **{**facts, "features": features})
+    return CpuTarget(name=Path(file.name).stem, **{**facts, "features": features})
 
 
 def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
     _refuse(file, _problems(facts, ("description", "host")))
-    host = _host_beside(file, facts["host"])
-    return DpuTarget(**{**vars(host), **facts, "name": Path(file.name).stem, "host": host})
+    return DpuTarget(Path(file.name).stem, facts["description"], _host_beside(file, facts["host"]))
 
 
 def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:
     own = ("description", "capability", "multiprocessors", "multiply_adds_per_cycle", "shared_bytes", "l2_bytes")
     _refuse(file, _problems(facts, (*own, "device_bytes_per_cycle")))
     bandwidth = facts.pop("device_bytes_per_cycle")
-    return CudaTarget(
-        name=Path(file.name).stem,
-        triple=f"{platform.machine()}-linux-gnu",
-        cpu=f"sm_{facts['capability']}",
-        features=(f"sm_{facts['capability']}",),
-        vector_bytes=32,
-        registers=255,
-        l1_bytes=facts["shared_bytes"],
-        l3_bytes=facts["l2_bytes"],
-        l3_bytes_per_cycle=2 * bandwidth,
-        memory_bytes_per_cycle=bandwidth,
-        **facts,
-    )
+    host = f"{platform.machine()}-linux-gnu"
+    return CudaTarget(Path(file.name).stem, memory_bytes_per_cycle=bandwidth, triple=host, **facts)
 
 
 # By the value of a file's `kind`. Each checks its own keys.
 _KINDS: dict[str, Callable[[Traversable, dict[str, Any]], Target]] = {"cpu": _processor, "dpu": _dpu, "cuda": _cuda}
 
 
-def _host_beside(file: Traversable, name_or_path: str) -> Target:
+def _host_beside(file: Traversable, name_or_path: str) -> CpuTarget:
     """The processor that an accelerator's file names. A path is relative to that file."""
     if name_or_path == "host":
         return _host_target()
     host = _find_file(name_or_path, Path(str(file)).parent)
     if not _is_processor(host):
         _refuse(file, [f"'host' must name a processor, and {name_or_path!r} is an accelerator"])
-    return _read_target(host)
+    return _processor(host, _read_facts(host))
 
 
 def _refuse(file: Traversable, problems: Sequence[str]) -> None:

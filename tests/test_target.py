@@ -7,7 +7,7 @@ from voxc import target as target_module
 from voxc.ir.kernel import Kernel
 from voxc.ir.operators import Convolution
 from voxc.ir.view import View
-from voxc.schedules.cpu.choice import choose
+from voxc.schedules.choice import choose
 from voxc.target import load_target, shipped_targets
 from voxc_runtime import ArgumentError, VoxcError
 
@@ -65,7 +65,7 @@ def test_a_dpu_names_its_host_relative_to_its_file(tmp_path):
     (tmp_path / "board.toml").write_text(f'kind = "cpu"\n{AVX2}')
     (tmp_path / "mine.toml").write_text('kind = "dpu"\ndescription = ""\nhost = "board.toml"')
     target = load_target(tmp_path / "mine.toml")
-    assert (target.name, target.host.name, target.cpu) == ("mine", "board", "x86-64-v3")
+    assert (target.name, target.host.name, target.host.cpu) == ("mine", "board", "x86-64-v3")
 
 
 @pytest.mark.parametrize(

@@ -17,33 +17,28 @@ from ..ir.kernel import Kernel
 from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.view import View
 from ..lower.kernels import Built, build_kernel, build_packing
-from ..schedules.backend import choose
+from ..schedules.choice import choose
 from ..schedules.template import Template
-from ..target import Target
+from ..target import Device
 from ..te_ops.functions import arithmetic_dtype
 
 _MOST_FLOAT64_FLOPS = 20e9  # about a second on two cores
 
 
-def build_candidate(kernel: Kernel, template: Template, target: Target) -> Package:
+def build_candidate(kernel: Kernel, template: Template, target: Device) -> Package:
     packing = build_packing(kernel, template, target) if kernel.weights else None
     return package(kernel, build_kernel(kernel, template, target).code, packing, target)
 
 
-def build_reference(kernel: Kernel, target: Target) -> Package:
+def build_reference(kernel: Kernel, target: Device) -> Package:
     """The plain algorithm, in float64 where that is cheap."""
-    if kernel.dtype == "float32" and flops(kernel) <= _MOST_FLOAT64_FLOPS:
+    if kernel.dtype == "float32" and kernel.flops <= _MOST_FLOAT64_FLOPS:
         kernel = _in_float64(kernel)
     return build_candidate(kernel, choose(kernel, target, "direct"), target)
 
 
 def error_limit(kernel: Kernel) -> float:
     return OPERATOR_LIMIT if kernel.dtype == "float32" else network_limit(kernel.dtype)
-
-
-def flops(kernel: Kernel) -> int:
-    window = getattr(kernel.operator, "convolution", kernel.operator)
-    return int(getattr(window, "flops", 0)) * kernel.phase_count
 
 
 def view_bytes(view: View) -> int:
@@ -63,7 +58,7 @@ def arguments(kernel: Kernel) -> tuple[dict[str, View], dict[str, View]]:
     return reads, writes
 
 
-def package(kernel: Kernel, code: KernelCode, packing: Built | None, target: Target) -> Package:
+def package(kernel: Kernel, code: KernelCode, packing: Built | None, target: Device) -> Package:
     """Each array is flat, and includes the gaps of its view."""
     reads, writes = arguments(kernel)
     ports = {

@@ -11,10 +11,8 @@ import numpy.typing as npt
 import xgboost
 
 from ..ir.kernel import Kernel
-from ..schedules.cuda.cost import CostedTemplate
-from ..schedules.template import EstimatedTemplate, Template
-from ..target import Target
-from .candidate import flops
+from ..schedules.template import Template
+from ..target import Device
 
 Features = dict[str, float]
 
@@ -47,7 +45,7 @@ class Group:
     seconds: Sequence[float]
 
 
-def features_of(template: Template, kernel: Kernel, target: Target) -> Features:
+def features_of(template: Template, kernel: Kernel, target: Device) -> Features:
     """Knobs, what the template derives from them, and the facts that tell kernels and targets apart."""
     named: dict[str, Any] = {f"is {template.name}": 1, **template.features(kernel, target)}
     named |= {f"{template.name} {knob}": value for knob, value in template.knobs.items()}
@@ -57,8 +55,8 @@ def features_of(template: Template, kernel: Kernel, target: Target) -> Features:
     named |= {f"{name} is channels-last": view.is_channels_last for name, view in own.items()}
     shape = (own.get("source") or own["result"]).shape
     named |= {"voxels": math.prod(shape) / shape[1], "width": shape[-1], "vector bytes": target.vector_bytes}
-    if cycles := estimated_cycles(template, kernel, target):
-        named[_ESTIMATE] = math.log(cycles * target.vector_bytes / (flops(kernel) or math.prod(shape)))
+    if cycles := template.cycles(kernel, target):
+        named[_ESTIMATE] = math.log(cycles * target.vector_bytes / (kernel.flops or math.prod(shape)))
 
     features: Features = {}
     for name, value in named.items():
@@ -70,10 +68,6 @@ def features_of(template: Template, kernel: Kernel, target: Target) -> Features:
         elif value is not None:
             features[name] = float(value)
     return features
-
-
-def estimated_cycles(template: Template, kernel: Kernel, target: Target) -> float | None:
-    return template.cycles(kernel, target) if isinstance(template, EstimatedTemplate | CostedTemplate) else None
 
 
 class CostModel:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ..records.file import Record
 from ..records.knobs import Space, restore
 from ..schedules.template import Template
-from ..target import Target
+from ..target import Device
 from .cost_model import CostModel, Features, Group, features_of
 
 _T = TypeVar("_T")
@@ -93,7 +93,7 @@ def _differ_little(a: Template, b: Template) -> bool:
     return type(a) is type(b) and sum(x != y for x, y in zip(vars(a).values(), vars(b).values())) <= 1
 
 
-def history(records: Sequence[Record], targets: Mapping[str, Target]) -> list[Group]:
+def history(records: Sequence[Record], targets: Mapping[str, Device]) -> list[Group]:
     """What the model can learn from the records, the earlier ones first if there are too many."""
     groups: dict[object, list[tuple[Features, float]]] = defaultdict(list)
     for record in [record for record in records if record.target in targets and not record.gain][:_MOST_HISTORY]:

@@ -16,7 +16,7 @@ from ..records.file import Record, read_records
 from ..records.knobs import Space, Unusable
 from ..records.lookup import log_name, winners
 from ..schedules.template import Template
-from ..target import shipped_targets
+from ..target import device_of, shipped_targets
 from ..terminal.console import new_app, run_app, say
 
 app = new_app("Keep each kernel's default and its winner, and a few trials for the cost model to start from.")
@@ -24,7 +24,7 @@ app = new_app("Keep each kernel's default and its winner, and a few trials for t
 
 def boil_down(records: Iterable[Record], trials: int) -> list[Record]:
     """A compile takes the same knobs from the result as from the whole, where the finals were held."""
-    targets = {target.name: target for target in shipped_targets()}
+    targets = {target.name: target for target in map(device_of, shipped_targets())}
     kept = []
     for group in _grouped(record for record in records if record.target in targets).values():
         space = Space(group[0].kernel, targets[group[0].target])

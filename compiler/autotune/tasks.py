@@ -17,11 +17,11 @@ from ..records.file import Record
 from ..records.knobs import Space, Unusable
 from ..records.lookup import winners
 from ..schedules.template import Template
-from ..target import CudaTarget, Target
+from ..target import CpuTarget, Device
 from .candidate import arguments, view_bytes
-from .cost_model import estimated_cycles
 from .search import Search
 
+_SWEPT_CACHES = 4  # a target states only the part of its last cache that a process can count on
 _CYCLES_PER_SECOND = 3e9  # roughly: it only orders kernels that have no timing yet
 
 
@@ -30,7 +30,7 @@ class Task:
     summary: Summary  # of its first call
     calls: int
     space: Space
-    cold: bool = False
+    swept_bytes: int = 0  # before each run, where the weights would be out of the caches
     records: dict[Record, Template] = field(default_factory=dict)
     measured: dict[Template, float] = field(default_factory=dict)  # seconds; a failure takes infinitely long
     packages: dict[Template, Package] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Task:
             return self.best_seconds
         target, (reads, writes) = self.space.target, arguments(self.kernel)
         moving = sum(map(view_bytes, (reads | writes).values())) / target.memory_bytes_per_cycle
-        cycles = estimated_cycles(self.space.default, self.kernel, target) or 0
+        cycles = self.space.default.cycles(self.kernel, target)
         return max(cycles, moving) / _CYCLES_PER_SECOND / threads
 
     def resume(self, record: Record) -> None:
@@ -84,20 +84,20 @@ class Task:
         return self.records[ahead[0]], beside, ahead[0].seconds
 
 
-def extract_tasks(graph: Graph, target: Target) -> list[Task]:
+def extract_tasks(graph: Graph, target: Device) -> list[Task]:
     """Generic kernels have no knobs, and are left out."""
     calls = [(call.kernel, call) for call in run_passes(graph, target)[1] if isinstance(call.kernel, Kernel)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
     tasks = [Task(summarize(first[kernel]), count, Space(kernel, target)) for kernel, count in counts.items()]
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
-    can_sweep = not isinstance(target, CudaTarget)  # only a processor's caches are swept before a run
-    if can_sweep and sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
+    # Only a processor's caches are swept before a run.
+    if isinstance(target, CpuTarget) and sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
         for task in constant:
-            task.cold = True
+            task.swept_bytes = _SWEPT_CACHES * target.l3_bytes
     return tasks
 
 
-def _overflow_cache(tasks: Sequence[Task], target: Target) -> bool:
+def _overflow_cache(tasks: Sequence[Task], target: CpuTarget) -> bool:
     """Whether the packed weights do. The largest come first, which spares scheduling the rest."""
     total = 0
     for task in sorted(tasks, key=lambda task: -(task.kernel.weights.span if task.kernel.weights else 0)):

@@ -24,7 +24,6 @@ _LEAST_TIME_LIMIT = 15  # seconds; the default gets far longer, since nothing is
 _FIRST_TIME_LIMIT = 600
 _RUNS_IN_LIMIT = 100
 _HOPELESS = 2  # times the best so far
-_SWEPT_CACHES = 4  # a target states only the part of its last cache that a process can count on
 _KEPT_PACKAGES = 8  # of the fastest, for the finals
 _ATTEMPTS = 3  # at what must not be lost with a server
 
@@ -99,8 +98,7 @@ class Trials:
         limit = min(_LEAST_TIME_LIMIT + _RUNS_IN_LIMIT * known * len(templates), _FIRST_TIME_LIMIT)
         packages = tuple(task.packages[template] for template in templates)
         job = Job(task.reference, packages, self.threads, error_limit(task.kernel), limit, 2 * limit)
-        sweep = _SWEPT_CACHES * task.space.target.l3_bytes * task.cold
-        return replace(job, sweep_bytes=sweep, rounds=rounds, hopeless=_HOPELESS * task.best_seconds)
+        return replace(job, sweep_bytes=task.swept_bytes, rounds=rounds, hopeless=_HOPELESS * task.best_seconds)
 
     def _record(self, task: Task, template: Template, result: Result) -> None:
         if result == OUT_OF_TIME:
@@ -122,7 +120,7 @@ class Trials:
         if isinstance(result, str):
             return replace(record, error=result)
         gain = round(sure_gain(base, result), 3) if base else None
-        return replace(record, seconds=float(f"{min(result):.4g}"), gain=gain, cold=task.cold)
+        return replace(record, seconds=float(f"{min(result):.4g}"), gain=gain, cold=bool(task.swept_bytes))
 
     def _append(self, task: Task, records: Mapping[Record, Template]) -> None:
         append_records(self.output, records)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..records.file import Record
 from ..records.lookup import Lookup, shipped_records
 from ..schedules.template import Template
-from ..target import shipped_targets
+from ..target import device_of, shipped_targets
 from .search import BATCH, Search, history
 from .tasks import Task
 from .trials import FINAL_ROUNDS, Trials
@@ -35,7 +35,10 @@ class Tuner:
         for task in tasks:
             task.incumbent = lookup.find(task.kernel, task.space.target, "auto", threads)
             task.search = Search(task.space, seed=len(task.measured))
-        targets = {target.name: target for target in (*shipped_targets(), *(task.space.target for task in tasks))}
+        targets = {
+            target.name: target
+            for target in (*map(device_of, shipped_targets()), *(task.space.target for task in tasks))
+        }
         shipped = sorted(shipped_records(), key=lambda record: record.processor != processor)
         self._history = history(others[::-1] + shipped, targets)
 

@@ -14,23 +14,23 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from ..ir.program import KernelCode, Stage
-from ..schedules.cuda.cost import THREADS, VECTOR_BYTES
-from ..schedules.cuda.steps.grid import THREADS_ATTRIBUTE
-from ..schedules.template import ceil_div
-from ..target import Target
+from ..target import CudaTarget
 from .buffering import with_buffering
 from .formulas import find, substitute
 from .guards import lower_guards
 from .llvm import _flatten, buffer_bytes
 from .named_values import without_lets
 
+VECTOR_BYTES = 16  # the widest access of a thread
+THREADS = 128  # of a block whose threads share nothing
+THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
 _COOPERATES = "voxc.cooperates"
 _DEVICE_KERNEL = 2  # TVM's calling convention
 
 
-def compile_function(function: Any, target: Target, symbol: str, dump: Path | None = None) -> KernelCode:
+def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path | None = None) -> KernelCode:
     """Its code is source, since nvcc is faster on a whole module than on each kernel."""
-    cuda = tvm.target.Target({"kind": "cuda", "arch": target.cpu})
+    cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
     threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
     lowered = _lower(function.with_attr("target", cuda))
     statements = _flatten(lowered.body)
@@ -150,7 +150,7 @@ def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
         body = tirx.stmt_seq(
             tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work
         )
-    blocks = ceil_div(count, threads)
+    blocks = -(-count // threads)
     for variable, extent in ((thread, threads), (block, max(blocks, 1))):
         axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import s_tir, sym, tirx
 
 Expr = Any
 
@@ -69,6 +69,22 @@ def substitute(expression: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 def uses(expression: Expr, axis: Axis) -> bool:
     return any(variable.same_as(axis.variable) for variable in find(expression, tvm.ir.Var))
+
+
+def step(offset: Expr, axis: Axis) -> int | None:
+    """How far an offset moves with each step along an axis, if that is constant."""
+    if not uses(offset, axis):
+        return 0
+    moved = sym.Analyzer().simplify(substitute(offset, {axis.variable: axis.variable + 1}) - offset)
+    return int(moved) if isinstance(moved, tirx.IntImm) else None
+
+
+def is_product(formula: Formula) -> bool:
+    """Whether it is a matrix product, in which each element that is loaded serves several sums."""
+    value = formula.value
+    if formula.reducer is not tirx.Add or not isinstance(value, tirx.Mul):
+        return False
+    return any(uses(value.a, axis) != uses(value.b, axis) for axis in formula.spatial)
 
 
 def read_formulas(function: Any) -> list[Formula] | None:

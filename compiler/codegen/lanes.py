@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..target import Target
+from ..target import CpuTarget
 from ..te_ops.stages import GUARDED
 
 Expr = Any
@@ -15,7 +15,7 @@ Expr = Any
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
 
-def suit_instructions(function: Any, target: Target) -> Any:
+def suit_instructions(function: Any, target: CpuTarget) -> Any:
     """It goes after unrolling, and before the guards are lowered."""
     if target.multiply_by_lane:
         function = tvm_ffi.structural_map(function, (tirx.For, lambda loop: _share_loads(loop, target.vector_bytes)))

@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from ..ir.program import KernelCode, Stage
-from ..target import Target
+from ..target import CpuTarget
 from .guards import lower_guards
 from .lanes import suit_instructions
 from .named_values import without_lets
@@ -23,7 +23,7 @@ from .named_values import without_lets
 _STACK_BYTES = 2048
 
 
-def compile_function(function: Any, target: Target, symbol: str, dump: Path | None = None) -> KernelCode:
+def compile_function(function: Any, target: CpuTarget, symbol: str, dump: Path | None = None) -> KernelCode:
     native, stages, workspaces = build(function, target, symbol)
     if dump:
         (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
@@ -34,7 +34,7 @@ def compile_function(function: Any, target: Target, symbol: str, dump: Path | No
         return KernelCode(path.read_bytes(), stages, workspaces)
 
 
-def build(function: Any, target: Target, symbol: str) -> tuple[Any, tuple[Stage, ...], tuple[int, ...]]:
+def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Stage, ...], tuple[int, ...]]:
     """TVM's LLVM module, its stages, and the bytes of each workspace."""
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
     lowered = _lower(function.with_attr("target", llvm), target)
@@ -55,7 +55,7 @@ def build(function: Any, target: Target, symbol: str) -> tuple[Any, tuple[Stage,
     return codegen_build(tvm.IRModule(functions), llvm), tuple(stages), tuple(map(buffer_bytes, workspaces))
 
 
-def _lower(function: Any, target: Target) -> Any:
+def _lower(function: Any, target: CpuTarget) -> Any:
     """TVM's own pipeline, less the passes for devices and the packed calling convention."""
     module = tvm.IRModule({"main": function})
     for step in (

@@ -62,7 +62,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
         **{header: support_source(header) for header in _HEADERS},
     }
     virtual = f"compute_{target.capability}"
-    command = [find_nvcc(), *_FLAGS, f"-gencode=arch={virtual},code=[{target.cpu},{virtual}]"]
+    command = [find_nvcc(), *_FLAGS, f"-gencode=arch={virtual},code=[{target.architecture},{virtual}]"]
     command += [f"-ccbin={find_compiler(cc, target)[0]}"] if cc else []
     command += ["kernels.cu", "entry.c", "-o", "out.so"]
     compiler, contents = os.stat(command[0]), hashlib.sha256(repr(files).encode()).hexdigest()
@@ -89,6 +89,6 @@ def _run_nvcc(command: Sequence[str], files: dict[str, str], target: CudaTarget)
         raise VoxcError(f"cannot run {command[0]}: {error}; check it, and the space in the temporary folder") from error
     said = result.stderr.decode(errors="replace").strip()[-2000:]
     raise VoxcError(
-        f"{command[0]} did not build the module; check that it knows {target.cpu}, and that a C++ compiler which it "
-        f"supports is installed, or name one with --cc\n{said}".strip()
+        f"{command[0]} did not build the module; check that it knows {target.architecture}, and that a C++ compiler "
+        f"which it supports is installed, or name one with --cc\n{said}".strip()
     )

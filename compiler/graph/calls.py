@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir.graph import Fused, Generic, Graph, Node, Tensor
-from ..ir.kernel import Applied, Kernel
+from ..ir.kernel import Applied, Copy, Kernel, Moments
 from ..ir.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient
 from ..ir.program import Pointer
 from ..ir.transposed import by_phase, leaves_gaps
 from ..ir.view import View
-from ..schedules.backend import gathers_statistics
-from ..target import Target
+from ..schedules.choice import gathers_statistics
+from ..target import Device
 from .layout import Place
 
 _BLIND_SHARE = 1e-3  # of a filter's squared weights; with more on the border taps, the border dwarfs any rounding
@@ -33,7 +33,7 @@ class Call:
     writes: tuple[Pointer, ...]
 
 
-def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Target) -> list[Call]:
+def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -> list[Call]:
     # A norm can join the kernel before it only if its scale and bias are there from the start.
     ready = set(graph.inputs.values())
     norms = {
@@ -65,7 +65,7 @@ def _calls(node: Node, places: Mapping[Tensor, Place], has_norms: bool) -> Itera
         return
     source, result = places[node.inputs[0]].view, places[node.outputs[0]].view
     if isinstance(operator, InstanceNorm):
-        yield Call(node, Kernel(None, source.in_5d(), None, norm=operator).flattened(), reads, writes)
+        yield Call(node, Kernel(Moments(), source.in_5d(), None, norm=operator).flattened(), reads, writes)
         return
     if operator is None and not node.epilogue:
         source, result = _as_bits(source), _as_bits(result)
@@ -77,7 +77,7 @@ def _calls(node: Node, places: Mapping[Tensor, Place], has_norms: bool) -> Itera
         )
 
     prologue, epilogue = applied(node.prologue, source.shape), applied(node.epilogue, result.shape)
-    kernel = Kernel(operator, source.in_5d(), result.in_5d(), None, prologue, epilogue)
+    kernel = Kernel(operator or Copy(), source.in_5d(), result.in_5d(), None, prologue, epilogue)
     if isinstance(operator, Convolution):
         weights = places[node.inputs[1]]
         is_constant = weights.pointer.buffer.data is not None
@@ -90,7 +90,7 @@ def _calls(node: Node, places: Mapping[Tensor, Place], has_norms: bool) -> Itera
         return
     if leaves_gaps(operator):
         operands = _pointers([step.operand for step in node.epilogue if step.operand], places)
-        yield Call(node, Kernel(None, None, kernel.result, epilogue=epilogue).flattened(), operands, writes)
+        yield Call(node, Kernel(Copy(), None, kernel.result, epilogue=epilogue).flattened(), operands, writes)
     for convolution, phases in by_phase(operator):
         yield Call(node, replace(kernel, operator=convolution, phases=phases), reads, writes)
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..codegen.formulas import read_formulas
 from ..ir.graph import External, Generic, Graph, Node, Tensor
 from ..ir.operators import Concat, Convolution, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.view import View
 from ..schedules.backend import backend_of
-from ..schedules.generic import needs_planar
-from ..target import Target
+from ..target import Device
 from ..te_ops.functions import arithmetic_dtype
 
 _ALIASING_BYTES = 1 << 16  # one way of a second-level cache
@@ -24,7 +24,7 @@ class Place:
     view: View
 
 
-def place_tensors(graph: Graph, target: Target, channels_last: set[Tensor]) -> dict[Tensor, Place]:
+def place_tensors(graph: Graph, target: Device, channels_last: set[Tensor]) -> dict[Tensor, Place]:
     """Rewrites the graph: copies come in where a view cannot do, and `Concat` and `Reshape` go.
 
     `channels_last` holds those of the graph's inputs and outputs that are not planar.
@@ -48,7 +48,7 @@ def separate_outputs(graph: Graph) -> None:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: Target, channels_last: set[Tensor]) -> None:
+    def __init__(self, graph: Graph, target: Device, channels_last: set[Tensor]) -> None:
         self.nodes: list[Node] = []
         self._target = target
         self._channels_last = set(channels_last)
@@ -137,7 +137,7 @@ class _Planner:
         whole, axis, start = node.outputs[0], node.operator.axis, 0
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
-            is_misplaced = axis > 1 or start % backend_of(self._target).slice_multiple
+            is_misplaced = axis > 1 or start % backend_of(self._target).SLICE_MULTIPLE
             if is_misplaced or part.data is not None or part in self._dense or part in self._slices:
                 copy = Tensor(part.shape, part.dtype)
                 self.nodes.append(Node(None, [part], [copy], node.name))
@@ -172,4 +172,4 @@ def _staggered(view: View) -> View:
 
 def _needs_planar(node: Node) -> bool:
     own = node.operator
-    return isinstance(own, External) or (isinstance(own, Generic) and needs_planar(own.function))
+    return isinstance(own, External) or (isinstance(own, Generic) and read_formulas(own.function) is None)

@@ -33,6 +33,19 @@ class Phases:
 
 
 @dataclass(frozen=True)
+class Copy:
+    """The source as it is, for the epilogue to work on. With no source it is zeros."""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """No result: only the statistics of the source, for the kernel's norm."""
+
+
+KernelOperator = Convolution | WeightGradient | Pooling | Copy | Moments
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Views are 5D.
 
@@ -40,9 +53,9 @@ class Kernel:
     norm's scale and bias. It writes the result, then the norm's (N, C) terms of `(result - mean) * factor + shift`.
     """
 
-    operator: Any  # a Convolution, WeightGradient or Pooling, or None where there is only the epilogue
-    source: View | None  # None stands for zeros
-    result: View | None  # None where only the source's statistics are wanted
+    operator: KernelOperator
+    source: View | None
+    result: View | None
     weights: View | None = None  # as given, but seen as (groups, filters, channels, D, H, W)
     prologue: tuple[Applied, ...] = ()
     epilogue: tuple[Applied, ...] = ()
@@ -57,6 +70,18 @@ class Kernel:
         convolution = self.operator.convolution if isinstance(self.operator, WeightGradient) else self.operator
         assert isinstance(convolution, Convolution)
         return convolution
+
+    @property
+    def pooling(self) -> Pooling:
+        assert isinstance(self.operator, Pooling)
+        return self.operator
+
+    @property
+    def flops(self) -> int:
+        """Of the plain formula, where there is a useful count."""
+        return (
+            self.convolution.flops * self.phase_count if isinstance(self.operator, Convolution | WeightGradient) else 0
+        )
 
     @functools.cached_property
     def is_level(self) -> bool:

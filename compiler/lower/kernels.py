@@ -19,7 +19,7 @@ from ..ir.view import View
 from ..schedules.backend import backend_of
 from ..schedules.cpu.templates.normalization import schedule_normalization
 from ..schedules.template import Template
-from ..target import Target
+from ..target import Device
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,25 @@ class Built:
     last_bytes: int  # of its last parameter: for a packing kernel, the packed weights
 
 
-def build_kernel(kernel: Kernel, template: Template, target: Target, dump: Path | None = None) -> Built:
+def build_kernel(kernel: Kernel, template: Template, target: Device, dump: Path | None = None) -> Built:
     return _build(template.name, repr((kernel, template)), lambda: template.schedule(kernel, target), target, dump)
 
 
-def build_packing(kernel: Kernel, template: Template, target: Target, dump: Path | None = None) -> Built:
+def build_packing(kernel: Kernel, template: Template, target: Device, dump: Path | None = None) -> Built:
     return _build("pack", repr((kernel, template)), lambda: template.packing(kernel, target), target, dump)
 
 
-def build_generic(function: Any, views: tuple[View, ...], target: Target, dump: Path | None = None) -> Built:
+def build_generic(function: Any, views: tuple[View, ...], target: Device, dump: Path | None = None) -> Built:
     key = repr((tvm.ir.save_json(function), views))
     schedule = backend_of(target).schedule_generic
     return _build("generic", key, lambda: schedule(function, views, target), target, dump)
 
 
-def build_normalization(operator: Normalization | NormalizationGradients, target: Target) -> Built:
+def build_normalization(operator: Normalization | NormalizationGradients, target: Any) -> Built:
     return _build("normalization", repr(operator), lambda: schedule_normalization(operator, target), target, None)
 
 
-def _build(kind: str, key: str, schedule: Callable[[], Any], target: Target, dump: Path | None) -> Built:
+def _build(kind: str, key: str, schedule: Callable[[], Any], target: Device, dump: Path | None) -> Built:
     key = repr((kind, key, target))
     symbol = f"{kind}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 

@@ -19,9 +19,9 @@ from ..ir.kernel import Kernel
 from ..ir.operators import Convolution, Pooling, TransposedConvolution, WeightGradient
 from ..ir.program import Buffer, Pointer, Port, Program, Step, Summary
 from ..records.lookup import Lookup
-from ..schedules.backend import choose
+from ..schedules.choice import choose
 from ..schedules.template import Template
-from ..target import Target
+from ..target import Device
 from .kernels import Built, build_generic, build_kernel, build_packing
 
 Progress = Callable[[int, int], None]
@@ -38,7 +38,7 @@ class _Compiled:
 
 def lower(
     graph: Graph,
-    target: Target,
+    target: Device,
     algorithm: str = "auto",
     channels_last: Collection[Tensor] = (),
     dump: Path | None = None,
@@ -79,7 +79,7 @@ def lower(
 
 
 def run_passes(
-    graph: Graph, target: Target, channels_last: Collection[Tensor] = ()
+    graph: Graph, target: Device, channels_last: Collection[Tensor] = ()
 ) -> tuple[dict[Tensor, Place], list[Call]]:
     fuse_epilogues(graph)
     fold_affine(graph)
@@ -91,7 +91,7 @@ def run_passes(
 
 def _compile_all(
     kernels: dict[Kernel | GenericKernel, str],  # each with the name of a node that runs it
-    target: Target,
+    target: Device,
     algorithm: str,
     records: Lookup,
     dump: Path | None,
@@ -143,7 +143,7 @@ def summarize(call: Call) -> Summary:
         words = [step.operator.function for step in kernel.prologue]
         if isinstance(kernel.operator, Convolution | WeightGradient):
             flops = kernel.convolution.flops * kernel.phase_count
-        if kernel.operator:
+        if isinstance(kernel.operator, Convolution | WeightGradient | Pooling):
             words.append(describe_window(call.node.operator))
         words += [step.operator.function for step in kernel.epilogue] + ["statistics"] * bool(kernel.norm)
     text = " + ".join(words).replace("subtract + multiply + add", "normalise") or "copy"

@@ -17,7 +17,7 @@ from ..export import build_module
 from ..ir.graph import Fused, Graph, Node, Tensor
 from ..ir.operators import Convolution, Elementwise
 from ..records.file import this_processor
-from ..target import load_target
+from ..target import device_of, load_target
 
 
 def cached_module(description: object, compile_: Callable[[], Module]) -> Module:
@@ -37,7 +37,7 @@ def cached_module(description: object, compile_: Callable[[], Module]) -> Module
 def build(graph: Graph, channels_last: Collection[Tensor], algorithm: str, target: str = "host") -> Module:
     from ..lower.steps import lower  # it imports TVM
 
-    processor = load_target(target)
+    processor = device_of(load_target(target))
     with unpinned():
         return build_module(lower(graph, processor, algorithm, channels_last), processor)
 

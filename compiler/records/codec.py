@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..ir.kernel import Applied, Kernel, Phases
+from ..ir.kernel import Applied, Copy, Kernel, Moments, Phases
 from ..ir.operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
 from ..ir.view import View
 
@@ -46,6 +46,8 @@ def encode(value: Any) -> Any:
         form = _FORMS[name]
         own = {key: getattr(value, form.attributes.get(key, key)) for key in form.keys}
         return {"type": name, **{key: encode(item) for key, item in own.items() if item != form.keys[key]}}
+    if isinstance(value, Copy | Moments):
+        return None
     if isinstance(value, tuple | list):
         return [encode(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):  # JSON has no such numbers
@@ -65,4 +67,6 @@ def decode(value: Any) -> Any:
     own = {**form.keys, **{key: decode(item) for key, item in value.items() if key != "type"}}
     if len(own) > len(form.keys) or any(item is _REQUIRED for item in own.values()):
         raise ValueError("its keys are not those of its type")
+    if form.kind is Kernel and own["operator"] is None:
+        own["operator"] = Copy() if own["result"] else Moments()
     return form.kind(**{form.attributes.get(key, key): item for key, item in own.items()})

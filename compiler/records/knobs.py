@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..ir.kernel import Kernel
-from ..schedules.backend import backend_of, choose
+from ..schedules.backend import backend_of
+from ..schedules.choice import choose, worth_trying
 from ..schedules.template import Template
-from ..target import Target
+from ..target import Device
 from .codec import decode, encode
 from .file import Record
 
@@ -21,9 +22,9 @@ class Unusable(Exception):
     """Says what is wrong with a record."""
 
 
-def restore(record: Record, target: Target) -> Template:
+def restore(record: Record, target: Device) -> Template:
     """The record's template, with no check of its knobs' values."""
-    kind: Any = next((kind for kind in backend_of(target).choice.TEMPLATES if kind.name == record.template), None)
+    kind: Any = next((kind for kind in backend_of(target).TEMPLATES if kind.name == record.template), None)
     if kind is None:
         raise Unusable(f"names the template '{record.template}', which this version of voxc lacks")
     fields = {field.name: field for field in dataclasses.fields(kind)}
@@ -41,17 +42,15 @@ def restore(record: Record, target: Target) -> Template:
 
 
 class Space:
-    def __init__(self, kernel: Kernel, target: Target, algorithm: str = "auto") -> None:
-        self.kernel, self.target, self._algorithm = kernel, target, algorithm
+    def __init__(self, kernel: Kernel, target: Device) -> None:
+        self.kernel, self.target = kernel, target
         self.choices: dict[type[Template], dict[str, Sequence[Any]]] = {
-            kind: kind.space(kernel, target)
-            for kind in backend_of(target).choice.worth_trying(kernel, target, algorithm)
-            if algorithm == "auto" or "winograd" not in kind.name
+            kind: kind.space(kernel, target) for kind in worth_trying(kernel, target)
         }
 
     @property
     def default(self) -> Template:
-        return choose(self.kernel, self.target, self._algorithm)
+        return choose(self.kernel, self.target, "auto")
 
     @functools.cached_property
     def defaults(self) -> list[Template]:

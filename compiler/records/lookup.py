@@ -10,7 +10,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from ..ir.kernel import Kernel
-from ..target import CudaTarget, Target
+from ..target import CudaTarget, Device
 from .file import Record, parse_records, this_processor
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Lookup:
         self._logs = [self._own, _shipped_log(self._processor)] if shipped else [self._own]
         self.own_matches = 0  # look-ups that the user's records answered
 
-    def find(self, kernel: Kernel, target: Target, algorithm: str, threads: int) -> "Template | None":
+    def find(self, kernel: Kernel, target: Device, algorithm: str, threads: int) -> "Template | None":
         """None means the default."""
         key, bare_key = (target.name, kernel), (target.name, kernel.bare())
         logs = self._logs
@@ -97,18 +97,18 @@ class Lookup:
 
 
 def _first_usable(
-    records: Sequence[Record], kernel: Kernel, target: Target, algorithm: str, warn: bool
+    records: Sequence[Record], kernel: Kernel, target: Device, algorithm: str, warn: bool
 ) -> "Template | None":
     from .knobs import Space, Unusable  # it imports TVM
 
-    space = Space(kernel, target, algorithm) if records else None
+    space = Space(kernel, target)
     for record in records:
-        if space and (algorithm == "auto" or "winograd" not in record.template):
-            try:
-                return space.validated(record)
-            except Unusable as problem:
-                if warn and record.kernel == kernel:
-                    warnings.warn(f"{record.place} {problem}; it is skipped", stacklevel=2)
+        try:
+            if (template := space.validated(record)).is_direct or algorithm == "auto":
+                return template
+        except Unusable as problem:
+            if warn and record.kernel == kernel:
+                warnings.warn(f"{record.place} {problem}; it is skipped", stacklevel=2)
     return None
 
 

@@ -1,44 +1,26 @@
-"""What the passes, the builder and the tuner need from the schedules of one kind of device."""
+"""What the passes, the builder and the tuner need from one kind of device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ..codegen import cuda as cuda_codegen
-from ..codegen import llvm as cpu_codegen
-from ..ir.kernel import Kernel
 from ..ir.program import KernelCode
 from ..ir.view import View
-from ..target import CudaTarget, Target
-from . import generic as cpu_generic
-from .cpu import choice as cpu_choice
-from .cuda import choice as cuda_choice
-from .cuda import generic as cuda_generic
+from ..target import CudaTarget, Device
+from . import cpu, cuda
 from .template import Template
 
 
-@dataclass(frozen=True)
-class Backend:
-    choice: Any  # the module with TEMPLATES, `choose`, `worth_trying` and `gathers_statistics`
-    schedule_generic: Callable[[Any, Sequence[View], Target], Any]
-    compile_function: Callable[[Any, Target, str, Path | None], KernelCode]
-    slice_multiple: int  # of channels, at which a part of a concatenation that a template uses must start
+class Backend(Protocol):
+    TEMPLATES: list[type[Template]]
+    SLICE_MULTIPLE: int  # of channels, at which a part of a concatenation that a template uses must start
+
+    def schedule_generic(self, function: Any, views: Sequence[View], target: Any) -> Any: ...
+
+    def compile_function(self, function: Any, target: Any, symbol: str, dump: Path | None = None) -> KernelCode: ...
 
 
-CPU = Backend(cpu_choice, cpu_generic.schedule_generic, cpu_codegen.compile_function, 1)
-CUDA = Backend(cuda_choice, cuda_generic.schedule_generic, cuda_codegen.compile_function, 4)  # for 16-byte accesses
-
-
-def backend_of(target: Target) -> Backend:
-    return CUDA if isinstance(target, CudaTarget) else CPU
-
-
-def choose(kernel: Kernel, target: Target, algorithm: str) -> Template:
-    """The template that computes a kernel, with its default knobs."""
-    template: Template = backend_of(target).choice.choose(kernel, target, algorithm)
-    return template
-
-
-def gathers_statistics(kernel: Kernel, target: Target) -> bool:
-    return bool(backend_of(target).choice.gathers_statistics(kernel, target))
+def backend_of(target: Device) -> Backend:
+    if isinstance(target, CudaTarget):
+        return cuda
+    return cpu

@@ -1,7 +1,7 @@
-"""A parallel, vectorised schedule for any of TVM's functions, on tensors with any strides."""
+"""Puts one of TVM's functions on flat memory with any strides, for a back end to make its loops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,43 +9,47 @@ import tvm
 import tvm_ffi
 from tvm import sym, tirx
 
-from ..codegen.formulas import Axis, Expr, Formula, find, index, inline, read_formulas, substitute, uses
+from ..codegen.formulas import Axis, Expr, Formula, find, index, inline, read_formulas, step, substitute, uses
 from ..codegen.functions import with_own_functions
 from ..ir.view import View
-from ..target import Target
-from .cpu.generic import in_tasks, lower, step
 
 
-def needs_planar(function: Any) -> bool:
-    """Whether the function computes its own addresses, as a scan or a scatter does, and so takes dense planar views."""
-    return read_formulas(function) is None
+def on_views(
+    function: Any, views: Sequence[View], loops: Callable[[Formula], list[Any]], as_written: Callable[[Any], Any]
+) -> Any:
+    """Each parameter is laid out as its view says, and aligned only to an element.
 
-
-def schedule_generic(function: Any, views: Sequence[View], target: Target) -> Any:
-    """The function with each parameter laid out as its view says, and aligned only to an element."""
-    formulas = read_formulas(function)
-    if formulas is None:
-        return _as_written(function, views)
+    `as_written` is for the loops of a function that computes its own addresses, as a scan or a scatter does.
+    """
     layouts = dict(zip(function.params, views, strict=True))
-    memory = {buffer: _flat(buffer, view, _itemsize(view.dtype)) for buffer, view in layouts.items()}
-    statements = []
-    for formula in inline(formulas, function.params):
-        if formula.target not in layouts:
-            layouts[formula.target] = _intermediate_view(formula, layouts)
-            memory[formula.target] = _flat(formula.target, layouts[formula.target], target.vector_bytes)
-            statements.append(tirx.AllocBuffer(memory[formula.target]))
-        statements += lower(_merge_axes(_on_memory(formula, layouts, memory)), target)
-    parameters = [memory[buffer] for buffer in function.params]
+    if (formulas := read_formulas(function)) is None:
+        if not all(view.same_order(View.planar(view.shape, view.dtype)) for view in views):
+            raise ValueError("a function that computes its own addresses takes only dense planar views")
+        memory = {own: _buffer(own, own.shape) for own in function.params}
+        rules = [
+            (tvm.ir.Var, lambda own: memory.get(own, own)),
+            (tirx.AttrStmt, _without_pragma),
+            (tirx.For, as_written),
+        ]
+        statements = [tvm_ffi.structural_map(function.body, rules)]
+    else:
+        memory, statements = {own: _buffer(own, [index(view.span)]) for own, view in layouts.items()}, []
+        for formula in inline(formulas, function.params):
+            if (own := formula.target) not in layouts:
+                layouts[own] = _intermediate_view(formula, layouts)
+                memory[own] = tirx.decl_buffer([index(layouts[own].span)], own.dtype, own.name)
+                statements.append(tirx.AllocBuffer(memory[own]))
+            statements += loops(_merge_axes(_on_memory(formula, layouts, memory)))
+    parameters = [memory[own] for own in function.params]
     return tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
 
 
-def _itemsize(dtype: str) -> int:
-    return int(tvm.DataType(dtype).itemsize)
+def _buffer(like: Any, shape: Sequence[Expr]) -> Any:
+    return tirx.decl_buffer(shape, like.dtype, like.name, data_alignment=tvm.DataType(str(like.dtype)).itemsize)
 
 
-def _flat(buffer: Any, view: View, alignment: int) -> Any:
-    dtype = "uint16" if str(buffer.dtype) == "uint16" else view.dtype  # as which a formula may take bfloat16
-    return tirx.decl_buffer((index(view.span),), dtype, buffer.name, data_alignment=alignment)
+def _without_pragma(attribute: Any) -> Any:
+    return attribute.body if attribute.attr_key == "pragma_scope" else attribute  # TVM warns that it is unknown
 
 
 def _strides_in_largest_input(formula: Formula, layouts: dict[Any, View]) -> dict[Axis, float]:
@@ -119,24 +123,3 @@ def _walked_as_one(formula: Formula, outer: Axis, inner: Axis) -> bool:
 
     rest = tvm_ffi.structural_map(formula.value, (tvm.ir.TensorLoad, hide_if_even))
     return is_even(formula.indices[0]) and not uses(rest, outer) and not uses(rest, inner)
-
-
-def _as_written(function: Any, views: Sequence[View]) -> Any:
-    if not all(view.same_order(View.planar(view.shape, view.dtype)) for view in views):
-        raise ValueError("a function that computes its own addresses takes only dense planar views")
-
-    def coarsen(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.PARALLEL or not isinstance(loop.extent, tirx.IntImm):
-            return loop
-        return in_tasks(int(loop.extent), lambda at: substitute(loop.body, {loop.loop_var: loop.min + at}))
-
-    def without_pragma(attribute: Any) -> Any:
-        return attribute.body if attribute.attr_key == "pragma_scope" else attribute  # TVM warns that it is unknown
-
-    loose = {
-        buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name, data_alignment=_itemsize(str(buffer.dtype)))
-        for buffer in function.params
-    }
-    function = tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: loose.get(variable, variable)))
-    body = tvm_ffi.structural_map(function.body, [(tirx.For, coarsen), (tirx.AttrStmt, without_pragma)])
-    return function.with_body(with_own_functions(body))

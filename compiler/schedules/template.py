@@ -1,52 +1,83 @@
-"""What every CPU template has: knobs, a rule for when it applies, a default, and a schedule."""
+"""What every template declares, and the arithmetic of tiles."""
 
 import abc
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self
 
 import tvm
+from typing_extensions import TypeVar
 
-from ..ir.kernel import Kernel
-from ..target import Target
+from ..ir.kernel import Kernel, KernelOperator
+from ..target import Device
 from ..te_ops.functions import arithmetic_dtype
 
-FMA_LATENCY = 4  # cycles
-FMAS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
+_Device = TypeVar("_Device", bound=Device, default=Any)
 
 
-class Template(abc.ABC):
-    """A subclass is a frozen dataclass whose fields are its knobs."""
+class Template(abc.ABC, Generic[_Device]):
+    """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it."""
 
     name: ClassVar[str]
+    computes: ClassVar[type[KernelOperator]]
+    is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
+    gathers_statistics: ClassVar[bool] = False
 
     @classmethod
-    @abc.abstractmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+    def refusal(cls, kernel: Kernel, target: _Device) -> str | None:
         """Why no choice of knobs can compute this kernel."""
+        if not isinstance(kernel.operator, cls.computes):
+            return f"it is for {cls.computes.__name__}"
+        if kernel.norm and not cls.gathers_statistics:
+            return "it gathers no statistics"
+        return cls.objection(kernel, target)
+
+    @classmethod
+    def objection(cls, kernel: Kernel, target: _Device) -> str | None:
+        """A reason to refuse a kernel that is of its kind."""
+        return None
+
+    @classmethod
+    def suits(cls, kernel: Kernel, target: _Device) -> bool:
+        """Whether it might be the fastest, and so is worth a trial."""
+        return True
+
+    @classmethod
+    def precedence(cls, kernel: Kernel, target: _Device) -> int:
+        """Estimates leave out the cost of gathering lanes, so a default compares only those of the highest."""
+        return 0
 
     @classmethod
     @abc.abstractmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: _Device) -> dict[str, Sequence[Any]]:
         """The choices for each knob."""
 
     @classmethod
     @abc.abstractmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self: ...
+    def default(cls, kernel: Kernel, target: _Device) -> Self: ...
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    @classmethod
+    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: _Device) -> Self:
+        legal = (knobs for knobs in dict.fromkeys(candidates) if knobs.is_legal(kernel, target))
+        return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
+
+    def is_legal(self, kernel: Kernel, target: _Device) -> bool:
         """Whether these knobs go together."""
         return True
 
+    def cycles(self, kernel: Kernel, target: _Device) -> float:
+        """Good enough to rank knobs and templates. It is 0 for one that has no rival."""
+        return 0
+
     @abc.abstractmethod
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: _Device) -> Any:
         """The scheduled function."""
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: _Device) -> Any:
         """The scheduled function from the weights as given to the form that `schedule` reads."""
         raise NotImplementedError(f"{self.name} has no weights")
 
-    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
+    def features(self, kernel: Kernel, target: _Device) -> dict[str, float]:
         """What a tuner's cost model sees besides the knobs."""
         return {}
 
@@ -56,54 +87,11 @@ class Template(abc.ABC):
         return dataclasses.asdict(self)
 
 
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    work: float  # cycles of one core
-    tasks: int
-    multiply_adds: float  # of vectors, the wasted ones included
-    accumulators: int
-    inner_bytes: float  # what the innermost loops come back to
-    task_bytes: float  # what a task comes back to
-
-    @property
-    def cycles(self) -> float:
-        return self.work * (1 + 2 / self.tasks)  # the last tasks leave threads idle
-
-
-class EstimatedTemplate(Template):
-    """A template whose default is the best by an estimate from the target's facts."""
-
-    @abc.abstractmethod
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate: ...
-
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        """Good enough to rank knobs and templates."""
-        return self.estimate(kernel, target).cycles
-
-    @classmethod
-    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: Target) -> Self:
-        legal = (knobs for knobs in dict.fromkeys(candidates) if knobs.is_legal(kernel, target))
-        return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
-
-    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
-        estimate = self.estimate(kernel, target)
-        plain = max(kernel.convolution.flops * kernel.phase_count / 2 / lanes_of(kernel, target), 1)
-        return {
-            "tasks": estimate.tasks,
-            "relative_work": estimate.work / plain,
-            "relative_multiply_adds": estimate.multiply_adds / plain,
-            "register_share": estimate.accumulators / target.registers,
-            "l1_share": estimate.inner_bytes / target.l1_bytes,
-            "l2_share": estimate.task_bytes / target.l2_bytes,
-            "l3_share": estimate.task_bytes / target.l3_bytes,
-        }
-
-
 def element_bytes(kernel: Kernel) -> int:
     return int(tvm.DataType(arithmetic_dtype(kernel.dtype)).itemsize)
 
 
-def lanes_of(kernel: Kernel, target: Target) -> int:
+def lanes_of(kernel: Kernel, target: Device) -> int:
     return target.vector_bytes // element_bytes(kernel)
 
 
@@ -118,26 +106,3 @@ def even_part(size: int, most: int) -> int:
 
 def divisor(size: int, most: int) -> int:
     return max(part for part in range(1, max(most, 1) + 1) if size % part == 0)
-
-
-def most_scalars(vectors: int, target: Target) -> int:
-    """The rows of an outer product that leave room for its vectors and one broadcast, or by lane for a vector a row."""
-    if target.multiply_by_lane:
-        return (target.registers - vectors) // (vectors + 1)
-    spare = 2 * (target.registers > 16)  # LLVM spills from a large tile that needs every register
-    return (target.registers - 1 - spare) // vectors - 1
-
-
-def fits_registers(scalars: int, vectors: int, target: Target) -> bool:
-    return scalars <= most_scalars(vectors, target)
-
-
-def vector_counts(columns: int) -> range:
-    """The widths of a register tile that a default considers. One vector leaves a load for every multiply-add."""
-    return range(min(columns, 2), min(columns, 4) + 1)
-
-
-def outer_product_cycles(scalars: int, vectors: int, *, overlapped: bool = False) -> float:
-    """Bound by multiply-adds, by loads or, unless one sum overlaps the next, by latency. Loads always cost a little."""
-    loads = (scalars + vectors) / FMAS_PER_CYCLE
-    return max(scalars * vectors / FMAS_PER_CYCLE, loads, 0 if overlapped else FMA_LATENCY + 0.5) + loads / 8

@@ -45,7 +45,7 @@ from voxc.ir.view import View
 from voxc.lower.kernels import build_kernel, build_packing
 from voxc.records.knobs import Space
 from voxc.records.lookup import winners
-from voxc.schedules.backend import choose
+from voxc.schedules.choice import choose
 
 
 @pytest.fixture
@@ -151,10 +151,10 @@ def test_operator_files_are_measured(measuring, file, text):
 def test_weights_are_cold_only_where_the_network_overflows_the_cache(measuring, file):
     net = Net()
     model = net.model(net.conv(net.conv(net.input((1, 128, 1, 2, 2)), 128, 1), 128, 1))
-    assert not any(task.cold for task in tasks_of(model))
+    assert not any(task.swept_bytes for task in tasks_of(model))
     tasks = tasks_of(model, dataclasses.replace(HOST, l3_bytes=100_000))
-    assert [task.cold for task in tasks] == [bool(task.kernel.weights) for task in tasks]
-    task = next(task for task in tasks if task.cold)
+    assert [bool(task.swept_bytes) for task in tasks] == [bool(task.kernel.weights) for task in tasks]
+    task = next(task for task in tasks if task.swept_bytes)
     measuring.measure([(task, task.space.default)], NEVER)
     assert [each.cold for each in records_in(file)] == [True]
 

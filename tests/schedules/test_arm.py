@@ -20,7 +20,7 @@ from voxc.autotune.candidate import build_candidate
 from voxc.codegen.lanes import _vector_around
 from voxc.export import build_module
 from voxc.ir.operators import Convolution, TransposedConvolution
-from voxc.schedules.cpu.choice import choose
+from voxc.schedules.choice import choose
 from voxc.target import load_target
 from voxc_runtime import VoxcError
 

@@ -10,7 +10,7 @@ from voxc.codegen import llvm as codegen
 from voxc.ir.kernel import Applied, Kernel
 from voxc.ir.operators import Convolution, Elementwise, WeightGradient
 from voxc.ir.view import View
-from voxc.schedules.cpu.choice import TEMPLATES
+from voxc.schedules.cpu import TEMPLATES
 from voxc.target import load_target
 
 LAYERS = {  # channels, filters, groups

@@ -7,11 +7,12 @@ from onnx import TensorProto
 
 import voxc
 from voxc.codegen import llvm as codegen
+from voxc.codegen.formulas import read_formulas
 from voxc.export import build_module
 from voxc.frontend.models import import_onnx
 from voxc.ir.program import Buffer, Pointer, Port, Program, Step, Summary
 from voxc.ir.view import View
-from voxc.schedules.generic import needs_planar, schedule_generic
+from voxc.schedules.cpu import schedule_generic
 from voxc.target import load_target
 
 SHAPE = (2, 16, 5, 6, 19)
@@ -229,5 +230,5 @@ def test_large_tensors_are_shared_among_coarse_tasks(name):
 def test_only_functions_that_compute_addresses_need_planar_tensors():
     net = Net()
     x = net.input(np.ones((4, 5), np.int32))
-    assert needs_planar(only_function(net, net.CumSum(x, 1))[0])
-    assert not needs_planar(only_function(net, net.ArgMax(x))[0])
+    assert read_formulas(only_function(net, net.CumSum(x, 1))[0]) is None
+    assert read_formulas(only_function(net, net.ArgMax(x))[0])

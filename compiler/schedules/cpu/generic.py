@@ -1,4 +1,4 @@
-"""The loops of a formula over flat memory: coarse tasks outside, a tile of vectors inside."""
+"""A schedule for any of TVM's functions: coarse tasks outside, a tile of vectors inside."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-from tvm import sym, tirx
+from tvm import tirx
 
-from ...codegen.formulas import Axis, Expr, Formula, find, index, points, substitute, uses
-from ...target import Target
+from ...codegen.formulas import Axis, Expr, Formula, find, index, is_product, points, step, substitute, uses
+from ...ir.view import View
+from ...target import CpuTarget
+from ..generic import on_views
 
 Statement = Any
 Place = dict[Expr, Expr]  # the value of each axis's variable
@@ -36,12 +38,8 @@ class _Tile:
         return math.ceil(axis.extent / self.size(axis))
 
 
-def step(offset: Expr, axis: Axis) -> int | None:
-    """How far an offset moves with each step along an axis, if that is constant."""
-    if not uses(offset, axis):
-        return 0
-    moved = sym.Analyzer().simplify(substitute(offset, {axis.variable: axis.variable + 1}) - offset)
-    return int(moved) if isinstance(moved, tirx.IntImm) else None
+def schedule_generic(function: Any, views: Sequence[View], target: CpuTarget) -> Any:
+    return on_views(function, views, lambda formula: _lower(formula, target), _in_tasks)
 
 
 def loop(extent: int | Expr, body: Callable[[Expr], Statement], kind: Any = tirx.ForKind.SERIAL) -> Statement:
@@ -53,12 +51,14 @@ def loop(extent: int | Expr, body: Callable[[Expr], Statement], kind: Any = tirx
     return tirx.For(variable, index(0), extent, kind, body(variable))
 
 
-def in_tasks(extent: int, body: Callable[[Expr], Statement]) -> Statement:
-    """A parallel loop whose iterations are shared among a bounded number of tasks."""
-    return _tasks([extent], _TASK_POINTS, lambda at: body(at[0]))
+def _in_tasks(own: Statement) -> Statement:
+    """A parallel loop's iterations are shared among a bounded number of tasks."""
+    if own.kind != tirx.ForKind.PARALLEL or not isinstance(own.extent, tirx.IntImm):
+        return own
+    return _tasks([int(own.extent)], _TASK_POINTS, lambda at: substitute(own.body, {own.loop_var: own.min + at[0]}))
 
 
-def lower(formula: Formula, target: Target) -> list[Statement]:
+def _lower(formula: Formula, target: CpuTarget) -> list[Statement]:
     """Top-level statements. The axes of the formula are in memory order, the outermost first."""
     tile = _choose_tile(formula, target)
     tiles = math.prod(map(tile.count, formula.spatial))
@@ -69,7 +69,7 @@ def lower(formula: Formula, target: Target) -> list[Statement]:
     return [tirx.AllocBuffer(partial), *(_nest(piece, _choose_tile(piece, target)) for piece in pieces)]
 
 
-def _choose_tile(formula: Formula, target: Target) -> _Tile:
+def _choose_tile(formula: Formula, target: CpuTarget) -> _Tile:
     loads = find(formula.value, tvm.ir.TensorLoad)
     lanes, terms = target.vector_bytes // 4, points(formula.reduced)
 
@@ -86,21 +86,13 @@ def _choose_tile(formula: Formula, target: Target) -> _Tile:
     vector = min(reversed(formula.spatial + formula.reduced), key=cost, default=None)
     if vector is None or not formula.reduced:
         return _Tile(vector, min(lanes, vector.extent) if vector else 1)
-    if not _is_product(formula):
+    if not is_product(formula):
         several = vector in formula.spatial or vector.extent >= 16 * lanes  # they hide the latency of an addition
         return _Tile(vector, min(lanes * (2 if several else 1), vector.extent))
     shared = [load for load in loads if uses(load, vector)]
     rows = [axis for axis in formula.spatial if axis is not vector and not all(uses(load, axis) for load in shared)]
     vectors = 1 if vector in formula.reduced else target.registers // 2 // _ROWS if rows else 4
     return _Tile(vector, min(lanes * vectors, vector.extent), rows[-1] if rows else None)
-
-
-def _is_product(formula: Formula) -> bool:
-    """Whether it is a matrix product, in which each element that is loaded serves several sums."""
-    value = formula.value
-    if formula.reducer is not tirx.Add or not isinstance(value, tirx.Mul):
-        return False
-    return any(uses(value.a, axis) != uses(value.b, axis) for axis in formula.spatial)
 
 
 def _total_dtype(formula: Formula) -> str:
@@ -211,7 +203,7 @@ def _reduce(formula: Formula, tile: _Tile, place: Place, sizes: dict[Axis, int])
     width, rows = sizes.get(vector, tile.width), sizes[tile.row] if tile.row else 1
     dtype = str(formula.value.ty.dtype)
     totals = [_registers(width, _total_dtype(formula)) for _ in range(rows)]
-    batched = dtype == "float32" and _is_product(formula)
+    batched = dtype == "float32" and is_product(formula)
 
     def cleared(buffer: Any) -> Statement:
         identity = formula.identity.astype(str(buffer.dtype))

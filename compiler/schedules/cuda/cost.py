@@ -2,26 +2,25 @@
 
 import abc
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from ...codegen.cuda import THREADS, VECTOR_BYTES
 from ...ir.kernel import Kernel
 from ...ir.view import View
-from ...target import CudaTarget, Target
+from ...target import CudaTarget
 from ...te_ops.functions import storage_dtype
 from ..template import Template, ceil_div, element_bytes
 
 # The same on every GPU that a target may name.
 WARP = 32
-VECTOR_BYTES = 16  # the widest access of a thread
 BLOCK_THREADS = 1024
 BLOCK_SHARED_BYTES = 48 << 10  # without asking the driver for more
+THREAD_REGISTERS = 255
 REGISTER_FILE = 1 << 16  # of a multiprocessor, and the most for a block
 
-THREADS = 128  # of a block whose threads share nothing
 _LAUNCH_CYCLES = 4000
 _LATENCY_WARPS = 3  # with this many on it, a multiprocessor runs at half its speed
 
@@ -43,11 +42,11 @@ class Cost:
     ) -> Self:
         return cls(ceil_div(count, threads), threads, registers, instructions, moved_bytes)
 
-    def fits(self, target: Target) -> bool:
+    def fits(self) -> bool:
         return (
             WARP <= self.threads <= BLOCK_THREADS
             and self.shared_bytes <= BLOCK_SHARED_BYTES
-            and self.registers <= min(target.registers, REGISTER_FILE // self.threads)
+            and self.registers <= min(THREAD_REGISTERS, REGISTER_FILE // self.threads)
             and self.blocks < 1 << 31
         )
 
@@ -65,37 +64,30 @@ class Cost:
     def cycles(self, gpu: CudaTarget) -> float:
         issued = ceil_div(self.blocks, gpu.multiprocessors) * self.threads * self.instructions
         computing = issued / gpu.multiply_adds_per_cycle * (1 + _LATENCY_WARPS / self.warps(gpu))
-        rate = gpu.l3_bytes_per_cycle if self.moved_bytes < gpu.l2_bytes / 2 else gpu.memory_bytes_per_cycle
+        rate = gpu.memory_bytes_per_cycle * (2 if self.moved_bytes < gpu.l2_bytes / 2 else 1)
         return math.hypot(computing, self.moved_bytes / rate) + _LAUNCH_CYCLES
 
 
-class CostedTemplate(Template):
+class CostedTemplate(Template[CudaTarget]):
     """Knobs that need more threads, registers or shared memory than a block has are illegal, and are never built."""
 
     @abc.abstractmethod
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         """The launch that does the multiplications comes first."""
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return all(cost.fits(target) for cost in self.costs(kernel, target))
+    def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
+        return all(cost.fits() for cost in self.costs(kernel, target))
 
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        assert isinstance(target, CudaTarget)
+    def cycles(self, kernel: Kernel, target: CudaTarget) -> float:
         return sum(cost.cycles(target) for cost in self.costs(kernel, target))
 
-    @classmethod
-    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: Target) -> Self:
-        legal = (knobs for knobs in candidates if knobs.is_legal(kernel, target))
-        return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
-
-    def features(self, kernel: Kernel, target: Target) -> dict[str, float]:
-        assert isinstance(target, CudaTarget)
+    def features(self, kernel: Kernel, target: CudaTarget) -> dict[str, float]:
         main, *others = self.costs(kernel, target)
         return {
             "waves": main.blocks / target.multiprocessors,
             "threads": main.threads,
             "warps": main.warps(target),
-            "register_share": main.registers / target.registers,
+            "register_share": main.registers / THREAD_REGISTERS,
             "shared_share": main.shared_bytes / target.shared_bytes,
             "l2_share": main.moved_bytes / target.l2_bytes,
             "launches": 1 + len(others),

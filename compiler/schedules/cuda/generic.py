@@ -8,36 +8,22 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...codegen.formulas import Axis, Expr, Formula, index, inline, points, read_formulas, substitute
-from ...codegen.functions import with_own_functions
+from ...codegen.formulas import Axis, Expr, Formula, index, points, substitute
 from ...ir.view import View
-from ...target import CudaTarget, Target
+from ...target import CudaTarget
 from ...te_ops.functions import arithmetic_dtype
 from ...te_ops.stages import unravel
-from .. import generic as on_cpu
+from ..generic import on_views
 from ..template import ceil_div
-from .cost import VECTOR_BYTES
 
 _FEWEST_TERMS = 32  # that are worth a thread
 _LONGEST_FLOAT32_SUM = 1024
 
 
-def schedule_generic(function: Any, views: Sequence[View], target: Target) -> Any:
-    assert isinstance(target, CudaTarget)
-    formulas = read_formulas(function)
-    if formulas is None:
-        return _as_written(function)
-    layouts = dict(zip(function.params, views, strict=True))
-    memory = {buffer: on_cpu._flat(buffer, view, VECTOR_BYTES) for buffer, view in layouts.items()}
-    statements = []
-    for formula in inline(formulas, function.params):
-        if formula.target not in layouts:
-            layouts[formula.target] = on_cpu._intermediate_view(formula, layouts)
-            memory[formula.target] = on_cpu._flat(formula.target, layouts[formula.target], VECTOR_BYTES)
-            statements.append(tirx.AllocBuffer(memory[formula.target]))
-        statements += _launches(on_cpu._merge_axes(on_cpu._on_memory(formula, layouts, memory)), target)
-    parameters = [memory[buffer] for buffer in function.params]
-    return tirx.PrimFunc(parameters, _for_device(tirx.stmt_seq(*statements)), attrs=function.attrs)
+def schedule_generic(function: Any, views: Sequence[View], target: CudaTarget) -> Any:
+    """One that computes its own addresses gets a thread for each iteration of its parallel loops."""
+    scheduled = on_views(function, views, lambda formula: _launches(formula, target), lambda loop: loop)
+    return tvm_ffi.structural_map(scheduled, (tvm.ir.Call, _in_float32))
 
 
 def _launches(formula: Formula, gpu: CudaTarget) -> list[Any]:
@@ -94,21 +80,6 @@ def _loops(axes: Sequence[Axis], kind: Any, body: Any, annotations: dict[str, in
     for axis in reversed(axes):
         body = tirx.For(axis.variable, index(0), index(axis.extent), kind, body, None, annotations)
     return body
-
-
-def _as_written(function: Any) -> Any:
-    """It computes its own addresses, and gets a thread for each iteration of its parallel loops."""
-
-    def without_pragma(attribute: Any) -> Any:
-        return attribute.body if attribute.attr_key == "pragma_scope" else attribute
-
-    plain = {buffer: tirx.decl_buffer(buffer.shape, buffer.dtype, buffer.name) for buffer in function.params}
-    function = tvm_ffi.structural_map(function, (tvm.ir.Var, lambda variable: plain.get(variable, variable)))
-    return function.with_body(_for_device(tvm_ffi.structural_map(function.body, (tirx.AttrStmt, without_pragma))))
-
-
-def _for_device(body: Any) -> Any:
-    return tvm_ffi.structural_map(with_own_functions(body), (tvm.ir.Call, _in_float32))
 
 
 def _in_float32(call: Expr) -> Expr:

@@ -15,7 +15,7 @@ _LONGEST_FLOAT32_SUM = 128  # terms; its worst error is then under 1e-5
 
 
 def tap(operands: Operands, output: Position, taps: Sequence[Expr], *, lanes_differ: bool) -> Expr:
-    window = operands.kernel.operator
+    window = operands.kernel.pooling
     axes = zip(output[2:], taps, window.stride, window.dilation, window.before)
     position = (*output[:2], *(at * stride + tap * gap - before for at, tap, stride, gap, before in axes))
     if not any(_leaves(window, axis, 0, window.volume[axis]) for axis in range(3)):
@@ -36,7 +36,7 @@ def reducer(window: Pooling) -> Any:
 
 
 def value(operands: Operands, total: Expr, output: Position) -> Expr:
-    window = operands.kernel.operator
+    window = operands.kernel.pooling
     if window.kind == "max":
         return total
     count = math.prod((_taps_counted(window, axis, output[2 + axis]) for axis in range(3)), start=index(1))

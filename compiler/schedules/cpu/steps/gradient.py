@@ -12,8 +12,6 @@ from typing import Any
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
-from ....ir.operators import WeightGradient
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from ...nest import Nest
@@ -25,10 +23,6 @@ from .tiling import BOXES, Tiling, box_input, box_voxel
 SPLITS = (1, 2, 4, 8, 16, 32)
 
 Ahead = Callable[[Index], Sequence[Rows]]  # what a block reads, to be prefetched during the block before
-
-
-def gradient_refusal(kernel: Kernel) -> str | None:
-    return None if isinstance(kernel.operator, WeightGradient) else "it is for weight gradients"
 
 
 @dataclass(frozen=True)

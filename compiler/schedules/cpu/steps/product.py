@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.stages import Axes, Expr, Index, Stage, compute, placeholder, ravel, reduce
 from ...nest import CACHE_LINE, Nest
 from ...template import ceil_div, divisor, element_bytes
@@ -20,7 +20,7 @@ def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict
     return dict([group, part, *points.items(), panel, *runs.items(), *steps.items(), vector, lane])
 
 
-def prefetched_bytes_per_cycle(weights: float, target: Target) -> float:
+def prefetched_bytes_per_cycle(weights: float, target: CpuTarget) -> float:
     """How fast a product reads that many bytes of weights again."""
     if weights >= target.l3_bytes / 2:
         return target.memory_bytes_per_cycle

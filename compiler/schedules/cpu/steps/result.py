@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import NormTerms, merged_terms, part_moment
 from ....te_ops.operands import Operands, Position
@@ -93,9 +93,9 @@ class Columns:
         return at_most((at.part * self.panels + at.panel) * self.vectors + at.vector, self.count - 1)
 
 
-def filter_vectors(kernel: Kernel, target: Target) -> int:
+def filter_vectors(kernel: Kernel, target: CpuTarget) -> int:
     """How many vectors the filters of one group take, in every phase."""
-    return Columns(kernel, 1, kernel.operator.group_filters, lanes_of(kernel, target)).count
+    return Columns(kernel, 1, kernel.convolution.group_filters, lanes_of(kernel, target)).count
 
 
 class Result:

@@ -41,17 +41,15 @@ def winograd_refusal(kernel: Kernel) -> str | None:
     return None
 
 
-def forward_refusal(kernel: Kernel) -> str | None:
-    return winograd_refusal(kernel) if isinstance(kernel.operator, Convolution) else "it is for convolutions"
-
-
 def plane_tiles(convolution: Convolution) -> list[tuple[int, ...]]:
     """Along D and H, for the templates that leave the width as it is."""
     return [tile[:2] for tile in tile_choices(convolution) if tile[2] == 1]
 
 
 def plane_refusal(kernel: Kernel) -> str | None:
-    return forward_refusal(kernel) or (None if plane_tiles(kernel.operator) else "only the width could be transformed")
+    return winograd_refusal(kernel) or (
+        None if plane_tiles(kernel.convolution) else "only the width could be transformed"
+    )
 
 
 def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:

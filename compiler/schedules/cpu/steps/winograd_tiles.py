@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 from tvm import tirx
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Array, Operands, Position, destination, weight
 from ....te_ops.stages import Axes, Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
-from ...template import ceil_div, even_part, lanes_of, most_scalars, outer_product_cycles
+from ...template import ceil_div, even_part, lanes_of
+from ..estimate import most_scalars, outer_product_cycles
 from .product import Product, packed_axes
 from .result import Columns, Result, channel_of
 from .tiling import VOXEL, tilings, winograd_tilings
@@ -28,10 +29,10 @@ _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit 
 
 def tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:
     """The samples and the tiles that blocks are cut from. A block that keeps statistics stays in one sample."""
-    return [1 if kernel.norm else kernel.operator.batch, *(axis.count for axis in tilings(kernel.operator, tile))]
+    return [1 if kernel.norm else kernel.convolution.batch, *(axis.count for axis in tilings(kernel.convolution, tile))]
 
 
-def even_block(tiles: int, most_strips: int, vectors: int, target: Target) -> tuple[int, int]:
+def even_block(tiles: int, most_strips: int, vectors: int, target: CpuTarget) -> tuple[int, int]:
     """The rows and the strips that waste the fewest tiles."""
     most_rows = min(most_scalars(vectors, target), 14)
     block = even_part(tiles, most_strips * most_rows)
@@ -43,9 +44,9 @@ class Plan:
     """The sizes that follow from the knobs."""
 
     def __init__(
-        self, kernel: Kernel, target: Target, tile: Sequence[int], rows: int, vectors: int, strips: int, panels: int
+        self, kernel: Kernel, target: CpuTarget, tile: Sequence[int], rows: int, vectors: int, strips: int, panels: int
     ) -> None:
-        convolution, widest = kernel.operator, lanes_of(kernel, target)
+        convolution, widest = kernel.convolution, lanes_of(kernel, target)
         self.kernel, self.rows, self.strips = kernel, rows, strips
         self.tilings = winograd_tilings(kernel, tile)
         self.algorithms = algorithms(self.tilings)

@@ -1,1 +1,32 @@
-"""The templates for processors."""
+"""The listing of the templates for processors."""
+
+from ...template import Template
+from .depthwise import Depthwise
+from .direct import Direct
+from .elementwise import Map
+from .gradient_depthwise import DepthwiseGradient
+from .gradient_direct import DirectGradient
+from .gradient_winograd import WinogradGradient
+from .planar import Planar
+from .planar_winograd import PlanarWinograd
+from .pooling import Pool
+from .row_winograd import RowWinograd
+from .staged_winograd import StagedWinograd
+from .statistics import Statistics
+from .winograd import Winograd
+
+TEMPLATES: list[type[Template]] = [
+    Winograd,
+    StagedWinograd,
+    RowWinograd,
+    Direct,
+    Depthwise,
+    Planar,
+    PlanarWinograd,
+    WinogradGradient,
+    DirectGradient,
+    DepthwiseGradient,
+    Pool,
+    Map,
+    Statistics,
+]

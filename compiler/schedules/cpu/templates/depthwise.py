@@ -7,15 +7,17 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.operands import Array, Operands, Position, destination, weight
 from ....te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, unravel, within
 from ...nest import Nest
-from ...template import FMA_LATENCY, Estimate, EstimatedTemplate, ceil_div, even_part, lanes_of
+from ...template import ceil_div, even_part, lanes_of
+from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Columns, Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
 from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+from ..steps.vectors import has_few_filters, is_lane_wise
 
 _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
@@ -23,34 +25,40 @@ _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 @dataclass(frozen=True)
 class Depthwise(EstimatedTemplate):
     name = "depthwise"
+    computes = Convolution
+    gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
     rows: int  # neighbours along the width that accumulate at once, and share their loads
     panels: int  # vectors of channels in one task
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return is_lane_wise(kernel, target)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        boxes = box_sizes(kernel.operator, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
+    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
+        return 1 if has_few_filters(kernel, target) else -1
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.convolution, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
         return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16)}
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return self.rows + 4 <= target.registers
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
-        convolution = kernel.operator
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
+        convolution = kernel.convolution
         columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).count
         most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
         boxes = cls.space(kernel, target)["box"]
         candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
-        convolution, columns = kernel.operator, self._columns(kernel, target)
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
+        convolution, columns = kernel.convolution, self._columns(kernel, target)
         boxes = direct_boxes(kernel, self._whole_box)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
         slab = slab_voxels(boxes) * convolution.group_channels
@@ -73,9 +81,9 @@ class Depthwise(EstimatedTemplate):
     def _whole_box(self) -> tuple[int, ...]:
         return (*self.box[:2], ceil_div(self.box[2], self.rows) * self.rows)
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
         boxes, volume = direct_boxes(kernel, self._whole_box), kernel.result.shape[2:]
         *column, lane = columns.axes.items()
         task = dict([*box_axes(convolution, boxes).items(), *column])
@@ -118,9 +126,9 @@ class Depthwise(EstimatedTemplate):
             prefetch_rows(nest, rows, [(result.stage, turns)], (total, rolled))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.weights
-        convolution, columns = kernel.operator, self._columns(kernel, target)
+        convolution, columns = kernel.convolution, self._columns(kernel, target)
         weights = Array("weights", kernel.weights)
 
         def moved(at: Index) -> Expr:
@@ -132,8 +140,8 @@ class Depthwise(EstimatedTemplate):
         nest.parallel(packed, ["group", "part"])
         return nest.function()
 
-    def _columns(self, kernel: Kernel, target: Target) -> Columns:
-        return Columns(kernel, 1, kernel.operator.filters, lanes_of(kernel, target), panels=self.panels)
+    def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
+        return Columns(kernel, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=self.panels)
 
 
 def lane_slab(
@@ -160,4 +168,4 @@ def lane_slab(
 
 def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:
     *column, lane = columns.axes.items()
-    return dict([*column, ("channel", kernel.operator.group_channels), *zip(TAPS, kernel.operator.kernel), lane])
+    return dict([*column, ("channel", kernel.convolution.group_channels), *zip(TAPS, kernel.convolution.kernel), lane])

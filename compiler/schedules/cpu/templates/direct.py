@@ -10,23 +10,12 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.operands import Array, Operands, Position, destination, weight
 from ....te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
-from ...template import (
-    Estimate,
-    EstimatedTemplate,
-    ceil_div,
-    divisor,
-    element_bytes,
-    even_part,
-    fits_registers,
-    lanes_of,
-    most_scalars,
-    outer_product_cycles,
-    vector_counts,
-)
+from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.prefetch import next_box
 from ..steps.product import Product, packed_axes
 from ..steps.result import Columns, Result, filter_vectors
@@ -39,6 +28,8 @@ _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about ha
 @dataclass(frozen=True)
 class Direct(EstimatedTemplate):
     name = "direct"
+    computes = Convolution
+    gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
     rows: int  # the register tile is `rows` voxels by `vectors` vectors of filters
@@ -46,19 +37,15 @@ class Direct(EstimatedTemplate):
     panels: int  # register tiles of filters in one task
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16), (12, 24, 48, 96, 192))
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 2, 4, 8, 16), (12, 24, 48, 96, 192))
         return {"box": boxes, "rows": range(1, 15), "vectors": range(1, 5), "panels": (1, 2, 3, 4, 8, 16)}
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return fits_registers(self.rows, self.vectors, target)
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns = filter_vectors(kernel, target)
         candidates = []
         for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
@@ -69,8 +56,8 @@ class Direct(EstimatedTemplate):
             candidates += [cls(box, count, vectors, own) for count, own in itertools.product(rows, panels)]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
-        convolution, columns = kernel.operator, self._columns(kernel, target)
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
+        convolution, columns = kernel.convolution, self._columns(kernel, target)
         boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
         strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
@@ -98,9 +85,9 @@ class Direct(EstimatedTemplate):
             task_bytes=slab + products,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.source and kernel.result
-        convolution, operands, columns = kernel.operator, Operands(kernel), self._columns(kernel, target)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
         boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
         channels, voxels, volume = convolution.group_channels, math.prod(self.box), kernel.result.shape[2:]
         strips, widest = ceil_div(voxels, self.rows), lanes_of(kernel, target)
@@ -143,10 +130,10 @@ class Direct(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.weights
         columns, weights = self._columns(kernel, target), Array("weights", kernel.weights)
-        runs, steps = reduction(kernel.operator)
+        runs, steps = reduction(kernel.convolution)
 
         def moved(at: Index) -> Expr:
             filter_ = (at.group, columns.filter(at), at.run * steps["channel"] + at.channel)
@@ -158,8 +145,8 @@ class Direct(EstimatedTemplate):
         nest.parallel(packed, ["group", "part", "panel", "run"])
         return nest.function()
 
-    def _columns(self, kernel: Kernel, target: Target) -> Columns:
-        convolution, widest = kernel.operator, lanes_of(kernel, target)
+    def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
+        convolution, widest = kernel.convolution, lanes_of(kernel, target)
         return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
 
 
@@ -182,6 +169,6 @@ def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dic
 
 def _needs_slab(kernel: Kernel) -> bool:
     assert kernel.source
-    window = kernel.operator
+    window = kernel.convolution
     is_plain = not kernel.prologue and max(window.before + window.after) <= 0 and not kernel.dtype.endswith("float16")
     return not (is_plain and kernel.source.is_channels_last)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.kernel import Copy, Kernel
+from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Index, at_most, compute
 from ...template import Template, ceil_div, element_bytes, even_part, lanes_of
@@ -15,26 +15,23 @@ _MOST_LANES = 16  # a transposed tile has the square of this
 
 
 @dataclass(frozen=True)
-class Map(Template):
+class Map(Template[CpuTarget]):
     name = "elementwise"
+    computes = Copy
 
     voxels: int  # of a row, in one task
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return "it only maps elements" if kernel.operator or kernel.norm else None
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {"voxels": (16, 64, 256, 1024, 4096, 16384)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         assert kernel.result
         together = kernel.result.shape[1] if any(_channels_last(kernel)) else 1
         return cls(max(4 * target.l1_bytes // (together * element_bytes(kernel)), 64))
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
         operands, widest = Operands(kernel), min(lanes_of(kernel, target), _MOST_LANES)
         batch, channels, depth, height, width = kernel.result.shape

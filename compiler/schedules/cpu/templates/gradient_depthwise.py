@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.operators import WeightGradient
+from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, compute
-from ...template import FMA_LATENCY, Estimate, EstimatedTemplate, divisor, lanes_of
-from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from ...template import divisor, lanes_of
+from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.result import Columns
 from ..steps.tiling import TAPS, VOXEL, box_sizes, slab_voxels, tilings
+from ..steps.vectors import has_few_filters, is_lane_wise
 from .depthwise import lane_slab
 
 _LONGEST_SUM = 512  # voxels in one accumulator
@@ -22,26 +25,31 @@ _LONGEST_SUM = 512  # voxels in one accumulator
 @dataclass(frozen=True)
 class DepthwiseGradient(EstimatedTemplate):
     name = "depthwise_gradient"
+    computes = WeightGradient
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     splits: int
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return gradient_refusal(kernel)
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return is_lane_wise(kernel, target)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
+        return 1 if has_few_filters(kernel, target) else -1
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {"box": box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 4, 8, 16), (8, 16, 32, 64)), "splits": SPLITS}
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return math.prod(self.box) <= _LONGEST_SUM
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         return cls.best(itertools.starmap(cls, itertools.product(*cls.space(kernel, target).values())), kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         convolution, boxes = kernel.convolution, tilings(kernel.convolution, self.box)
         walk, voxels = Walk(convolution.batch, boxes, self.splits), math.prod(self.box)
         tasks = walk.splits * Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).parts
@@ -58,7 +66,7 @@ class DepthwiseGradient(EstimatedTemplate):
             task_bytes=(slab + voxels + taps) * target.vector_bytes,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         convolution, operands = kernel.convolution, Operands(kernel)
         columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target))
         boxes, (high, wide) = tilings(convolution, self.box), _register_taps(kernel, target)
@@ -99,7 +107,7 @@ class DepthwiseGradient(EstimatedTemplate):
         return gathered.function(nest)
 
 
-def _register_taps(kernel: Kernel, target: Target) -> tuple[int, int]:
+def _register_taps(kernel: Kernel, target: CpuTarget) -> tuple[int, int]:
     """How many taps along H and W accumulate at once. Two registers are left for the operands."""
     _, high, wide = kernel.convolution.kernel
     wide = divisor(wide, target.registers - 2)

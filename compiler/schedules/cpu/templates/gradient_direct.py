@@ -7,23 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.operators import WeightGradient
+from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Expr, Index, at_most, compute, index, unravel
-from ...template import (
-    Estimate,
-    EstimatedTemplate,
-    ceil_div,
-    divisor,
-    element_bytes,
-    even_part,
-    fits_registers,
-    lanes_of,
-    most_scalars,
-    outer_product_cycles,
-    vector_counts,
-)
-from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns
 from ..steps.slabs import ScalarSlab
@@ -35,6 +25,7 @@ _LONGEST_SUM = 512  # voxels in one accumulator
 @dataclass(frozen=True)
 class DirectGradient(EstimatedTemplate):
     name = "direct_gradient"
+    computes = WeightGradient
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     rows: int  # the register tile is `rows` taps or channels by `vectors` vectors of filters
@@ -43,19 +34,15 @@ class DirectGradient(EstimatedTemplate):
     splits: int
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return gradient_refusal(kernel)
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         boxes = box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 4, 8, 16), (16, 32, 64, 256))
         return {"box": boxes, "rows": range(1, 13), "vectors": range(1, 5), "panels": (1, 2, 4, 8), "splits": SPLITS}
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return fits_registers(self.rows, self.vectors, target) and math.prod(self.box) <= _LONGEST_SUM
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
         columns = Columns(kernel, 1, convolution.group_filters, lanes_of(kernel, target)).count
         candidates = []
@@ -66,7 +53,7 @@ class DirectGradient(EstimatedTemplate):
             candidates += [cls(box, r, vectors, p, s) for r, p, s in itertools.product(rows, panels, (1, 4, 16, 32))]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         convolution, columns = kernel.convolution, self._columns(kernel, target)
         boxes, voxels = tilings(convolution, self.box), math.prod(self.box)
         walk = Walk(convolution.batch, boxes, self.splits)
@@ -91,7 +78,7 @@ class DirectGradient(EstimatedTemplate):
             task_bytes=held,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
         boxes, depth = tilings(convolution, self.box), _depth(kernel)
         walk = Walk(convolution.batch, boxes, self.splits)
@@ -134,7 +121,7 @@ class DirectGradient(EstimatedTemplate):
         slab.schedule(nest, total.stage, "block")
         return gathered.function(nest)
 
-    def _columns(self, kernel: Kernel, target: Target) -> Columns:
+    def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
         return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
 

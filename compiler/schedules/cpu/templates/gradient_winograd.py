@@ -7,26 +7,18 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.operators import WeightGradient
+from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, compute
-from ...template import (
-    Estimate,
-    EstimatedTemplate,
-    ceil_div,
-    even_part,
-    fits_registers,
-    lanes_of,
-    most_scalars,
-    outer_product_cycles,
-    vector_counts,
-)
-from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk, gradient_refusal
+from ...template import ceil_div, even_part, lanes_of
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns, channel_of
 from ..steps.tiling import VOXEL, box_input, tilings
-from ..steps.transform import Transform, algorithms, tile_choices, winograd_refusal
+from ..steps.transform import Transform, algorithms, is_stem, tile_choices, winograd_refusal
 
 _LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
 _MOST_SHARED_BYTES = 64 << 20
@@ -35,6 +27,8 @@ _MOST_SHARED_BYTES = 64 << 20
 @dataclass(frozen=True)
 class WinogradGradient(EstimatedTemplate):
     name = "winograd_gradient"
+    computes = WeightGradient
+    is_direct = False
 
     tile: tuple[int, ...]
     rows: int  # the register tile is `rows` input channels by `vectors` vectors of filters
@@ -46,11 +40,15 @@ class WinogradGradient(EstimatedTemplate):
     shared: bool  # transform both inputs in passes of their own, rather than again in each task that needs them
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return gradient_refusal(kernel) or winograd_refusal(kernel)
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
+        return winograd_refusal(kernel)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return not is_stem(kernel.convolution)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {
             "tile": tile_choices(kernel.convolution),
             "rows": range(1, 15),
@@ -62,13 +60,13 @@ class WinogradGradient(EstimatedTemplate):
             "shared": (False, True),
         }
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         plan = _Plan(self, kernel, target)
         fits = fits_registers(self.rows, self.vectors, target) and self.rows <= plan.channels
         return fits and self.block <= _LONGEST_SUM and (not self.shared or plan.shared_bytes <= _MOST_SHARED_BYTES)
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution, lanes = kernel.convolution, lanes_of(kernel, target)
         columns, all_lines = (ceil_div(size, lanes) for size in (convolution.group_filters, convolution.group_channels))
 
@@ -87,7 +85,7 @@ class WinogradGradient(EstimatedTemplate):
         rough = [cls.best(variants(tile, (6,)), kernel, target) for tile in tile_choices(convolution)]
         return cls.best(variants(cls.best(rough, kernel, target).tile, (2, 3, 4, 6, 8, 12, 16)), kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         plan = _Plan(self, kernel, target)
         points, walk, columns = math.prod(plan.points.values()), plan.walk, self.panels * self.vectors
         tasks, size = math.prod(plan.task.values()), target.vector_bytes
@@ -120,7 +118,7 @@ class WinogradGradient(EstimatedTemplate):
             task_bytes=held,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         convolution, operands, plan = kernel.convolution, Operands(kernel), _Plan(self, kernel, target)
         walk, columns, lanes = plan.walk, plan.columns, plan.in_lanes
         block = {"split": walk.splits, "block": walk.blocks, "group": columns.groups}
@@ -196,7 +194,7 @@ class WinogradGradient(EstimatedTemplate):
 class _Plan:
     """The sizes that follow from the knobs."""
 
-    def __init__(self, knobs: WinogradGradient, kernel: Kernel, target: Target) -> None:
+    def __init__(self, knobs: WinogradGradient, kernel: Kernel, target: CpuTarget) -> None:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
         self.walk = Walk(convolution.batch, tilings(convolution, knobs.tile), knobs.splits, knobs.block)
         self._algorithms = algorithms(self.walk.tilings)

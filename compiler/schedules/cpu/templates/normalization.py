@@ -8,7 +8,7 @@ from tvm import tirx
 
 from ....ir.norm_operators import Normalization, NormalizationGradients
 from ....ir.view import View
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.functions import let
 from ....te_ops.norm.training import formulas
 from ....te_ops.stages import Expr, Index, Stage, compute, reduce
@@ -17,7 +17,7 @@ from ...template import ceil_div, even_part
 from ..steps.result import channel_of, vector_of
 
 
-def schedule_normalization(operator: Normalization | NormalizationGradients, target: Target) -> Any:
+def schedule_normalization(operator: Normalization | NormalizationGradients, target: CpuTarget) -> Any:
     view = (operator if isinstance(operator, Normalization) else operator.forward).view
     tiles = _Tiles(view, target)
     whole = formulas(operator, tiles.over_voxels)
@@ -41,7 +41,7 @@ class _Tiles:
     Blocks depend on the shape alone and are added in order, so the bits do not depend on the threads.
     """
 
-    def __init__(self, view: View, target: Target) -> None:
+    def __init__(self, view: View, target: CpuTarget) -> None:
         batch, self._channels, self._voxels = view.shape
         self._across = view.is_channels_last
         itemsize = np.dtype(view.dtype).itemsize

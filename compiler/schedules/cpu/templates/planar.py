@@ -8,56 +8,53 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.operands import Array, Operands, Position, destination, weight
 from ....te_ops.stages import Axes, Expr, Index, at_most, compute, placeholder, reduce, within
 from ...nest import Nest
-from ...template import (
-    Estimate,
-    EstimatedTemplate,
-    ceil_div,
-    element_bytes,
-    even_part,
-    fits_registers,
-    lanes_of,
-    most_scalars,
-    outer_product_cycles,
-)
+from ...template import ceil_div, element_bytes, even_part, lanes_of
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles
 from ..steps.result import Columns, Result
 from ..steps.slabs import WidthSlab
 from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, with_width_in_lanes
+from ..steps.vectors import is_planar
 
 
 @dataclass(frozen=True)
 class Planar(EstimatedTemplate):
+    """It gathers no statistics, in which its overlapping vectors would count twice."""
+
     name = "planar"
+    computes = Convolution
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
     filters: int  # the register tile is `filters` output channels by `vectors` vectors along the width
     vectors: int
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Convolution):
-            return "it is for convolutions"
-        return "its overlapping vectors would count twice in the statistics" if kernel.norm else None
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return is_planar(kernel, target)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        boxes = box_sizes(kernel.operator, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 512), width_in_lanes=True)
+    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
+        return 2
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        boxes = box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 2, 4, 8, 16, 32), (64, 128, 512), width_in_lanes=True)
         return {"box": boxes, "filters": range(1, 13), "vectors": range(1, 9)}
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return fits_registers(self.filters, self.vectors, target) and self.box[2] <= kernel.operator.out_volume[2]
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
+        return fits_registers(self.filters, self.vectors, target) and self.box[2] <= kernel.convolution.out_volume[2]
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         boxes = cls.space(kernel, target)["box"]
         candidates = [cls(box, *tile) for box, tile in itertools.product(boxes, register_tiles(kernel, target))]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
-        convolution, strips = kernel.operator, Strips.of(self.box[2], self.vectors, kernel, target)
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
+        convolution, strips = kernel.convolution, Strips.of(self.box[2], self.vectors, kernel, target)
         boxes, columns = self._boxes(kernel), scalar_columns(kernel, self.filters)
         tasks = math.prod(box_axes(convolution, boxes).values()) * convolution.groups
         depth = convolution.group_channels * math.prod(convolution.kernel)
@@ -76,9 +73,9 @@ class Planar(EstimatedTemplate):
             task_bytes=slab,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.operator, Operands(kernel), scalar_columns(kernel, self.filters)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), scalar_columns(kernel, self.filters)
         boxes, volume = self._boxes(kernel), kernel.result.shape[2:]
         strips, channels = Strips.of(self.box[2], self.vectors, kernel, target), convolution.group_channels
         task = {**box_axes(convolution, boxes), "group": convolution.groups}
@@ -108,7 +105,7 @@ class Planar(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.weights
         columns, weights = scalar_columns(kernel, self.filters), Array("weights", kernel.weights)
         axes = packed_axes(kernel, columns, {}, TAPS)
@@ -128,7 +125,7 @@ class Strips:
     lanes: int
 
     @classmethod
-    def of(cls, width: int, vectors: int, kernel: Kernel, target: Target) -> Self:
+    def of(cls, width: int, vectors: int, kernel: Kernel, target: CpuTarget) -> Self:
         lanes = min(lanes_of(kernel, target), width)
         return cls(width, min(vectors, width // lanes), lanes)
 
@@ -146,14 +143,14 @@ class Strips:
         return step * depth + 2 * filters * self.vectors + 10
 
 
-def register_tiles(kernel: Kernel, target: Target) -> list[tuple[int, int]]:
-    filters = kernel.operator.group_filters * kernel.phase_count
+def register_tiles(kernel: Kernel, target: CpuTarget) -> list[tuple[int, int]]:
+    filters = kernel.convolution.group_filters * kernel.phase_count
     return [(even_part(filters, min(most_scalars(vectors, target), 12)), vectors) for vectors in range(1, 8)]
 
 
 def scalar_columns(kernel: Kernel, filters: int) -> Columns:
     """Columns of one lane, `filters` to a panel, all in one part."""
-    convolution = kernel.operator
+    convolution = kernel.convolution
     panels = ceil_div(convolution.group_filters * kernel.phase_count, filters)
     return Columns(kernel, convolution.groups, convolution.group_filters, 1, filters, panels)
 
@@ -163,7 +160,7 @@ def column(at: Index) -> Index:
 
 
 def packed_axes(kernel: Kernel, columns: Columns, points: Axes, taps: Sequence[str]) -> dict[str, int]:
-    convolution = kernel.operator
+    convolution = kernel.convolution
     steps = {"channel": convolution.group_channels, **{tap: convolution.kernel[TAPS.index(tap)] for tap in taps}}
     return {"group": columns.groups, "panel": columns.panels, **points, **steps, "filter": columns.vectors}
 

@@ -12,15 +12,17 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Array, Operands, Position, destination
 from ....te_ops.stages import Expr, Index, Stage, compute, placeholder, reduce
 from ...nest import CACHE_LINE, Nest
-from ...template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers
+from ...template import ceil_div, element_bytes, even_part
+from ..estimate import Estimate, EstimatedTemplate, fits_registers
 from ..steps.result import Result
 from ..steps.tiling import Tiling, box_input, box_voxel, winograd_tilings, with_width_in_lanes
-from ..steps.transform import Transform, algorithms, along, plane_refusal, plane_tiles
+from ..steps.transform import Transform, algorithms, along, is_stem, plane_refusal, plane_tiles
+from ..steps.vectors import is_planar
 from .planar import Strips, column, exists, packed_axes, register_tiles, scalar_columns, scalar_weight
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
@@ -29,6 +31,8 @@ _BAND = 8  # tiles along the height before a step in depth, so that both halos a
 @dataclass(frozen=True)
 class PlanarWinograd(EstimatedTemplate):
     name = "planar_winograd"
+    computes = Convolution
+    is_direct = False
 
     tile: tuple[int, ...]  # outputs of one task along D and H
     width: int  # and along W
@@ -36,29 +40,38 @@ class PlanarWinograd(EstimatedTemplate):
     vectors: int
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Convolution) or kernel.operator.stride[2] > 1:
-            return "it is for convolutions with no stride along the width"
-        if kernel.norm:
-            return "its overlapping vectors would count twice in the statistics"
-        return plane_refusal(kernel)
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
+        return "it has no stride along the width" if kernel.convolution.stride[2] > 1 else plane_refusal(kernel)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        widths = sorted({even_part(kernel.operator.out_volume[2], most) for most in (64, 96, 128, 192, 256, 512)})
-        return {"tile": plane_tiles(kernel.operator), "width": widths, "filters": range(1, 13), "vectors": range(1, 9)}
-
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        return fits_registers(self.filters, self.vectors, target) and self.width <= kernel.operator.out_volume[2]
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return is_planar(kernel, target) and not is_stem(kernel.convolution)
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
+        return 2
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        widths = sorted({even_part(kernel.convolution.out_volume[2], most) for most in (64, 96, 128, 192, 256, 512)})
+        return {
+            "tile": plane_tiles(kernel.convolution),
+            "width": widths,
+            "filters": range(1, 13),
+            "vectors": range(1, 9),
+        }
+
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
+        return fits_registers(self.filters, self.vectors, target) and self.width <= kernel.convolution.out_volume[2]
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         space = cls.space(kernel, target)
         choices = itertools.product(space["tile"], space["width"], register_tiles(kernel, target))
         return cls.best((cls(tile, width, *registers) for tile, width, registers in choices), kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
-        convolution, boxes, columns = kernel.operator, self._boxes(kernel), scalar_columns(kernel, self.filters)
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
+        convolution, boxes, columns = kernel.convolution, self._boxes(kernel), scalar_columns(kernel, self.filters)
         strips, (deep, high) = Strips.of(self.width, self.vectors, kernel, target), _points(boxes).values()
         tasks = convolution.batch * convolution.groups * math.prod(axis.count for axis in boxes)
         depth, products = (
@@ -80,9 +93,9 @@ class PlanarWinograd(EstimatedTemplate):
             task_bytes=held,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.operator, Operands(kernel), scalar_columns(kernel, self.filters)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), scalar_columns(kernel, self.filters)
         boxes, strips = self._boxes(kernel), Strips.of(self.width, self.vectors, kernel, target)
         (of_depth, of_height), points = algorithms(boxes[:2]).values(), _points(boxes)
         channels, volume, band = convolution.group_channels, kernel.result.shape[2:], even_part(boxes[1].count, _BAND)
@@ -150,16 +163,16 @@ class PlanarWinograd(EstimatedTemplate):
         w = at.strip * strips.vectors * strips.lanes
         read = (
             at.sample,
-            at.group * kernel.operator.group_channels + at.channel,
+            at.group * kernel.convolution.group_channels + at.channel,
             *box_input(boxes, after, (at.d, at.h, w)),
         )
         voxel = box_voxel(boxes, _with_box(at, band), (at.d % self.tile[0], at.h % self.tile[1], w))
-        written = (at.sample, at.group * kernel.operator.group_filters + at.channel, *destination(kernel, voxel))
+        written = (at.sample, at.group * kernel.convolution.group_filters + at.channel, *destination(kernel, voxel))
         return [(operands.source.stage, operands.source.view.offset(read) + own) for own in offsets] + [
             (result, kernel.result.offset(written) + own) for own in offsets
         ]
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.weights
         columns, weights, boxes = (
             scalar_columns(kernel, self.filters),

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Pooling
-from ....target import Target
+from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
 from ....te_ops.stages import Expr, Index, index, reduce
@@ -21,35 +21,28 @@ _UNROLLED_TAPS = 27
 
 
 @dataclass(frozen=True)
-class Pool(Template):
+class Pool(Template[CpuTarget]):
     name = "pool"
+    computes = Pooling
 
     rows: int  # output rows in one task
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Pooling):
-            return "it is for pooling"
-        return "it gathers no statistics" if kernel.norm else None
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {"rows": (1, 2, 4, 8, 16, 32)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         assert kernel.source
-        _, height, width = kernel.operator.out_volume
+        _, height, width = kernel.pooling.out_volume
         row = (
-            width
-            * math.prod(kernel.operator.kernel)
-            * (kernel.source.shape[1] if kernel.source.is_channels_last else 1)
+            width * math.prod(kernel.pooling.kernel) * (kernel.source.shape[1] if kernel.source.is_channels_last else 1)
         )
         return cls(even_part(height, target.l1_bytes // row))
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.source
-        window, operands = kernel.operator, Operands(kernel)
+        window, operands = kernel.pooling, Operands(kernel)
         (depth, height, width), channels = window.out_volume, window.channels
         across_channels = kernel.source.is_channels_last
         lanes = min(lanes_of(kernel, target), channels if across_channels else width)

@@ -11,29 +11,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.operators import Convolution
+from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Array, Operands, Position, destination, weight
 from ....te_ops.stages import Expr, Index, compute, within
 from ...nest import Nest
-from ...template import (
-    Estimate,
-    EstimatedTemplate,
-    ceil_div,
-    element_bytes,
-    even_part,
-    fits_registers,
-    lanes_of,
-    most_scalars,
-    outer_product_cycles,
-    vector_counts,
-)
+from ...template import ceil_div, element_bytes, even_part, lanes_of
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.prefetch import next_box
 from ..steps.product import Product, packed_axes, prefetched_bytes_per_cycle
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import TAPS, VOXEL, box_axes, box_voxel, tilings, winograd_tilings
 from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
+from ..steps.vectors import has_few_filters, is_planar
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -42,6 +34,9 @@ _SCATTER_CYCLES = 4  # for each element of a planar result
 @dataclass(frozen=True)
 class RowWinograd(EstimatedTemplate):
     name = "row_winograd"
+    computes = Convolution
+    is_direct = False
+    gathers_statistics = True
 
     tile: tuple[int, ...]  # outputs of one task along D and H
     rows: int  # the register tile is `rows` voxels along the width by `vectors` vectors of filters
@@ -50,39 +45,46 @@ class RowWinograd(EstimatedTemplate):
     pieces: int  # in one task, at the most
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
         return plane_refusal(kernel)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
+        """It vies with the planar templates, since its estimate counts the scatter."""
+        return 2 if is_planar(kernel, target) and not has_few_filters(kernel, target) else 0
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {
-            "tile": [tile for tile in plane_tiles(kernel.operator) if max(tile) <= 2 or not is_stem(kernel.operator)],
+            "tile": [
+                tile for tile in plane_tiles(kernel.convolution) if max(tile) <= 2 or not is_stem(kernel.convolution)
+            ],
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8),
             "pieces": (1, 2, 4, 8, 16, 32),
         }
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        needed = ceil_div(kernel.operator.out_volume[2], self.strips * self.rows)
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
+        needed = ceil_div(kernel.convolution.out_volume[2], self.strips * self.rows)
         return fits_registers(self.rows, self.vectors, target) and self.pieces < 2 * needed  # more change nothing
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns = filter_vectors(kernel, target)
-        space, width = cls.space(kernel, target), kernel.operator.out_volume[2]
+        space, width = cls.space(kernel, target), kernel.convolution.out_volume[2]
         candidates = []
         for vectors, strips in itertools.product(vector_counts(columns), (1, 2, 4)):
             # A stem's short sums are unrolled whole, and need registers for the inputs that neighbours share.
-            most_rows = min(most_scalars(vectors, target), target.registers // 4 if is_stem(kernel.operator) else 14)
+            most_rows = min(most_scalars(vectors, target), target.registers // 4 if is_stem(kernel.convolution) else 14)
             piece = even_part(width, strips * most_rows)
             rows = even_part(piece, most_rows)
             choices = itertools.product(space["tile"], space["pieces"])
             candidates += [cls(tile, rows, vectors, ceil_div(piece, rows), pieces) for tile, pieces in choices]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
-        plan, convolution, size = _Plan(self, kernel, target), kernel.operator, element_bytes(kernel)
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
+        plan, convolution, size = _Plan(self, kernel, target), kernel.convolution, element_bytes(kernel)
         tasks = math.prod(box_axes(convolution, plan.boxes).values()) * convolution.groups
         points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
         depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
@@ -114,11 +116,11 @@ class RowWinograd(EstimatedTemplate):
             task_bytes=held,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
         plan, operands, volume = _Plan(self, kernel, target), Operands(kernel), kernel.result.shape[2:]
         boxes, columns = plan.boxes, plan.columns
-        task = {**box_axes(kernel.operator, boxes), "group": columns.groups}
+        task = {**box_axes(kernel.convolution, boxes), "group": columns.groups}
         piece = {**task, "part": columns.parts, "piece": plan.pieces}
 
         def along_row(at: Index) -> Expr:
@@ -150,7 +152,7 @@ class RowWinograd(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.weights
         plan, weights = _Plan(self, kernel, target), Array("weights", kernel.weights)
 
@@ -170,8 +172,8 @@ class RowWinograd(EstimatedTemplate):
 class _Plan:
     """The sizes that follow from the knobs. An axis whose tile is 1 keeps its taps in the sum, as the width does."""
 
-    def __init__(self, knobs: RowWinograd, kernel: Kernel, target: Target) -> None:
-        convolution, piece = kernel.operator, knobs.strips * knobs.rows
+    def __init__(self, knobs: RowWinograd, kernel: Kernel, target: CpuTarget) -> None:
+        convolution, piece = kernel.convolution, knobs.strips * knobs.rows
         self.pieces = even_part(tilings(convolution, (*knobs.tile, piece))[2].count, knobs.pieces)
         self.boxes = winograd_tilings(kernel, (*knobs.tile, self.pieces * piece), transformed=2)
         self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}

@@ -11,18 +11,25 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
-from ...template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers, vector_counts
+from ....ir.operators import Convolution
+from ....target import CpuTarget
+from ...template import ceil_div, element_bytes, even_part
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
 from ..steps.product import ProductPass
 from ..steps.result import filter_vectors
 from ..steps.tiling import VOXEL
-from ..steps.transform import forward_refusal, tile_choices
+from ..steps.transform import is_stem, tile_choices, winograd_refusal
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
+
+_MOST_CACHES = 4  # a larger volume gains nothing from passes of its own, and would need several times its memory
 
 
 @dataclass(frozen=True)
 class StagedWinograd(EstimatedTemplate):
     name = "staged_winograd"
+    computes = Convolution
+    is_direct = False
+    gathers_statistics = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
     rows: int  # the register tile is `rows` tiles by `vectors` vectors of filters
@@ -30,31 +37,42 @@ class StagedWinograd(EstimatedTemplate):
     strips: int  # register tiles in one task of the product, at the most
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return forward_refusal(kernel)
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
+        return winograd_refusal(kernel)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        strips = (1, 2, 4, 8, 16, 32, 64)
-        return {"tile": tile_choices(kernel.operator), "rows": range(1, 15), "vectors": range(1, 5), "strips": strips}
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        convolution = kernel.convolution
+        elements = math.prod(convolution.input_shape) + math.prod(convolution.output_shape) * kernel.phase_count
+        return not is_stem(convolution) and elements * element_bytes(kernel) <= _MOST_CACHES * target.l3_bytes
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        strips = (1, 2, 4, 8, 16, 32, 64)
+        return {
+            "tile": tile_choices(kernel.convolution),
+            "rows": range(1, 15),
+            "vectors": range(1, 5),
+            "strips": strips,
+        }
+
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         needed = ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows)
         return fits_registers(self.rows, self.vectors, target) and self.strips < 2 * needed  # more change nothing
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
-        choices = itertools.product(tile_choices(kernel.operator), vector_counts(filter_vectors(kernel, target)))
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
+        choices = itertools.product(tile_choices(kernel.convolution), vector_counts(filter_vectors(kernel, target)))
         candidates, all_strips = [], cls.space(kernel, target)["strips"]
         for tile, vectors in choices:
             # A task's tiles take a quarter of the second cache, and those of the next task another.
-            fitting = target.l2_bytes // (4 * kernel.operator.group_channels * element_bytes(kernel))
+            fitting = target.l2_bytes // (4 * kernel.convolution.group_channels * element_bytes(kernel))
             rows, _ = even_block(math.prod(tile_grid(kernel, tile)), 64, vectors, target)
             sizes = [cls(tile, rows, vectors, strips) for strips in all_strips if strips <= max(fitting // rows, 4)]
             candidates += [knobs for knobs in sizes if knobs.is_legal(kernel, target)][-1:]
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         plan, size = self._plan(kernel, target), element_bytes(kernel)
         groups, points = plan.columns.groups, math.prod(plan.points.values())
         blocks = math.prod(plan.blocks.values()) * groups
@@ -76,7 +94,7 @@ class StagedWinograd(EstimatedTemplate):
             task_bytes=2 * tiles + weights,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         plan = self._plan(kernel, target)
         stages = Stages(plan, {"group": plan.columns.groups, **plan.points, **plan.blocks}, ProductPass, summed=VOXEL)
         result, tiles = stages.result, stages.tiles
@@ -91,10 +109,10 @@ class StagedWinograd(EstimatedTemplate):
         nest.pad(tiles, "w")
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         return self._plan(kernel, target).packing()
 
-    def _plan(self, kernel: Kernel, target: Target) -> Plan:
+    def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         strips = even_part(ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows), self.strips)
         panels = ceil_div(filter_vectors(kernel, target), self.vectors)
         return Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.kernel import Kernel, Moments
+from ....target import CpuTarget
 from ....te_ops.functions import let
 from ....te_ops.norm.statistics import moment, norm_terms
 from ....te_ops.operands import Operands
@@ -18,28 +18,29 @@ from ..steps.result import channel_of, schedule_norm_terms, vector_of
 
 
 @dataclass(frozen=True)
-class Statistics(Template):
+class Statistics(Template[CpuTarget]):
     name = "statistics"
+    computes = Moments
+    gathers_statistics = True
 
     voxels: int  # in one partial sum
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if kernel.result or not kernel.source or kernel.source.shape[2:4] != (1, 1):
-            return "it only reads a tensor whose voxels are one row"
-        return None
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
+        assert kernel.source
+        return None if kernel.source.shape[2:4] == (1, 1) else "it only reads a tensor whose voxels are one row"
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {"voxels": (64, 256, 1024, 4096, 16384, 65536)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         assert kernel.source
         together = kernel.source.shape[1] if kernel.source.is_channels_last else 1
         return cls(max(target.l2_bytes // (4 * together * element_bytes(kernel)), 64))
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.source and kernel.norm
         operands, (batch, channels, _, _, voxels) = Operands(kernel), kernel.source.shape
         across_channels, lanes = kernel.source.is_channels_last, lanes_of(kernel, target)

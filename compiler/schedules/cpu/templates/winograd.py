@@ -11,21 +11,26 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....target import Target
+from ....ir.operators import Convolution
+from ....target import CpuTarget
 from ....te_ops.operands import Position
 from ....te_ops.stages import Expr, Index, unravel
-from ...template import Estimate, EstimatedTemplate, ceil_div, element_bytes, even_part, fits_registers, vector_counts
+from ...template import ceil_div, element_bytes, even_part
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
 from ..steps.prefetch import Rows
 from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import filter_vectors
 from ..steps.tiling import VOXEL
-from ..steps.transform import forward_refusal, tile_choices
+from ..steps.transform import is_stem, tile_choices, winograd_refusal
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 
 @dataclass(frozen=True)
 class Winograd(EstimatedTemplate):
     name = "winograd"
+    computes = Convolution
+    is_direct = False
+    gathers_statistics = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
     rows: int  # the register tile is `rows` tiles by `vectors` vectors of filters
@@ -34,24 +39,28 @@ class Winograd(EstimatedTemplate):
     panels: int  # register tiles of filters whose products are held at once
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return forward_refusal(kernel)
+    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
+        return winograd_refusal(kernel)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        return not is_stem(kernel.convolution)
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {
-            "tile": tile_choices(kernel.operator),
+            "tile": tile_choices(kernel.convolution),
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8, 12, 16),
             "panels": (1, 2, 3, 4, 8),
         }
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return fits_registers(self.rows, self.vectors, target)
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns = filter_vectors(kernel, target)
 
         def variants(tile: tuple[int, ...], strip_limits: Sequence[int], panel_limits: Sequence[int]) -> list[Self]:
@@ -61,13 +70,15 @@ class Winograd(EstimatedTemplate):
                 found.append(cls(tile, rows, vectors, strips, even_part(ceil_div(columns, vectors), panels)))
             return found
 
-        rough = [cls.best(variants(tile, (1, 3, 8), (1, 4)), kernel, target) for tile in tile_choices(kernel.operator)]
+        rough = [
+            cls.best(variants(tile, (1, 3, 8), (1, 4)), kernel, target) for tile in tile_choices(kernel.convolution)
+        ]
         candidates: list[Self] = []
         for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]:
             candidates += variants(knobs.tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))
         return cls.best(candidates, kernel, target)
 
-    def estimate(self, kernel: Kernel, target: Target) -> Estimate:
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         plan, size = self._plan(kernel, target), element_bytes(kernel)
         columns, points = plan.columns, math.prod(plan.points.values())
         blocks = math.prod(plan.blocks.values()) * columns.groups
@@ -93,7 +104,7 @@ class Winograd(EstimatedTemplate):
             task_bytes=held,
         )
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         plan = self._plan(kernel, target)
         block = {**plan.blocks, "group": plan.columns.groups}
         stages = Stages(plan, {**block, **plan.points}, Product, summed=["strip", "row", *VOXEL])
@@ -110,10 +121,10 @@ class Winograd(EstimatedTemplate):
         nest.pad(tiles, "w")
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
         return self._plan(kernel, target).packing()
 
-    def _plan(self, kernel: Kernel, target: Target) -> Plan:
+    def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         return Plan(kernel, target, self.tile, self.rows, self.vectors, self.strips, self.panels)
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from tvm import tirx
 
+from ....codegen.cuda import THREADS, THREADS_ATTRIBUTE
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Axes, Expr, Index, Stage, compute, index, reduce
 from ...nest import Nest
 from ...template import ceil_div, even_part
-from ..cost import THREADS, channel_lanes
+from ..cost import channel_lanes
 
-THREADS_ATTRIBUTE = "voxc.threads"
 _FAN_IN = 64  # terms that one thread adds from memory
 
 

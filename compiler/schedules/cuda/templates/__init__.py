@@ -1,1 +1,20 @@
-"""The templates for NVIDIA GPUs."""
+"""The listing of the templates for GPUs."""
+
+from ...template import Template
+from .direct import Direct
+from .elementwise import Map, Pool, Statistics
+from .gemm import Gemm
+from .gradient_direct import DirectGradient
+from .gradient_gemm import GemmGradient
+from .winograd import Winograd
+
+TEMPLATES: list[type[Template]] = [
+    Gemm,
+    Winograd,
+    Direct,
+    GemmGradient,
+    DirectGradient,
+    Pool,
+    Map,
+    Statistics,
+]

@@ -11,19 +11,26 @@ from typing import Any, Self
 
 from tvm import tirx
 
+from ....codegen.cuda import THREADS
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops.operands import Array, Operands, Position, weight
 from ....te_ops.stages import Expr, Index, compute, placeholder, reduce
 from ...template import ceil_div
-from ..cost import THREADS, Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes, words
+from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
 from ..steps.grid import Grid, Output
 from ..steps.windows import TAPS, column_count, output_place, phase_and_filter
 
 _MOST_UNROLLED = 2500  # multiply-adds; more would not stay in the instruction cache
 _SPARE_REGISTERS = 40
+_NARROW_CHANNELS = 16  # a wider layer shares enough to gain from shared memory
+
+
+def is_narrow(convolution: Convolution) -> bool:
+    channels = convolution.group_channels
+    return min(channels, convolution.group_filters) <= _NARROW_CHANNELS and channels <= 4 * _NARROW_CHANNELS
 
 
 def filter_choices(filters: int) -> list[int]:
@@ -33,33 +40,34 @@ def filter_choices(filters: int) -> list[int]:
 @dataclass(frozen=True)
 class Direct(CostedTemplate):
     name = "direct"
+    computes = Convolution
 
     box: tuple[int, ...]  # outputs of a thread along D, H and W
     filters: int  # of a thread
     threads: int  # of a block
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+    def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
+        return is_narrow(kernel.convolution)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         filters = filter_choices(column_count(kernel))
-        return {"box": box_choices(kernel.operator), "filters": filters, "threads": (64, 128, 256)}
+        return {"box": box_choices(kernel.convolution), "filters": filters, "threads": (64, 128, 256)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         space = cls.space(kernel, target)
         knobs = itertools.product(space["box"], space["filters"])
         return cls.best((cls(box, filters, THREADS) for box, filters in knobs), kernel, target)
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
-        taps = math.prod(Box(kernel.operator, self.box).unrolled.values())
+    def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
+        taps = math.prod(Box(kernel.convolution, self.box).unrolled.values())
         return taps * math.prod(self.box) * self.filters <= _MOST_UNROLLED and super().is_legal(kernel, target)
 
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         assert kernel.source and kernel.result
-        convolution, box, columns = kernel.convolution, Box(kernel.operator, self.box), self._columns(kernel)
+        convolution, box, columns = kernel.convolution, Box(kernel.convolution, self.box), self._columns(kernel)
         sums, taps = math.prod(self.box) * self.filters, math.prod(box.unrolled.values())
         together = columns["group"] * columns["part"] if _across_channels(kernel) else 1
         reads = box.lines(kernel.source, together, min(columns["group"], together), convolution.group_channels)
@@ -76,8 +84,8 @@ class Direct(CostedTemplate):
         moved = view_bytes(kernel.source, kernel.result)
         return [Cost.of_threads(threads, registers, instructions, moved, self.threads)]
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
-        convolution, operands, box = kernel.convolution, Operands(kernel), Box(kernel.operator, self.box)
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
+        convolution, operands, box = kernel.convolution, Operands(kernel), Box(kernel.convolution, self.box)
         columns, channels = self._columns(kernel), {"channel": convolution.group_channels}
         place = {"sample": convolution.batch, **box.boxes}
         order = ("sample", *BOXES, "group", "part") if _across_channels(kernel) else ("sample", "group", "part", *BOXES)
@@ -104,7 +112,7 @@ class Direct(CostedTemplate):
         grid.in_registers(held, sums, [*rolled, *box.unrolled][-1], (), *lanes)
         return output.function(grid, self.threads)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.weights
         convolution, weights, columns = kernel.convolution, Array("weights", kernel.weights), self._columns(kernel)
 

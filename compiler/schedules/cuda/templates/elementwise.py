@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
+from ....ir.kernel import Copy, Kernel, Moments
 from ....ir.operators import Pooling
 from ....ir.view import View
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops.norm.statistics import moment, norm_terms
 from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
@@ -30,26 +30,23 @@ def _memory_order(view: View) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Map(Template):
+class Map(Template[CudaTarget]):
     """Neighbouring threads write neighbouring elements."""
 
     name = "elementwise"
+    computes = Copy
 
     elements: int  # of a thread, whose loads are then in flight together
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return "it only maps elements" if kernel.operator or kernel.norm else None
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         return {"elements": (1, 2, 4, 8)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         return cls(8 if _transposes(kernel) else 4)
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.result
         operands, order = Operands(kernel), _memory_order(kernel.result)
         sizes = list(kernel.result.shape)
@@ -87,28 +84,25 @@ def _transposes(kernel: Kernel) -> bool:
 
 
 @dataclass(frozen=True)
-class Pool(Template):
+class Pool(Template[CudaTarget]):
     """A thread for each output, in the order of the source's memory."""
 
     name = "pool"
+    computes = Pooling
 
     threads: int  # of a block
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, Pooling) and not kernel.norm else "it is for pooling"
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         return {"threads": (64, 128, 256, 512)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         return cls(256)
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.source
-        window, operands = kernel.operator, Operands(kernel)
+        window, operands = kernel.pooling, Operands(kernel)
         axes = {_POSITION[axis]: window.output_shape[axis] for axis in _memory_order(kernel.source)}
 
         def tap(at: Index) -> Expr:
@@ -129,28 +123,29 @@ class Pool(Template):
 
 
 @dataclass(frozen=True)
-class Statistics(Template):
+class Statistics(Template[CudaTarget]):
     """Threads sum shares of the voxels in float64, and later launches add those in a fixed order."""
 
     name = "statistics"
+    computes = Moments
+    gathers_statistics = True
 
     voxels: int  # of a thread
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if kernel.result or not kernel.source or kernel.source.shape[2:4] != (1, 1):
-            return "it only reads a tensor whose voxels are one row"
-        return None
+    def objection(cls, kernel: Kernel, target: CudaTarget) -> str | None:
+        assert kernel.source
+        return None if kernel.source.shape[2:4] == (1, 1) else "it only reads a tensor whose voxels are one row"
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         return {"voxels": (8, 16, 32, 64, 128, 256)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         return cls(64)
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.source
         operands, (batch, channels, _, _, voxels) = Operands(kernel), kernel.source.shape
         lanes = 1 if kernel.source.is_channels_last else min(WARP, voxels)

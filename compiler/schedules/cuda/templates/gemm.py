@@ -9,7 +9,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops.operands import Array, Operands, Position, weight
 from ....te_ops.stages import Expr, Index, at_most, compute, placeholder, unravel, within
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
@@ -32,23 +32,20 @@ _LONGEST_SUM = 16384  # terms in one accumulator; the error of float32 grows wit
 @dataclass(frozen=True)
 class Gemm(Tiles, CostedTemplate):
     name = "gemm"
+    computes = Convolution
 
     splits: int  # of the sum, for a layer with too few tiles to fill the GPU
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, Convolution) else "it is for convolutions"
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
+        return {**tile_space(voxel_count(kernel.convolution), column_count(kernel)), "splits": _SPLITS}
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
-        return {**tile_space(voxel_count(kernel.operator), column_count(kernel)), "splits": _SPLITS}
-
-    @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
-        knobs = likely_knobs(voxel_count(kernel.operator), column_count(kernel), _SPLITS)
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
+        knobs = likely_knobs(voxel_count(kernel.convolution), column_count(kernel), _SPLITS)
         return cls.best((cls(*own) for own in knobs), kernel, target)
 
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         shape, result = self._shape(kernel), view_bytes(kernel.result)
         reads = view_bytes(kernel.source) + shape.terms * shape.columns * 4
         written = shape.stored_bytes if shape.splits > 1 else result
@@ -56,7 +53,7 @@ class Gemm(Tiles, CostedTemplate):
         adding = Cost.of_threads(shape.rows * shape.columns, 32, 40 + 8 * shape.splits, written + result)
         return [main, adding] if shape.splits > 1 else [main]
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         convolution, operands, shape = kernel.convolution, Operands(kernel), self._shape(kernel)
         channels, grid_of_voxels = convolution.group_channels, [convolution.batch, *convolution.out_volume]
         weights = placeholder("weights", _packed_axes(shape), operands.dtype)
@@ -114,7 +111,7 @@ class Gemm(Tiles, CostedTemplate):
         product.schedule_stored(grid, shares)
         return total.output.function(grid)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.weights
         convolution, shape, weights = kernel.convolution, self._shape(kernel), Array("weights", kernel.weights)
 

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, reduce, unravel, within
 from ...template import ceil_div, element_bytes
@@ -18,7 +18,7 @@ from ..cost import WARP, Cost, CostedTemplate, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
 from ..steps.grid import Total
 from ..steps.windows import TAPS
-from .direct import filter_choices
+from .direct import filter_choices, is_narrow
 
 _MOST_UNROLLED = 2500  # multiply-adds
 _SPARE_REGISTERS = 48
@@ -27,29 +27,30 @@ _SPARE_REGISTERS = 48
 @dataclass(frozen=True)
 class DirectGradient(CostedTemplate):
     name = "gradient_direct"
+    computes = WeightGradient
 
     box: tuple[int, ...]  # voxels of one step; a thread has every tap of the axes with more than one
     filters: int  # of a thread
     steps: int
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, WeightGradient) else "it is for weight gradients"
+    def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
+        return is_narrow(kernel.convolution)
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         filters = filter_choices(kernel.convolution.group_filters)
         return {"box": box_choices(kernel.convolution), "filters": filters, "steps": (2, 4, 8, 16, 32, 64, 128)}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         return cls.best(itertools.starmap(cls, itertools.product(*cls.space(kernel, target).values())), kernel, target)
 
-    def is_legal(self, kernel: Kernel, target: Target) -> bool:
+    def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
         taps = math.prod(Box(kernel.convolution, self.box).unrolled.values())
         return taps * math.prod(self.box) * self.filters <= _MOST_UNROLLED and super().is_legal(kernel, target)
 
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         assert kernel.source and kernel.gradient
         convolution, box = kernel.convolution, Box(kernel.convolution, self.box)
         threads = self._threads(kernel, box)
@@ -66,7 +67,7 @@ class DirectGradient(CostedTemplate):
         main = Cost.of_threads(count, registers, self.steps * step + 8 * sums + 60, moved)
         return [main, Cost.of_threads(count * sums // 32 + 1, 32, 300, stored)]
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         convolution, operands, box = kernel.convolution, Operands(kernel), Box(kernel.convolution, self.box)
         threads, filters = self._threads(kernel, box), convolution.group_filters
         boxes, lanes, gradient = [convolution.batch, *box.boxes.values()], threads["lane"], operands.gradient

@@ -13,7 +13,7 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
 from ....ir.view import View
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops.functions import arithmetic_dtype, widen
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel, within
@@ -29,28 +29,25 @@ _VOXELS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 @dataclass(frozen=True)
 class GemmGradient(Tiles, CostedTemplate):
     name = "gradient_gemm"
+    computes = WeightGradient
 
     voxels: int  # at most, in one split
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        return None if isinstance(kernel.operator, WeightGradient) else "it is for weight gradients"
-
-    @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         return {**tile_space(_rows(kernel), kernel.convolution.group_filters), "voxels": _VOXELS}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         knobs = likely_knobs(_rows(kernel), kernel.convolution.group_filters, _VOXELS)
         return cls.best((cls(*own) for own in knobs), kernel, target)
 
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         shape = self._shape(kernel)
         main = shape.cost(*_accesses(kernel), view_bytes(kernel.source, kernel.gradient) + shape.stored_bytes)
         return [main, Cost.of_threads(shape.stored_bytes // 64, 32, 150, shape.stored_bytes)]
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         convolution, operands, shape = kernel.convolution, Operands(kernel), self._shape(kernel)
         channels, filters = convolution.group_channels, convolution.group_filters
         voxels, rows = [convolution.batch, *convolution.out_volume], [*convolution.kernel, channels]

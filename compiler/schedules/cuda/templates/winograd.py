@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import Target
+from ....target import CudaTarget
 from ....te_ops import toom_cook
 from ....te_ops.functions import arithmetic_dtype
 from ....te_ops.operands import Array, Operands, Position, weight
@@ -22,6 +22,7 @@ from ..steps.grid import Grid, Output
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import column_count, output_place, phase_and_filter
 
+_FEWEST_CHANNELS = 8  # the least depth of a product; fewer are also a stem, whose raw intensities have a large mean
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
 _MOST_WORKSPACE_BYTES = 4 << 30  # the transformed tiles are several times the size of the volume
 _POINTS = ("d", "h", "w")
@@ -81,26 +82,32 @@ class _Transform:
 @dataclass(frozen=True)
 class Winograd(Tiles, CostedTemplate):
     name = "winograd"
+    computes = Convolution
+    is_direct = False
 
     tile: tuple[int, ...]  # outputs along D, H and W
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: Target) -> str | None:
-        if not isinstance(kernel.operator, Convolution) or "float" not in kernel.dtype:
-            return "it is for convolutions in floating point"
+    def objection(cls, kernel: Kernel, target: CudaTarget) -> str | None:
+        if "float" not in kernel.dtype:
+            return "it is not exact"
         if kernel.blind_filter:
             return "the padding would leave a ripple on a constant channel"
-        if max(kernel.operator.kernel) == 1 or not _tile_choices(kernel):
+        if max(kernel.convolution.kernel) == 1 or not _tile_choices(kernel):
             return "it needs 2 to 5 taps with no stride or dilation, and room for the transformed tiles"
         return None
 
     @classmethod
-    def space(cls, kernel: Kernel, target: Target) -> dict[str, Sequence[Any]]:
+    def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
+        return kernel.convolution.group_channels >= _FEWEST_CHANNELS
+
+    @classmethod
+    def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
         tiles = _tile_choices(kernel)
         return {**tile_space(math.prod(_tile_grid(kernel, tiles[0])), column_count(kernel)), "tile": tiles}
 
     @classmethod
-    def default(cls, kernel: Kernel, target: Target) -> Self:
+    def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
         knobs = [
             cls(*own)
             for tile in _tile_choices(kernel)
@@ -108,7 +115,7 @@ class Winograd(Tiles, CostedTemplate):
         ]
         return cls.best(knobs, kernel, target)
 
-    def costs(self, kernel: Kernel, target: Target) -> list[Cost]:
+    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
         shape, lanes, size = self._shape(kernel), vector_lanes(kernel), element_bytes(kernel)
         matrices, plane = math.prod(shape.batch.values()), shape.batch["point_h"] * shape.batch["point_w"]
         inputs, weights = (matrices * shape.padded_terms * lines for lines in (shape.rows, shape.padded_columns))
@@ -122,7 +129,7 @@ class Winograd(Tiles, CostedTemplate):
         packing = Cost.of_threads(weights // plane, registers, plane * 30, weights * size)
         return costs if kernel.constant_weights else [*costs, packing]
 
-    def schedule(self, kernel: Kernel, target: Target) -> Any:
+    def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         convolution, operands, shape = kernel.convolution, Operands(kernel), self._shape(kernel)
         algorithms, tile_grid, lanes = self._algorithms(kernel), _tile_grid(kernel, self.tile), vector_lanes(kernel)
         channels, tiles = convolution.group_channels, {"group": convolution.groups, "tile": shape.rows}
@@ -178,7 +185,7 @@ class Winograd(Tiles, CostedTemplate):
         forth.schedule(grid, transformed, "lane")
         return output.function(grid)
 
-    def packing(self, kernel: Kernel, target: Target) -> Any:
+    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.weights
         shape, weights = self._shape(kernel), Array("weights", kernel.weights)
         dtype = arithmetic_dtype(kernel.dtype)

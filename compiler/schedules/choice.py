@@ -1,0 +1,30 @@
+"""Which template computes a kernel, by what the templates declare."""
+
+import functools
+
+from ..ir.kernel import Kernel
+from ..target import Device
+from .backend import backend_of
+from .template import Template
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(kernel: Kernel, target: Device, algorithm: str) -> Template:
+    """With its default knobs."""
+    defaults = [template.default(kernel, target) for template in _leading(kernel, target, algorithm)]
+    return min(defaults, key=lambda own: own.cycles(kernel, target))
+
+
+def worth_trying(kernel: Kernel, target: Device, algorithm: str = "auto") -> list[type[Template]]:
+    allowed = (template for template in backend_of(target).TEMPLATES if template.is_direct or algorithm == "auto")
+    return [own for own in allowed if not own.refusal(kernel, target) and own.suits(kernel, target)]
+
+
+def gathers_statistics(kernel: Kernel, target: Device) -> bool:
+    """Whether it can sum what it writes with no worse a template. The sums are float64, so the data must not be."""
+    return kernel.dtype != "float64" and all(own.gathers_statistics for own in _leading(kernel, target, "auto"))
+
+
+def _leading(kernel: Kernel, target: Device, algorithm: str) -> list[type[Template]]:
+    ranks = {template: template.precedence(kernel, target) for template in worth_trying(kernel, target, algorithm)}
+    return [template for template, rank in ranks.items() if rank == max(ranks.values())]

@@ -1,0 +1,71 @@
+"""What a choice of knobs should cost on a processor, and which register tiles fit."""
+
+import abc
+import dataclasses
+
+from ...ir.kernel import Kernel
+from ...target import CpuTarget
+from ..template import Template, lanes_of
+
+FMA_LATENCY = 4  # cycles
+FMAS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    work: float  # cycles of one core
+    tasks: int
+    multiply_adds: float  # of vectors, the wasted ones included
+    accumulators: int
+    inner_bytes: float  # what the innermost loops come back to
+    task_bytes: float  # what a task comes back to
+
+    @property
+    def cycles(self) -> float:
+        return self.work * (1 + 2 / self.tasks)  # the last tasks leave threads idle
+
+
+class EstimatedTemplate(Template[CpuTarget]):
+    """A template whose default is the best by an estimate from the target's facts."""
+
+    @abc.abstractmethod
+    def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate: ...
+
+    def cycles(self, kernel: Kernel, target: CpuTarget) -> float:
+        return self.estimate(kernel, target).cycles
+
+    def features(self, kernel: Kernel, target: CpuTarget) -> dict[str, float]:
+        estimate = self.estimate(kernel, target)
+        plain = max(kernel.flops / 2 / lanes_of(kernel, target), 1)
+        return {
+            "tasks": estimate.tasks,
+            "relative_work": estimate.work / plain,
+            "relative_multiply_adds": estimate.multiply_adds / plain,
+            "register_share": estimate.accumulators / target.registers,
+            "l1_share": estimate.inner_bytes / target.l1_bytes,
+            "l2_share": estimate.task_bytes / target.l2_bytes,
+            "l3_share": estimate.task_bytes / target.l3_bytes,
+        }
+
+
+def most_scalars(vectors: int, target: CpuTarget) -> int:
+    """The rows of an outer product that leave room for its vectors and one broadcast, or by lane for a vector a row."""
+    if target.multiply_by_lane:
+        return (target.registers - vectors) // (vectors + 1)
+    spare = 2 * (target.registers > 16)  # LLVM spills from a large tile that needs every register
+    return (target.registers - 1 - spare) // vectors - 1
+
+
+def fits_registers(scalars: int, vectors: int, target: CpuTarget) -> bool:
+    return scalars <= most_scalars(vectors, target)
+
+
+def vector_counts(columns: int) -> range:
+    """The widths of a register tile that a default considers. One vector leaves a load for every multiply-add."""
+    return range(min(columns, 2), min(columns, 4) + 1)
+
+
+def outer_product_cycles(scalars: int, vectors: int, *, overlapped: bool = False) -> float:
+    """Bound by multiply-adds, by loads or, unless one sum overlaps the next, by latency. Loads always cost a little."""
+    loads = (scalars + vectors) / FMAS_PER_CYCLE
+    return max(scalars * vectors / FMAS_PER_CYCLE, loads, 0 if overlapped else FMA_LATENCY + 0.5) + loads / 8
