@@ -14,6 +14,7 @@ test: .venv/dev-installed
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 	mkdir -p .venv/typed && ln -sfn ../../compiler .venv/typed/voxc
 	MYPYPATH=.venv/typed:runtime $(BIN)/mypy --follow-imports=silent -p benchmarks

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import voxc
-from voxc.cli.accuracy import network_limit
 from voxc_runtime import Module, VoxcError
+from voxc_runtime._measuring.accuracy import network_limit
 
 from . import float64, networks
 from .zoo import ZOO

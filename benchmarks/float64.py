@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from voxc.cli.accuracy import Array
+from voxc_runtime._arrays import Array
 
 _COLUMN_BYTES = 1 << 27
 

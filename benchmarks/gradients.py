@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 import voxc
-from voxc.cli.accuracy import OPERATOR_LIMIT, Array
 from voxc.frontend.definitions.arrays import describe
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.ops._dispatch import module_for
+from voxc_runtime._arrays import Array
+from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT
 
 from .layer_file import Layer
 from .measure import PYTORCH, VOXC, Result, Settings, Side, check, time_in_turns

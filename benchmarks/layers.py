@@ -9,11 +9,12 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from voxc.cli.accuracy import OPERATOR_LIMIT, Array
 from voxc.ir.operators import Convolution, TransposedConvolution
-from voxc.ops._modules import convolution_module
+from voxc_runtime._arrays import Array
+from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT
 
 from . import float64
+from .graphs import convolution_module
 from .layer_file import Layer
 from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, Result, Settings, Side, check, time_in_turns
 from .sides import LAYOUTS, onnx_runtime_side, openvino_side, pytorch_layer_sides, voxc_side

@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from voxc.cli.accuracy import Array, relative_error
 from voxc_runtime import VoxcError
+from voxc_runtime._arrays import Array
+from voxc_runtime._measuring.accuracy import relative_error
 
 VOXC, PYTORCH, ONNX_RUNTIME, OPENVINO = "voxc", "PyTorch", "ONNX Runtime", "OpenVINO"
 PEERS = (PYTORCH, ONNX_RUNTIME, OPENVINO)

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import voxc_runtime
-from voxc.cli.accuracy import Array, network_limit
 from voxc.cli.arrays import random_inputs, read_inputs, write_npz
 from voxc_runtime import VoxcError
+from voxc_runtime._arrays import Array
+from voxc_runtime._measuring.accuracy import network_limit
 
 from . import float64, networks
 from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, Result, Settings, Side, check, time_in_turns

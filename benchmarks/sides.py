@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from voxc.cli.accuracy import Array
 from voxc.cli.onnx_runtime import Session
 from voxc_runtime import Module, VoxcError
+from voxc_runtime._arrays import Array
 
 from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, VOXC, Side
 

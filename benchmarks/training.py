@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import voxc
-from voxc.cli.accuracy import Array, network_limit
+from voxc_runtime._arrays import Array
+from voxc_runtime._measuring.accuracy import network_limit
 
 from . import float64, networks
 from .measure import PYTORCH, VOXC, Result, Settings, Side, check, time_in_turns

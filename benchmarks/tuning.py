@@ -10,17 +10,16 @@ import numpy as np
 from voxc.autotune.session import tune
 from voxc.ir.graph import Graph
 from voxc.ir.operators import Convolution
-from voxc.ops._modules import convolution_graph
 
 from . import networks
+from .graphs import convolution_graph
 from .layer_file import REFERENCE_LAYERS, read_layers
 
 
 def layer_graph(operator: Convolution, channels_last: bool, name: str = "layer") -> Graph:
     weight, bias = np.ones(operator.weight_shape, np.float32), np.ones(operator.filters, np.float32)
-    graph = convolution_graph(operator, weight, bias, channels_last)
-    graph.nodes[0].name = f"{name}, {'channels-last' if channels_last else 'planar'}"
-    return graph
+    label = f"{name}, {'channels-last' if channels_last else 'planar'}"
+    return convolution_graph(operator, weight, bias, channels_last, label)
 
 
 def tune_workloads(names: Sequence[str], output: Path, **budget: Any) -> Iterator[tuple[str, list[dict[str, Any]]]]:

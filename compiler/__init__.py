@@ -13,6 +13,7 @@ from voxc_runtime import Module, VoxcError
 
 from . import ops, pipeline
 from .frontend.definitions.registry import find_operator as _find_operator
+from .options import Options as _Options
 
 if TYPE_CHECKING:
     import onnx
@@ -51,9 +52,7 @@ def compile(
         from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
-    return pipeline.compile_model(
-        model, target, input_shapes, records, algorithm=algorithm, dump=dump, cc=cc, dpu_library=dpu_library
-    )
+    return pipeline.compile_model(model, input_shapes, _Options(target, records, algorithm, dump, cc, dpu_library))
 
 
 def tune(
@@ -90,7 +89,7 @@ def tune(
         For each distinct kernel: name, operator, shape, calls, trials, template, knobs, default_seconds and
         tuned_seconds. The times are None where the kernel was not measured.
     """
-    from voxc_runtime._system.affinity import unpinned
+    from voxc_runtime._toolchain import unpinned
 
     from .autotune import session
 
@@ -129,6 +128,4 @@ def compile_op(
     planar array of `dtype`. The other options are those of `compile`.
     """
     build = _find_operator(name).apply(args, kwargs, dtype)
-    return pipeline.compile_model(
-        build, target, None, records, algorithm=algorithm, dump=dump, cc=cc, dpu_library=dpu_library
-    )
+    return pipeline.compile_graph(build.graph(), _Options(target, records, algorithm, dump, cc, dpu_library))

@@ -17,7 +17,7 @@ import filelock
 import platformdirs
 
 from voxc_runtime import VoxcError
-from voxc_runtime._files import user_path, whole_file
+from voxc_runtime._toolchain import user_path, whole_file
 
 Kind = Literal["kernel", "library", "cuda", "module"]
 

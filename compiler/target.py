@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._cuda.gpus import gpus
-from voxc_runtime._files import user_path
-from voxc_runtime._system.host import cpu_features
+from voxc_runtime._toolchain import cpu_features, gpus, user_path
 
 
 @dataclass(frozen=True)

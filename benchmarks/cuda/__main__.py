@@ -7,15 +7,14 @@ from typing import Annotated
 
 import typer
 
-from voxc.export import build_module
 from voxc.export.cuda import SpillWarning
 from voxc.frontend.models import import_model
 from voxc.ir.program import Program
-from voxc.lower.steps import lower
-from voxc.target import CudaTarget, Target, load_target
+from voxc.target import CudaTarget, load_target
 from voxc.terminal.console import new_app, run_app
 from voxc_runtime import ArgumentError
 
+from ..graphs import build_module, lower
 from ..layer_file import REFERENCE_LAYERS, read_layers
 from .bundle import write_bundle
 from .passes import PASSES, graph_of
@@ -63,13 +62,13 @@ def spills(
     raise typer.Exit(bool(spilled))
 
 
-def _gpu(name: str) -> Target:
+def _gpu(name: str) -> CudaTarget:
     if not isinstance(target := load_target(name), CudaTarget):
         raise ArgumentError(f"{name} is not a GPU; name cuda-sm80, cuda-sm90 or a file like theirs")
     return target
 
 
-def _program(name: str, target: Target) -> Program:
+def _program(name: str, target: CudaTarget) -> Program:
     if name.endswith(".onnx"):
         return lower(import_model(name, None), target)
     if name in _NETWORKS:

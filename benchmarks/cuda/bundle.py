@@ -15,18 +15,17 @@ from pathlib import Path
 from typing import Any
 
 import voxc_runtime
-from voxc.export import build_module
 from voxc.ir.kernel import Kernel
 from voxc.ir.operators import TransposedConvolution
-from voxc.lower.steps import lower, run_passes
 from voxc.records.codec import encode
 from voxc.records.file import Record
 from voxc.records.knobs import Space
 from voxc.schedules.template import Template
-from voxc.target import Target
+from voxc.target import CudaTarget
 from voxc_runtime._files import whole_file
 from voxc_runtime._system.host import default_threads
 
+from ..graphs import build_module, kernels_of, lower
 from ..layer_file import Layer
 from . import runner
 from .passes import PASSES, graph_of, side_by_side
@@ -36,10 +35,10 @@ _COMPRESSION = [{"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 32 << 20}]
 
 
 @functools.cache
-def candidates(kernel: Kernel, target: Target) -> list[Template]:
+def candidates(kernel: Kernel, target: CudaTarget) -> list[Template]:
     """Each template's default, then the others by estimate. No two in turn share their first two knobs."""
     space = Space(kernel, target)
-    drawn: list[Any] = [each for each in space.sample(3000, random.Random(0)) if hasattr(each, "cycles")]
+    drawn = [each for each in space.sample(3000, random.Random(0)) if each.cycles(kernel, target)]
     kinds: dict[object, Template] = {}
     for each in space.defaults + sorted(drawn, key=lambda each: each.cycles(kernel, target)):
         knobs = each.knobs
@@ -47,18 +46,9 @@ def candidates(kernel: Kernel, target: Target) -> list[Template]:
     return list(kinds.values())
 
 
-@dataclasses.dataclass(frozen=True)
-class _Nth:
-    """Stands in for the records."""
-
-    number: int
-
-    def find(self, kernel: Kernel, target: Target, algorithm: str = "auto", threads: int = 1) -> Template:
-        own = candidates(kernel, target)
-        return own[self.number % len(own)]
-
-
-def write_bundle(layers: Sequence[Layer], target: Target, count: int, path: Path, say: Callable[[str], None]) -> None:
+def write_bundle(
+    layers: Sequence[Layer], target: CudaTarget, count: int, path: Path, say: Callable[[str], None]
+) -> None:
     jobs, cases, packed = [(layer, which) for layer in layers for which in PASSES], [], io.BytesIO()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -79,13 +69,13 @@ def write_bundle(layers: Sequence[Layer], target: Target, count: int, path: Path
         bundle.writestr(runner.MODULES, packed.getvalue(), zipfile.ZIP_STORED)
 
 
-def _build(layer: Layer, which: str, target: Target, count: int, folder: Path) -> dict[str, Any]:
-    choices: list[Any] = [_Nth(number) for number in range(count)]
-    programs = [lower(graph_of(layer.operator, which, target), target, records=choice) for choice in choices]
+def _build(layer: Layer, which: str, target: CudaTarget, count: int, folder: Path) -> dict[str, Any]:
+    graph = graph_of(layer.operator, which, target)
+    drawn = {kernel: candidates(kernel, target) for kernel in kernels_of(graph, target)}
+    choices = [{kernel: own[number % len(own)] for kernel, own in drawn.items()} for number in range(count)]
+    programs = [lower(graph, target, forced=choice) for choice in choices]
     file = f"{layer.name}-{which}.voxc".replace("/", "-")
     build_module(side_by_side(programs), target).save(folder / file)
-    calls = run_passes(graph_of(layer.operator, which, target), target)[1]
-    kernels = [call.kernel for call in calls if isinstance(call.kernel, Kernel)]
 
     def record(kernel: Kernel, template: Template) -> dict[str, Any]:
         """All but the processor and the time."""
@@ -108,5 +98,5 @@ def _build(layer: Layer, which: str, target: Target, count: int, folder: Path) -
             "w": layer.operator.weight_shape,
             "dy": layer.operator.output_shape,
         },
-        "records": [[record(kernel, choice.find(kernel, target)) for kernel in kernels] for choice in choices],
+        "records": [[record(*chosen) for chosen in choice.items()] for choice in choices],
     }

@@ -8,19 +8,20 @@ from voxc.frontend.definitions.convolution import adjoint
 from voxc.ir.graph import Graph, Node, Tensor
 from voxc.ir.operators import Convolution, TransposedConvolution, WeightGradient
 from voxc.ir.program import Buffer, Pointer, Program, Step
-from voxc.target import Target
+from voxc.ir.view import CHANNELS, order_along
+from voxc.target import CudaTarget
 
 from .runner import periodic_weights
 
 PASSES = ("forward", "input", "weight")
 
 
-def graph_of(operator: Convolution, which: str, target: Target) -> Graph:
+def graph_of(operator: Convolution, which: str, target: CudaTarget) -> Graph:
     """The forward pass has constant weights, and the input gradient takes them on every call."""
     shapes = (operator.input_shape, operator.weight_shape, operator.output_shape)
     x, w, y = (Tensor(shape, "float32") for shape in shapes)
     if which == "forward":
-        w.data = periodic_weights(w.shape)
+        w = Tensor.constant(periodic_weights(w.shape), "float32")
         inputs, node = {"x": x}, Node(operator, [x, w], [y])
     elif which == "input":
         inputs, node = {"dy": y, "w": w}, Node(adjoint(operator), [y, w], [x])
@@ -28,8 +29,11 @@ def graph_of(operator: Convolution, which: str, target: Target) -> Graph:
         inputs, node = {"x": x, "dy": y}, Node(WeightGradient(adjoint(operator)), [y, x], [w])
     else:
         inputs, node = {"x": x, "dy": y}, Node(WeightGradient(operator), [x, y], [w])
-    wide = {tensor for tensor in (x, y) if 4 * tensor.shape[1] >= target.vector_bytes}
-    return Graph(inputs, {"result": node.outputs[0]}, [node], wide)
+    outputs = {"result": node.outputs[0]}
+    wide = [
+        name for name, own in (inputs | outputs).items() if own is not w and 4 * own.shape[1] >= target.vector_bytes
+    ]
+    return Graph(inputs, outputs, [node], dict.fromkeys(wide, order_along(CHANNELS, 5)))
 
 
 def side_by_side(programs: list[Program]) -> Program:

@@ -16,8 +16,7 @@ from typing import Any
 from tvm.support.popen_pool import PopenWorker
 
 from voxc_runtime import VoxcError
-from voxc_runtime._measuring.stopwatch import Package
-from voxc_runtime._system.host import default_threads
+from voxc_runtime._toolchain import Package, default_threads
 
 from .runner import OUT_OF_TIME
 
@@ -89,7 +88,7 @@ def _interrupt(worker: Any) -> None:
 
 
 def _load_templates() -> str:
-    return importlib.import_module(".candidate", __package__).__name__
+    return importlib.import_module("..lower.steps", __package__).__name__
 
 
 def _in_worker(build: Build, folder: Path) -> Package | str | VoxcError:

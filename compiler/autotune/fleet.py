@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._measuring.stopwatch import Job
+from voxc_runtime._toolchain import Job
 
 from .runner import LOST, OUT_OF_TIME, Machine, Result
 

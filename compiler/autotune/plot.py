@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._files import whole_file
+from voxc_runtime._toolchain import whole_file
 
 from ..records.file import parse_records
 from ..terminal.destinations import check_destinations

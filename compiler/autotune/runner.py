@@ -15,9 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from voxc_runtime._cuda.gpus import gpus
-from voxc_runtime._measuring.stopwatch import Job
-from voxc_runtime._system.host import cpu_features, default_threads
+from voxc_runtime._toolchain import Job, cpu_features, default_threads, gpus
 
 from ..records.file import this_processor
 from ..target import CudaTarget, Target

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._module import _MAX_THREADS
+from voxc_runtime._toolchain import MAX_THREADS
 
 from ..export.link import find_compiler
 from ..ir.graph import Graph
@@ -88,7 +88,7 @@ def tune(
 
 
 def _check_numbers(threads: object, trials: object, time_limit: object) -> None:
-    for name, value, least, most in (("threads", threads, 1, _MAX_THREADS), ("trials", trials, 0, 10**9)):
+    for name, value, least, most in (("threads", threads, 1, MAX_THREADS), ("trials", trials, 0, 10**9)):
         is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if value is not None and not (is_whole and least <= value <= most):  # type: ignore[operator]
             raise ArgumentError(f"{name} must be a whole number from {least} to {most}, not {value!r}")

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from voxc_runtime._files import whole_file
+from voxc_runtime._toolchain import whole_file
 
 from ..records.file import Record, read_records
 from ..records.knobs import Space, Unusable

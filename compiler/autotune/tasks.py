@@ -3,22 +3,20 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from voxc_runtime._measuring.stopwatch import Package
+from voxc_runtime._toolchain import Package
 
-from ..codegen.llvm import buffer_bytes
+from ..graph.passes import as_calls, simplified
 from ..ir.graph import Graph
-from ..ir.kernel import Kernel
+from ..ir.kernel import Kernel, item_bytes
 from ..ir.program import Summary
-from ..lower.steps import run_passes, summarize
+from ..options import Options
 from ..records.file import Record
 from ..records.knobs import Space, Unusable
 from ..records.lookup import winners
 from ..schedules.template import Template
 from ..target import CpuTarget, Device
-from .candidate import arguments, view_bytes
 from .search import Search
 
 _SWEPT_CACHES = 4  # a target states only the part of its last cache that a process can count on
@@ -56,8 +54,8 @@ class Task:
     def expected_seconds(self, threads: int) -> float:
         if math.isfinite(self.best_seconds):
             return self.best_seconds
-        target, (reads, writes) = self.space.target, arguments(self.kernel)
-        moving = sum(map(view_bytes, (reads | writes).values())) / target.memory_bytes_per_cycle
+        target, views = self.space.target, (view for own in self.kernel.signature for view in own.values())
+        moving = sum(view.span * item_bytes(view.dtype) for view in views) / target.memory_bytes_per_cycle
         cycles = self.space.default.cycles(self.kernel, target)
         return max(cycles, moving) / _CYCLES_PER_SECOND / threads
 
@@ -86,22 +84,14 @@ class Task:
 
 def extract_tasks(graph: Graph, target: Device) -> list[Task]:
     """Generic kernels have no knobs, and are left out."""
-    calls = [(call.kernel, call) for call in run_passes(graph, target)[1] if isinstance(call.kernel, Kernel)]
+    _, _, every_call = as_calls(simplified(graph, Options()), target, Options())
+    calls = [(call.kernel, call) for call in every_call if isinstance(call.kernel, Kernel)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
-    tasks = [Task(summarize(first[kernel]), count, Space(kernel, target)) for kernel, count in counts.items()]
+    tasks = [Task(first[kernel].summary, count, Space(kernel, target)) for kernel, count in counts.items()]
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
     # Only a processor's caches are swept before a run.
-    if isinstance(target, CpuTarget) and sum(task.calls for task in constant) > 1 and _overflow_cache(constant, target):
-        for task in constant:
+    if isinstance(target, CpuTarget) and sum(task.calls for task in constant) > 1:
+        packed = sum(task.calls * task.space.default.packed_format(task.kernel, target).bytes for task in constant)
+        for task in constant if packed > target.l3_bytes else ():
             task.swept_bytes = _SWEPT_CACHES * target.l3_bytes
     return tasks
-
-
-def _overflow_cache(tasks: Sequence[Task], target: CpuTarget) -> bool:
-    """Whether the packed weights do. The largest come first, which spares scheduling the rest."""
-    total = 0
-    for task in sorted(tasks, key=lambda task: -(task.kernel.weights.span if task.kernel.weights else 0)):
-        total += task.calls * buffer_bytes(task.space.default.packing(task.kernel, target).params[-1])
-        if total > target.l3_bytes:
-            return True
-    return False

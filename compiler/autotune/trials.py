@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from voxc_runtime._measuring.stopwatch import Job, Package
+from voxc_runtime._toolchain import Job, Package
 
 from ..records.codec import encode
 from ..records.file import Record, append_records

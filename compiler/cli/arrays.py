@@ -13,9 +13,8 @@ from typing import IO, BinaryIO
 import numpy as np
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._files import user_path, whole_file
+from voxc_runtime._toolchain import Array, user_path, whole_file
 
-from .accuracy import Array
 from .nifti import Grid, grid_difference, is_nifti, is_nifti_input, read_nifti, write_nifti
 
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")

@@ -10,9 +10,10 @@ import typer
 
 import voxc_runtime
 from voxc_runtime import VoxcError
-from voxc_runtime._files import read_manifest, user_path
+from voxc_runtime._toolchain import read_manifest, user_path
 
 from ..export.for_c import export_module
+from ..options import Options
 from ..pipeline import compile_model
 from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
 from ..terminal.console import compile_progress, new_app, print_table, say
@@ -76,17 +77,7 @@ def compile_command(
     shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     check_module_destination(output, model)
     with compile_progress() as progress:
-        module = compile_model(
-            model,
-            target,
-            shapes,
-            records,
-            algorithm=algorithm,
-            dump=dump,
-            cc=cc,
-            dpu_library=dpu_library,
-            progress=progress,
-        )
+        module = compile_model(model, shapes, Options(target, records, algorithm, dump, cc, dpu_library, progress))
     module.save(output)
     manifest = module._manifest
     built_for = " and ".join(variant["target"] for variant in manifest["variants"])

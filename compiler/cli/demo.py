@@ -7,6 +7,7 @@ from pathlib import Path
 import voxc_runtime
 from voxc_runtime import VoxcError
 
+from ..options import Options
 from ..pipeline import compile_model
 from ..terminal.console import compile_progress, say
 from .demo_network import small_unet, synthetic_volume
@@ -23,7 +24,7 @@ def run_demo() -> None:
     start = time.perf_counter()
     with compile_progress() as progress, tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "unet.voxc")
-        compile_model(model, progress=progress).save(path)
+        compile_model(model, None, Options(progress=progress)).save(path)
         size = path.stat().st_size
         module = voxc_runtime.load(path)
     say(f"Compiled it into a module of {format_bytes(size)} in {time.perf_counter() - start:.1f} s")

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .accuracy import Array
+from voxc_runtime._toolchain import Array
 
 _VOLUME_AXES = (2, 3, 4)
 

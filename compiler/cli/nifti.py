@@ -12,9 +12,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from voxc_runtime import VoxcError
-from voxc_runtime._scans.orientation import turn_to
+from voxc_runtime._toolchain import Array, turn_to
 
-from .accuracy import Array
 from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
 from .shapes import format_shape
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .accuracy import Array
+from voxc_runtime._toolchain import Array
+
 from .shapes import format_shape
 
 QUATERNION = ("quatern_b", "quatern_c", "quatern_d")

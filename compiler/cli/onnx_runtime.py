@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from voxc_runtime import VoxcError
-
-from .accuracy import Array
+from voxc_runtime._toolchain import Array
 
 
 class Session:

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from voxc_runtime import VoxcError
-from voxc_runtime._files import user_path
+from voxc_runtime._toolchain import Array, user_path
 
 from ..terminal.console import print_warning
-from .accuracy import Array
 from .arrays import read_arrays
 from .nifti import PAIR_SUFFIX, Grid, half_of_pair, is_nifti, is_nifti_input, read_nifti
 

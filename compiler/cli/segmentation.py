@@ -9,8 +9,7 @@ import typer
 
 import voxc_runtime
 from voxc_runtime import VoxcError
-from voxc_runtime._files import user_path, whole_file
-from voxc_runtime._scans.sliding import Slider
+from voxc_runtime._toolchain import Slider, user_path, whole_file
 
 from ..terminal.console import out_of_memory_message, print_error, print_warning, say, window_progress
 from ..terminal.destinations import check_destinations

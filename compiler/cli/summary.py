@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from voxc_runtime._system.host import why_unfit
+from voxc_runtime._toolchain import why_unfit
 
 from ..terminal.console import print_table, say
 from .shapes import format_shape

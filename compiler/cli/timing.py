@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from voxc_runtime import Module
-from voxc_runtime._system.host import processor_name
+from voxc_runtime._toolchain import Array, processor_name
 
 from ..terminal.console import print_table, say
-from .accuracy import Array
 from .shapes import format_shape
 
 _T = TypeVar("_T")

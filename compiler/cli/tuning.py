@@ -8,8 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from voxc_runtime._files import user_path
-from voxc_runtime._system.affinity import unpinned
+from voxc_runtime._toolchain import unpinned, user_path
 
 from ..terminal.console import print_table, say
 from . import options

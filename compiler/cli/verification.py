@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxc_runtime import Module, VoxcError
+from voxc_runtime._toolchain import Array, network_limit, relative_error
 
 from ..terminal.console import say
-from .accuracy import Array, network_limit, relative_error
 from .onnx_runtime import Session
 from .shapes import format_shape
 

@@ -1,7 +1,7 @@
 """One of TVM's unscheduled functions as a list of formulas, one for each tensor that it computes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, sym, tirx
 
-Expr = Any
+from ..te_ops.stages import Expr, index
 
 _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or)
 # Computing an element twice costs about as much as writing it to memory and reading it back.
@@ -45,19 +45,19 @@ def points(axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def index(value: int) -> Expr:
-    return tirx.const(value, "int64")
-
-
 def find(root: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found
 
 
+def intrinsic(call: Expr) -> str:
+    return str(getattr(call.op, "name", "")).rpartition(".")[2]
+
+
 def is_guard(call: Expr) -> bool:
     """Whether it evaluates only one of two sides, as padding does. One that differs between lanes is scalar."""
-    return str(getattr(call.op, "name", "")).endswith("if_then_else")
+    return intrinsic(call) == "if_then_else"
 
 
 def substitute(expression: Expr, values: Mapping[Expr, Expr]) -> Expr:
@@ -93,7 +93,7 @@ def read_formulas(function: Any) -> list[Formula] | None:
     if not isinstance(root, s_tir.SBlockRealize) or root.block.match_buffers:
         return None
     formulas: list[Formula] = []
-    for nest in [root] if root.block.iter_vars else tirx.stmt_list(root.block.body):
+    for nest in _nests(root):
         while isinstance(nest, tirx.For):
             nest = nest.body
         formula = _read_block(nest) if isinstance(nest, s_tir.SBlockRealize) else None
@@ -196,6 +196,28 @@ def _inlined(value: Expr, producer: Formula) -> Expr:
         if not _is_load(load, producer.target):
             return load
         places = {own: at for own, at in zip(producer.indices, load.indices) if isinstance(own, tvm.ir.Var)}
-        return substitute(producer.value, places)
+        return substitute(_with_own_names(producer.value), places)
 
     return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, element))
+
+
+def _with_own_names(value: Expr) -> Expr:
+    """Two copies of a `Let` must not bind one variable."""
+    fresh = {let.var: tirx.Var(let.var.name, str(let.var.ty.dtype)) for let in find(value, tirx.Let)}
+    return tvm_ffi.structural_map(value, (tvm.ir.Var, lambda own: fresh.get(own, own))) if fresh else value
+
+
+def joined_function(calls: Sequence[tuple[Any, Sequence[Hashable]]], parameters: Sequence[Hashable]) -> Any:
+    """One function with the formulas of several. Each call has a key for the tensor of each of its parameters."""
+    buffers: dict[Hashable, Any] = {}
+    nests = []
+    for function, keys in calls:
+        function = s_tir.renew_defs(function)
+        shared = {own: buffers.setdefault(key, own) for own, key in zip(function.params, keys, strict=True)}
+        nests += _nests(tvm_ffi.structural_map(function.body, (tvm.ir.Var, lambda own, new=shared: new.get(own, own))))
+    root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*nests))
+    return tirx.PrimFunc([buffers[key] for key in parameters], s_tir.SBlockRealize([], True, root))
+
+
+def _nests(root: Any) -> list[Any]:
+    return [root] if root.block.iter_vars else list(tirx.stmt_list(root.block.body))

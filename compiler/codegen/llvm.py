@@ -18,6 +18,7 @@ from ..target import CpuTarget
 from .guards import lower_guards
 from .lanes import suit_instructions
 from .named_values import without_lets
+from .safety import scalar_if_it_must_be
 
 # The whole register file of AVX-512. A buffer no larger stays on the stack, where LLVM can keep it in registers.
 _STACK_BYTES = 2048
@@ -68,6 +69,7 @@ def _lower(function: Any, target: CpuTarget) -> Any:
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),
         tirx.transform.StmtSimplify(),
+        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tirx.For, scalar_if_it_must_be))),
         tirx.transform.VectorizeLoop(True),
         tirx.transform.Apply(without_lets),
         tirx.transform.UnrollLoop(),

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
 
 from ..ir.graph import Tensor
 from ..ir.operators import Shape, Window
-from ..te_ops.formulas import Expr, Input, Result, index
+from ..te_ops.formulas import Input, Result
 from ..te_ops.functions import let, like
-from ..te_ops.stages import choose, within
+from ..te_ops.stages import VOXEL, Expr, Index, Stage, at_most, choose, index, unravel, within
 from .limits import MOST_ELEMENTS, U16
 from .offers import Draft
 
@@ -124,29 +123,25 @@ def from_images(draft: Draft, phases: Sequence[Tensor], samples: int, volume: Sh
     return draft.formula(crop, [draft.reshaped(phase, apart) for phase in phases], shape, tiles)
 
 
-def gather(result: Result, x: Input, first_channel: int, planes: Planes, tiles: Tiles, fill: int) -> Any:
-    def element(sample: Expr, plane: Expr, high: Expr, wide: Expr, channel: Expr, tap: Expr, *pixel: Expr) -> Expr:
-        voxel = [plane * planes.step + tap * planes.gap + planes.start]
-        voxel += [tile * cut.step + at + cut.start for cut, tile, at in zip(tiles.cuts, (high, wide), pixel)]
-        nearest = (tirx.max(tirx.min(at, index(size - 1)), index(0)) for at, size in zip(voxel, x.shape[2:]))
-        inside = within(voxel, x.shape[2:])
+def gather(first_channel: int, planes: Planes, tiles: Tiles, fill: int, result: Result, x: Input) -> Stage:
+    def element(at: Index) -> Expr:
+        voxel = [at.plane * planes.step + at.tap * planes.gap + planes.start]
+        voxel += [at[f"tile_{axis}"] * cut.step + at[axis] + cut.start for axis, cut in zip("hw", tiles.cuts)]
+        nearest = {axis: tirx.max(at_most(own, x.axes[axis] - 1), index(0)) for axis, own in zip(VOXEL, voxel)}
+        inside, loaded = within(voxel, x.shape[2:]), x(at, channel=at.channel + first_channel, **nearest)
         # Loaded outside the select: inside it, the simplifier would drop the clamps.
-        return let(x(sample, channel + first_channel, *nearest), lambda own: tirx.Select(inside, own, like(own, fill)))
+        return let(loaded, lambda own: tirx.Select(inside, own, like(own, fill)))
 
-    return result(element)
+    return result.named("sample", "plane", "tile_h", "tile_w", "channel", "tap", "h", "w")(element)
 
 
-def crop(result: Result, *arguments: Any) -> Any:
-    *phases, tiles = arguments
-
-    def place(cut: Cut, at: Expr) -> tuple[Expr, Expr]:
-        if cut.count == 1:
-            return index(0), at + cut.crop + cut.skip
-        return (at + cut.crop) // cut.outputs, (at + cut.crop) % cut.outputs + cut.skip
-
-    def element(sample: Expr, channel: Expr, depth: Expr, *pixel: Expr) -> Expr:
-        tile, inside = zip(*map(place, tiles.cuts, pixel))
-        options = [phase(sample, depth // len(phases), *tile, channel, *inside) for phase in phases]
-        return choose(depth % len(phases), options)
+def crop(tiles: Tiles, result: Result, *phases: Input) -> Stage:
+    def element(at: Index) -> Expr:
+        place = {"plane": at.d // len(phases)}
+        for axis, cut in zip("hw", tiles.cuts):
+            tile, own = (0, at[axis] + cut.crop) if cut.count == 1 else unravel(at[axis] + cut.crop, (0, cut.outputs))
+            place |= {f"tile_{axis}": tile, axis: own + cut.skip}
+        names = ("sample", "plane", "tile_h", "tile_w", "channel", "h", "w")
+        return choose(at.d % len(phases), [phase.named(*names)(at, **place) for phase in phases])
 
     return result(element)

@@ -11,9 +11,8 @@ import numpy.typing as npt
 from tvm import relax
 
 from ..ir.graph import Tensor
-from ..ir.operators import Elementwise, Pooling
-from ..te_ops.formulas import Input, Result
-from ..te_ops.functions import like
+from ..ir.operators import Pooling
+from ..ir.scalar import Elementwise
 from .images import Planes, from_images, sliding_tiles, to_images
 from .limits import MAX_POOL_START
 from .offers import Draft, Refusal
@@ -43,7 +42,9 @@ def pooling(draft: Draft, pool: Pooling, x: Tensor, floor: float) -> Tensor:
     if not is_max and (counted != math.prod(pool.kernel[1:])).any():  # the routine divides by the whole kernel
         with np.errstate(divide="ignore", invalid="ignore"):  # under a dilation, which is refused
             factors = (math.prod(pool.kernel[1:]) / counted).astype(x.dtype)[None, None, None]
-        result = draft.on_host(Elementwise("multiply"), [result, Tensor(factors.shape, x.dtype, factors)], result.shape)
+        result = draft.on_host(
+            Elementwise.of("multiply"), [result, Tensor(factors.shape, x.dtype, factors)], result.shape
+        )
     if (pool.kernel[0], pool.stride[0], pool.before[0], pool.after[0]) == (1, 1, 0, 0):
         return result
     unit = {"kernel": 1, "stride": 1, "dilation": 1, "before": 0, "after": 0}
@@ -60,12 +61,13 @@ def _taps_counted(pool: Pooling, axis: int) -> npt.NDArray[Any]:
 
 
 def batch_norm(draft: Draft, x: Tensor, terms: Sequence[Tensor], epsilon: float) -> Tensor:
-    """`terms` are the mean, the variance, the scale and the bias."""
+    """`terms` are the scale, the bias, the mean and the variance."""
     if "float" not in x.dtype:
         raise Refusal("the routine takes integer statistics and a float32 root, so its truncation can be off by one")
-    mean, variance, scale, bias = (draft.reshaped(term, x.shape[1:2]) for term in terms)
+    scale, bias, mean, variance = (draft.reshaped(term, x.shape[1:2]) for term in terms)
     if x.dtype == "float64" and epsilon:  # the routine's own is a float32
-        variance, epsilon = draft.formula(add_epsilon, [variance], variance.shape, epsilon), 0.0
+        terms = [variance, Tensor.constant([epsilon], x.dtype)]
+        variance, epsilon = draft.on_host(Elementwise.of("add"), terms, variance.shape), 0.0
 
     def express(*operands: Any) -> Any:
         results = relax.op.nn.batch_norm(*operands, axis=1, epsilon=epsilon, training=False)
@@ -74,21 +76,17 @@ def batch_norm(draft: Draft, x: Tensor, terms: Sequence[Tensor], epsilon: float)
     return draft.offer(express, [x, scale, bias, mean, variance])
 
 
-def add_epsilon(result: Result, variance: Input, epsilon: float) -> Any:
-    return result(lambda channel: variance(channel) + like(variance(channel), epsilon))
-
-
 def scale_and_shift(draft: Draft, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """What the frontend leaves of a batch normalisation with constant statistics."""
     mean, variance = (Tensor(x.shape[1:2], x.dtype, np.full(x.shape[1], fill, x.dtype)) for fill in (0, 1))
-    return batch_norm(draft, x, [mean, variance, scale, shift], 0.0)
+    return batch_norm(draft, x, [scale, shift, mean, variance], 0.0)
 
 
 def activation(draft: Draft, operator: Elementwise, x: Tensor) -> Tensor:
-    function = ACTIVATIONS[operator.function]
+    function, constants = ACTIVATIONS[operator.function], operator.steps[0].constants
     if "float" in x.dtype or operator.function == "relu":
-        return draft.offer(lambda x: function(x, *operator.constants), [x])
-    return draft.offer(lambda own: function(own.astype("float64"), *operator.constants).astype(x.dtype), [x])
+        return draft.offer(lambda x: function(x, *constants), [x])
+    return draft.offer(lambda own: function(own.astype("float64"), *constants).astype(x.dtype), [x])
 
 
 def concat(draft: Draft, parts: Sequence[Tensor], axis: int) -> Tensor:

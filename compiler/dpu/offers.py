@@ -3,15 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from tvm import relax
 
-from ..ir.graph import Generic, Node, Tensor
-from ..ir.operators import Concat, Elementwise, Reshape, Shape
-from ..te_ops.formulas import Expr, Input, Result, as_function
+from ..graph.expand import generic
+from ..ir.graph import Generic, Node, Operator, Tensor
+from ..ir.operators import Concat, Reshape, Shape
+from ..ir.scalar import Elementwise
+from ..te_ops.formulas import Input, Result, as_function
+from ..te_ops.stages import Index, Stage
 
 FLOOR = "dpu.floor"  # an attribute of a call's function: no element of its first input is lower
 
@@ -28,19 +31,22 @@ class Offered:
 
 
 @dataclass(frozen=True)
-class _Formula:
-    formula: Callable[..., Any]
-    settings: tuple[Any, ...]
+class _Entry:
+    """A node, or one that waits: for the partitioner, or because building a formula's function takes time."""
+
+    operator: Operator | Offered | Callable[[], Generic]
+    inputs: Sequence[Tensor]
+    result: Tensor
 
 
 class Draft:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.nodes: list[Node] = []
+        self._entries: list[_Entry] = []
 
     @property
     def offers(self) -> list[Offered]:
-        return [node.operator for node in self.nodes if isinstance(node.operator, Offered)]
+        return [entry.operator for entry in self._entries if isinstance(entry.operator, Offered)]
 
     def offer(self, express: Callable[..., Any], inputs: Sequence[Tensor], floor: float = -math.inf) -> Tensor:
         """`express` takes a Relax variable for each input, and uses Relax's own operators."""
@@ -55,14 +61,18 @@ class Draft:
         shape = tuple(int(size) for size in result.ty.shape.values)
         return self.on_host(Offered(builder.get()["offer"]), inputs, shape)
 
-    def on_host(self, operator: Any, inputs: Sequence[Tensor], shape: Shape) -> Tensor:
-        result = Tensor(shape, inputs[0].dtype)
-        self.nodes.append(Node(operator, list(inputs), [result], self.name))
-        return result
+    def on_host(
+        self, operator: Operator | Offered | Callable[[], Generic], inputs: Sequence[Tensor], shape: Shape
+    ) -> Tensor:
+        self._entries.append(_Entry(operator, inputs, Tensor(shape, inputs[0].dtype)))
+        return self._entries[-1].result
 
-    def formula(self, formula: Callable[..., Any], inputs: Sequence[Tensor], shape: Shape, *settings: Any) -> Tensor:
-        """A kernel on the host, written as `te_ops.formulas` describes."""
-        return self.on_host(_Formula(formula, settings), inputs, shape)
+    def formula(self, formula: Callable[..., Stage], inputs: Sequence[Tensor], shape: Shape, *settings: Any) -> Tensor:
+        """A kernel on the host, written as `te_ops.formulas` describes. Its settings come first."""
+        bound, kinds = functools.partial(formula, *settings), [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return self.on_host(
+            lambda: generic(formula.__name__, as_function(bound, (shape, kinds[0][1]), kinds)), inputs, shape
+        )
 
     def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
         if tensor.shape == shape:
@@ -84,7 +94,9 @@ class Draft:
         return Tensor(shape, tensor.dtype, np.ascontiguousarray(part.transpose(order)))
 
     def summed(self, parts: Sequence[Tensor]) -> Tensor:
-        return functools.reduce(lambda total, part: self.on_host(Elementwise("add"), [total, part], part.shape), parts)
+        return functools.reduce(
+            lambda total, part: self.on_host(Elementwise.of("add"), [total, part], part.shape), parts
+        )
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """Along the channels."""
@@ -92,34 +104,28 @@ class Draft:
         shape = (samples, sum(part.shape[1] for part in parts), *volume)
         return self.on_host(Concat(1), parts, shape) if len(parts) > 1 else parts[0]
 
-    def end(self, result: Tensor, output: Tensor, channels_last: bool) -> None:
-        """Makes the last node write `output`. Routines and reshapes give only planar tensors."""
-        result = self.reshaped(result, output.shape)
-        if channels_last:
-            self.on_host(None, [result], output.shape)
-        self.nodes[-1].outputs = [output]
+    def end(self, result: Tensor, output: Tensor) -> None:
+        """Makes the last node write `output`."""
+        self.on_host(Reshape(), [result], output.shape)
+        self._entries[-1] = replace(self._entries[-1], result=output)
 
-    def finished(self, accepted: Callable[[Node], Node]) -> list[Node]:
-        """Building a formula's function takes time, so it waits until the draft is known to be used."""
-        return [accepted(node) if isinstance(node.operator, Offered) else _built(node) for node in self.nodes]
+    def finished(self, accepted: Callable[[Offered, Sequence[Tensor]], tuple[Operator, list[Tensor]]]) -> list[Node]:
+        nodes = []
+        for entry in self._entries:
+            operator, inputs = entry.operator, entry.inputs
+            if isinstance(operator, Offered):
+                operator, inputs = accepted(operator, inputs)
+            nodes.append(Node(operator() if callable(operator) else operator, inputs, [entry.result], self.name))
+        return nodes
 
 
-def rearrange(result: Result, x: Input, ranges: Sequence[range], order: Sequence[int]) -> Any:
-    def element(*at: Expr) -> Expr:
-        return x(*(own.start + at[order.index(axis)] * own.step for axis, own in enumerate(ranges)))
-
-    return result(element)
+def rearrange(ranges: Sequence[range], order: Sequence[int], result: Result, x: Input) -> Stage:
+    names = list(x.axes)
+    moved = result.named(*(names[axis] for axis in order))
+    return moved(lambda at: x(Index({axis: own.start + at[axis] * own.step for axis, own in zip(names, ranges)})))
 
 
 def spans(size: int, most: int) -> list[range]:
     """As few ranges as cover `size` with at most `most` in each, and as even as can be."""
     length = -(-size // -(-size // max(most, 1)))
     return [range(start, min(start + length, size)) for start in range(0, size, length)]
-
-
-def _built(node: Node) -> Node:
-    if not isinstance(own := node.operator, _Formula):
-        return node
-    inputs, (result,) = [(tensor.shape, tensor.dtype) for tensor in node.inputs], node.outputs
-    function = as_function(own.formula, inputs, result.shape, result.dtype, own.settings)
-    return Node(Generic(own.formula.__name__, function), node.inputs, node.outputs, node.name)

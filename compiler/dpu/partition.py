@@ -1,14 +1,17 @@
 """Offers each operator's 2D form to TVM's partitioner, and puts what it accepts into the graph as compiled calls."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from ..ir.graph import External, Graph, Node
+from voxc_runtime._toolchain import Offloading
+
+from ..ir.graph import External, Graph, Node, Tensor
 from ..ir.program import KernelCode, Stage
+from ..options import Options
 from ..target import Target
 from .codegen import routine_name
 from .library import Library, compile_calls
@@ -25,8 +28,8 @@ class _Generated:
     arguments: list[int]  # positions among the offer's inputs
 
 
-def partition(graph: Graph, target: Target, library: Library, cc: str | None, dump: Path | None) -> dict[str, Any]:
-    """Rewrites the graph, and gives what the manifest says of the result."""
+def partition(graph: Graph, target: Target, library: Library, options: Options) -> tuple[Graph, Offloading]:
+    """The new graph, and what the manifest says of it."""
     operators = find_operators(graph)
     names = {offer: f"offer{number}" for number, offer in enumerate(_offers(operators))}
     functions = {name: offer.function.with_attr("global_symbol", name) for offer, name in names.items()}
@@ -36,8 +39,7 @@ def partition(graph: Graph, target: Target, library: Library, cc: str | None, du
     module = relax.transform.FuseOpsByPattern(table, bind_constants=False, annotate_codegen=True)(
         tvm.IRModule(functions)
     )
-    if dump:
-        (dump / "relax-partitioned.py").write_text(module.script(), encoding="utf-8")
+    options.write_dump("relax-partitioned.py", module.script)
     for operator in operators:
         offers = operator.draft.offers if operator.draft else []
         if left := [offer for offer in offers if not _is_one_external_call(module[names[offer]])]:
@@ -45,25 +47,23 @@ def partition(graph: Graph, target: Target, library: Library, cc: str | None, du
 
     if accepted := {offer: names[offer] for offer in _offers(operators)}:
         source, generated = _generate(module, accepted, library)
-        if dump:
-            (dump / "dpu.c").write_text(source, encoding="utf-8")
-        object_code = compile_calls(source, sorted({each.routine for each in generated.values()}), library, target, cc)
+        options.write_dump("dpu.c", source)
+        routines = sorted({each.routine for each in generated.values()})
+        object_code = compile_calls(source, routines, library, target, options.cc)
 
     def nodes(operator: Operator) -> list[Node]:
         if not operator.draft:
             return operator.nodes
         flops = 2 * multiplications(operator.nodes[0]) // len(operator.draft.offers)
 
-        def call(node: Node) -> Node:
-            own = generated[node.operator]
+        def call(offer: Offered, inputs: Sequence[Tensor]) -> tuple[External, list[Tensor]]:
+            own = generated[offer]
             code = KernelCode(object_code, (Stage(own.symbol, 1, ()),), (), takes_context=library.is_shared)
-            external = External(own.routine, None, device="dpu", code=code, flops=flops)
-            return Node(external, [node.inputs[position] for position in own.arguments], node.outputs, node.name)
+            return External(own.routine, "dpu", code, flops), [inputs[position] for position in own.arguments]
 
         return operator.draft.finished(call)
 
-    graph.nodes = [node for operator in operators for node in nodes(operator)]
-    return describe(operators, library)
+    return replace(graph, nodes=[node for own in operators for node in nodes(own)]), describe(operators, library)
 
 
 def _offers(operators: list[Operator]) -> list[Offered]:

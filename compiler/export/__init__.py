@@ -1,5 +1,5 @@
 """From a list of kernel calls to a module file."""
 
-from .build import Variant, build_module, build_variants
+from .build import Variant, build_variants
 
-__all__ = ["Variant", "build_module", "build_variants"]
+__all__ = ["Variant", "build_variants"]

@@ -3,16 +3,16 @@
 import dataclasses
 import importlib.metadata
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._files import Contents, check_unpacked_size, whole_file
-from voxc_runtime._interface import DTYPES
+from voxc_runtime._toolchain import DTYPES, Contents, Offloading, PortEntry, VariantEntry, check_unpacked_size
 
 from ..ir.program import Port, Program
+from ..options import Options
 from ..target import CudaTarget, Target
 from .cuda import kernel_source, link_for_gpu
 from .entry import EXPORTS, entry_source
@@ -23,16 +23,12 @@ from .memory import MemoryPlan, aligned, describe_plan, plan_variants
 class Variant(NamedTuple):
     program: Program
     target: Target
-    dump: Path | None = None
-    facts: Mapping[str, Any] = {}  # more keys for the manifest
+    options: Options = Options()
+    facts: Offloading = {}  # more keys for the manifest
     bundled: Mapping[str, bytes] = {}  # shared libraries that the program calls, by name
 
 
-def build_module(program: Program, target: Target, *, cc: str | None = None, dump: Path | None = None) -> Module:
-    return build_variants([Variant(program, target, dump)], cc)
-
-
-def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module:
+def build_variants(variants: Sequence[Variant]) -> Module:
     """One network for several processors of one architecture. It loads no code, so none need be this one."""
     ports, *others = (
         {"inputs": list(map(_port, each.program.inputs)), "outputs": list(map(_port, each.program.outputs))}
@@ -41,21 +37,21 @@ def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module
     if any(other != ports for other in others):
         raise AssertionError("the variants of a module have different inputs or outputs")
     plans = plan_variants([variant.program for variant in variants])
-    files, described = {}, []
-    for (program, target, dump, facts, bundled), plan in zip(variants, plans):
+    files, described, cc = {}, [], variants[0].options.cc
+    for (program, target, options, facts, bundled), plan in zip(variants, plans):
         source = entry_source(program, plan)
-        if dump is not None:
-            _dump(Path(dump), {"entry.c": source, "memory-plan.txt": describe_plan(program, plan)})
+        options.write_dump("entry.c", source)
+        options.write_dump("memory-plan.txt", partial(describe_plan, program, plan))
         library = f"model-{target.name}.so" if others else "model.so"
+        entry: VariantEntry = {**_describe(program, target, plan, library), "bundled": list(bundled), **facts}
         if isinstance(target, CudaTarget):
-            if dump is not None:
-                _dump(Path(dump), {"kernels.cu": kernel_source(_objects(program))})
+            options.write_dump("kernels.cu", kernel_source(_objects(program)))
             files[library] = link_for_gpu(_objects(program), source, target, cc)
-            facts = {"device": "cuda", "capability": target.capability, "features": [], **facts}
+            entry |= {"device": "cuda", "capability": target.capability, "features": []}
         else:
             files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
         files |= bundled
-        described.append({**_describe(program, target, plan, library), "bundled": list(bundled), **facts})
+        described.append(entry)
     files["pool.so"] = pool_library(variants[0].target, cc)
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
@@ -63,7 +59,7 @@ def build_variants(variants: Sequence[Variant], cc: str | None = None) -> Module
     return Module(Contents.in_memory(manifest, files))
 
 
-def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) -> dict[str, Any]:
+def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) -> VariantEntry:
     return {
         "target": target.name,
         "architecture": target.triple.partition("-")[0],
@@ -71,6 +67,7 @@ def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) 
         "features": target.features,
         "library": library,
         "pool": "pool.so",
+        "bundled": [],
         "weights": "weights.bin",
         "weights_bytes": plan.weights_bytes,
         "prepare_bytes": plan.prepare_bytes,
@@ -81,7 +78,7 @@ def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) 
     }
 
 
-def _port(port: Port) -> dict[str, Any]:
+def _port(port: Port) -> PortEntry:
     view = port.view
     if view.dtype not in DTYPES:
         raise VoxcError(
@@ -106,13 +103,3 @@ def _weights(plan: MemoryPlan) -> bytes:
             raise AssertionError("a constant is larger than its buffer")
         pieces += [buffer.data.ravel().view(np.uint8).data, bytes(aligned(buffer.size) - buffer.data.nbytes)]
     return b"".join(pieces)
-
-
-def _dump(folder: Path, texts: dict[str, str]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise VoxcError(f"cannot make the folder {folder}: {error.strerror}; choose another to dump into") from error
-    for name, text in texts.items():
-        with whole_file(folder / name) as file:
-            file.write(text.encode(errors="backslashreplace"))

@@ -5,7 +5,7 @@ No text of the model's goes into them.
 
 from collections.abc import Iterable, Sequence
 
-from voxc_runtime._interface import DTYPES
+from voxc_runtime._toolchain import DTYPES
 
 from ..ir.program import Port, Program, Stage, Step
 from .memory import Address, MemoryPlan, scratch_offsets

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from voxc_runtime import VoxcError
-from voxc_runtime._files import Contents, whole_file
+from voxc_runtime._toolchain import Contents, Manifest, whole_file
 
 from .link import support_source
 
@@ -38,7 +37,7 @@ def export_module(module_file: Path, folder: Path) -> list[str]:
     return [*members, *headers]
 
 
-def _header(manifest: Mapping[str, Any]) -> str:
+def _header(manifest: Manifest) -> str:
     variants = manifest["variants"]
     lists = "".join(
         f"static const char *const voxc_{key}_{number}[] = {_strings(variant[key])};\n"

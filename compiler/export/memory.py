@@ -46,10 +46,6 @@ def scratch_offsets(stage: Stage) -> list[int]:
     return offsets
 
 
-def plan_memory(program: Program) -> MemoryPlan:
-    return plan_variants([program])[0]
-
-
 def plan_variants(programs: Sequence[Program]) -> list[MemoryPlan]:
     """Plans that share one file of weights, in which a constant that several of the programs have is stored once."""
     stored = _stored_constants(programs)

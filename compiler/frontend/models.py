@@ -12,8 +12,8 @@ from voxc_runtime import ArgumentError
 
 from ..ir.graph import Graph
 from ..ir.limits import check_node_count, check_shape
-from .definitions.builder import Builder
 from .definitions.operator_file import import_operator
+from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
 
@@ -22,13 +22,11 @@ if TYPE_CHECKING:
 
 
 def import_model(
-    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | Builder",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dump: Path | None = None,
 ) -> Graph:
-    """A new graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of a call of `voxc.ops`."""
-    if isinstance(model, Builder):
-        return model.graph()
+    """The graph of an ONNX model, of a PyTorch module, or of an operator's TOML file."""
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
         return import_operator(model, input_shapes)
     torch = sys.modules.get("torch")  # whoever has a module has imported it
@@ -62,6 +60,7 @@ def import_onnx(
     inputs = resolve_inputs(proto.graph, input_shapes or {})
     for name, tensor in inputs.items():
         check_shape(tensor.shape, f"the input {name!r}")
+    check_constants(proto, inputs)
 
     from .onnx.importer import Importer
     from .onnx.relax_graph import legalize, read_graph

@@ -1,19 +1,21 @@
 """Turns each node of a fused and placed graph into calls of kernels."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir.graph import Fused, Generic, Graph, Node, Tensor
+from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Applied, Copy, Kernel, Moments
-from ..ir.operators import Convolution, InstanceNorm, TransposedConvolution, WeightGradient
-from ..ir.program import Pointer
+from ..ir.operators import Concat, Convolution, Norm, NormGradients, Statistics, TransposedConvolution, WeightGradient
+from ..ir.program import Pointer, Summary
+from ..ir.scalar import Elementwise
+from ..ir.text import describe_node
 from ..ir.transposed import by_phase, leaves_gaps
 from ..ir.view import View
-from ..schedules.choice import gathers_statistics
+from ..schedules.choice import gathers_statistics, worth_trying
 from ..target import Device
+from .expand import as_generic
 from .layout import Place
 
 _BLIND_SHARE = 1e-3  # of a filter's squared weights; with more on the border taps, the border dwarfs any rounding
@@ -21,88 +23,109 @@ _BLIND_SHARE = 1e-3  # of a filter's squared weights; with more on the border ta
 
 @dataclass(frozen=True)
 class GenericKernel:
-    operator: Generic
+    operator: Generic | External
     views: tuple[View, ...]
 
 
 @dataclass(frozen=True)
 class Call:
-    node: Node
     kernel: Kernel | GenericKernel
-    reads: tuple[Pointer, ...]  # with the weights as given, second, in place of the packed ones
+    reads: tuple[Pointer, ...]  # with the weights as given, in place of the packed ones
     writes: tuple[Pointer, ...]
+    summary: Summary  # with no template yet
 
 
 def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -> list[Call]:
-    # A norm can join the kernel before it only if its scale and bias are there from the start.
-    ready = set(graph.inputs.values())
-    norms = {
-        node.inputs[0]: node
-        for node in graph.nodes
-        if isinstance(node.operator, InstanceNorm) and all(t.data is not None or t in ready for t in node.inputs[1:])
-    }
-    has_norms = any(isinstance(node.operator, InstanceNorm) for node in graph.nodes)
-    calls: list[Call] = []
-    gathered = set()
+    # Statistics can join the kernel before them only if their scale and bias are there from the start.
+    norms = [(node, node.operator.norm) for node in graph.nodes if isinstance(node.operator, Statistics)]
+    early = {node.inputs[0]: (node, norm) for node, norm in norms if graph.producers.keys().isdisjoint(node.inputs[1:])}
+    calls, gathered = [], set()
     for node in graph.nodes:
-        if node in gathered or not any(math.prod(tensor.shape) for tensor in node.outputs):
+        if node in gathered or isinstance(node.operator, Viewing | Concat) or not any(t.size for t in node.outputs):
             continue
-        own = list(_calls(node, places, has_norms))
-        norm, first = norms.get(node.outputs[0]), own[0].kernel
-        if norm and len(own) == 1 and isinstance(first, Kernel) and gathers_statistics(first, target):
-            reads, writes = own[0].reads + _pointers(norm.inputs[1:], places), _pointers(norm.outputs, places)
-            own = [Call(node, replace(first, norm=norm.operator), reads, own[0].writes + writes)]
-            gathered.add(norm)
-        calls += own
+        kernels, words = list(_kernels(node, places, target, has_norms=bool(norms))), describe_node(node)
+        tensors, (first, *others) = _arguments(node), kernels
+        if node.outputs[0] in early and not others and isinstance(first, Kernel) and gathers_statistics(first, target):
+            statistics, norm = early[node.outputs[0]]
+            kernels, words = [replace(first, norm=norm)], f"{words} + statistics"
+            tensors = _arguments(statistics) | tensors
+            gathered.add(statistics)
+        for kernel in kernels:
+            reads, writes, flops = node.inputs, node.outputs, getattr(node.operator, "flops", 0)
+            if isinstance(kernel, Kernel) and kernel is not node.operator:
+                reads, writes = ([tensors[name] for name in names] for names in kernel.signature)
+                flops = kernel.flops
+            read, written = (tuple(places[tensor].pointer for tensor in own) for own in (reads, writes))
+            calls.append(Call(kernel, read, written, Summary(node.name, words, node.outputs[0].shape, "", {}, flops)))
     return calls
 
 
-def _calls(node: Node, places: Mapping[Tensor, Place], has_norms: bool) -> Iterator[Call]:
-    operator, reads, writes = node.operator, _pointers(node.reads, places), _pointers(node.outputs, places)
-    if isinstance(operator, Generic):
-        views = tuple(places[tensor].view for tensor in node.inputs + node.outputs)
-        yield Call(node, GenericKernel(operator, views), reads, writes)
-        return
-    source, result = places[node.inputs[0]].view, places[node.outputs[0]].view
-    if isinstance(operator, InstanceNorm):
-        yield Call(node, Kernel(Moments(), source.in_5d(), None, norm=operator).flattened(), reads, writes)
-        return
-    if operator is None and not node.epilogue:
-        source, result = _as_bits(source), _as_bits(result)
+def _arguments(node: Node) -> dict[str, Tensor]:
+    """Its tensors, by the names that a kernel's signature has for them."""
+    operator, operands, reads, writes = node.operator, node.epilogue.operands, ["source"], ["result"]
+    if isinstance(operator, Elementwise):
+        operands = tuple(node.inputs[1:])
+    elif isinstance(operator, Convolution | WeightGradient):
+        reads += ["weights" if isinstance(operator, Convolution) else "gradient"]
+    elif isinstance(operator, Statistics):
+        reads, writes = ["source", "scale", "bias"], ["mean", "factor", "shift"]
+    elif isinstance(operator, Norm):
+        reads, writes = ["source", "scale", "bias", "running_mean", "running_variance"], ["result", "mean", "variance"]
+    elif isinstance(operator, NormGradients):
+        reads = ["source", "gradient", "mean", "variance", "scale"]
+        writes = [name for name, wanted in zip(("result", "of_scale", "of_bias"), operator.wanted) if wanted]
+    fused = {f"prologue{number}": tensor for number, tensor in enumerate(node.prologue.operands)}
+    fused |= {f"epilogue{number}": tensor for number, tensor in enumerate(operands)}
+    return dict(zip(reads, node.inputs)) | dict(zip(writes, node.outputs)) | fused
 
-    def applied(steps: list[Fused], shape: tuple[int, ...]) -> tuple[Applied, ...]:
-        return tuple(
-            Applied(s.operator, places[s.operand].view.broadcast_to(shape).in_5d() if s.operand else None)
-            for s in steps
+
+def _kernels(
+    node: Node, places: Mapping[Tensor, Place], target: Device, has_norms: bool
+) -> Iterator[Kernel | GenericKernel]:
+    operator, views = node.operator, tuple(places[tensor].view for tensor in (*node.inputs, *node.outputs))
+    if isinstance(operator, Kernel):
+        yield operator
+    elif isinstance(operator, Generic | External):
+        yield GenericKernel(operator, views)
+    elif isinstance(operator, Elementwise):
+        kernel = _map(node, operator, places)
+        yield kernel if kernel and worth_trying(kernel, target) else GenericKernel(as_generic(node), views)
+    elif isinstance(operator, Statistics):
+        yield Kernel(Moments(), views[0].in_5d(), None, norm=operator.norm).flattened()
+    else:
+        assert isinstance(operator, Windowed | Norm | NormGradients)
+        own = {name: places[tensor].view for name, tensor in _arguments(node).items()}
+        source, result, gradient = (
+            own[name].in_5d() if name in own else None for name in ("source", "result", "gradient")
         )
-
-    prologue, epilogue = applied(node.prologue, source.shape), applied(node.epilogue, result.shape)
-    kernel = Kernel(operator or Copy(), source.in_5d(), result.in_5d(), None, prologue, epilogue)
-    if isinstance(operator, Convolution):
-        weights = places[node.inputs[1]]
-        is_constant = weights.pointer.buffer.data is not None
-        kernel = replace(kernel, weights=_weights(operator, weights.view), constant_weights=is_constant)
-        kernel = replace(kernel, blind_filter=has_norms and _has_blind_filter(operator, node.inputs[1]))
-    elif isinstance(operator, WeightGradient):
-        kernel = replace(kernel, gradient=places[node.inputs[1]].view.in_5d())
-    if not isinstance(operator, TransposedConvolution):
-        yield Call(node, kernel.flattened(), reads, writes)
-        return
-    if leaves_gaps(operator):
-        operands = _pointers([step.operand for step in node.epilogue if step.operand], places)
-        yield Call(node, Kernel(Copy(), None, kernel.result, epilogue=epilogue).flattened(), operands, writes)
-    for convolution, phases in by_phase(operator):
-        yield Call(node, replace(kernel, operator=convolution, phases=phases), reads, writes)
+        fused = _applied(node.prologue, node.inputs, places), _applied(node.epilogue, node.outputs, places)
+        kernel = Kernel(operator, source, result, None, *fused, gradient=gradient)
+        if isinstance(operator, Convolution):
+            weights = node.inputs[1]
+            kernel = replace(
+                kernel, weights=_weights(operator, own["weights"]), constant_weights=weights.data is not None
+            )
+            kernel = replace(kernel, blind_filter=has_norms and _has_blind_filter(operator, weights))
+        if not isinstance(operator, TransposedConvolution):
+            yield kernel.flattened()
+            return
+        if leaves_gaps(operator):
+            yield Kernel(Copy(), None, kernel.result, epilogue=kernel.epilogue).flattened()
+        for convolution, phases in by_phase(operator):
+            yield replace(kernel, operator=convolution, phases=phases)
 
 
-def _pointers(tensors: list[Tensor], places: Mapping[Tensor, Place]) -> tuple[Pointer, ...]:
-    return tuple(places[tensor].pointer for tensor in tensors)
+def _map(node: Node, expression: Elementwise, places: Mapping[Tensor, Place]) -> Kernel | None:
+    source, result = places[node.inputs[0]].view, places[node.outputs[0]].view
+    if len(result.shape) > 5 or source.dtype != result.dtype or (result.dtype == "bool" and expression.steps):
+        return None
+    epilogue = _applied(Fused(expression, tuple(node.inputs[1:])), node.outputs, places)
+    return Kernel(Copy(), source.in_5d(), result.in_5d(), epilogue=epilogue).as_bits().flattened()
 
 
-def _as_bits(view: View) -> View:
-    """A copy moves bits of any dtype. Beyond five axes a tensor is always planar."""
-    dtype = f"uint{8 * np.dtype(view.dtype).itemsize}"
-    return View.planar((view.span,), dtype) if len(view.shape) > 5 else replace(view, dtype=dtype)
+def _applied(fused: Fused, to_first_of: Sequence[Tensor], places: Mapping[Tensor, Place]) -> Applied:
+    operands = (places[tensor].view.broadcast_to(to_first_of[0].shape).in_5d() for tensor in fused.operands)
+    return Applied(fused.expression, tuple(operands))
 
 
 def _has_blind_filter(convolution: Convolution, weights: Tensor) -> bool:

@@ -1,18 +1,21 @@
-"""Gives every tensor a layout and a place, so that concatenations and reshapes are views."""
+"""Gives every tensor an order of axes and a place, so that permutes, reshapes and concatenations are views."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..codegen.formulas import read_formulas
-from ..ir.graph import External, Generic, Graph, Node, Tensor
-from ..ir.operators import Concat, Convolution, Reshape, WeightGradient
+from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
+from ..ir.kernel import Kernel, item_bytes
+from ..ir.operators import Concat, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
-from ..ir.view import View
+from ..ir.scalar import COPY, Elementwise
+from ..ir.view import CHANNELS, WIDTH, Order, View, order_along
 from ..schedules.backend import backend_of
+from ..schedules.choice import contiguous_axes
+from ..schedules.layouts import is_wide
 from ..target import Device
-from ..te_ops.functions import arithmetic_dtype
 
 _ALIASING_BYTES = 1 << 16  # one way of a second-level cache
 _STAGGER_BYTES = 205 * 64  # an odd number of lines, and a fifth of that way
@@ -24,152 +27,225 @@ class Place:
     view: View
 
 
-def place_tensors(graph: Graph, target: Device, channels_last: set[Tensor]) -> dict[Tensor, Place]:
-    """Rewrites the graph: copies come in where a view cannot do, and `Concat` and `Reshape` go.
-
-    `channels_last` holds those of the graph's inputs and outputs that are not planar.
-    """
-    planner = _Planner(graph, target, channels_last)
+def place_tensors(graph: Graph, target: Device) -> tuple[Graph, dict[Tensor, Place]]:
+    """Copies come in where a view cannot do. Views and concatenations stay in the graph, and need no kernel."""
+    graph, pinned = _with_own_outputs(graph)
+    planner = _Planner(graph, target, pinned)
     for node in graph.nodes:
         planner.add(node)
-    graph.nodes = planner.nodes
-    tensors = [*graph.inputs.values(), *graph.outputs.values(), *(t for n in graph.nodes for t in n.reads + n.outputs)]
-    return {tensor: planner.place(tensor) for tensor in tensors}
+    graph = replace(graph, nodes=planner.nodes)
+    return graph, {tensor: planner.place(tensor) for tensor in (*graph.inputs.values(), *graph.producers, *graph.users)}
 
 
-def separate_outputs(graph: Graph) -> None:
-    """Make each output a tensor that a kernel writes and that is no other output."""
-    written = {tensor for node in graph.nodes if not isinstance(node.operator, Reshape) for tensor in node.outputs}
+def port_view(graph: Graph, name: str, tensor: Tensor) -> View:
+    return _in_order(tensor, graph.orders.get(name) or _along(WIDTH, tensor))
+
+
+def _with_own_outputs(graph: Graph) -> tuple[Graph, dict[Tensor, View]]:
+    """Each output is a tensor that a kernel writes, or a view of one, and shares its memory with no other port."""
+    pinned = {tensor: port_view(graph, name, tensor) for name, tensor in graph.inputs.items()}
+    outputs, copies = dict(graph.outputs), []
     for name, tensor in graph.outputs.items():
-        if tensor not in written:
-            graph.outputs[name] = Tensor(tensor.shape, tensor.dtype)
-            graph.nodes.append(Node(None, [tensor], [graph.outputs[name]], name))
-        written.discard(tensor)
+        root, view = tensor, port_view(graph, name, tensor)
+        while (node := graph.producers.get(root)) and isinstance(node.operator, Viewing):
+            if not (before := _before(node, view)):
+                break
+            root, view = node.inputs[0], before
+        if not node or isinstance(node.operator, Viewing) or root in pinned:
+            root = outputs[name] = Tensor(tensor.shape, tensor.dtype)
+            view = port_view(graph, name, tensor)
+            copies.append(Node(COPY, [tensor], [root], name))
+        pinned[root] = view
+    return replace(graph, outputs=outputs, nodes=[*graph.nodes, *copies]), pinned
+
+
+def _before(node: Node, view: View) -> View | None:
+    """What a view's input must be for its output to be this."""
+    operator = node.operator.inverse if isinstance(node.operator, Permute) else Reshape()
+    seen = view.seen_through(operator, node.inputs[0].shape)
+    return seen and _in_order(node.inputs[0], seen.order)
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: Device, channels_last: set[Tensor]) -> None:
+    def __init__(self, graph: Graph, target: Device, pinned: dict[Tensor, View]) -> None:
         self.nodes: list[Node] = []
-        self._target = target
-        self._channels_last = set(channels_last)
-        self._ports = {*graph.inputs.values(), *graph.outputs.values()}
+        self._target, self._pinned = target, pinned
+        self._views = dict(pinned)  # with no gaps, as if none were a slice
         self._slices: dict[Tensor, tuple[Tensor, int, int]] = {}  # of a whole, along an axis, from a start
-        self._reshapes: dict[Tensor, Tensor] = {}
-        self._converted: dict[tuple[Tensor, bool], Tensor] = {}
+        self._aliases: dict[Tensor, Tensor] = {}
+        self._copies: dict[tuple[Tensor, Order], Tensor] = {}
         self._places: dict[Tensor, Place] = {}
-        # Tensors that must have no gaps, and so cannot be a slice.
-        self._dense = set(self._ports)
-        for node in graph.nodes:
-            if isinstance(node.operator, Reshape) or _needs_planar(node):
-                self._dense.update(node.inputs + node.outputs)
+        self._dense = set(pinned)  # these must have no gaps, and so cannot be a slice
+        self._wanted: dict[Tensor, View] = {}  # so that a reshape further on needs no copy
+        for node in reversed(graph.nodes):
+            if isinstance(node.operator, Viewing) or _is_opaque(node):
+                self._dense.update([*node.inputs, *node.outputs])
+            if isinstance(node.operator, Viewing):
+                (source,), later = node.inputs, self._wanted.get(node.outputs[0])
+                if isinstance(node.operator, Reshape):
+                    self._wanted[source] = View.planar(source.shape, source.dtype)
+                if later and (view := _before(node, later)):
+                    self._wanted[source] = view
 
     def add(self, node: Node) -> None:
-        if isinstance(node.operator, Reshape):
-            self._reshapes[node.outputs[0]] = self._in_layout(node.inputs[0], False, node)
-            return
-        if isinstance(node.operator, Convolution):
-            self._convolve(node)
-            return
-        if _needs_planar(node):
-            node.inputs = [self._in_layout(tensor, False, node) for tensor in node.inputs]
-        elif isinstance(node.operator, WeightGradient):
-            node.inputs = [self._in_layout(t, True, node) if self._is_wide(t) else t for t in node.inputs]
-        elif any(tensor in self._channels_last for tensor in node.inputs):
-            self._channels_last.update(t for t in node.outputs if self._is_wide(t) and t not in self._ports)
-        if isinstance(node.operator, Concat):
-            self._concatenate(node)
-            return
-        self.nodes.append(node)
-        if isinstance(node.operator, Generic) and len(node.outputs) == 1 and not _needs_planar(node):
-            result = node.outputs[0]
-            alike = [t for t in node.inputs if t in self._channels_last and t.shape[:2] == result.shape[:2]]
-            if alike and self._is_wide(result) and result not in self._channels_last:
-                self._transpose_result(node)
+        if isinstance(node.operator, Viewing):
+            self._alias(node, node.operator)
+        elif _is_opaque(node):
+            inputs = [self._along(WIDTH, tensor, node) for tensor in node.inputs]
+            self._write(replace(node, inputs=inputs), [_along(WIDTH, tensor) for tensor in node.outputs], insist=True)
+        elif isinstance(node.operator, Generic | Elementwise):
+            self._add_generic(node)
+        elif isinstance(node.operator, Concat):
+            self._concatenate(node, node.operator.axis)
+        else:
+            self._add_for_template(node)
 
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self._places:
             self._places[tensor] = self._new_place(tensor)
         return self._places[tensor]
 
-    def _lanes(self, tensor: Tensor) -> int:
-        return self._target.vector_bytes // np.dtype(arithmetic_dtype(tensor.dtype)).itemsize
+    def _view(self, tensor: Tensor) -> View:
+        return self._views.get(tensor) or View.planar(tensor.shape, tensor.dtype)
 
-    def _is_wide(self, tensor: Tensor) -> bool:
-        """Whether its channels fill a vector."""
-        return 3 <= len(tensor.shape) <= 5 and tensor.shape[1] >= self._lanes(tensor)
+    def _alias(self, node: Node, operator: Viewing) -> None:
+        (source,), (result,) = node.inputs, node.outputs
+        if not self._view(source).seen_through(operator, result.shape):
+            source = self._along(WIDTH, source, node)
+        seen = self._view(source).seen_through(operator, result.shape)
+        assert seen
+        self._aliases[result], self._views[result] = source, _in_order(result, seen.order)
+        self.nodes.append(replace(node, inputs=[source]))
 
-    def _convolve(self, node: Node) -> None:
-        """Lanes along the channels want both tensors channels-last, and lanes along the width want both planar."""
-        convolution, source, result = node.operator, node.inputs[0], node.outputs[0]
-        must_be_planar = result in self._ports and result not in self._channels_last
-        if self._is_wide(source) and math.prod(convolution.kernel) > 1:
-            if 2 * convolution.filters <= self._lanes(result):
-                source = self._in_layout(source, False, node)
-            elif not (must_be_planar and convolution.group_filters == 1):
-                source = self._in_layout(source, True, node)
-        node.inputs[0] = source
-        self.nodes.append(node)
-        if not self._is_wide(result):
-            return
-        if result not in self._ports:
-            self._channels_last.add(result)
-        elif must_be_planar and source in self._channels_last:
-            self._transpose_result(node)
+    def _add_generic(self, node: Node) -> None:
+        """It takes any strides, and is fastest where it transposes nothing."""
+        is_generic = isinstance(node.operator, Generic)
+        if (
+            isinstance(node.operator, Generic) and node.operator.kind == "product"
+        ):  # its vectors run along the last axes
+            inputs = [t if self._view(t).strides[-1:] == (1,) else self._along(WIDTH, t, node) for t in node.inputs]
+            node = replace(node, inputs=inputs)
+        orders = [self._followed(node.inputs if is_generic else node.inputs[:1], result) for result in node.outputs]
+        (result, *_), alike = node.outputs, {tensor.shape[:2] for tensor in node.inputs}
+        transposes = orders[0] == _along(CHANNELS, result) != _along(WIDTH, result) and result.shape[:2] in alike
+        for number, tensor in enumerate(node.outputs):
+            wanted = self._wanted.get(tensor)
+            if wanted and wanted.innermost == _in_order(tensor, orders[number]).innermost:
+                orders[number] = wanted.order
+        self._write(node, orders, insist=is_generic and transposes)
 
-    def _transpose_result(self, node: Node) -> None:
-        """A transposing copy is several times faster than storing a lane at a time."""
-        (result,) = node.outputs
-        node.outputs = [Tensor(result.shape, result.dtype)]
-        self._channels_last.update(node.outputs)
-        self.nodes.append(Node(None, node.outputs[:], [result], node.name, epilogue=node.epilogue))
-        node.epilogue = []
+    def _add_for_template(self, node: Node) -> None:
+        """Templates take a volume planar or channels-last. They are asked which of the two is worth a copy."""
+        operator, result = node.operator, node.outputs[0]
+        names = ("source", "gradient") if isinstance(operator, WeightGradient) else ("source",)
+        axes = {name: _nearest(self._view(tensor)) for name, tensor in zip(names, node.inputs)}
+        orders = [self._followed(node.inputs[:1], tensor) for tensor in node.outputs]
+        if isinstance(operator, Windowed):
+            views = {name: _in_order(own, _along(axes[name], own)).in_5d() for name, own in zip(names, node.inputs)}
+            free = _in_order(result, self._by_channels(result))
+            own = (self._pinned.get(result) or free).in_5d()
+            kernel = Kernel(operator, views["source"], own, gradient=views.get("gradient"))
+            axes |= contiguous_axes(kernel, self._target)
+            orders = [_along(axes.get("result", _nearest(own)), result)]
+        inputs = [self._along(axes[name], tensor, node) for name, tensor in zip(names, node.inputs)]
+        node = replace(node, inputs=[*inputs, *node.inputs[len(inputs) :]])
+        self._write(node, orders, insist=isinstance(operator, Windowed))
 
-    def _in_layout(self, tensor: Tensor, channels_last: bool, user: Node) -> Tensor:
-        if (tensor in self._channels_last) == channels_last or tensor.shape[1] in (1, math.prod(tensor.shape[1:])):
+    def _by_channels(self, tensor: Tensor) -> Order:
+        """Channels-last, if the channels fill a vector."""
+        fills = 3 <= len(tensor.shape) <= 5 and is_wide(self._view(tensor), self._target)
+        return _along(CHANNELS if fills else WIDTH, tensor)
+
+    def _followed(self, inputs: Sequence[Tensor], result: Tensor) -> Order:
+        peers = [self._view(tensor) for tensor in inputs if len(tensor.shape) == len(result.shape)]
+        volumes = [view for view in peers if math.prod(view.shape[2:]) > 1] or peers
+        if any(view.is_channels_last and len(view.shape) <= 5 for view in volumes):
+            return self._by_channels(result)
+        return next((view.order for view in peers if view.shape == result.shape), _along(WIDTH, result))
+
+    def _write(self, node: Node, orders: Sequence[Order], insist: bool) -> None:
+        """`insist` is for a node that cannot write a port in another order, or not as fast as a transposing copy."""
+        outputs, copies = list(node.outputs), []
+        for number, (tensor, order) in enumerate(zip(node.outputs, orders)):
+            if tensor not in self._pinned:
+                self._views[tensor] = _in_order(tensor, order)
+            elif insist and not self._pinned[tensor].has_order(order):
+                outputs[number] = Tensor(tensor.shape, tensor.dtype)
+                self._views[outputs[number]] = _in_order(tensor, order)
+                copies.append(Node(COPY, [outputs[number]], [tensor], node.name))
+        operands = tuple(self._copies.get((tensor, orders[0]), tensor) for tensor in node.epilogue.operands)
+        epilogue = Fused(node.epilogue.expression, operands)
+        if copies and any(
+            own.shape == outputs[0].shape and not self._view(own).has_order(orders[0]) for own in operands
+        ):
+            # The copy reads that operand in the order in which it lies.
+            copies[0] = Node(epilogue.expression, [outputs[0], *node.epilogue.operands], copies[0].outputs, node.name)
+            epilogue = Fused()
+        self.nodes += [replace(node, outputs=outputs, epilogue=epilogue), *copies]
+
+    def _along(self, axis: int, tensor: Tensor, user: Node) -> Tensor:
+        if self._view(tensor).has_order(order := _along(axis, tensor)):
             return tensor
-        if (tensor, channels_last) not in self._converted:
-            copy = self._converted[tensor, channels_last] = Tensor(tensor.shape, tensor.dtype)
-            self.nodes.append(Node(None, [tensor], [copy], user.name))
-            (self._channels_last if channels_last else self._dense).add(copy)
-        return self._converted[tensor, channels_last]
+        if (tensor, order) not in self._copies:
+            copy = self._copies[tensor, order] = Tensor(tensor.shape, tensor.dtype)
+            self._views[copy] = _in_order(copy, order)
+            self._dense.add(copy)
+            self.nodes.append(Node(COPY, [tensor], [copy], user.name))
+        return self._copies[tensor, order]
 
-    def _concatenate(self, node: Node) -> None:
-        whole, axis, start = node.outputs[0], node.operator.axis, 0
+    def _concatenate(self, node: Node, axis: int) -> None:
+        parts, start, starts = [], 0, []
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
             is_misplaced = axis > 1 or start % backend_of(self._target).SLICE_MULTIPLE
-            if is_misplaced or part.data is not None or part in self._dense or part in self._slices:
-                copy = Tensor(part.shape, part.dtype)
-                self.nodes.append(Node(None, [part], [copy], node.name))
-                part = copy
-            self._slices[part] = (whole, axis, start)
+            if is_misplaced or part.data is not None or part in self._dense or part in self._slices or part in parts:
+                self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, part.dtype)], node.name))
+            parts.append(part)
+            starts.append(start)
             start += part.shape[axis]
+        (whole,), pinned = node.outputs, self._pinned.get(node.outputs[0])
+        has_channels_last = any(self._view(part).is_channels_last for part in node.inputs)
+        order = self._by_channels(whole) if has_channels_last else _along(WIDTH, whole)
+        count = len(self.nodes)
+        self._write(replace(node, inputs=parts), [_along(_nearest(pinned), whole) if pinned else order], insist=True)
+        self._slices |= {part: (self.nodes[count].outputs[0], axis, start) for part, start in zip(parts, starts)}
 
     def _new_place(self, tensor: Tensor) -> Place:
-        size = np.dtype(tensor.dtype).itemsize
-        if tensor in self._reshapes:
-            return Place(self.place(self._reshapes[tensor]).pointer, View.planar(tensor.shape, tensor.dtype))
+        size, view = item_bytes(tensor.dtype), self._view(tensor)
+        if tensor in self._aliases:
+            return Place(self.place(self._aliases[tensor]).pointer, view)
         if tensor in self._slices:
             whole, axis, start = self._slices[tensor]
             outer = self.place(whole)
             pointer = replace(outer.pointer, offset=outer.pointer.offset + start * outer.view.strides[axis] * size)
             return Place(pointer, replace(outer.view, shape=tensor.shape))
-        view = (View.channels_last if tensor in self._channels_last else View.planar)(tensor.shape, tensor.dtype)
-        if not view.is_channels_last and tensor not in self._dense and tensor.data is None:
+        if tensor not in self._dense and tensor.data is None and view == View.planar(view.shape, view.dtype):
             view = _staggered(view)
         data = None if tensor.data is None else np.ascontiguousarray(tensor.data)
         return Place(Pointer(Buffer(view.span * size, data)), view)
 
 
+def _along(axis: int, tensor: Tensor) -> Order:
+    return order_along(axis, len(tensor.shape))
+
+
+def _in_order(tensor: Tensor, order: Order) -> View:
+    return View.in_order(tensor.shape, order, tensor.dtype)
+
+
+def _nearest(view: View) -> int:
+    return CHANNELS if view.is_channels_last else WIDTH
+
+
 def _staggered(view: View) -> View:
     """Keep large planar channels from all falling on the same sets of the caches."""
-    size = np.dtype(view.dtype).itemsize
+    size = item_bytes(view.dtype)
     if not 3 <= len(view.shape) <= 5 or view.strides[1] * size % _ALIASING_BYTES:
         return view
     channel = view.strides[1] + _STAGGER_BYTES // size
     return replace(view, strides=(channel * view.shape[1], channel, *view.strides[2:]))
 
 
-def _needs_planar(node: Node) -> bool:
+def _is_opaque(node: Node) -> bool:
     own = node.operator
-    return isinstance(own, External) or (isinstance(own, Generic) and read_formulas(own.function) is None)
+    return isinstance(own, External | Kernel) or (isinstance(own, Generic) and own.kind == "opaque")

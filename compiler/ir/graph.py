@@ -1,69 +1,137 @@
-"""The graph that the passes work on: a list of nodes, each after those that it reads."""
+"""The graph that the passes work on: a list of nodes, each after those that it reads. Nothing changes one."""
 
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import numpy.typing as npt
 
-from .operators import Elementwise, Shape
+from .formulas import Formula
+from .kernel import Kernel
+from .operators import (
+    Concat,
+    Convolution,
+    Norm,
+    NormGradients,
+    Permute,
+    Pooling,
+    Reshape,
+    Shape,
+    Statistics,
+    WeightGradient,
+)
 from .program import KernelCode
-from .view import View
+from .scalar import COPY, Elementwise
+from .view import Order, View
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     shape: Shape
     dtype: str
     data: npt.NDArray[Any] | None = None  # a constant's value
 
+    @classmethod
+    def constant(cls, values: npt.ArrayLike, dtype: str) -> "Tensor":
+        data = np.asarray(values, dtype, order="C")
+        return cls(data.shape, dtype, data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Generic:
+    """What voxc has no template for: an unscheduled function of TVM's, whose parameters are inputs, then outputs."""
+
+    name: str = field(compare=False)
+    function: Any = field(compare=False, repr=False)
+    digest: str  # of the function
+    # Whether it ends in a reduction, holds a matrix product, or computes its own addresses as a scan or a scatter does.
+    kind: Literal["map", "reduction", "product", "opaque"]
+
 
 @dataclass(frozen=True, eq=False)
-class Generic:
-    """What voxc has no template for: an unscheduled function from TVM, whose parameters are inputs, then outputs."""
-
-    name: str
-    function: Any
-    formula: str = ""  # "module.function" in te_ops, if that is where it came from
-    settings: tuple[Any, ...] = ()  # of the formula
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class External(Generic):
+class External:
     """A call that an accelerator's code generator has already compiled. Its tensors are planar, with no gaps."""
 
+    name: str
     device: str
     code: KernelCode
     flops: int
 
 
+Viewing = Permute | Reshape
+Windowed = Convolution | WeightGradient | Pooling  # these take an epilogue
+# A `Kernel` is called as it stands, on flat tensors in the order of its signature.
+Operator = (
+    Windowed
+    | Viewing
+    | Elementwise
+    | Concat
+    | Norm
+    | NormGradients
+    | Statistics
+    | Formula
+    | Generic
+    | External
+    | Kernel
+)
+
+
 @dataclass(frozen=True)
 class Fused:
-    """An elementwise operator inside another's kernel."""
+    """An expression inside another operator's kernel, whose own value is its first input."""
 
-    operator: Elementwise
-    operand: Tensor | None = None
+    expression: Elementwise = COPY
+    operands: tuple[Tensor, ...] = ()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Node:
-    operator: Any  # a description from te_ops.operators, or a Generic
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    operator: Operator
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
     name: str = ""  # the model's own name for it
-    prologue: list[Fused] = field(default_factory=list)  # applied to the first input as it is read
-    epilogue: list[Fused] = field(default_factory=list)  # applied to the first output as it is written
+    prologue: Fused = Fused()  # applied to the first input as it is read
+    epilogue: Fused = Fused()  # applied to the first output as it is written
 
     @property
     def reads(self) -> list[Tensor]:
-        return [*self.inputs, *(fused.operand for fused in (*self.prologue, *self.epilogue) if fused.operand)]
+        return [*self.inputs, *self.prologue.operands, *self.epilogue.operands]
+
+    @property
+    def function(self) -> str:
+        """Its name, if the node is one scalar function."""
+        return self.operator.function if isinstance(self.operator, Elementwise) else ""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Graph:
     """An output may be an input, a constant, or the same tensor as another output."""
 
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    nodes: list[Node]
-    channels_last: set[Tensor] = field(default_factory=set)  # the tensors that must not be planar
-    port_views: dict[str, View] = field(default_factory=dict)  # where the caller sees a port's memory in another shape
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    nodes: Sequence[Node]
+    orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs and outputs that are not planar
+    port_views: Mapping[str, View] = field(default_factory=dict)  # where the caller sees a port in another shape
+
+    @functools.cached_property
+    def producers(self) -> dict[Tensor, Node]:
+        return {tensor: node for node in self.nodes for tensor in node.outputs}
+
+    @functools.cached_property
+    def users(self) -> dict[Tensor, list[Node | None]]:
+        """Once for each read. None is the caller, who reads the outputs."""
+        users: dict[Tensor, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in node.reads:
+                users[tensor].append(node)
+        for tensor in self.outputs.values():
+            users[tensor].append(None)
+        return users

@@ -1,20 +1,32 @@
 """The frozen description of one kernel: an operator, what is fused around it, and its layouts."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-from .operators import Convolution, Elementwise, InstanceNorm, Pooling, WeightGradient
+import numpy as np
+
+from .operators import Convolution, Norm, NormGradients, Pooling, WeightGradient
+from .scalar import COPY, Elementwise
 from .view import View
+
+
+def arithmetic_dtype(storage: str) -> str:
+    return "float32" if storage in ("float16", "bfloat16") else storage
 
 
 @dataclass(frozen=True)
 class Applied:
-    """A fused elementwise operator. Its operand is broadcast to the tensor that it applies to."""
+    """A prologue or an epilogue. The expression's first input is the kernel's own value, and the rest its operands."""
 
-    operator: Elementwise
-    operand: View | None = None
+    expression: Elementwise = COPY
+    operands: tuple[View, ...] = ()  # broadcast to the tensor that it applies to
+
+    def __len__(self) -> int:
+        return len(self.expression.steps)
 
 
 @dataclass(frozen=True)
@@ -42,28 +54,61 @@ class Moments:
     """No result: only the statistics of the source, for the kernel's norm."""
 
 
-KernelOperator = Convolution | WeightGradient | Pooling | Copy | Moments
+KernelOperator = Convolution | WeightGradient | Pooling | Norm | NormGradients | Copy | Moments
+
+
+class Signature(NamedTuple):
+    """A kernel's arguments, by name and in order. Its code gets the weights packed."""
+
+    reads: dict[str, View]
+    writes: dict[str, View]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Views are 5D.
-
-    It reads the source, the packed weights or the gradient, the operands of the prologue and of the epilogue, and the
-    norm's scale and bias. It writes the result, then the norm's (N, C) terms of `(result - mean) * factor + shift`.
-    """
+    """Views are 5D."""
 
     operator: KernelOperator
     source: View | None
     result: View | None
     weights: View | None = None  # as given, but seen as (groups, filters, channels, D, H, W)
-    prologue: tuple[Applied, ...] = ()
-    epilogue: tuple[Applied, ...] = ()
-    norm: InstanceNorm | None = None  # whose statistics are gathered on the way
+    prologue: Applied = Applied()
+    epilogue: Applied = Applied()
+    norm: Norm | None = None  # whose statistics are gathered on the way
     phases: tuple[Phases, ...] = (Phases(),) * 3
-    gradient: View | None = None  # of the convolution's output, for a weight gradient
+    gradient: View | None = None  # of the output of the operator whose gradient this is
     constant_weights: bool = True  # if not, they are packed on every call, and their size counts
     blind_filter: bool = False  # a filter has next to no weight on the border taps, so only a plain sum keeps it level
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        operator, whole = self.operator, self.result or self.source
+        assert whole
+        reads = {name: view for name, view in self.views.items() if name != "result"}
+        writes = {"result": self.result} if self.result else {}
+        for name, applied in (("prologue", self.prologue), ("epilogue", self.epilogue)):
+            reads |= {f"{name}{number}": view for number, view in enumerate(applied.operands)}
+        by_channel = View.planar(whole.shape[1:2], whole.dtype)
+        if self.norm:
+            term = View.planar(whole.shape[:2], arithmetic_dtype(whole.dtype))
+            reads |= {"scale": by_channel, "bias": by_channel}
+            writes |= {"mean": term, "factor": term, "shift": term}
+        elif isinstance(operator, Norm):
+            reads |= dict.fromkeys(
+                ["scale", "bias", *["running_mean", "running_variance"] * operator.running], by_channel
+            )
+            writes |= dict.fromkeys(("mean", "variance"), View.planar(operator.sets(whole.shape), "float64"))
+        elif isinstance(operator, NormGradients):
+            statistic = View.planar(operator.norm.sets(whole.shape), "float64")
+            reads |= {"mean": statistic, "variance": statistic, "scale": by_channel}
+            writes |= {name: by_channel for name, wanted in zip(("of_scale", "of_bias"), operator.wanted[1:]) if wanted}
+        return Signature(reads, writes)
+
+    @property
+    def views(self) -> dict[str, View]:
+        """Those of the operator itself."""
+        own = {"source": self.source, "result": self.result, "weights": self.weights, "gradient": self.gradient}
+        return {name: view for name, view in own.items() if view}
 
     @property
     def convolution(self) -> Convolution:
@@ -79,9 +124,8 @@ class Kernel:
     @property
     def flops(self) -> int:
         """Of the plain formula, where there is a useful count."""
-        return (
-            self.convolution.flops * self.phase_count if isinstance(self.operator, Convolution | WeightGradient) else 0
-        )
+        is_product = isinstance(self.operator, Convolution | WeightGradient)
+        return self.convolution.flops * self.phase_count if is_product else 0
 
     @functools.cached_property
     def is_level(self) -> bool:
@@ -96,21 +140,36 @@ class Kernel:
         return view.dtype
 
     @property
-    def phase_count(self) -> int:
-        return math.prod(axis.count for axis in self.phases)
+    def phase_counts(self) -> tuple[int, ...]:
+        return tuple(axis.count for axis in self.phases)
 
     @property
-    def views(self) -> dict[str, View]:
-        """Those of the operator itself, by field."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, View)}
+    def phase_count(self) -> int:
+        return math.prod(self.phase_counts)
+
+    def with_views(self, change: Callable[[View], View]) -> "Kernel":
+        prologue, epilogue = (
+            Applied(own.expression, tuple(map(change, own.operands))) for own in (self.prologue, self.epilogue)
+        )
+        source, result, weights, gradient = (
+            view and change(view) for view in (self.source, self.result, self.weights, self.gradient)
+        )
+        return replace(
+            self, source=source, result=result, weights=weights, gradient=gradient, prologue=prologue, epilogue=epilogue
+        )
+
+    def as_bits(self) -> "Kernel":
+        """A plain copy is the same for every dtype of one size."""
+        if not isinstance(self.operator, Copy) or self.epilogue:
+            return self
+        return self.with_views(lambda view: replace(view, dtype=f"uint{8 * item_bytes(view.dtype)}"))
 
     def bare(self) -> "Kernel":
         """The operator with nothing fused around it, on whole tensors in the same layouts."""
-        whole: dict[str, Any] = {
-            name: (View.channels_last if own.is_channels_last else View.planar)(own.shape, own.dtype)
-            for name, own in self.views.items()
-        }
-        return replace(self, prologue=(), epilogue=(), norm=None, blind_filter=False, **whole)
+        alone = replace(self, prologue=Applied(), epilogue=Applied(), norm=None, blind_filter=False).as_bits()
+        return alone.with_views(
+            lambda view: (View.channels_last if view.is_channels_last else View.planar)(view.shape, view.dtype)
+        )
 
     def flattened(self) -> "Kernel":
         """With the whole volume as one row, if voxels are independent of each other and evenly spaced."""
@@ -121,22 +180,16 @@ class Kernel:
             if {*operator.kernel, *operator.stride} != {1} or any(operator.before + operator.after):
                 return self
             operator = replace(operator, volume=(1, 1, math.prod(operator.volume)))
-        views = [self.source, self.result, *(step.operand for step in self.prologue + self.epilogue)]
-        rows = {view: _as_row(view) for view in views if view}
+        rows = {
+            view: _as_row(view) for view in itertools.chain(*map(dict.values, self.signature)) if len(view.shape) == 5
+        }
         if not all(rows.values()):
             return self
+        return replace(self.with_views(lambda view: rows.get(view) or view), operator=operator)
 
-        def in_rows(steps: tuple[Applied, ...]) -> tuple[Applied, ...]:
-            return tuple(replace(step, operand=step.operand and rows[step.operand]) for step in steps)
 
-        return replace(
-            self,
-            operator=operator,
-            source=self.source and rows[self.source],
-            result=self.result and rows[self.result],
-            prologue=in_rows(self.prologue),
-            epilogue=in_rows(self.epilogue),
-        )
+def item_bytes(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 def _as_row(view: View) -> View | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from voxc_runtime import VoxcError
-from voxc_runtime._files import check_unpacked_size
+from voxc_runtime._toolchain import check_unpacked_size
 
 from .graph import Graph
 

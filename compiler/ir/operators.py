@@ -172,27 +172,35 @@ class Pooling(Window):
 
 
 @dataclass(frozen=True)
-class InstanceNorm:
-    """Inputs: a tensor of rank 3 to 5, then a scale and a bias of shape (C,)."""
+class Norm:
+    """Inputs: (N, C, ...), a scale and a bias of shape (C,) and, if `running`, a mean and a variance of that shape.
+
+    Outputs: the result and, for training, the mean and the variance that it used, as float64 of shape `sets`.
+    """
 
     epsilon: float
     groups: int | None = None  # of neighbouring channels that share their statistics; None where each has its own
+    over_batch: bool = False  # the samples share them too
+    running: bool = False  # they are given, and so have no gradient
 
-
-UNARY = ("relu", "leaky_relu", "elu", "silu", "gelu", "gelu_tanh", "sigmoid", "tanh", "clip")
-BINARY = ("add", "subtract", "multiply", "prelu")
+    def sets(self, shape: Shape) -> Shape:
+        """How many statistics there are, along the samples and along the channels."""
+        return 1 if self.over_batch else shape[0], self.groups or shape[1]
 
 
 @dataclass(frozen=True)
-class Elementwise:
-    """Inputs: a tensor of rank 5 or less and, for a `BINARY` function, an operand of the same rank and dtype.
+class NormGradients:
+    """Inputs: the norm's input, the gradient of its result, its mean, its variance and its scale."""
 
-    The operand broadcasts to the tensor. `constants` is (slope,) for leaky_relu, (alpha,) for elu, and
-    (lowest, highest) for clip, where a missing bound is infinite.
-    """
+    norm: Norm
+    wanted: tuple[bool, bool, bool]  # as outputs: the gradients of the input, the scale and the bias
 
-    function: str
-    constants: tuple[float, ...] = ()
+
+@dataclass(frozen=True)
+class Statistics:
+    """Inputs: those of the norm. Outputs: the (N, C, 1, ...) terms of `(input - mean) * factor + shift`."""
+
+    norm: Norm
 
 
 @dataclass(frozen=True)
@@ -205,3 +213,15 @@ class Concat:
 @dataclass(frozen=True)
 class Reshape:
     """Input: a tensor of any rank. The output has the same elements in row-major order."""
+
+
+@dataclass(frozen=True)
+class Permute:
+    axes: tuple[int, ...]  # of the input, in the order that the output has them
+
+    @property
+    def inverse(self) -> "Permute":
+        return Permute(tuple(map(self.axes.index, range(len(self.axes)))))
+
+    def of(self, values: Sequence[int]) -> Shape:
+        return tuple(values[axis] for axis in self.axes)

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .operators import Shape, in_3d
+import numpy as np
+
+from .operators import Permute, Reshape, Shape, in_3d
+
+Order = tuple[int, ...]  # a layout: a tensor's axes, from the outermost in memory to the contiguous one
+CHANNELS, WIDTH = 1, -1
+
+
+def order_along(axis: int, rank: int) -> Order:
+    """Row-major but for that axis, which is contiguous."""
+    return (*range(axis), *range(axis + 1, rank), axis) if 0 <= axis < rank else tuple(range(rank))
 
 
 @dataclass(frozen=True)
@@ -17,14 +27,30 @@ class View:
     dtype: str
 
     @classmethod
+    def in_order(cls, shape: Sequence[int], order: Order, dtype: str) -> "View":
+        sizes = [shape[axis] for axis in order]
+        return cls(tuple(shape), tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in range(len(shape))), dtype)
+
+    @classmethod
     def planar(cls, shape: Sequence[int], dtype: str) -> "View":
-        return cls(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+        return cls.in_order(shape, order_along(WIDTH, len(shape)), dtype)
 
     @classmethod
     def channels_last(cls, shape: Sequence[int], dtype: str) -> "View":
-        batch, channels, *volume = shape
-        sample, *voxel, _ = cls.planar((batch, *volume, channels), dtype).strides
-        return cls(tuple(shape), (sample, 1, *voxel), dtype)
+        return cls.in_order(shape, order_along(CHANNELS, len(shape)), dtype)
+
+    @property
+    def order(self) -> Order:
+        """Of a view with no gaps. A unit axis could be anywhere, so the two usual layouts come first."""
+        usual = (order_along(axis, len(self.shape)) for axis in (WIDTH, CHANNELS))
+        other = tuple(sorted(range(len(self.shape)), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+        return next((order for order in usual if self.has_order(order)), other)
+
+    @property
+    def innermost(self) -> int | None:
+        """The axis whose neighbours are nearest."""
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        return min(axes, key=self.strides.__getitem__, default=None)
 
     @property
     def span(self) -> int:
@@ -38,6 +64,19 @@ class View:
     def same_order(self, other: "View") -> bool:
         """Whether both put every element in the same place. The stride of a unit axis says nothing."""
         return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, other.strides))
+
+    def has_order(self, order: Order) -> bool:
+        return self.same_order(View.in_order(self.shape, order, self.dtype))
+
+    def seen_through(self, operator: Permute | Reshape, shape: Shape) -> "View | None":
+        """The same memory as the operator's output, which has that shape, if any strides describe it."""
+        if isinstance(operator, Permute):
+            return View(shape, operator.of(self.strides), self.dtype)
+        unread = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
+        try:
+            return View(shape, unread.reshape(shape, copy=False).strides, self.dtype)
+        except ValueError:
+            return None
 
     def offset(self, index: Sequence[Any]) -> Any:
         return sum(

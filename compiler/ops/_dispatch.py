@@ -10,7 +10,6 @@ import numpy as np
 
 from voxc_runtime import ArgumentError, Module
 
-from .. import pipeline
 from ..frontend.definitions.arrays import Array, ArraySpec, as_array, describe
 from ..frontend.definitions.builder import Builder
 from ..frontend.definitions.registry import ARRAYS, OPERATORS, Operator, find_operator
@@ -55,7 +54,7 @@ def _prepare(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any])
     slot = _slot(key)
     if not slot:
         build, algorithm = operator.apply(args, kwargs), kwargs.get("algorithm", "auto")
-        module = cached_module(key, lambda: pipeline.compile_model(build, algorithm=algorithm))
+        module = cached_module(key, build.graph(), algorithm)
         slot.append(_Prepared(module, build.input_names, build.destination, build.index_limit))
     return slot[0]
 

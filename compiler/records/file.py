@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._system.host import _cpuinfo, processor_name
+from voxc_runtime._toolchain import cpuinfo, processor_name
 
 from ..ir.kernel import Kernel
 from .codec import decode, encode
@@ -53,7 +53,7 @@ class Record:
 
 def this_processor() -> str:
     """With its numbers, since a cloud may give several generations the same name."""
-    numbers = [f"{word} {_cpuinfo()[key]}" for key, word in _PROCESSOR_NUMBERS.items() if key in _cpuinfo()]
+    numbers = [f"{word} {cpuinfo()[key]}" for key, word in _PROCESSOR_NUMBERS.items() if key in cpuinfo()]
     return ", ".join([processor_name(), *numbers])
 
 

@@ -64,7 +64,7 @@ class Space:
             raise Unusable(f"names the template '{template.name}', which does not suit its kernel")
         for name, value in template.knobs.items():
             offered = self.choices[type(template)].get(name, ())
-            if not _is_among(value, offered) and not _is_among(value, self._default_values(template, name)):
+            if not _is_among(value, offered) and not _is_among(value, self._default_values(record, template, name)):
                 raise Unusable(f"has {name}={json.dumps(encode(value))}, which is not a choice for its kernel")
         if not template.is_legal(self.kernel, self.target):
             raise Unusable(f"has knobs that do not go together on {self.target.name}")
@@ -94,9 +94,14 @@ class Space:
         unchanged: Template = template
         return unchanged
 
-    def _default_values(self, template: Template, name: str) -> list[Any]:
-        own = self.default if type(self.default) is type(template) else template.default(self.kernel, self.target)
-        return [getattr(own, name)]
+    def _default_values(self, record: Record, template: Template, name: str) -> list[Any]:
+        """For this kernel, and for the one that the record was made on."""
+        return [getattr(_default(type(template), kernel, self.target), name) for kernel in (self.kernel, record.kernel)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _default(kind: type[Template], kernel: Kernel, target: Device) -> Template:
+    return kind.default(kernel, target)
 
 
 def _is_among(value: Any, choices: Sequence[Any]) -> bool:

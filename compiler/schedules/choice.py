@@ -25,6 +25,12 @@ def gathers_statistics(kernel: Kernel, target: Device) -> bool:
     return kernel.dtype != "float64" and all(own.gathers_statistics for own in _leading(kernel, target, "auto"))
 
 
+def contiguous_axes(kernel: Kernel, target: Device) -> dict[str, int]:
+    """By argument, as the first template that has a wish would have them."""
+    templates = (own for own in backend_of(target).TEMPLATES if isinstance(kernel.operator, own.computes))
+    return next((wish for own in templates if (wish := own.layouts(kernel, target)) is not None), {})
+
+
 def _leading(kernel: Kernel, target: Device, algorithm: str) -> list[type[Template]]:
     ranks = {template: template.precedence(kernel, target) for template in worth_trying(kernel, target, algorithm)}
     return [template for template, rank in ranks.items() if rank == max(ranks.values())]

@@ -9,9 +9,10 @@ import tvm
 import tvm_ffi
 from tvm import sym, tirx
 
-from ..codegen.formulas import Axis, Expr, Formula, find, index, inline, read_formulas, step, substitute, uses
-from ..codegen.functions import with_own_functions
+from ..codegen.formulas import Axis, Formula, find, inline, read_formulas, step, substitute, uses
+from ..codegen.safety import with_own_functions
 from ..ir.view import View
+from ..te_ops.stages import Expr, index
 
 
 def on_views(

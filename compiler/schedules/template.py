@@ -3,14 +3,15 @@
 import abc
 import dataclasses
 from collections.abc import Iterable, Sequence
+from types import UnionType
 from typing import Any, ClassVar, Generic, Self
 
-import tvm
 from typing_extensions import TypeVar
 
-from ..ir.kernel import Kernel, KernelOperator
+from ..ir.kernel import Kernel, KernelOperator, arithmetic_dtype, item_bytes
 from ..target import Device
-from ..te_ops.functions import arithmetic_dtype
+from .layouts import Layouts
+from .packing import PackedFormat
 
 _Device = TypeVar("_Device", bound=Device, default=Any)
 
@@ -19,7 +20,7 @@ class Template(abc.ABC, Generic[_Device]):
     """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it."""
 
     name: ClassVar[str]
-    computes: ClassVar[type[KernelOperator]]
+    computes: ClassVar[type[KernelOperator] | UnionType]
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
     gathers_statistics: ClassVar[bool] = False
 
@@ -27,7 +28,7 @@ class Template(abc.ABC, Generic[_Device]):
     def refusal(cls, kernel: Kernel, target: _Device) -> str | None:
         """Why no choice of knobs can compute this kernel."""
         if not isinstance(kernel.operator, cls.computes):
-            return f"it is for {cls.computes.__name__}"
+            return "it is for another operator"
         if kernel.norm and not cls.gathers_statistics:
             return "it gathers no statistics"
         return cls.objection(kernel, target)
@@ -41,6 +42,11 @@ class Template(abc.ABC, Generic[_Device]):
     def suits(cls, kernel: Kernel, target: _Device) -> bool:
         """Whether it might be the fastest, and so is worth a trial."""
         return True
+
+    @staticmethod
+    def layouts(kernel: Kernel, target: Device) -> Layouts:
+        """Those worth a copy, where the kernel's are not yet settled. None leaves it to the templates listed later."""
+        return None
 
     @classmethod
     def precedence(cls, kernel: Kernel, target: _Device) -> int:
@@ -73,8 +79,8 @@ class Template(abc.ABC, Generic[_Device]):
     def schedule(self, kernel: Kernel, target: _Device) -> Any:
         """The scheduled function."""
 
-    def packing(self, kernel: Kernel, target: _Device) -> Any:
-        """The scheduled function from the weights as given to the form that `schedule` reads."""
+    def packed_format(self, kernel: Kernel, target: _Device) -> PackedFormat:
+        """The form in which `schedule` reads the weights."""
         raise NotImplementedError(f"{self.name} has no weights")
 
     def features(self, kernel: Kernel, target: _Device) -> dict[str, float]:
@@ -88,7 +94,7 @@ class Template(abc.ABC, Generic[_Device]):
 
 
 def element_bytes(kernel: Kernel) -> int:
-    return int(tvm.DataType(arithmetic_dtype(kernel.dtype)).itemsize)
+    return item_bytes(arithmetic_dtype(kernel.dtype))
 
 
 def lanes_of(kernel: Kernel, target: Device) -> int:

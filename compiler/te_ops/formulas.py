@@ -1,6 +1,6 @@
-"""Operators that need no template, as plain tensor expressions on logical (N, C, ...) shapes.
+"""Operators that need no template, as tensor expressions on logical shapes.
 
-A formula takes the `Result` that it must make, then its inputs, then its settings. It returns the finished tensor.
+A formula takes its operator, the `Result` that it must make, and then its inputs. It returns the finished stage.
 """
 
 import functools
@@ -8,30 +8,98 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from tvm import te, tirx
 
-from ..ir.operators import Shape
-from .functions import arithmetic_dtype, dtype_of, is_float, narrow, storage_dtype, widen
-
-Expr = Any
+from ..ir.formulas import ChannelSums, Linear, Pad, ScaledSum, Zeros
+from ..ir.kernel import arithmetic_dtype
+from ..ir.operators import Permute, Reshape, Shape
+from ..ir.scalar import Elementwise
+from .functions import dtype_of, is_float, narrow, storage_dtype, widen
+from .scalars import evaluate
+from .stages import (
+    VOXEL,
+    Axes,
+    Element,
+    Expr,
+    Index,
+    Stage,
+    compute,
+    index,
+    placeholder,
+    ravel,
+    reduce,
+    unravel,
+    within,
+)
 
 _MOST_UNROLLED = 8  # terms of a sum, which is then too short to need float64
 
 
-def index(value: int) -> Expr:
-    return tirx.const(value, "int64")
+def axes_of(shape: Shape) -> Axes:
+    """Named as a volume's: the sample and the channel first, and the voxel last."""
+    voxel = [*(f"axis{number}" for number in range(2, len(shape) - 3)), *VOXEL[max(5 - len(shape), 0) :]]
+    return dict(zip(["sample", "channel", *voxel], shape))
 
 
-def compute(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> Any:
-    names = [f"axis{number}" for number in range(len(shape))]
-    return te.compute([index(size) for size in shape], lambda *at: element(*at), name, varargs_names=names)
+@dataclass(frozen=True)
+class Logical:
+    axes: Axes
+    dtype: str
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.axes.values())
+
+    @property
+    def volume(self) -> Axes:
+        return dict(list(self.axes.items())[2:])
+
+    def named(self, *names: str) -> Self:
+        return replace(self, axes=dict(zip(names, self.shape, strict=True)))
 
 
-def reduction_axes(extents: Sequence[int]) -> list[Any]:
-    return [te.reduce_axis((index(0), index(extent)), f"term{number}") for number, extent in enumerate(extents)]
+@dataclass(frozen=True)
+class Input(Logical):
+    """Its elements come ready for arithmetic."""
+
+    stored: Stage
+
+    def __call__(self, at: Index, **changes: Expr) -> Expr:
+        return widen(replace(self.stored, axes=self.axes)(at, **changes), self.dtype)
+
+    def broadcast(self, at: Index) -> Expr:
+        return self(at, **{axis: 0 for axis, size in self.axes.items() if size == 1})
+
+
+@dataclass(frozen=True)
+class Result(Logical):
+    @property
+    def arithmetic(self) -> str:
+        return arithmetic_dtype(self.dtype)
+
+    def __call__(self, element: Element) -> Stage:
+        return compute("result", self.axes, lambda at: narrow(element(at), self.dtype))
+
+    def sum(self, over: Axes, term: Element) -> Stage:
+        if math.prod(over.values()) <= _MOST_UNROLLED:
+            points = [dict(zip(over, map(index, point))) for point in itertools.product(*map(range, over.values()))]
+            return self(lambda at: functools.reduce(operator.add, (term(at.but(**point)) for point in points)))
+        if self.dtype == self.arithmetic:
+            return reduce("result", self.axes, over, lambda at: term(at).astype(self.dtype))
+        return self(reduce("total", self.axes, over, term))
+
+
+def as_function(formula: Callable[..., Stage], result: tuple[Shape, str], inputs: Sequence[tuple[Shape, str]]) -> Any:
+    """Each tensor is given by its shape and its dtype."""
+    operands = [
+        Input(axes_of(shape), dtype, placeholder(f"input{number}", axes_of(shape), storage_dtype(dtype)))
+        for number, (shape, dtype) in enumerate(inputs)
+    ]
+    stages = [*(operand.stored for operand in operands), formula(Result(axes_of(result[0]), result[1]), *operands)]
+    return te.create_prim_func([stage.tensor for stage in stages], index_dtype_override="int64")
 
 
 def for_long_sum(value: Expr) -> Expr:
@@ -53,81 +121,55 @@ def divided(total: Expr, count: Expr) -> Expr:
     return total / count.astype(dtype_of(total)) if is_float(total) else tirx.truncdiv(total.astype("int64"), count)
 
 
-class Input:
-    """Its elements come ready for arithmetic."""
-
-    def __init__(self, name: str, shape: Shape, dtype: str) -> None:
-        self.shape, self.dtype = shape, dtype
-        self.stored = te.placeholder([index(size) for size in shape], storage_dtype(dtype), name)
-
-    def __call__(self, *at: Expr) -> Expr:
-        return widen(self.stored(*at), self.dtype)
+def elementwise(expression: Elementwise, result: Result, *inputs: Input) -> Stage:
+    return result(lambda at: evaluate(expression, [x.broadcast(at) for x in inputs], own=False))
 
 
-@dataclass(frozen=True)
-class Result:
-    shape: Shape
-    dtype: str
-
-    @property
-    def arithmetic(self) -> str:
-        return arithmetic_dtype(self.dtype)
-
-    def __call__(self, element: Callable[..., Expr]) -> Any:
-        return compute("result", self.shape, lambda *at: narrow(element(*at), self.dtype))
-
-    def sum(self, extents: Sequence[int], term: Callable[[Sequence[Expr], Sequence[Expr]], Expr]) -> Any:
-        """Each element is the sum of `term(its position, a point of extents)`."""
-        if math.prod(extents) <= _MOST_UNROLLED:
-            points = list(itertools.product(*([*map(index, range(extent))] for extent in extents)))
-            return self(lambda *at: functools.reduce(operator.add, (term(at, point) for point in points)))
-        axes = reduction_axes(extents)
-        if self.dtype == self.arithmetic:
-            return compute("result", self.shape, lambda *at: te.sum(term(at, axes).astype(self.dtype), axes))
-        return self(compute("total", self.shape, lambda *at: te.sum(term(at, axes), axes)))
+def permute(order: Permute, result: Result, x: Input) -> Stage:
+    names = list(result.axes)
+    return result(x.named(*(names[axis] for axis in order.inverse.axes)))
 
 
-def as_function(
-    formula: Callable[..., Any], inputs: Sequence[tuple[Shape, str]], shape: Shape, dtype: str, settings: Sequence[Any]
-) -> Any:
-    operands = [Input(f"input{number}", *each) for number, each in enumerate(inputs)]
-    result = formula(Result(shape, dtype), *operands, *settings)
-    return te.create_prim_func([*(operand.stored for operand in operands), result], index_dtype_override="int64")
+def reshape(_: Reshape, result: Result, x: Input) -> Stage:
+    return result(lambda at: x(Index(zip(x.axes, unravel(index(ravel(at, result.axes)), x.shape)))))
 
 
-def convert(result: Result, x: Input) -> Any:
-    return result(x)
+def zeros(_: Zeros, result: Result) -> Stage:
+    return result(lambda at: tirx.const(0, result.arithmetic))
 
 
-def zeros(result: Result) -> Any:
-    return result(lambda *at: tirx.const(0, result.arithmetic))
+def pad(padding: Pad, result: Result, x: Input, fill: Input) -> Stage:
+    padded = {axis: size for axis, size in x.axes.items() if size != result.axes[axis]}
+
+    def element(at: Index) -> Expr:
+        at = Index({axis: at[axis] - before for axis, before in zip(x.axes, padding.before)})
+        return tirx.if_then_else(within(at.on(list(padded)), list(padded.values())), x(at), fill(at))
+
+    return result(element)
 
 
-def scaled_sum(result: Result, gradient: Input, scale: Input, previous: Input | None = None) -> Any:
-    def element(*at: Expr) -> Expr:
-        scaled = gradient(*at).astype("float64") * scale(index(0))
-        total = previous(*at).astype("float64") + scaled if previous else scaled
+def scaled_sum(_: ScaledSum, result: Result, gradient: Input, scale: Input, previous: Input | None = None) -> Stage:
+    def element(at: Index) -> Expr:
+        scaled = gradient(at).astype("float64") * scale.broadcast(at)
+        total = previous(at).astype("float64") + scaled if previous else scaled
         return total.astype("int64") if result.dtype == "int32" else total  # so that an overflow wraps
 
     return result(element)
 
 
-def channel_sums(result: Result, x: Input) -> Any:
+def channel_sums(_: ChannelSums, result: Result, x: Input) -> Stage:
     if 0 in x.shape:
-        return zeros(result)
-    samples, _, *volume = x.shape
-    sample, *voxel = axes = reduction_axes([samples, *volume])
-    return result(compute("total", result.shape, lambda c: te.sum(for_long_sum(x(sample, c, *voxel)), axes)))
+        return zeros(Zeros(), result)
+    result, over = result.named("channel"), {"sample": x.shape[0], **x.volume}
+    return result(reduce("total", result.axes, over, lambda at: for_long_sum(x(at))))
 
 
-def linear(result: Result, x: Input, weight: Input, bias: Input | None = None) -> Any:
-    """On rows of features."""
+def linear(_: Linear, result: Result, x: Input, weights: Input, bias: Input | None = None) -> Stage:
+    result, x, weights = result.named("row", "feature"), x.named("row", "term"), weights.named("feature", "term")
+    addend, dtype = bias and bias.named("feature"), result.arithmetic
     if not x.shape[1]:
-        return result(lambda row, feature: bias(feature)) if bias else zeros(result)
-    (term,) = axes = reduction_axes(x.shape[1:])
-
-    def product(row: Expr, feature: Expr) -> Expr:
-        return te.sum(x(row, term).astype(result.arithmetic) * weight(feature, term).astype(result.arithmetic), axes)
-
-    total = compute("total", result.shape, product)
-    return result(lambda row, feature: total[row, feature] + bias(feature) if bias else total[row, feature])
+        return result(addend) if addend else zeros(Zeros(), result)
+    total = reduce(
+        "total", result.axes, {"term": x.shape[1]}, lambda at: x(at).astype(dtype) * weights(at).astype(dtype)
+    )
+    return result(lambda at: total(at) + addend(at) if addend else total(at))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from ..ir.operators import Elementwise
+from ..ir.kernel import arithmetic_dtype
 from .stages import NAMED, Expr
 
 # Terms of e^r - 1 that reach the type's rounding error for |r| <= ln(2) / 2.
@@ -17,10 +17,6 @@ _LN2_PARTS = {"float32": (math.log(2),), "float64": (0.693145751953125, 1.428606
 
 def dtype_of(x: Expr) -> str:
     return str(x.ty.dtype)
-
-
-def arithmetic_dtype(storage: str) -> str:
-    return "float32" if storage in ("float16", "bfloat16") else storage
 
 
 def storage_dtype(dtype: str) -> str:
@@ -44,7 +40,7 @@ def narrow(value: Expr, dtype: str) -> Expr:
     def rounded(x: Expr) -> Expr:
         bits = tirx.reinterpret("uint32", x)
         one, sixteen, below_half, nan = (like(bits, number) for number in (1, 16, 0x7FFF, 0x7FC0))
-        return tirx.Select(tirx.isnan(x), nan, (bits + below_half + ((bits >> sixteen) & one)) >> sixteen)
+        return unless_nan(x, (bits + below_half + ((bits >> sixteen) & one)) >> sixteen, nan)
 
     return let(value, rounded).astype("uint16")
 
@@ -67,16 +63,21 @@ def is_float(x: Expr) -> bool:
     return dtype_of(x).startswith("float")
 
 
+def unless_nan(x: Expr, value: Expr, otherwise: Expr) -> Expr:
+    """`x` is a name. TVM has no vector form of `isnan`, and takes x == x to be true."""
+    return let(x, lambda same: tirx.Select(tirx.EQ(x, same), value, otherwise))
+
+
 def maximum(a: Expr, b: Expr) -> Expr:
     if not is_float(a):
         return tirx.max(a, b)
-    return let(a, lambda a: let(b, lambda b: tirx.Select(tirx.isnan(a), a, tirx.Select(a > b, a, b))))
+    return let(a, lambda a: let(b, lambda b: unless_nan(a, tirx.Select(a > b, a, b), a)))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
     if not is_float(a):
         return tirx.min(a, b)
-    return let(a, lambda a: let(b, lambda b: tirx.Select(tirx.isnan(a), a, tirx.Select(a < b, a, b))))
+    return let(a, lambda a: let(b, lambda b: unless_nan(a, tirx.Select(a < b, a, b), a)))
 
 
 def clip(x: Expr, low: float, high: float) -> Expr:
@@ -136,24 +137,24 @@ def exp(x: Expr) -> Expr:
     return _exponential(x, lambda half, rest: half * (rest * like(x, 2) + like(x, 2)), halved=True)
 
 
-def _expm1(x: Expr) -> Expr:
+def expm1(x: Expr) -> Expr:
     """For x that is far from overflow."""
     return _exponential(x, lambda power, rest: power * rest + (power - like(x, 1)))
 
 
-def _logistic_divisor(x: Expr) -> Expr:
+def logistic_divisor(x: Expr) -> Expr:
     return _exponential(-x, lambda power, rest: power * (rest + like(x, 1)) + like(x, 1))
 
 
 @_in_arithmetic_dtype
 def sigmoid(x: Expr) -> Expr:
-    return like(x, 1) / _logistic_divisor(x)
+    return like(x, 1) / logistic_divisor(x)
 
 
 @_in_arithmetic_dtype
 def tanh(x: Expr) -> Expr:
     # Beyond 20 it is 1 even in float64.
-    return let(_expm1(clip(x, -math.inf, 20) * like(x, 2)), lambda grown: grown / (grown + like(x, 2)))
+    return let(expm1(clip(x, -math.inf, 20) * like(x, 2)), lambda grown: grown / (grown + like(x, 2)))
 
 
 @_in_arithmetic_dtype
@@ -168,51 +169,3 @@ def erf(x: Expr) -> Expr:
     magnitude = like(x, 1) - let(t, lambda t: _polynomial(t, tail)) * exp(-(x * x))
     far = let(magnitude, lambda magnitude: tirx.Select(x < like(x, 0), -magnitude, magnitude))
     return tirx.Select(tirx.abs(x) < like(x, 0.5), near_zero, far)
-
-
-def _gelu(x: Expr) -> Expr:
-    return x * (erf(x * like(x, math.sqrt(0.5))) * like(x, 0.5) + like(x, 0.5))
-
-
-def _gelu_tanh(x: Expr) -> Expr:
-    gain = math.sqrt(8 / math.pi)
-    return x / _logistic_divisor(x * (x * x * like(x, 0.044715 * gain) + like(x, gain)))
-
-
-def _leaky(x: Expr, slope: Expr) -> Expr:
-    return tirx.Select(x < like(x, 0), x * slope, x)
-
-
-def _leaky_relu(x: Expr, slope: float) -> Expr:
-    if 0 < slope < 1:  # one maximum, rather than a comparison and a blend
-        return let(x * like(x, slope), lambda scaled: tirx.Select(x > scaled, x, scaled))
-    if slope == 0:  # named, or TVM would take 0 * x to be 0 even for an infinity
-        return let(like(x, 0), lambda zero: _leaky(x, zero))
-    return _leaky(x, like(x, slope))
-
-
-_FORMULAS: dict[str, Callable[..., Expr]] = {
-    "add": lambda x, operand: x + operand,
-    "subtract": lambda x, operand: x - operand,
-    "multiply": lambda x, operand: x * operand,
-    "prelu": _leaky,
-    "relu": lambda x: clip(x, 0, math.inf),
-    "leaky_relu": _leaky_relu,
-    "elu": lambda x, alpha: tirx.Select(x < like(x, 0), _expm1(x) * like(x, alpha), x),
-    "silu": lambda x: x / _logistic_divisor(x),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "sigmoid": sigmoid,
-    "tanh": tanh,
-    "clip": clip,
-}
-
-
-def elementwise(operator: Elementwise, x: Expr, operand: Expr | None) -> Expr:
-    formula = _FORMULAS[operator.function]
-    if operator.function in ("add", "subtract", "multiply"):  # unnamed, so that a multiply and an add can fuse
-        return formula(x, operand)
-    if not is_float(x) and operator.function not in ("relu", "prelu"):  # as C does: in double, then truncated
-        return elementwise(operator, x.astype("float64"), operand).astype(dtype_of(x))
-    arguments = operator.constants if operand is None else (operand,)
-    return let(x, lambda x: formula(x, *arguments))

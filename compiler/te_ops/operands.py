@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from ..ir.kernel import Applied, Kernel
+from ..ir.kernel import Applied, Kernel, arithmetic_dtype
 from ..ir.view import View
-from .functions import arithmetic_dtype, elementwise, is_float, let, narrow, storage_dtype, widen
-from .stages import Expr, Stage, guarded, index, placeholder
+from .functions import dtype_of, is_float, let, like, narrow, storage_dtype, widen
+from .scalars import evaluate
+from .stages import Element, Expr, Stage, guarded, index, placeholder
 
 Position = Sequence[Expr]  # (n, c, d, h, w)
 
@@ -28,26 +29,24 @@ class Array:
 
 class Operands:
     def __init__(self, kernel: Kernel) -> None:
-        def arrays(name: str, steps: tuple[Applied, ...]) -> list[Array | None]:
-            return [_array(f"{name}{number}", step.operand) for number, step in enumerate(steps)]
-
         self.kernel = kernel
         self.dtype = arithmetic_dtype(kernel.dtype)
-        self.source = _array("source", kernel.source)
-        self.gradient = _array("gradient", kernel.gradient)
-        self._prologue, self._epilogue = arrays("prologue", kernel.prologue), arrays("epilogue", kernel.epilogue)
+        self.arrays = {name: Array(name, view) for name, view in kernel.signature.reads.items()}
+        self.source, self.gradient = self.arrays.get("source"), self.arrays.get("gradient")
 
-    def parameters(self, weights: Stage | None) -> list[Stage]:
-        source, *others = (
-            array and array.stage for array in (self.source, self.gradient, *self._prologue, *self._epilogue)
-        )
-        return [stage for stage in (source, weights, *others) if stage]
+    def parameters(self, **made: Stage | None) -> list[Stage]:
+        """In the order of the kernel's signature. `made` has the packed weights, and all that the kernel writes."""
+        reads, writes = self.kernel.signature
+        return [made.get(name) or self.arrays[name].stage for name in (*reads, *writes)]
+
+    def by_channel(self, name: str) -> Element:
+        return lambda at: self.arrays[name][(at.channel,)]
 
     def constant(self, number: float) -> Expr:
         return tirx.const(number, self.dtype)
 
     def read(self, position: Position) -> Expr:
-        return self._before(self.source[position], position) if self.source else self.constant(0)
+        return self.prepare(self.source[position], position) if self.source else self.constant(0)
 
     def read_padded(self, position: Position, fill: float = 0, *, lanes_differ: bool = False) -> Expr:
         """`fill` outside the volume. `lanes_differ` says that some lanes of a vector may be inside and some not."""
@@ -59,35 +58,29 @@ class Operands:
         value = widen(guarded(inside, self.source.load(position)), self.source.view.dtype)
         if self.kernel.prologue or fill:
             # Loaded outside the select: inside it, the simplifier would take the guard for granted.
-            return let(value, lambda value: tirx.Select(inside, self._before(value, position), self.constant(fill)))
+            return let(value, lambda value: tirx.Select(inside, self.prepare(value, position), self.constant(fill)))
         return value
 
     def finish(self, value: Expr, position: Position) -> Expr:
-        return narrow(_apply(self.kernel.epilogue, self._epilogue, value, position), self.kernel.dtype)
+        inputs = [value, *self._operands("epilogue", self.kernel.epilogue, position)]
+        return narrow(evaluate(self.kernel.epilogue.expression, inputs), self.kernel.dtype)
 
-    def _before(self, value: Expr, position: Position) -> Expr:
-        steps, last = self.kernel.prologue, self._prologue[-1] if self._prologue else None
-        if not (last and steps[-1].operator.function == "multiply" and is_float(value) and self.kernel.is_level):
-            return _apply(steps, self._prologue, value, position)
-        # A plain product would be fused into a transform's difference, which then is not 0 for equal values.
-        value = _apply(steps[:-1], self._prologue, value, position)
-        return tirx.call_intrin(self.dtype, "tirx.fma", value, last[position], self.constant(0))
+    def prepare(self, value: Expr, position: Position) -> Expr:
+        inputs = [value, *self._operands("prologue", self.kernel.prologue, position)]
+        value = evaluate(self.kernel.prologue.expression, inputs)
+        return _unfused(value) if self.kernel.prologue and is_float(value) and self.kernel.is_level else value
 
-
-def _array(name: str, view: View | None) -> Array | None:
-    return Array(name, view) if view else None
+    def _operands(self, name: str, applied: Applied, position: Position) -> list[Expr]:
+        return [self.arrays[f"{name}{number}"][position] for number in range(len(applied.operands))]
 
 
-def _apply(steps: tuple[Applied, ...], operands: list[Array | None], value: Expr, position: Position) -> Expr:
-    for step, operand in zip(steps, operands):
-        value = elementwise(step.operator, value, operand[position] if operand else None)
+def _unfused(value: Expr) -> Expr:
+    """A plain product would be fused into a transform's difference, which then is not 0 for equal values."""
+    if isinstance(value, tirx.Let):
+        return tirx.Let(value.var, value.value, _unfused(value.body))
+    if isinstance(value, tirx.Mul):
+        return tirx.call_intrin(dtype_of(value), "tirx.fma", value.a, value.b, like(value, 0))
     return value
-
-
-def weight(weights: Array, kernel: Kernel, filter_: Sequence[Expr], phase: Sequence[Expr], tap: Sequence[Expr]) -> Expr:
-    """`filter_` is (group, output channel in the group, input channel in the group)."""
-    taps = [axis.first_tap + at * axis.tap_step + own for axis, at, own in zip(kernel.phases, tap, phase)]
-    return weights[(*filter_, *taps)]
 
 
 def destination(kernel: Kernel, voxel: Sequence[Expr], phase: Sequence[Expr] = (0, 0, 0)) -> list[Expr]:

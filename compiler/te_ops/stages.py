@@ -10,6 +10,9 @@ from tvm import te, tirx
 Expr = Any
 Axes = Mapping[str, int]
 
+VOXEL = ("d", "h", "w")
+TAPS = ("tap_d", "tap_h", "tap_w")
+
 
 def _marker(name: str, effect: Any) -> str:
     for key, value in {"TVectorizable": True, "TCallEffectKind": effect.value, "TScriptPrinterName": name}.items():
@@ -37,6 +40,9 @@ class Index(dict[str, Expr]):
 
     def but(self, **changes: Expr) -> "Index":
         return Index(self, **changes)
+
+
+Element = Callable[[Index], Expr]  # the formula of one element
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +77,8 @@ def compute(name: str, axes: Axes, formula: Callable[[Index], Expr]) -> Stage:
 def reduce(name: str, axes: Axes, over: Axes, term: Callable[[Index], Expr], reducer: Any = te.sum) -> Stage:
     loops = {axis: te.reduce_axis((index(0), index(size)), axis) for axis, size in over.items()}
     variables = {axis: loop.var for axis, loop in loops.items()}
+    if not over:
+        return compute(name, axes, term)
     stage = compute(name, axes, lambda at: reducer(term(at.but(**variables)), axis=list(loops.values())))
     return Stage(name, axes, stage.tensor, over)
 

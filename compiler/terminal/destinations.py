@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from voxc_runtime import VoxcError
-from voxc_runtime._files import whole_file
+from voxc_runtime._toolchain import whole_file
 
 
 class _Rehearsal(Exception):

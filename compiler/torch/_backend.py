@@ -22,6 +22,7 @@ from voxc_runtime import Module, VoxcError
 from ..frontend.pytorch.export import trace
 from ..frontend.pytorch.graph import translate
 from ..frontend.pytorch.writer import TRAINING, initializer
+from ..options import Options
 from ..pipeline import compile_model
 from ._aliases import Layout, Results, start_of
 from ._calls import resolved
@@ -180,7 +181,7 @@ class _Compiled:
 
         def compile_(weights: Sequence[Tensor]) -> Module:
             """With new values the graph's passes run again, and find every kernel and the library in the cache."""
-            return compile_model(traced.with_weights(weights), **self._options)
+            return compile_model(traced.with_weights(weights), None, Options(**self._options))
 
         # By its content, since PyTorch may hand over the same graph several times.
         call = call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)

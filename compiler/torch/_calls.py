@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from voxc_runtime import ArgumentError, Module
-from voxc_runtime._native import OpenMP
+from voxc_runtime._toolchain import OpenMP
 
 from ..ir import graph as ir
-from ..ir.view import View
+from ..ir.view import CHANNELS, View, order_along
 from ..ops._dispatch import ArraySpec, module_for
-from ..ops._modules import build, cached_module
+from ..ops._modules import cached_module
 
 # Distinct shapes whose code stays loaded, for each kind of call. Others come back from the cache on disk.
 KEPT = 1024
@@ -99,10 +99,8 @@ def in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
 
 @functools.lru_cache(KEPT)
 def _transposition(shape: tuple[int, ...], dtype: str, to_channels_last: bool) -> Call:
-    x, y = ir.Tensor(shape, dtype), ir.Tensor(shape, dtype)
-    graph = ir.Graph({"x": x}, {"y": y}, [ir.Node(None, [x], [y])])
-    description = ("transposition", shape, dtype, to_channels_last)
-    return Call(cached_module(description, lambda: build(graph, [y if to_channels_last else x], "auto")))
+    x, orders = ir.Tensor(shape, dtype), {"y" if to_channels_last else "x": order_along(CHANNELS, len(shape))}
+    return Call(cached_module(("transposition", shape, dtype, orders), ir.Graph({"x": x}, {"y": x}, [], orders)))
 
 
 @functools.lru_cache(KEPT)

@@ -1,23 +1,21 @@
 """Batch, instance and group normalisation as one PyTorch operator, and its gradients as another."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from voxc_runtime import ArgumentError
 
-from ..export import build_module
-from ..ir.norm_operators import Normalization, NormalizationGradients
-from ..ir.program import Buffer, Pointer, Port, Program, Step, Summary
+from ..ir import graph as ir
+from ..ir.operators import Norm, NormGradients
 from ..ir.view import View
 from ..ops._modules import cached_module
-from ..target import Target, load_target
 from ._autograd import differentiable_gradients, only_wanted
 from ._calls import KEPT, Call, empty, in_layout, view_of
 
@@ -34,10 +32,11 @@ def normalize(
     channels_last: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the variance. Without `groups` the statistics are each channel's, over the batch."""
-    norm = _describe(x, groups, epsilon, channels_last, weight is not None, bias is not None, running_mean is not None)
+    norm, view = _describe(x, groups, epsilon, channels_last, running_mean is not None)
     y = empty(x, x.shape, channels_last)
-    given = [tensor for tensor in (weight, bias, running_mean, running_variance) if tensor is not None]
-    _, mean, variance = _call(norm)(_rows(x, norm, channels_last), *given, first_output=_seen_as(y, norm))
+    given = [_or_filled(weight, x, 1), _or_filled(bias, x, 0)]
+    given += [tensor for tensor in (running_mean, running_variance) if tensor is not None]
+    _, mean, variance = _call(norm, view)(_rows(x, view, channels_last), *given, first_output=_seen_as(y, view))
     return y, mean, variance
 
 
@@ -57,53 +56,60 @@ def normalize_backward(
     """The gradients of x, the weight and the bias."""
     if gradient.shape != x.shape:
         raise ArgumentError(f"the gradient has shape {tuple(gradient.shape)}, and the input {tuple(x.shape)}")
-    norm = _describe(x, groups, epsilon, channels_last, weight is not None, False, running)
-    tensors = [_rows(x, norm, channels_last), _rows(gradient, norm, channels_last), mean, variance]
+    norm, view = _describe(x, groups, epsilon, channels_last, running)
+    tensors = [*(_rows(own, view, channels_last) for own in (x, gradient)), mean, variance, _or_filled(weight, x, 1)]
     dx = empty(x, x.shape, channels_last) if wanted[0] else x.new_empty(0)
-    found = _call(NormalizationGradients(norm, (wanted[0], wanted[1], wanted[2])))(
-        *tensors, *([] if weight is None else [weight]), first_output=_seen_as(dx, norm) if wanted[0] else None
-    )
+    call = _call(NormGradients(norm, (wanted[0], wanted[1], wanted[2])), view)
+    found = call(*tensors, first_output=_seen_as(dx, view) if wanted[0] else None)
     return dx, found[wanted[0]] if wanted[1] else x.new_empty(0), found[-1] if wanted[2] else x.new_empty(0)
 
 
-def program_of(operator: Normalization | NormalizationGradients, target: Target) -> Program:
-    from ..lower.kernels import build_normalization  # it imports TVM
-
-    def ports(role: str, views: list[View]) -> tuple[Port, ...]:
-        sizes = (view.span * np.dtype(view.dtype).itemsize for view in views)
-        return tuple(Port(f"{role}{at}", view, Buffer(size)) for at, (view, size) in enumerate(zip(views, sizes)))
-
-    inputs, outputs = ports("input", operator.reads), ports("output", operator.writes)
-    reads, writes = (tuple(Pointer(port.buffer) for port in group) for group in (inputs, outputs))
-    summary = Summary("", type(operator).__name__, outputs[0].view.shape, "normalization", {}, 0)
-    return Program(inputs, outputs, (), (Step(build_normalization(operator, target).code, reads, writes, summary),))
-
-
 @functools.lru_cache(KEPT)
-def _call(operator: Normalization | NormalizationGradients) -> Call:
-    target = load_target("host")
-    return Call(cached_module(operator, lambda: build_module(program_of(operator, target), target)))
+def _call(operator: Norm | NormGradients, view: View) -> Call:
+    return Call(cached_module((operator, view), norm_graph(operator, view)))
 
 
-def _describe(
-    x: Tensor, groups: int | None, epsilon: float, channels_last: bool, weighted: bool, biased: bool, running: bool
-) -> Normalization:
+def norm_graph(operator: Norm | NormGradients, view: View) -> ir.Graph:
+    """`view` is that of the (N, C, voxels) tensors."""
+    norm = operator if isinstance(operator, Norm) else operator.norm
+    whole, parameter, statistic = (
+        (view.shape, view.dtype),
+        (view.shape[1:2], view.dtype),
+        (norm.sets(view.shape), "float64"),
+    )
+    if isinstance(operator, Norm):
+        reads, writes = [whole, *[parameter] * (4 if norm.running else 2)], [whole, statistic, statistic]
+    else:
+        reads = [whole, whole, statistic, statistic, parameter]
+        writes = list(itertools.compress((whole, parameter, parameter), operator.wanted))
+    inputs, outputs = (
+        {f"{role}{number}": ir.Tensor(*kind) for number, kind in enumerate(kinds)}
+        for role, kinds in (("input", reads), ("output", writes))
+    )
+    orders = {name: view.order for name, tensor in (inputs | outputs).items() if tensor.shape == view.shape}
+    return ir.Graph(inputs, outputs, [ir.Node(operator, list(inputs.values()), list(outputs.values()))], orders)
+
+
+def _or_filled(parameter: Tensor | None, x: Tensor, fill: float) -> Tensor:
+    return x.new_full(x.shape[1:2], fill) if parameter is None else parameter
+
+
+def _describe(x: Tensor, groups: int | None, epsilon: float, channels_last: bool, running: bool) -> tuple[Norm, View]:
     if x.dim() < 2 or not x.numel() or (groups is not None and (running or groups < 1 or x.shape[1] % groups)):
         raise ArgumentError(f"cannot normalise a tensor of shape {tuple(x.shape)} with groups={groups}")
     batch, channels, voxels = x.shape[0], x.shape[1], math.prod(x.shape[2:])
     channels_last = channels_last or voxels == 1  # both layouts are the same, and this one fills vectors
     if groups is None and channels_last:
         batch, voxels = 1, batch * voxels
-    view = view_of((batch, channels, voxels), x.dtype, channels_last)
-    return Normalization(view, groups or channels, groups is not None, epsilon, weighted, biased, running)
+    return Norm(epsilon, groups, groups is None, running), view_of((batch, channels, voxels), x.dtype, channels_last)
 
 
-def _rows(tensor: Tensor, norm: Normalization, channels_last: bool) -> Tensor:
-    return _seen_as(in_layout(tensor, channels_last), norm)
+def _rows(tensor: Tensor, view: View, channels_last: bool) -> Tensor:
+    return _seen_as(in_layout(tensor, channels_last), view)
 
 
-def _seen_as(dense: Tensor, norm: Normalization) -> Tensor:
-    return dense.as_strided(norm.view.shape, norm.view.strides)
+def _seen_as(dense: Tensor, view: View) -> Tensor:
+    return dense.as_strided(view.shape, view.strides)
 
 
 @normalize.register_fake

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from ._errors import ArgumentError, VoxcError
+from ._manifest import FlatManifest, Manifest
 from ._system.host import why_unfit
 
 FORMAT_VERSION = 1
@@ -38,7 +39,7 @@ class Contents:
     """A manifest and the files that it lists, which are checked whenever they are read."""
 
     label: str  # for messages
-    manifest: dict[str, Any]
+    manifest: Manifest
     open_file: Callable[[str], IO[bytes]]
 
     @classmethod
@@ -75,7 +76,7 @@ class Contents:
         """By value, for a worker that cannot see the file."""
         return Contents.in_memory, (self.manifest, {name: self.read(name) for name in self.manifest["files"]})
 
-    def flat_manifest(self) -> dict[str, Any]:
+    def flat_manifest(self) -> FlatManifest:
         """The manifest with one variant merged in: the first that this machine runs, or else the first."""
         variants = self.manifest["variants"]
         return {**self.manifest, **next((variant for variant in variants if not why_unfit(variant)), variants[0])}
@@ -119,7 +120,7 @@ def check_unpacked_size(size: int, label: str) -> None:
         )
 
 
-def read_manifest(path: FilePath) -> dict[str, Any]:
+def read_manifest(path: FilePath) -> FlatManifest:
     """Checks the whole file, and loads no code."""
     contents = Contents.on_disk(path)
     for name in contents.manifest["files"]:

@@ -17,7 +17,7 @@ from ._files import Contents, FilePath
 from ._native import Native
 from ._system.host import default_threads
 
-_MAX_THREADS = 1024  # as in the thread pool
+MAX_THREADS = 1024  # as in the thread pool
 
 # A fork waits for any load in progress, so that the child finds the lock open.
 _loading = threading.RLock()
@@ -54,7 +54,7 @@ class Module:
 
     @threads.setter
     def threads(self, count: int | None) -> None:
-        self._threads: int = min(default_threads(), _MAX_THREADS) if count is None else checked_threads(count)
+        self._threads: int = min(default_threads(), MAX_THREADS) if count is None else checked_threads(count)
         self._chosen_threads = count
 
     def __call__(self, *arrays: npt.ArrayLike) -> Any:
@@ -167,8 +167,8 @@ def load(path: FilePath, threads: int | None = None) -> Module:
 
 
 def checked_threads(count: object) -> int:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= _MAX_THREADS:
-        raise ArgumentError(f"threads must be a whole number from 1 to {_MAX_THREADS}, not {count!r}")
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or not 1 <= int(count) <= MAX_THREADS:
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {count!r}")
     return int(count)
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ._arrays import Array
 from ._errors import VoxcError
 from ._files import Contents
 from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
+from ._manifest import FlatManifest
 from ._system.affinity import unpinned
 from ._system.host import why_unfit
 from ._system.library import Library
@@ -28,7 +28,7 @@ class OpenMP(ctypes.Structure):
 class _Frame:
     """The arguments of one call in progress."""
 
-    def __init__(self, manifest: Mapping[str, Any], context: Context) -> None:
+    def __init__(self, manifest: FlatManifest, context: Context) -> None:
         self.context = context
         ports = manifest["inputs"] + manifest["outputs"]
         self._all_tensors = (DLTensor * len(ports))(
@@ -40,7 +40,7 @@ class _Frame:
 
 
 class Native:
-    def __init__(self, contents: Contents, manifest: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, contents: Contents, manifest: FlatManifest, threads: int) -> None:
         self._label = contents.label
         self._manifest = manifest
         self._free_frames: list[_Frame] = []

@@ -33,7 +33,7 @@ from tuning import (
 import voxc as api
 from benchmarks.search import guided_order, random_order, trials_needed
 from voxc.autotune import builders, trials
-from voxc.autotune.candidate import arguments, build_candidate, package
+from voxc.autotune.candidate import build_candidate
 from voxc.autotune.cost_model import Group, features_of
 from voxc.autotune.plot import curve
 from voxc.autotune.runner import OUT_OF_TIME, LocalRunner, Machine
@@ -42,7 +42,7 @@ from voxc.autotune.trials import Trials, sure_gain
 from voxc.autotune.tuner import Tuner
 from voxc.export import build
 from voxc.ir.view import View
-from voxc.lower.kernels import build_kernel, build_packing
+from voxc.lower.kernels import build_kernel
 from voxc.records.knobs import Space
 from voxc.records.lookup import winners
 from voxc.schedules.choice import choose
@@ -60,8 +60,8 @@ def measuring(file):
 
 def then(kernel, template, statement):
     """The real kernel, followed by a statement of C on its arguments."""
-    code = build_kernel(kernel, template, HOST).code
-    reads, writes = arguments(kernel)
+    code = build_kernel(kernel, template, HOST)
+    reads, writes = kernel.signature
     extra = c_kernels.kernel(", ".join(f"float *{name}" for name in reads | writes), (1, statement))
     joined = dataclasses.replace(code, stages=code.stages + extra.stages)
     return joined, extra.object_code
@@ -76,9 +76,11 @@ def sabotaged(statements):
         if template not in statements:
             return build_candidate(kernel, template, target)
         code, extra = then(kernel, template, statements[template])
-        packing = kernel.weights and build_packing(kernel, template, target)
-        with mock.patch.object(build, "_objects", lambda program: [*objects(program), extra]):
-            return package(kernel, code, packing, target)
+        with (
+            mock.patch.object(build, "_objects", lambda program: [*objects(program), extra]),
+            mock.patch("voxc.lower.steps.build_kernel", return_value=code),
+        ):
+            return build_candidate(kernel, template, target)
 
     with mock.patch.object(trials, "build_candidate", build_sabotaged):
         yield

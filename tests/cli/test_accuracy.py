@@ -5,8 +5,8 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from voxc.cli.accuracy import relative_error
 from voxc.cli.verification import compare
+from voxc_runtime._measuring.accuracy import relative_error
 
 
 @pytest.mark.parametrize(

@@ -16,28 +16,22 @@ from torch.nn import functional
 
 import voxc
 from voxc.dpu import images, patterns, products
-from voxc.dpu.library import read_library
-from voxc.dpu.partition import partition
-from voxc.export import Variant, build_variants
-from voxc.ir.operators import Concat, Convolution, Elementwise, Pooling, TransposedConvolution
-from voxc.lower.steps import lower
-from voxc.target import load_target
+from voxc.ir.operators import Concat, Convolution, Pooling, TransposedConvolution
+from voxc.ir.scalar import Elementwise
+from voxc.options import Options
+from voxc.pipeline import compile_graph
 from voxc_runtime import ArgumentError
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))
-RELU = Elementwise("relu")
+RELU = Elementwise.of("relu")
 LIBRARY = os.environ.get("VOXC_TEST_DPU_LIBRARY") or None
 
 
 def check(b, y, channels_last=(), library=LIBRARY):
     """Compares with float64, and gives the last operator's reason for staying on the host, or None."""
-    target = load_target("dpu")
-    b.graph.outputs, b.graph.channels_last = {"y": y}, set(channels_last)
-    routines = read_library(library, target)
-    facts = partition(b.graph, target, routines, None, None)
-    module = build_variants([Variant(lower(b.graph, target.host), target, None, facts, routines.bundled)])
+    module = compile_graph(b.finished([y], channels_last), Options("dpu", dpu_library=library))
     assert_close(run_module(module, b.inputs())[0], b.values[y], LIMITS[b.dtype])
-    reason = facts["placement"][-1]["reason"]
+    reason = module._manifest["placement"][-1]["reason"]
     assert reason or any(kernel["template"] == "dpu" for kernel in module._manifest["kernels"])
     return reason
 
@@ -136,7 +130,7 @@ def test_a_convolution_beside_a_limit(operator, reason):
 )
 def test_a_pooling_beside_a_limit(operator, reason):
     b = Builder(0)
-    x = b.activation(b.input(b.normal(operator.input_shape, mean=-1)), Elementwise("tanh"))
+    x = b.activation(b.input(b.normal(operator.input_shape, mean=-1)), Elementwise.of("tanh"))
     assert_reason(check(b, layer(b, operator, x)), reason)
 
 
@@ -145,7 +139,7 @@ def test_max_pooling_far_below_zero(lowest, reason):
     b = Builder(0)
     x = b.input(b.normal((2, 3, 1, 8, 8), scale=500, mean=-1000))
     if lowest:
-        x = b.add(Elementwise("clip", (lowest, np.inf)), [x], b.values[x].clamp(lowest))
+        x = b.add(Elementwise.of("clip", (lowest, np.inf)), [x], b.values[x].clamp(lowest))
     assert_reason(check(b, layer(b, pool("max", 8, 2, 2, 1), x)), reason)
 
 

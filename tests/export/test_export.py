@@ -11,7 +11,7 @@ import pytest
 from c_kernels import TARGET, constant, copy_module, kernel, module_of, network, port, step, whole_numbers
 
 from voxc.export.link import find_compiler, link_library, support_source
-from voxc.export.memory import plan_memory
+from voxc.export.memory import plan_variants
 from voxc.ir.program import Buffer, KernelCode, Pointer, Program
 from voxc_runtime import VoxcError
 from voxc_runtime._system.library import Library
@@ -21,7 +21,7 @@ X = whole_numbers(0)
 
 
 def plan_of(run, prepare=(), inputs=(), outputs=()):
-    return plan_memory(Program(tuple(inputs), tuple(outputs), tuple(prepare), tuple(run)))
+    return plan_variants([Program(tuple(inputs), tuple(outputs), tuple(prepare), tuple(run))])[0]
 
 
 def chain(buffers, code=NO_CODE):

@@ -16,8 +16,15 @@ import voxc
 from voxc.frontend.models import import_onnx
 from voxc.frontend.onnx import importer
 from voxc.frontend.onnx.file import read_model
-from voxc.ir.operators import Convolution, Elementwise, TransposedConvolution
+from voxc.graph.passes import simplified
+from voxc.ir.operators import Convolution, TransposedConvolution
+from voxc.ir.scalar import Elementwise
+from voxc.options import Options
 from voxc_runtime import VoxcError
+
+
+def simplified_graph(model):
+    return simplified(import_onnx(model), Options())
 
 
 def kinds(graph):
@@ -160,8 +167,8 @@ def test_a_block_is_claimed_whole():
     y = net.Add(x, net.Dropout(net.Identity(net.Cast(net.Mul(net.Sigmoid(y), y), to=TensorProto.FLOAT))))
     y = net.InstanceNormalization(net.Concat(y, net.Clip(x, 0.0, 6.0), axis=-3), net.normal(8), net.normal(8))
     y = net.MaxPool(net.PRelu(y, net.normal(8, 1, 1)), kernel_shape=[2, 2], strides=[2, 2])
-    graph = import_onnx(net.model(y))
-    expected = "Convolution multiply add silu add clip Concat InstanceNorm prelu Pooling"
+    graph = simplified_graph(net.model(y))
+    expected = "Convolution add silu add clip Concat Norm prelu Pooling"
     assert kinds(graph) == expected.split()
     assert graph.nodes[-2].inputs[1].shape == (1, 8, 1, 1)
     check(net, y)
@@ -170,15 +177,15 @@ def test_a_block_is_claimed_whole():
 def test_the_full_side_of_arithmetic_comes_first():
     net = Net()
     y = net.Relu(net.input((2, 3, 4)))
-    graph = import_onnx(net.model(net.Mul(net.normal(4), y), net.Sub(net.normal(4), y)))
-    assert kinds(graph) == ["relu", "multiply", "Generic"]
+    graph = simplified_graph(net.model(net.Mul(net.normal(4), y), net.Sub(net.normal(4), y)))
+    assert kinds(graph) == ["relu", "multiply", "subtract"]
     assert [tensor.shape for tensor in graph.nodes[1].inputs] == [(2, 3, 4), (1, 1, 4)]
 
 
 def test_zero_padding_folds_into_a_convolution():
     net = Net()
     y = net.Conv(net.Pad(net.input((1, 2, 7, 8)), [0, 0, 1, 2, 0, 0, 3, 0]), net.normal(3, 2, 3, 3), pads=[1, 0, 0, 1])
-    (node,) = import_onnx(net.model(y)).nodes
+    (node,) = simplified_graph(net.model(y)).nodes
     assert node.operator == Convolution(
         batch=1, channels=2, volume=(1, 7, 8), kernel=(1, 3, 3), before=(0, 2, 2), after=(0, 3, 1), filters=3
     )
@@ -241,7 +248,7 @@ def test_shape_arithmetic_folds_away():
     half = net.Unsqueeze(net.Div(net.Gather(net.Shape(x), 1), 2), [0])
     y = net.Reshape(x, net.Concat(net.Shape(x, end=1), half, [-1], axis=0))
     y = net.Squeeze(net.Unsqueeze(y, [1]), [1])
-    graph = import_onnx(net.model(y, half))
+    graph = simplified_graph(net.model(y, half))
     assert kinds(graph) == ["relu", "Reshape"]
     assert graph.outputs[y].shape == (2, 3, 40)
     assert graph.outputs[half].data.tolist() == [3]

@@ -101,8 +101,8 @@ def test_a_kernel_that_tvm_cannot_build_is_named(monkeypatch, tmp_path):
 
     monkeypatch.setattr("voxc.lower.steps.build_generic", broken)
     net = Net()
-    onnx.save(net.model(net.Sin(net.input((3,)))), tmp_path / "m.onnx")
-    assert "'sin_0': Check failed: something;" in failure("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.voxc")
+    onnx.save(net.model(net.Softmax(net.input((3,)))), tmp_path / "m.onnx")
+    assert "'softmax_0': Check failed: something;" in failure("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.voxc")
 
 
 def doubled(net, x):

@@ -2,25 +2,13 @@
 
 import numpy as np
 import pytest
-from cases import runnable
 from cuda_cases import GPU, run_emulated
-from guarded import run_guarded
+from fused import checked
 from models import Net, assert_close, reference
 
 import voxc
+from benchmarks.graphs import lower
 from voxc.frontend.models import import_onnx
-from voxc.lower.steps import lower
-
-
-def checked(net, *outputs, expected=None):
-    """The kernels, after a run between protected pages."""
-    model, target = net.model(*outputs), runnable("x86-avx2")
-    program = lower(import_onnx(model), target)
-    expected = expected or reference(model, net.feeds).values()
-    for at_start in (False, True):
-        for actual, wanted in zip(run_guarded(program, target, net.feeds.values(), at_start), expected, strict=True):
-            assert_close(actual, wanted)
-    return [step.summary.operator for step in program.run]
 
 
 def exported_group_norm(net, x, groups, channels):

@@ -3,7 +3,8 @@
 import pytest
 from cases import ACTIVATIONS, LEAKY, LIMITS, RELU, Builder, concat, runnable, up
 
-from voxc.ir.operators import Elementwise, Pooling, Reshape
+from voxc.ir.operators import Pooling, Reshape
+from voxc.ir.scalar import Elementwise
 
 
 def start(channels=16, volume=(5, 6, 9), batch=1):
@@ -52,14 +53,17 @@ def test_a_long_chain_of_activations():
     y = b.conv(x, 16, 1)
     for operator in [*ACTIVATIONS, *ACTIVATIONS]:
         y = b.binary("add", b.activation(y, operator))
-    assert len(kernels(b, y)) == 4
+    assert len(kernels(b, y)) == 1
+    for _ in range(40):
+        y = b.binary("add", b.activation(y, LEAKY))
+    assert len(kernels(b, y)) == 2
 
 
 @pytest.mark.parametrize("channels", [3, 16])
 def test_a_long_prologue(channels):
     b, x = start(channels)
     y = x
-    for operator in (LEAKY, Elementwise("clip", (-0.5, 2.0))):
+    for operator in (LEAKY, Elementwise.of("clip", (-0.5, 2.0))):
         y = b.activation(b.binary("prelu", b.binary("add", y)), operator)
     y = b.conv(y, channels)
     assert len(kernels(b, y, channels_last=[x, y] if channels > 3 else [])) == 1
@@ -106,14 +110,14 @@ def test_a_reshape_sees_planar_order():
     b, x = start()
     wide = b.conv(x, 16)
     flat = b.add(Reshape(), [wide], b.values[wide].reshape(16, -1))
-    assert kernels(b, b.activation(flat, RELU), flat, channels_last=[x])[1:] == ["copy", "relu", "copy"]
+    assert kernels(b, b.activation(flat, RELU), flat, channels_last=[x])[1:] == ["copy", "relu"]
 
 
 def test_a_reshape_of_large_channels_has_no_gaps():
     b, x = start(channels=8, volume=(16, 32, 32))
     active = b.activation(x, RELU)
     flat = b.add(Reshape(), [active], b.values[active].reshape(4, -1))
-    assert kernels(b, b.activation(flat, LEAKY), channels_last=[x]) == ["relu", "copy", "leaky_relu"]
+    assert kernels(b, b.conv(b.add(Reshape(), [flat], b.values[flat].reshape(1, 4, 32, 32, 32)), 2, 1))[0] == "relu"
 
 
 def test_outputs_that_no_kernel_computes():

@@ -10,9 +10,9 @@ from operator_cases import DTYPES, SEEDS, Case, assert_matches, channels_last, e
 from torch.nn import functional
 
 import voxc
+from benchmarks.graphs import lower
 from voxc import ops
 from voxc.frontend.definitions.registry import find_operator
-from voxc.lower.steps import lower
 from voxc.ops._dispatch import ArraySpec, module_for
 from voxc.target import load_target
 

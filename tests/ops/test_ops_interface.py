@@ -94,7 +94,7 @@ def test_a_bad_argument_runs_no_native_code(call, message):
 def test_a_cached_call_compiles_nothing_and_is_not_confused_by_equal_values():
     x, stride = Case(0).values(1, 2, 8), [1]
     ops.max_pool1d(x, 2, stride), ops.max_pool1d(x, 2, 1), ops.bias_grad(x, scale=2.0)
-    with mock.patch.object(pipeline, "compile_model", side_effect=AssertionError):
+    with mock.patch.object(pipeline, "lower_variants", side_effect=AssertionError):
         assert_matches(ops.max_pool1d(x[..., ::-1], 2, stride), functional.max_pool1d(exact(x[..., ::-1]), 2, 1))
         assert_matches(ops.bias_grad(x, scale=np.float32(3)), 3 * exact(x).sum((0, 2)))
         for wrong in (True, 1.0, [True], (1.0,)):

@@ -1,6 +1,7 @@
 """Records that 80f661a wrote keep their meaning."""
 
 import dataclasses
+import inspect
 import json
 from importlib import resources
 from pathlib import Path
@@ -9,6 +10,8 @@ import onnx.parser
 import pytest
 
 import voxc
+from voxc.ir.kernel import Applied
+from voxc.ir.scalar import Elementwise, Step
 from voxc.records.codec import _FORMS, decode, encode
 from voxc.records.file import read_records
 from voxc.records.knobs import Space
@@ -53,8 +56,14 @@ def test_each_kernel_finds_the_record_that_was_written_for_it(name):
 
 def test_no_field_of_a_kernel_is_left_out_of_its_record():
     for form in _FORMS.values():
-        stored = {form.attributes.get(key, key) for key in form.keys}
-        assert stored == {field.name for field in dataclasses.fields(form.kind)}
+        assert list(form.keys) == list(inspect.signature(form.kind).parameters)
+
+
+def test_an_expression_that_is_no_chain_is_stored_whole():
+    kernel = read_records(EVERY_FIELD)[0].kernel
+    steps = (Step("literal", (), ("-inf", "float32")), Step("divide", (1, 0)), Step("maximum", (3, 2)))
+    kernel = dataclasses.replace(kernel, epilogue=Applied(Elementwise(2, steps), (kernel.result,)))
+    assert decode(json.loads(json.dumps(encode(kernel), allow_nan=False))) == kernel
 
 
 def test_a_kernel_is_strict_json():

@@ -17,11 +17,11 @@ from models import assert_close, reference
 from tuning import HOST, convolution_task, layer
 
 import voxc as api
+from benchmarks.graphs import convolution_graph, convolution_module
 from voxc.autotune import ship
 from voxc.autotune.tasks import extract_tasks
 from voxc.ir.kernel import Applied
-from voxc.ir.operators import Elementwise
-from voxc.ops._modules import convolution_graph, convolution_module
+from voxc.ir.scalar import Elementwise
 from voxc.records import lookup
 from voxc.records.codec import encode
 from voxc.records.file import Record, append_records, read_records, this_processor
@@ -34,7 +34,7 @@ from voxc_runtime import VoxcError
 MODEL, FEEDS = layer()
 SPACE = convolution_task(MODEL).space
 KERNEL = SPACE.kernel
-FUSED = dataclasses.replace(KERNEL, epilogue=(*KERNEL.epilogue, Applied(Elementwise("relu"))))
+FUSED = dataclasses.replace(KERNEL, epilogue=Applied(Elementwise.of("relu")))
 DRAWN = [each for each in SPACE.sample(40, random.Random(0)) if each != SPACE.default]
 A, B, C = [each for each in DRAWN if type(each) is Direct][:3]
 WINOGRAD = next(each for each in DRAWN if "winograd" in each.name)

@@ -207,5 +207,5 @@ def test_the_bundle_checks_times_and_writes_records_with_no_compiler(tmp_path):
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert ended.stdout.count("| up |") == 3
     measured = read_records(records)
-    assert [record.default for record in measured if record.kernel.operator] == [True, False] * 3
+    assert [record.default for record in measured if record.kernel.flops] == [True, False] * 3
     assert all(record.seconds and record.processor == "the emulator" for record in measured)

@@ -16,9 +16,9 @@ from test_templates import Map, Statistics, check_convolution
 
 import voxc
 import voxc_runtime
+from benchmarks.graphs import build_module
 from voxc.autotune.candidate import build_candidate
 from voxc.codegen.lanes import _vector_around
-from voxc.export import build_module
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.schedules.choice import choose
 from voxc.target import load_target

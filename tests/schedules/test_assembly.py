@@ -8,7 +8,8 @@ from cases import TARGETS
 
 from voxc.codegen import llvm as codegen
 from voxc.ir.kernel import Applied, Kernel
-from voxc.ir.operators import Convolution, Elementwise, WeightGradient
+from voxc.ir.operators import Convolution, WeightGradient
+from voxc.ir.scalar import Elementwise
 from voxc.ir.view import View
 from voxc.schedules.cpu import TEMPLATES
 from voxc.target import load_target
@@ -27,7 +28,11 @@ LAYERS = {  # channels, filters, groups
 }
 
 
-def layer(name, epilogue=()):
+def weights_of(c):
+    return View.planar((c.groups, c.group_filters, c.group_channels, *c.kernel), "float32")
+
+
+def layer(name, epilogue=Kernel.epilogue):
     channels, filters, groups = LAYERS[name]
     padding = {"before": (1, 1, 1), "after": (1, 1, 1)}
     c = Convolution(
@@ -37,7 +42,7 @@ def layer(name, epilogue=()):
     x, y = layout(c.input_shape, "float32"), layout(c.output_shape, "float32")
     if "gradient" in name:
         return Kernel(WeightGradient(c), x, View.planar(c.weight_shape, "float32"), gradient=y)
-    return Kernel(c, x, y, epilogue=epilogue)
+    return Kernel(c, x, y, weights_of(c), epilogue=epilogue)
 
 
 def assembly(name, kernel, target):
@@ -81,7 +86,9 @@ def test_the_product_is_vector_multiply_adds_without_spills(name, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_grouped_layer_shuffles_its_channels_and_gathers_none(target):
     c = dataclasses.replace(layer("depthwise").operator, channels=64, filters=64, groups=16)
-    kernel = Kernel(c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)))
+    kernel = Kernel(
+        c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)), weights_of(c)
+    )
     text = assembly("depthwise", kernel, load_target(target))
     assert re.search(r"vshufps|vperm", text)
     assert not re.search(r"vinsertps|vgather", text)
@@ -89,7 +96,7 @@ def test_a_grouped_layer_shuffles_its_channels_and_gathers_none(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_activations_call_no_library(target):
-    steps = (Elementwise("silu"), Elementwise("tanh"), Elementwise("elu", (1.0,)), Elementwise("sigmoid"))
-    text = assembly("depthwise", layer("depthwise", tuple(map(Applied, steps))), load_target(target))
+    steps = (Elementwise.of("silu"), Elementwise.of("tanh"), Elementwise.of("elu", (1.0,)), Elementwise.of("sigmoid"))
+    text = assembly("depthwise", layer("depthwise", Applied(Elementwise.chain(steps))), load_target(target))
     assert "vdivps" in text
     assert not re.search(r"\bcallq?\t(?!mem)|\bvdivss", text)

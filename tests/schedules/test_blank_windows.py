@@ -15,7 +15,6 @@ from guarded import run_guarded
 from torch import nn
 
 import voxc
-from voxc.cli.accuracy import relative_error
 from voxc.ir.operators import Convolution, Pooling
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
@@ -23,6 +22,7 @@ from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
 from voxc.schedules.cpu.templates.winograd import Winograd
 from voxc.schedules.cuda.templates.winograd import Winograd as CudaWinograd
+from voxc_runtime._measuring.accuracy import relative_error
 
 HOST = runnable("host")
 

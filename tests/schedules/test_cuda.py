@@ -16,18 +16,18 @@ from torch.nn import functional
 
 import voxc
 import voxc_runtime
-from voxc.export import build_module
+from benchmarks.graphs import build_module, kernels_of
 from voxc.export.cuda import SpillWarning
 from voxc.export.link import find_nvcc
-from voxc.ir.operators import Concat, Elementwise, Pooling, TransposedConvolution
-from voxc.lower.steps import run_passes
+from voxc.ir.operators import Concat, Pooling, TransposedConvolution
+from voxc.ir.scalar import Elementwise
 from voxc.schedules.cuda.cost import Cost
 from voxc.schedules.cuda.templates.gemm import Gemm
 from voxc.schedules.cuda.templates.winograd import Winograd
 from voxc_runtime import VoxcError
 from voxc_runtime._cuda.gpus import gpus
 
-RELU = Elementwise("relu")
+RELU = Elementwise.of("relu")
 
 
 def concat(b, *parts):
@@ -211,8 +211,7 @@ def test_other_operators_stay_on_the_device():
 
 def test_knobs_that_exceed_a_block_are_illegal():
     b = Builder(4, "float64")
-    b.graph.outputs = {"y": b.conv(b.input(b.normal((1, 8, 8, 8, 8))), 128, kernel=1)}
-    kernel = run_passes(b.graph, GPU)[1][-1].kernel
+    kernel = kernels_of(b.finished([b.conv(b.input(b.normal((1, 8, 8, 8, 8))), 128, kernel=1)]), GPU)[0]
     legal = Gemm(block=(64, 64), registers=(4, 4), depth=8, buffers=2, splits=1)
     assert legal.is_legal(kernel, GPU)
     assert not replace(legal, depth=32).is_legal(kernel, GPU)  # 64 KB of shared memory

@@ -7,7 +7,8 @@ from cases import OPERANDS, Builder
 from cuda_cases import check
 from test_gradient_templates import weight_gradient
 
-from voxc.ir.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
+from voxc.ir.scalar import Elementwise
 from voxc.schedules.cuda.templates.direct import Direct
 from voxc.schedules.cuda.templates.elementwise import Map, Pool, Statistics
 from voxc.schedules.cuda.templates.gemm import Gemm
@@ -52,7 +53,7 @@ def test_convolution(template, kind, seed):
     operator = random_convolution(b, kind, template)
     y = x = b.input(b.normal(operator.input_shape))
     if b.pick([False, True]):
-        y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))
+        y = b.activation(b.binary("add", y), Elementwise.of("leaky_relu", (0.01,)))
     y = b.window(operator, y)
     ending = b.pick(["none", "activation", "residual"])
     if ending == "residual":

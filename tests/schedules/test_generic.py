@@ -6,10 +6,12 @@ from models import Net, assert_close, reference
 from onnx import TensorProto
 
 import voxc
+from benchmarks.graphs import build_module
 from voxc.codegen import llvm as codegen
 from voxc.codegen.formulas import read_formulas
-from voxc.export import build_module
 from voxc.frontend.models import import_onnx
+from voxc.graph.expand import as_generic
+from voxc.graph.fuse import fuse_generic
 from voxc.ir.program import Buffer, Pointer, Port, Program, Step, Summary
 from voxc.ir.view import View
 from voxc.schedules.cpu import schedule_generic
@@ -68,8 +70,8 @@ def check(net, *outputs, limit=2e-5):
 
 
 def only_function(net, y):
-    (node,) = import_onnx(net.model(y)).nodes
-    return node.operator.function, [*node.inputs, *node.outputs]
+    (node,) = fuse_generic(import_onnx(net.model(y))).nodes
+    return as_generic(node).function, [*node.inputs, *node.outputs]
 
 
 @pytest.mark.parametrize("name", OPERATORS)

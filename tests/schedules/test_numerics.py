@@ -7,7 +7,7 @@ from cases import ACTIVATIONS, LEAKY, LIMITS, RELU, TARGETS, Builder, assert_clo
 from guarded import run_guarded
 from test_gradient_templates import weight_gradient
 
-from voxc.export import build_module
+from benchmarks.graphs import build_module
 from voxc.ir.operators import Convolution, Pooling, WeightGradient
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.winograd import Winograd

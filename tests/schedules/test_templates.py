@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from cases import OPERANDS, TARGETS, Builder, builder, runnable
 
-from voxc.ir.operators import Convolution, Elementwise, Pooling, TransposedConvolution
+from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
+from voxc.ir.scalar import Elementwise
 from voxc.schedules.cpu.templates.depthwise import Depthwise
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
@@ -55,7 +56,7 @@ def check_convolution(b, template, kind, target):
     operator = random_convolution(b, kind, template, CHANNELS[template], (7, 11, 70) if planar else (7, 9, 15))
     y = x = b.input(b.normal(operator.input_shape))
     if b.pick([False, True]):
-        y = b.activation(b.binary("add", y), Elementwise("leaky_relu", (0.01,)))
+        y = b.activation(b.binary("add", y), Elementwise.of("leaky_relu", (0.01,)))
     y = b.window(operator, y)
     ending = b.pick(["none", "activation", "residual", "norm"])
     # Channels that fill a vector fuse the statistics, which a planar template refuses.

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from voxc.export import build_module
+from benchmarks.graphs import build_module
 from voxc.ir.program import Buffer, KernelCode, Pointer, Port, Program, Stage, Step, Summary
 from voxc.ir.view import View
-from voxc.target import Target
+from voxc.target import CpuTarget
 
-TARGET = Target("plain", "", f"{platform.machine()}-linux-gnu", "generic", (), 16, 16, 1 << 15, 1 << 19, 1 << 22, 8, 4)
+TARGET = CpuTarget(
+    "plain", "", f"{platform.machine()}-linux-gnu", "generic", (), 16, 16, 1 << 15, 1 << 19, 1 << 22, 8, 4
+)
 SHAPE = (2, 3, 4, 5, 6)
 
 

@@ -3,32 +3,33 @@
 import contextlib
 import dataclasses
 import platform
-from unittest import mock
 
 import numpy as np
 import torch
 from guarded import run_guarded
 from torch.nn import functional
 
+from benchmarks.graphs import kernels_of, lower
 from voxc.ir.graph import Graph, Node, Tensor
-from voxc.ir.operators import Concat, Convolution, Elementwise, InstanceNorm, Pooling, TransposedConvolution
-from voxc.lower import steps as lower
+from voxc.ir.operators import Concat, Convolution, Norm, Pooling, TransposedConvolution
+from voxc.ir.scalar import Elementwise
+from voxc.ir.view import CHANNELS, order_along
 from voxc.target import load_target
 from voxc_runtime import ArgumentError
 from voxc_runtime._system.host import cpu_features
 
 LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
 
-RELU, LEAKY = Elementwise("relu"), Elementwise("leaky_relu", (0.01,))
+RELU, LEAKY = Elementwise.of("relu"), Elementwise.of("leaky_relu", (0.01,))
 ACTIVATIONS = {
-    Elementwise("relu"): torch.relu,
-    Elementwise("leaky_relu", (0.01,)): lambda x: functional.leaky_relu(x, 0.01),
-    Elementwise("leaky_relu", (1.5,)): lambda x: functional.leaky_relu(x, 1.5),
-    Elementwise("elu", (0.7,)): lambda x: functional.elu(x, 0.7),
-    Elementwise("silu"): functional.silu,
-    Elementwise("sigmoid"): torch.sigmoid,
-    Elementwise("tanh"): torch.tanh,
-    Elementwise("clip", (-0.5, 2.0)): lambda x: x.clamp(-0.5, 2.0),
+    Elementwise.of("relu"): torch.relu,
+    Elementwise.of("leaky_relu", (0.01,)): lambda x: functional.leaky_relu(x, 0.01),
+    Elementwise.of("leaky_relu", (1.5,)): lambda x: functional.leaky_relu(x, 1.5),
+    Elementwise.of("elu", (0.7,)): lambda x: functional.elu(x, 0.7),
+    Elementwise.of("silu"): functional.silu,
+    Elementwise.of("sigmoid"): torch.sigmoid,
+    Elementwise.of("tanh"): torch.tanh,
+    Elementwise.of("clip", (-0.5, 2.0)): lambda x: x.clamp(-0.5, 2.0),
 }
 OPERANDS = {
     "add": torch.add,
@@ -77,8 +78,8 @@ class Builder:
         return tensor
 
     def input(self, values):
-        tensor = self.constant(values)
-        tensor.data, self.graph.inputs[f"x{len(self.graph.inputs)}"] = None, tensor
+        tensor = self.graph.inputs[f"x{len(self.graph.inputs)}"] = Tensor(values.shape, self.dtype)
+        self.values[tensor] = torch.from_numpy(values).double()
         return tensor
 
     def add(self, operator, inputs, value):
@@ -107,14 +108,16 @@ class Builder:
 
     def binary(self, function, x, operand=None):
         operand = operand or self.constant(self.normal((1, x.shape[1], 1, 1, 1)))
-        return self.add(Elementwise(function), [x, operand], OPERANDS[function](self.values[x], self.values[operand]))
+        return self.add(
+            Elementwise.of(function), [x, operand], OPERANDS[function](self.values[x], self.values[operand])
+        )
 
     def norm(self, x):
         scale, bias = (self.constant(self.normal(x.shape[1])) for _ in range(2))
         value = self.values[x]
         value = (value - value.mean((2, 3, 4), True)) / (value.var((2, 3, 4), correction=0, keepdim=True) + 1e-5).sqrt()
         value = value * self.values[scale].view(-1, 1, 1, 1) + self.values[bias].view(-1, 1, 1, 1)
-        return self.add(InstanceNorm(1e-5), [x, scale, bias], value)
+        return self.add(Norm(1e-5), [x, scale, bias], value)
 
     def random_window(self, window, sizes=(9, 12, 21), kernels=(1, 2, 3, 3, 3, 4, 5), **settings):
         while True:
@@ -139,19 +142,18 @@ class Builder:
             if knobs.is_legal(kernel, target):
                 return knobs
 
+    def finished(self, outputs, channels_last=()):
+        ports = {f"y{number}": tensor for number, tensor in enumerate(outputs)}
+        last = {name: tensor for name, tensor in (self.graph.inputs | ports).items() if tensor in channels_last}
+        orders = {name: order_along(CHANNELS, len(tensor.shape)) for name, tensor in last.items()}
+        return Graph(self.graph.inputs, ports, self.graph.nodes, orders)
+
     def lower(self, outputs, target, channels_last=(), template=None, algorithm="auto"):
         """With a template, every kernel that it applies to takes it, with random legal knobs."""
-        self.graph.outputs = {f"y{number}": tensor for number, tensor in enumerate(outputs)}
-        default = lower.choose
-
-        def choose(kernel, target, algorithm):
-            if template and not template.refusal(kernel, target):
-                return self.random_knobs(template, kernel, target)
-            return default(kernel, target, algorithm)
-
-        # One thread, so that the knobs are drawn in a fixed order.
-        with mock.patch.object(lower, "choose", choose), mock.patch.object(lower, "default_threads", lambda: 1):
-            return lower.lower(self.graph, target, algorithm, channels_last)
+        graph = self.finished(outputs, channels_last)
+        taken = [own for own in kernels_of(graph, target) if not template.refusal(own, target)] if template else []
+        forced = {kernel: self.random_knobs(template, kernel, target) for kernel in taken}
+        return lower(graph, target, algorithm=algorithm, forced=forced)
 
     def inputs(self):
         return [self.values[tensor].numpy().astype(self.dtype) for tensor in self.graph.inputs.values()]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from cases import LIMITS, assert_close
 
-from voxc.export import build_module
+from benchmarks.graphs import build_module
 from voxc.export.link import find_nvcc
 from voxc.target import load_target
 from voxc_runtime import VoxcError

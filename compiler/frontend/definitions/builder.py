@@ -1,18 +1,15 @@
-"""Makes the graph of one operator. Nothing imports TVM until the graph itself is asked for."""
+"""Makes the graph of one operator."""
 
-import importlib
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import replace
+from typing import NamedTuple
 
 from voxc_runtime import ArgumentError
 
-from ...ir.graph import Generic, Graph, Node, Tensor
+from ...ir.graph import Graph, Node, Operator, Tensor
 from ...ir.operators import Shape
-from ...ir.view import View
+from ...ir.scalar import Elementwise
+from ...ir.view import CHANNELS, Order, View, order_along
 from .arrays import DTYPES
 
 
@@ -23,12 +20,6 @@ class Argument(NamedTuple):
     shape: Shape
     dtype: str
     channels_last: bool
-
-
-@dataclass(frozen=True)
-class _Formula:
-    path: str  # "module.function" in te_ops
-    settings: tuple[Any, ...]
 
 
 class Builder:
@@ -44,7 +35,7 @@ class Builder:
         self.port_views: dict[str, View] = {}
         self._arguments = arguments
         self._inputs: dict[str, Tensor] = {}
-        self._channels_last: set[Tensor] = set()
+        self._orders: dict[str, Order] = {}
         self._nodes: list[Node] = []
 
     def error(self, problem: str) -> ArgumentError:
@@ -95,36 +86,21 @@ class Builder:
         shape = tensor.shape[-len(like.shape) :]
         self.write(tensor, shape, like.channels_last or self.wants_channels_last, name)
 
-    def store_channels_last(self, *tensors: Tensor) -> None:
-        self._channels_last.update(tensors)
-
-    def constant(self, value: float, shape: Shape, dtype: str) -> Tensor:
-        return Tensor(shape, dtype, np.full(shape, value, dtype))
-
-    def node(self, operator: Any, inputs: Sequence[Tensor], shape: Shape, dtype: str | None = None) -> Tensor:
+    def node(self, operator: Operator, inputs: Sequence[Tensor], shape: Shape, dtype: str | None = None) -> Tensor:
         result = Tensor(shape, dtype or inputs[0].dtype)
         self._nodes.append(Node(operator, list(inputs), [result], self.name))
         return result
 
-    def formula(self, path: str, inputs: Sequence[Tensor], shape: Shape, dtype: str, *settings: Any) -> Tensor:
-        """A node that has no template. `path` names a function of te_ops, as `te_ops.formulas` describes."""
-        return self.node(_Formula(path, settings), inputs, shape, dtype)
-
     def converted(self, tensor: Tensor, dtype: str) -> Tensor:
-        if tensor.dtype == dtype:
-            return tensor
-        result = self.formula("formulas.convert", [tensor], tensor.shape, dtype)
-        if tensor in self._channels_last:
-            self._channels_last.add(result)
-        return result
+        return (
+            tensor
+            if tensor.dtype == dtype
+            else self.node(Elementwise.of("cast", [dtype]), [tensor], tensor.shape, dtype)
+        )
 
     def graph(self) -> Graph:
-        """A new one each time, since the passes rewrite it."""
-        nodes = [_finished(node) for node in self._nodes if math.prod(node.outputs[0].shape)]
-        if not any(math.prod(tensor.shape) for tensor in self.outputs.values()):
-            nodes = []
         inputs = {name: self._inputs[name] for name in self.input_names}
-        return Graph(inputs, dict(self.outputs), nodes, set(self._channels_last), dict(self.port_views))
+        return Graph(inputs, self.outputs, self._nodes, self._orders, self.port_views)
 
     @property
     def input_names(self) -> list[str]:
@@ -136,18 +112,5 @@ class Builder:
         if channels_last and len(batched) > 2:
             view = replace(view, strides=View.channels_last(batched, tensor.dtype).strides[-len(shape) :])
             if tensor.shape == batched:  # otherwise it is flat: the memory as it lies
-                self._channels_last.add(tensor)
+                self._orders[name] = order_along(CHANNELS, len(batched))
         self.port_views[name] = view
-
-
-def _finished(node: Node) -> Node:
-    operator = node.operator
-    if isinstance(operator, _Formula):
-        from ...te_ops.formulas import as_function
-
-        module, _, name = operator.path.rpartition(".")
-        formula = getattr(importlib.import_module(f"...te_ops.{module}", __package__), name)
-        inputs, (result,) = [(tensor.shape, tensor.dtype) for tensor in node.inputs], node.outputs
-        function = as_function(formula, inputs, result.shape, result.dtype, operator.settings)
-        operator = Generic(name, function, operator.path, operator.settings)
-    return Node(operator, list(node.inputs), list(node.outputs), node.name)

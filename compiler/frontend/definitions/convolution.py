@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...ir.formulas import ChannelSums, ScaledSum, Zeros
 from ...ir.graph import Tensor
-from ...ir.operators import Convolution, Elementwise, Shape, TransposedConvolution, WeightGradient, in_3d
+from ...ir.operators import Convolution, Shape, TransposedConvolution, WeightGradient, in_3d
+from ...ir.scalar import Elementwise
 from .builder import Argument, Builder
 from .settings import ArrayLike, Padding, Sizes, flag, geometry, in_rank, real, shape_of, sizes, whole, window
 
@@ -135,7 +137,7 @@ def bias_grad(
         raise build.error("grad_output must be (N, C, ...)")
 
     def gradient(dtype: str) -> Tensor:
-        return build.formula("formulas.channel_sums", [build.read(grad_output)], grad_output.shape[1:2], dtype)
+        return build.node(ChannelSums(), [build.read(grad_output)], grad_output.shape[1:2], dtype)
 
     _accumulate(build, gradient, grad_output.shape[1:2], [grad_output], scale, out, accumulate)
 
@@ -200,7 +202,7 @@ def _convolve(
     operands = [build.read_volume(input, dtype), build.read(weight, dtype)]
     addend = build.read(bias, dtype, (1, layer.filters, *(1,) * build.rank)) if bias else None
     result = build.node(layer, operands, shape)
-    build.write_volume(build.node(Elementwise("add"), [result, addend], shape) if addend else result, input)
+    build.write_volume(build.node(Elementwise.of("add"), [result, addend], shape) if addend else result, input)
 
 
 def _weight_gradient(
@@ -211,7 +213,7 @@ def _weight_gradient(
     def gradient(dtype: str) -> Tensor:
         if not layer.batch:
             build.read_volume(input), build.read_volume(grad_output)
-            return build.formula("formulas.zeros", [], shape, dtype)
+            return build.node(Zeros(), [], shape, dtype)
         operands = [build.read_volume(input, dtype), build.read_volume(grad_output, dtype)]
         return build.node(WeightGradient(layer), operands, shape)
 
@@ -241,6 +243,6 @@ def _accumulate(
         return
     # Rounded to 16 bits, a gradient could overflow before the scale brings it back.
     operands = [gradient("float32" if dtype.endswith("16") else dtype)]
-    operands.append(build.read(scale, shape=(1,)) if is_input else build.constant(scale, (1,), "float64"))
+    operands.append(build.read(scale, shape=(1,)) if is_input else Tensor.constant([scale], "float64"))
     operands += [build.read(out)] if out and accumulate else []
-    build.write(build.formula("formulas.scaled_sum", operands, shape, dtype), shape)
+    build.write(build.node(ScaledSum(), operands, shape, dtype), shape)

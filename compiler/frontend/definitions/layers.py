@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...ir.formulas import Linear
 from ...ir.graph import Tensor
-from ...ir.operators import Concat, Convolution, Elementwise
+from ...ir.operators import Concat, Norm
+from ...ir.scalar import Elementwise
 from .builder import Argument, Builder
 from .settings import ArrayLike, flag, real, whole
-
-# With fewer rows or output features, packing the weights for a convolution costs more than it saves.
-_CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 64, 16
 
 
 def linear(build: Builder, input: ArrayLike, weight: ArrayLike, bias: ArrayLike = None) -> None:
@@ -21,19 +20,9 @@ def linear(build: Builder, input: ArrayLike, weight: ArrayLike, bias: ArrayLike 
     build.expect(bias, weight.shape[:-1], "with one value for each output feature")
     rows, features, terms = math.prod(input.shape[:-1]), math.prod(weight.shape[:-1]), weight.shape[-1]
     input, weight = input._replace(channels_last=False), weight._replace(channels_last=False)
-    if rows < _CONVOLUTION_ROWS or features < _CONVOLUTION_FEATURES or not terms:
-        operands = [build.read(input, shape=(rows, terms)), build.read(weight, shape=(features, terms))]
-        operands += [build.read(bias, shape=(features,))] if bias else []
-        result = build.formula("formulas.linear", operands, (rows, features), dtype)
-    else:  # rows of features are a channels-last line
-        x = build.read(input, shape=(1, terms, rows))
-        build.store_channels_last(x)
-        layer = Convolution(batch=1, channels=terms, filters=features, volume=(1, 1, rows), kernel=(1, 1, 1))
-        operands = [build.converted(x, dtype), build.read(weight, dtype, (features, terms, 1))]
-        addend = build.read(bias, dtype, (1, features, 1)) if bias else None
-        result = build.node(layer, operands, (1, features, rows))
-        result = build.node(Elementwise("add"), [result, addend], result.shape) if addend else result
-        build.store_channels_last(result)
+    operands = [build.read(input, shape=(rows, terms)), build.read(weight, shape=(features, terms))]
+    operands += [build.read(bias, shape=(features,))] if bias else []
+    result = build.node(Linear(), operands, (rows, features), dtype)
     build.write(result, input.shape[:-1] + weight.shape[:-1])
 
 
@@ -54,8 +43,8 @@ def batch_norm(
     if not running_mean or not running_var:
         raise build.error("it needs running_mean and running_var")
     dtype = _norm_dtype(build, input, running_mean, running_var, weight, bias)
-    operands = [*map(build.read, (input, running_mean, running_var)), *_affine(build, input, weight, bias)]
-    result = build.formula("norm.plain.batch_norm", operands, input.shape, dtype, real(build, "eps", eps, 0))
+    operands = [build.read(input), *_affine(build, input, weight, bias), *map(build.read, (running_mean, running_var))]
+    result = build.node(Norm(real(build, "eps", eps, 0), over_batch=True, running=True), operands, input.shape, dtype)
     build.write(result, input.shape, input.channels_last)
 
 
@@ -94,28 +83,28 @@ def group_norm(
     if input.shape[1] % groups:
         raise build.error(f"num_groups={groups} must divide the input's {input.shape[1]} channels")
     operands = [build.read(input), *_affine(build, input, weight, bias)]
-    result = build.formula("norm.plain.group_norm", operands, input.shape, dtype, groups, real(build, "eps", eps, 0))
+    result = build.node(Norm(real(build, "eps", eps, 0), groups), operands, input.shape, dtype)
     build.write(result, input.shape, input.channels_last)
 
 
 def relu(build: Builder, input: ArrayLike, inplace: bool = False) -> None:
     """max(input, 0). A NaN stays."""
-    _activate(build, Elementwise("relu"), input, inplace)
+    _activate(build, Elementwise.of("relu"), input, inplace)
 
 
 def leaky_relu(build: Builder, input: ArrayLike, negative_slope: float = 0.01, inplace: bool = False) -> None:
     """The input, times `negative_slope` where it is negative."""
-    _activate(build, Elementwise("leaky_relu", (real(build, "negative_slope", negative_slope),)), input, inplace)
+    _activate(build, Elementwise.of("leaky_relu", (real(build, "negative_slope", negative_slope),)), input, inplace)
 
 
 def sigmoid(build: Builder, input: ArrayLike) -> None:
     """1 / (1 + exp(-input))."""
-    _activate(build, Elementwise("sigmoid"), input)
+    _activate(build, Elementwise.of("sigmoid"), input)
 
 
 def tanh(build: Builder, input: ArrayLike) -> None:
     """The hyperbolic tangent."""
-    _activate(build, Elementwise("tanh"), input)
+    _activate(build, Elementwise.of("tanh"), input)
 
 
 def concat(build: Builder, arrays: Sequence[ArrayLike], dim: int = 0) -> None:
@@ -161,5 +150,5 @@ def _norm_dtype(build: Builder, input: Argument, *parameters: Argument | None) -
 def _affine(build: Builder, input: Argument, weight: Argument | None, bias: Argument | None) -> list[Tensor]:
     pairs = ((weight, 1), (bias, 0))
     return [
-        build.read(array) if array else build.constant(fill, input.shape[1:2], input.dtype) for array, fill in pairs
+        build.read(array) if array else Tensor.constant([fill] * input.shape[1], input.dtype) for array, fill in pairs
     ]

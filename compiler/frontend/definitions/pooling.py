@@ -4,6 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...ir.formulas import (
+    AdaptiveAverage,
+    AdaptiveAverageGradient,
+    AverageGradient,
+    Col2Vol,
+    DividedSums,
+    MaxGradient,
+    MaxIndices,
+    Unpool,
+    Vol2Col,
+)
 from ...ir.operators import Pooling, Shape, Window, in_3d
 from .builder import Builder
 from .convolution import expect_gradient
@@ -43,9 +54,7 @@ def max_pool(
     maxima = build.node(pool, [x], shape)
     build.write_volume(maxima, input)
     if flag(build, "return_indices", return_indices):
-        build.write_volume(
-            build.formula("pooling.sliding.max_indices", [x, maxima], shape, "int64", pool), input, "argmax"
-        )
+        build.write_volume(build.node(MaxIndices(pool), [x, maxima], shape, "int64"), input, "argmax")
 
 
 def max_pool_backward(
@@ -63,15 +72,13 @@ def max_pool_backward(
     if pool and grad_output.channels_last and all(reach <= step for reach, step in zip(pool.reach, pool.stride)):
         expect_gradient(build, grad_output, pool.output_shape, shape[-len(grad_output.shape) :])
         operands = [build.read_volume(grad_output), build.read_volume(indices)]
-        build.write_volume(build.formula("pooling.sliding.max_gradient", operands, shape, dtype, pool), grad_output)
+        build.write_volume(build.node(MaxGradient(pool), operands, shape, dtype), grad_output)
         return
     operands = [build.read(array, shape=(math.prod(array.shape),)) for array in (grad_output, indices)]
     channels_last = grad_output.channels_last or build.wants_channels_last
     layouts = (channels_last, grad_output.channels_last, indices.channels_last)
     summed = "float32" if dtype.endswith("16") else dtype
-    sums = build.formula(
-        "pooling.unpooling.max_gradient_from_indices", operands, (math.prod(shape),), summed, shape[:2], layouts
-    )
+    sums = build.node(Unpool(shape[:2], layouts), operands, (math.prod(shape),), summed)
     build.write(build.converted(sums, dtype), shape[-len(grad_output.shape) :], channels_last)
 
 
@@ -90,7 +97,7 @@ def avg_pool(
     pool = _average(build, input.shape, kernel_size, stride, padding, ceil_mode, count_include_pad)
     x, shape = build.read_volume(input), in_rank(build, pool.output_shape)
     if divisor:
-        build.write_volume(build.formula("pooling.sliding.divided_sums", [x], shape, dtype, pool, divisor), input)
+        build.write_volume(build.node(DividedSums(pool, divisor), [x], shape, dtype), input)
     else:
         build.write_volume(build.node(pool, [x], shape), input)
 
@@ -111,9 +118,7 @@ def avg_pool_backward(
     shape = _input_size(build, input_size, grad_output.shape)
     pool = _average(build, shape, kernel_size, stride, padding, ceil_mode, count_include_pad)
     expect_gradient(build, grad_output, pool.output_shape, shape[-len(grad_output.shape) :])
-    result = build.formula(
-        "pooling.sliding.average_gradient", [build.read_volume(grad_output)], shape, dtype, pool, divisor
-    )
+    result = build.node(AverageGradient(pool, divisor), [build.read_volume(grad_output)], shape, dtype)
     build.write_volume(result, grad_output)
 
 
@@ -127,7 +132,7 @@ def adaptive_avg_pool(build: Builder, input: ArrayLike, output_size: int | Seque
     shape = shape_of(build, "the output", x.shape[:2] + volume)
     kernel, rests = zip(*map(divmod, x.shape[2:], volume))
     if any(rests) or math.prod(kernel) > _LARGEST_TEMPLATE_WINDOW:
-        build.write_volume(build.formula("pooling.adaptive.adaptive_average", [x], shape, dtype), input)
+        build.write_volume(build.node(AdaptiveAverage(), [x], shape, dtype), input)
     else:
         build.write_volume(build.node(_average(build, x.shape, kernel, kernel, 0, False, True), [x], shape), input)
 
@@ -135,7 +140,7 @@ def adaptive_avg_pool(build: Builder, input: ArrayLike, output_size: int | Seque
 def adaptive_avg_pool_backward(build: Builder, grad_output: ArrayLike, input_size: Sequence[int]) -> None:
     """Adaptive average pooling's gradient with respect to its input."""
     dtype, shape = build.promoted(grad_output), _input_size(build, input_size, grad_output.shape)
-    result = build.formula("pooling.adaptive.adaptive_average_gradient", [build.read_volume(grad_output)], shape, dtype)
+    result = build.node(AdaptiveAverageGradient(), [build.read_volume(grad_output)], shape, dtype)
     build.write_volume(result, grad_output)
 
 
@@ -149,9 +154,7 @@ def vol2col(
     sliding = geometry(build, sizes(build, "kernel_size", kernel_size), stride, padding, dilation)
     windows = window(build, Window, input.shape, **sliding)
     shape = shape_of(build, "the output", input.shape[:2] + windows.kernel + windows.out_volume)
-    build.write(
-        build.formula("pooling.sliding.vol2col", [build.read(input)], shape, dtype, windows), shape, input.channels_last
-    )
+    build.write(build.node(Vol2Col(windows), [build.read(input)], shape, dtype), shape, input.channels_last)
 
 
 def col2vol(
@@ -164,7 +167,7 @@ def col2vol(
     shape = shape_of(build, "the output", columns.shape[:2] + sizes(build, "volume_size", volume_size))
     windows = window(build, Window, shape, **geometry(build, columns.shape[2:5], stride, padding, dilation))
     build.expect(columns, columns.shape[:5] + windows.out_volume, f"which vol2col makes of a volume of {shape[2:]}")
-    result = build.formula("pooling.sliding.col2vol", [build.read(columns)], shape, dtype, windows)
+    result = build.node(Col2Vol(windows), [build.read(columns)], shape, dtype)
     build.write(result, shape, columns.channels_last)
 
 

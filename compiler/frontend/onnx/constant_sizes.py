@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from voxc_runtime import VoxcError
 
+from ...ir.graph import Tensor
 from ...ir.limits import ConstantBudget, check_shape
 from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
 from .graph import needed_names, node_label, standard_opset, stored_tensors
@@ -39,13 +40,13 @@ def charge(budget: ConstantBudget, node: onnx.NodeProto, opset: int, arrays: Map
         budget.charge(8 * count, node_label(node))
 
 
-def check_constants(model: onnx.ModelProto) -> None:
+def check_constants(model: onnx.ModelProto, inputs: Mapping[str, Tensor]) -> None:
     """Follows shapes through the model, and computes only small constants. It needs no TVM, which is slow to import.
 
-    Where a shape is open or it loses track of one, the limits are checked as the constant is folded.
+    Where it loses track of a shape, the limits are checked as the constant is folded.
     """
     survey = _Survey(model)
-    survey.types |= {value.name: value.type for value in model.graph.input}
+    survey.types |= {name: _type(tensor.shape, np.dtype(tensor.dtype)) for name, tensor in inputs.items()}
     with warnings.catch_warnings(action="ignore"):
         survey.visit(model.graph)
 

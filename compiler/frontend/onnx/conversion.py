@@ -7,42 +7,24 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import tvm
-from tvm import relax
+from tvm import relax, te
 
-from ...ir.graph import Generic
+from ...ir.graph import Operator
 from ...ir.limits import ConstantBudget
 from ...ir.operators import Shape
-from ...te_ops.formulas import as_function, compute, index
+from ...te_ops.stages import index
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
 
 Value = Any  # a Relax variable or constant
 
 
-@dataclass(frozen=True)
-class Claim:
-    """A call that TVM's passes leave alone, because voxc has a template for it."""
-
-    operator: Any
-    inputs: tuple[Value, ...]
-    name: str
-
-
 @dataclass
 class Emitter:
-    """The Relax function being built, and what is known of its variables."""
+    """The Relax function being built."""
 
     builder: Any
-    claims: dict[str, Claim] = field(default_factory=dict)  # by the symbol that is called
-    claimed: dict[Value, Claim] = field(default_factory=dict)  # by their results
-    zero_padded: dict[Value, tuple[Value, Shape, Shape]] = field(default_factory=dict)  # source, before, after
-    origins: dict[Value, tuple[str, list[Value]]] = field(default_factory=dict)  # the ONNX operator and its inputs
-    resized: dict[Value, tuple[Callable[..., Any], tuple[Value, ...]]] = field(default_factory=dict)  # formula, inputs
-
-    def inputs_of(self, value: Value, operator: str) -> list[Value]:
-        """Those of the node that gave the value, if it has this operator."""
-        own, inputs = self.origins.get(value, ("", []))
-        return inputs if own == operator else []
+    claims: dict[str, Operator] = field(default_factory=dict)  # voxc's own, which TVM leaves alone, by their symbols
 
 
 @dataclass(frozen=True)
@@ -128,7 +110,7 @@ class Site:
         """In the type that arithmetic is done in: float16 is only for storage."""
         return self.cast(value, "float32") if dtype_of(value) == "float16" else value
 
-    def claim(self, operator: Any, inputs: Sequence[Value], shape: Shape, dtype: str | None = None) -> Value:
+    def claim(self, operator: Operator, inputs: Sequence[Value], shape: Shape, dtype: str | None = None) -> Value:
         dtypes = [dtype_of(value) for value in inputs]
         if len(set(dtypes)) > 1:
             raise Refusal(
@@ -136,20 +118,16 @@ class Site:
                 Limitation.MIXED_TYPES,
             )
         symbol = f"voxc.{len(self.emitter.claims)}.{self.operator}"
-        result = self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtype or dtypes[0])))
-        self.emitter.claims[symbol] = self.emitter.claimed[result] = Claim(operator, tuple(inputs), self.name)
-        return result
-
-    def formula(
-        self, formula: Callable[..., Any], inputs: Sequence[Value], shape: Shape, dtype: str, *settings: Any
-    ) -> Value:
-        """Emits one of the formulas that `te_ops.formulas` describes."""
-        function = as_function(formula, [(shape_of(x), dtype_of(x)) for x in inputs], shape, dtype, settings)
-        path = f"{formula.__module__.rpartition('.')[2]}.{formula.__name__}"
-        return self.claim(Generic(formula.__name__, function, path, settings), inputs, shape, dtype)
+        self.emitter.claims[symbol] = operator
+        return self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtype or dtypes[0])))
 
 
 Converter = Callable[[Site], Value | list[Value] | None]  # None leaves the node to TVM
+
+
+def compute(name: str, shape: Sequence[int], element: Callable[..., Any]) -> Any:
+    """TVM's own `compute`, as Relax takes it, with indices of 64 bits."""
+    return te.compute([index(size) for size in shape], lambda *at: element(*at), name)
 
 
 def constant(values: npt.ArrayLike, dtype: str | None = None) -> Value:

@@ -10,7 +10,6 @@ from onnx import external_data_helper, inliner
 
 from voxc_runtime import ArgumentError, VoxcError
 
-from .constant_sizes import check_constants
 from .graph import all_graphs as all_graphs
 from .graph import in_order, stored_tensors
 from .refusals import Limitation, Unsupported
@@ -69,9 +68,7 @@ def checked_model(model: onnx.ModelProto, label: str = "the model") -> onnx.Mode
         model = inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise VoxcError(f"cannot inline the functions of {label}: {error}; export it without functions") from None
-    model = in_order(model)
-    check_constants(model)
-    return model
+    return in_order(model)
 
 
 def _load_weights(tensor: onnx.TensorProto, path: Path) -> None:

@@ -247,9 +247,6 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if not isinstance(value, relax.Var):
             value = self.bb.emit(value)
         self.producers.setdefault(value, node)
-        inputs = [self._nodes.get(name) for name in node.input]
-        if not any(is_tensor(each) and value.same_as(each) for each in (*inputs, *self._parameters)):
-            self.emitter.origins.setdefault(value, (node.op_type, inputs))
         return value
 
     def _output(self, declared: onnx.ValueInfoProto) -> Value:

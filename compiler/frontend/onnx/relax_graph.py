@@ -1,23 +1,27 @@
-"""Lowers what no template claimed to TVM's loop nests, and reads the Relax function back as a graph."""
+"""Lowers what the graph has no operator for to TVM's loop nests, and reads the Relax function back as a graph."""
 
-import re
+import functools
+from dataclasses import replace
 from typing import Any
 
 import tvm
-import tvm_ffi
-from tvm import relax, s_tir, topi
+from tvm import relax, topi
 
 from voxc_runtime import VoxcError
 
+from ...codegen.formulas import find, intrinsic
 from ...failures import REMEDY, cause
-from ...ir.graph import Generic, Graph, Node, Tensor
-from ...ir.operators import Reshape
+from ...graph.expand import generic
+from ...ir.graph import Graph, Node, Operator, Tensor
+from ...ir.operators import Permute, Reshape
+from ...ir.scalar import Elementwise
 from .conversion import array_of, dtype_of, is_constant, shape_of
 from .graph import node_label, node_name
 from .importer import Importer
+from .input_shapes import FLOATS
+from .lifting import scalar_expression
 
-_RESHAPE_BLOCK = re.compile(r"(root|T_reshape|T_squeeze|expand_dims)[_\d]*")
-_ARITHMETIC = ("add", "subtract", "multiply", "divide")
+_ARITHMETIC, _RESHAPES = ("add", "subtract", "multiply", "divide"), ("reshape", "squeeze", "expand_dims", "flatten")
 
 
 def legalize(module: Any, importer: Importer) -> Any:
@@ -26,11 +30,7 @@ def legalize(module: Any, importer: Importer) -> Any:
         passes.DeadCodeElimination(),
         passes.DecomposeOpsForInference(),
         relax.backend.DispatchSortScan(),
-        passes.LegalizeOps({f"relax.{name}": _with_zero_as_tensor for name in _ARITHMETIC}),
-        passes.DeadCodeElimination(),
-        passes.AnnotateTIROpPattern(),
-        passes.FuseOps(),
-        passes.FuseTIR(),
+        passes.LegalizeOps({f"relax.{name}": _unless_own for name in (*_ARITHMETIC, *_RESHAPES, "permute_dims")}),
         passes.DeadCodeElimination(),
     ]
     try:
@@ -40,10 +40,23 @@ def legalize(module: Any, importer: Importer) -> Any:
         raise VoxcError(f"cannot compile {_culprit(module, importer)}: {cause(error)}; {REMEDY}") from None
 
 
-def _with_zero_as_tensor(builder: Any, call: Any) -> Any:
-    """TVM writes a scalar into the formula, and then takes 0 * x to be 0 even for a NaN, and fails on x / 0."""
+def _own_operator(call: Any) -> Operator | None:
+    """What the graph has for one of Relax's operators."""
+    name = intrinsic(call)
+    if name == "permute_dims":
+        axes = range(len(shape_of(call)))
+        return Permute(tuple(axes[::-1] if call.attrs.axes is None else (axes[int(axis)] for axis in call.attrs.axes)))
+    if name in _ARITHMETIC and dtype_of(call) in FLOATS and shape_of(call) in map(shape_of, call.args):
+        return Elementwise.of(name)
+    return Reshape() if name in _RESHAPES else None
+
+
+def _unless_own(builder: Any, call: Any) -> Any:
+    """TVM writes a scalar into the formula, and then fails on x / 0."""
+    if _own_operator(call):
+        return call
     if any(is_constant(x) and not shape_of(x) and array_of(x) == 0 for x in call.args):
-        return builder.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)
+        return builder.call_te(getattr(topi, intrinsic(call)), *call.args)
     return call.op.get_attr("FLegalize")(builder, call)
 
 
@@ -64,7 +77,6 @@ def _culprit(module: Any, importer: Importer) -> str:
 def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Graph:
     main = module["main"]
     values: dict[Any, Any] = dict(zip(main.params, inputs.values()))  # a Tensor, or a list of them
-    names: dict[Tensor, str] = {}  # of the ONNX node that gave a tensor, where fusion has left a trace of it
     nodes: list[Node] = []
 
     def read(expression: Any) -> Any:
@@ -80,48 +92,41 @@ def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Gr
             raise VoxcError(f"the model computes a shape from its data, and voxc needs fixed shapes; {REMEDY}")
         return values[expression]
 
-    def note_names(tensors: list[Tensor], imported: Any) -> None:
-        for tensor, value in zip(tensors, imported):
-            if value in importer.producers:
-                names[tensor] = node_name(importer.producers[value])
+    @functools.cache
+    def legalized(name: str) -> Operator:
+        function = module[name]
+        if any("packed" in intrinsic(call) for call in find(function.body, tvm.ir.Call)):
+            raise VoxcError(f"the model needs {name}, which works only inside TVM's runtime; {REMEDY}")
+        return scalar_expression(name, function) or generic(name.rstrip("0123456789"), function)
 
     def read_call(call: Any) -> Any:
-        kind, several = getattr(call.op, "name", "a packed call"), isinstance(call.ty, relax.TupleType)
-        claim = importer.emitter.claims.get(call.args[0].global_symbol) if kind == "relax.call_dps_packed" else None
-        if not claim and kind != "relax.call_tir":
-            raise VoxcError(f"the model needs {kind}, which works only inside TVM's runtime; {REMEDY}")
+        kind, several = intrinsic(call), isinstance(call.ty, relax.TupleType)
+        if kind == "call_tir":
+            operator, arguments = legalized(call.args[0].name_hint), read(call.args[1])
+        elif kind == "call_dps_packed" and call.args[0].global_symbol in importer.emitter.claims:
+            operator, arguments = importer.emitter.claims[call.args[0].global_symbol], read(call.args[1])
+        elif own := _own_operator(call):
+            operator, arguments = own, [read(x) for x in call.args[: 2 if isinstance(own, Elementwise) else 1]]
+        else:
+            raise VoxcError(
+                f"the model needs {kind or 'a packed call'}, which works only inside TVM's runtime; {REMEDY}"
+            )
         types = call.ty.fields if several else [call.ty]
         outputs = [Tensor(tuple(int(size) for size in ty.shape.values), str(ty.dtype.dtype)) for ty in types]
-        arguments = read(call.args[1])
-        if claim:
-            nodes.append(Node(claim.operator, arguments, outputs, claim.name))
-            note_names(arguments, claim.inputs)
-        else:
-            nodes.append(Node(_operator(call.args[0].name_hint, module[call.args[0]]), arguments, outputs))
+        if isinstance(operator, Elementwise):
+            arguments = [in_rank(tensor, len(outputs[0].shape)) for tensor in arguments]
+        nodes.append(Node(operator, arguments, outputs))
         return outputs if several else outputs[0]
 
-    for block in main.body.blocks:
-        for binding in block.bindings:
-            values[binding.var] = read(binding.value)
-    results = read(main.body.body)
-    note_names(results, importer.outputs.values())
-    for node in nodes:
-        node.name = node.name or names.get(node.outputs[0]) or getattr(node.operator, "name", "reshape")
-    return Graph(inputs, dict(zip(importer.outputs, results, strict=True)), nodes)
+    def in_rank(tensor: Tensor, rank: int) -> Tensor:
+        if len(tensor.shape) < rank:
+            shape = (1,) * (rank - len(tensor.shape)) + tensor.shape
+            nodes.append(Node(Reshape(), [tensor], [tensor := Tensor(shape, tensor.dtype)]))
+        return tensor
 
-
-def _operator(name: str, function: Any) -> Generic | Reshape:
-    blocks: list[str] = []
-    calls: list[str] = []
-    tvm_ffi.structural_walk(
-        function.body,
-        [
-            (s_tir.SBlock, lambda block: blocks.append(block.name_hint)),
-            (tvm.ir.Call, lambda call: calls.append(getattr(call.op, "name", ""))),
-        ],
-    )
-    if any("packed" in call for call in calls):
-        raise VoxcError(f"the model needs {name}, which works only inside TVM's runtime; {REMEDY}")
-    if len(function.params) == 2 and len(blocks) > 1 and all(map(_RESHAPE_BLOCK.fullmatch, blocks)):
-        return Reshape()
-    return Generic(name, function)
+    named: list[Node] = []
+    for binding in (binding for block in main.body.blocks for binding in block.bindings):
+        values[binding.var] = read(binding.value)
+        if source := importer.producers.get(binding.var):  # it is bound after the calls that lead to it
+            named += [replace(node, name=node_name(source)) for node in nodes[len(named) :]]
+    return Graph(inputs, dict(zip(importer.outputs, read(main.body.body), strict=True)), named + nodes[len(named) :])

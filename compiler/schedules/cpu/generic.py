@@ -8,9 +8,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ...codegen.formulas import Axis, Expr, Formula, find, index, is_product, points, step, substitute, uses
+from ...codegen.formulas import Axis, Formula, find, is_product, points, step, substitute, uses
 from ...ir.view import View
 from ...target import CpuTarget
+from ...te_ops.stages import Expr, index
 from ..generic import on_views
 
 Statement = Any

@@ -8,11 +8,11 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...codegen.formulas import Axis, Expr, Formula, index, points, substitute
+from ...codegen.formulas import Axis, Formula, intrinsic, points, substitute
+from ...ir.kernel import arithmetic_dtype
 from ...ir.view import View
 from ...target import CudaTarget
-from ...te_ops.functions import arithmetic_dtype
-from ...te_ops.stages import unravel
+from ...te_ops.stages import Expr, index, unravel
 from ..generic import on_views
 from ..template import ceil_div
 
@@ -84,7 +84,7 @@ def _loops(axes: Sequence[Axis], kind: Any, body: Any, annotations: dict[str, in
 
 def _in_float32(call: Expr) -> Expr:
     """CUDA's functions of float16 are approximate."""
-    name = str(getattr(call.op, "name", "")).rpartition(".")[2]
+    name = intrinsic(call)
     if str(call.ty.dtype) != "float16" or name in ("if_then_else", "reinterpret") or name.startswith("voxc"):
         return call
     return tirx.call_intrin("float32", call.op, *(argument.astype("float32") for argument in call.args)).astype(

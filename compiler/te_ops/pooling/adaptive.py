@@ -1,13 +1,12 @@
 """Adaptive average pooling and its gradient."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
-from tvm import te, tirx
+from tvm import tirx
 
-from ...ir.operators import Shape
-from ..formulas import Expr, Input, Result, compute, divided, for_long_sum, index, or_zero, reduction_axes
+from ...ir.formulas import AdaptiveAverage, AdaptiveAverageGradient
+from ..formulas import Input, Logical, Result, divided, for_long_sum, or_zero
+from ..stages import Axes, Element, Expr, Index, Stage, compute, index, reduce
 
 
 def _span(at: Expr, own: int, other: int) -> tuple[Expr, Expr]:
@@ -21,32 +20,31 @@ def _span(at: Expr, own: int, other: int) -> tuple[Expr, Expr]:
     return first, 1 if own % other == 0 else ((at + 1) * other + own - 1) // own - first
 
 
-def _longest(own: Shape, other: Shape) -> list[int]:
-    return [max(_span(at, *sizes)[1] for at in range(sizes[0])) for sizes in zip(own[2:], other[2:])]
+def _longest(own: Logical, other: Logical) -> Axes:
+    sizes = own.volume.items()
+    return {f"tap_{axis}": max(_span(at, size, other.axes[axis])[1] for at in range(size)) for axis, size in sizes}
 
 
-def _overlapped(x: Any, at: Sequence[Expr], numbers: Sequence[Expr], own: Shape, other: Shape) -> Expr:
-    position, conditions = [], []
-    for cell, number, cells, size in zip(at[2:], numbers, own[2:], other[2:]):
-        first, length = _span(cell, cells, size)
-        position.append(first + number if isinstance(length, int) else tirx.min(first + number, index(size - 1)))
-        conditions += [] if isinstance(length, int) else [number < length]
-    return or_zero(conditions, x(*at[:2], *position))
+def _overlapped(x: Element, at: Index, own: Logical, other: Logical) -> Expr:
+    position, conditions = {}, []
+    for axis, size in other.volume.items():
+        (first, length), tap = _span(at[axis], own.axes[axis], size), at[f"tap_{axis}"]
+        position[axis] = first + tap if isinstance(length, int) else tirx.min(first + tap, index(size - 1))
+        conditions += [] if isinstance(length, int) else [tap < length]
+    return or_zero(conditions, x(at.but(**position)))
 
 
-def _voxels(at: Sequence[Expr], pooled: Shape, whole: Shape) -> Expr:
-    return math.prod((_span(*axis)[1] for axis in zip(at[2:], pooled[2:], whole[2:])), start=index(1))
-
-
-def adaptive_average(result: Result, x: Input) -> Any:
-    taps = reduction_axes(_longest(result.shape, x.shape))
-    totals = compute(
-        "total", result.shape, lambda *at: te.sum(for_long_sum(_overlapped(x, at, taps, result.shape, x.shape)), taps)
+def _voxels(at: Index, pooled: Logical, whole: Logical) -> Expr:
+    return math.prod(
+        (_span(at[axis], pooled.axes[axis], size)[1] for axis, size in whole.volume.items()), start=index(1)
     )
-    return result(lambda *at: divided(totals(*at), _voxels(at, result.shape, x.shape)))
 
 
-def adaptive_average_gradient(result: Result, gradient: Input) -> Any:
-    whole, pooled = result.shape, gradient.shape
-    shares = compute("share", pooled, lambda *at: divided(gradient(*at), _voxels(at, pooled, whole)))
-    return result.sum(_longest(whole, pooled), lambda at, numbers: _overlapped(shares, at, numbers, whole, pooled))
+def adaptive_average(_: AdaptiveAverage, result: Result, x: Input) -> Stage:
+    totals = reduce("total", result.axes, _longest(result, x), lambda at: for_long_sum(_overlapped(x, at, result, x)))
+    return result(lambda at: divided(totals(at), _voxels(at, result, x)))
+
+
+def adaptive_average_gradient(_: AdaptiveAverageGradient, result: Result, gradient: Input) -> Stage:
+    shares = compute("share", gradient.axes, lambda at: divided(gradient(at), _voxels(at, gradient, result)))
+    return result.sum(_longest(result, gradient), lambda at: _overlapped(shares, at, result, gradient))

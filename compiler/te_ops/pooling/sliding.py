@@ -1,17 +1,16 @@
 """vol2col, the indices of max pooling, and the gradients of windows. A gradient gathers, so it needs no atomics."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
-from ...ir.operators import Pooling, Window
-from ..formulas import Expr, Input, Result, compute, divided, for_long_sum, index, or_zero, reduction_axes
+from ...ir.formulas import AverageGradient, Col2Vol, DividedSums, MaxGradient, MaxIndices, Vol2Col
+from ...ir.operators import Window
+from ..formulas import Input, Logical, Result, divided, for_long_sum, or_zero
 from ..functions import is_float
+from ..stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, index, ravel, reduce
 
 
 @dataclass(frozen=True)
@@ -66,101 +65,95 @@ def _within(at: Expr, lowest: int, highest: int, size: int) -> tuple[Expr, list[
     return clamped, conditions
 
 
-def _axes(window: Window, rank: int) -> list[_Axis]:
+def _axes(window: Window, volume: Logical) -> dict[str, _Axis]:
+    """Those that the volume has."""
     sizes = (window.volume, window.out_volume, window.kernel)
-    return [_Axis(*axis) for axis in zip(*sizes, window.stride, window.dilation, window.before, window.after)][-rank:]
+    axes = zip(VOXEL, *sizes, window.stride, window.dilation, window.before, window.after)
+    return {name: _Axis(*facts) for name, *facts in axes if name in volume.axes}
 
 
-def _tap(axes: Sequence[_Axis], output: Sequence[Expr], taps: Sequence[Expr]) -> tuple[Sequence[Expr], list[Expr]]:
-    voxel, conditions = zip(*(axis.tap(at, tap) for axis, at, tap in zip(axes, output, taps)))
-    return voxel, sum(conditions, [])
+def _taps(axes: dict[str, _Axis]) -> Axes:
+    return {f"tap_{name}": axis.taps for name, axis in axes.items()}
 
 
-def _flat(axes: Sequence[_Axis], voxel: Sequence[Expr]) -> Expr:
-    return functools.reduce(lambda total, pair: total * pair[0].size + pair[1], zip(axes, voxel), index(0))
+def _tapped(axes: dict[str, _Axis], at: Index) -> tuple[Index, list[Expr]]:
+    """From a window and one of its taps to the voxel there."""
+    voxel, conditions = zip(*(axis.tap(at[name], at[f"tap_{name}"]) for name, axis in axes.items()))
+    return at.but(**dict(zip(axes, voxel))), sum(conditions, [])
 
 
-def _gather(
-    result: Result, window: Window, term: Callable[[Sequence[Expr], Sequence[Expr], Sequence[Expr]], Expr]
-) -> Any:
-    """Each voxel sums `term(its position, a window that holds it, the tap that falls on it)`."""
-    axes = _axes(window, len(result.shape) - 2)
+def _gather(result: Result, window: Window, term: Element) -> Stage:
+    """Each voxel sums `term` at each window that holds it, with the tap that falls on it. "voxel" is its own place."""
+    axes = _axes(window, result)
 
-    def guarded(at: Sequence[Expr], numbers: Sequence[Expr]) -> Expr:
-        output, taps, conditions = zip(*(axis.reader(*pair) for axis, *pair in zip(axes, at[2:], numbers)))
-        return or_zero(sum(conditions, []), term(at, output, taps))
+    def guarded(at: Index) -> Expr:
+        output, taps, conditions = zip(*(axis.reader(at[name], at[f"reader_{name}"]) for name, axis in axes.items()))
+        at = at.but(voxel=ravel(at, result.volume), **dict(zip(axes, output)), **dict(zip(_taps(axes), taps)))
+        return or_zero(sum(conditions, []), term(at))
 
-    return result.sum([axis.readers for axis in axes], guarded)
-
-
-def vol2col(result: Result, x: Input, window: Window) -> Any:
-    def element(sample: Expr, channel: Expr, *at: Expr) -> Expr:
-        voxel, conditions = _tap(_axes(window, 3), at[3:], at[:3])
-        return or_zero(conditions, x(sample, channel, *voxel))
-
-    return result(element)
+    return result.sum({f"reader_{name}": axis.readers for name, axis in axes.items()}, guarded)
 
 
-def col2vol(result: Result, columns: Input, window: Window) -> Any:
-    return _gather(result, window, lambda at, output, taps: columns(*at[:2], *taps, *output))
+def _tap_or_zero(x: Input, axes: dict[str, _Axis], at: Index) -> Expr:
+    voxel, conditions = _tapped(axes, at)
+    return or_zero(conditions, x(voxel))
 
 
-def max_indices(result: Result, x: Input, maxima: Input, window: Pooling) -> Any:
+def vol2col(operator: Vol2Col, result: Result, x: Input) -> Stage:
+    axes = _axes(operator.window, x)
+    return result.named("sample", "channel", *_taps(axes), *axes)(lambda at: _tap_or_zero(x, axes, at))
+
+
+def col2vol(operator: Col2Vol, result: Result, columns: Input) -> Stage:
+    axes = _axes(operator.window, result)
+    return _gather(result, operator.window, columns.named("sample", "channel", *_taps(axes), *axes))
+
+
+def max_indices(operator: MaxIndices, result: Result, x: Input, maxima: Input) -> Stage:
     """As in PyTorch, a window's last NaN or else its first maximum. A window of padding alone gives -1."""
-    axes, voxels = _axes(window, len(x.shape) - 2), math.prod(window.volume)
-    dtype = "int32" if voxels < 2**30 else "int64"
-    taps, nothing = reduction_axes([axis.taps for axis in axes]), tirx.const(int(np.iinfo(dtype).max), dtype)
+    axes, dtype = _axes(operator.window, x), "int32" if math.prod(operator.window.volume) < 2**30 else "int64"
+    nothing = tirx.const(int(np.iinfo(dtype).max), dtype)
 
-    def rank(*at: Expr) -> Expr:
+    def rank(at: Index) -> Expr:
         """The least wins. A NaN's is negative."""
-        voxel, conditions = _tap(axes, at[2:], taps)
+        voxel, conditions = _tapped(axes, at)
         # From positions that are not clamped, the index is a ramp across the lanes.
-        unclamped = [own * axis.stride + tap * axis.gap - axis.before for axis, own, tap in zip(axes, at[2:], taps)]
-        value, place = x(*at[:2], *voxel), _flat(axes, unclamped).astype(dtype)
-        key = tirx.Select(tirx.EQ(value, maxima(*at)), place, nothing)
+        unclamped = {name: at[name] * a.stride + at[f"tap_{name}"] * a.gap - a.before for name, a in axes.items()}
+        value, place = x(voxel), ravel(unclamped, x.volume).astype(dtype)
+        key = tirx.Select(tirx.EQ(value, maxima(at)), place, nothing)
         if is_float(value):
             key = tirx.Select(tirx.isnan(value), -1 - place, key)
         if conditions:  # the load stays outside the `Select`, as in `or_zero`
             key = tirx.max(key, tirx.Select(tirx.all(*conditions), -nothing, nothing))
-        return te.min(key, taps)
+        return key
 
-    least = compute("least", result.shape, rank)
+    least = reduce("least", result.axes, _taps(axes), rank, te.min)
 
-    def decoded(*at: Expr) -> Expr:
-        key = least(*at)
+    def decoded(at: Index) -> Expr:
+        key = least(at)
         return tirx.Select(key < 0, -1 - key, tirx.Select(key < nothing, key, tirx.const(-1, dtype)))
 
     return result(decoded)
 
 
-def max_gradient(result: Result, gradient: Input, indices: Input, window: Pooling) -> Any:
-    axes = _axes(window, len(result.shape) - 2)
+def max_gradient(operator: MaxGradient, result: Result, gradient: Input, indices: Input) -> Stage:
+    def term(at: Index) -> Expr:
+        return or_zero([tirx.EQ(indices(at).astype("int64"), at.voxel)], gradient(at))
 
-    def term(at: Sequence[Expr], output: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
-        is_chosen = tirx.EQ(indices(*at[:2], *output).astype("int64"), _flat(axes, at[2:]))
-        return or_zero([is_chosen], gradient(*at[:2], *output))
-
-    return _gather(result, window, term)
+    return _gather(result, operator.window, term)
 
 
-def divided_sums(result: Result, x: Input, window: Pooling, divisor: int) -> Any:
-    axes = _axes(window, len(x.shape) - 2)
-    taps = reduction_axes([axis.taps for axis in axes])
-
-    def total(*at: Expr) -> Expr:
-        voxel, conditions = _tap(axes, at[2:], taps)
-        return te.sum(for_long_sum(or_zero(conditions, x(*at[:2], *voxel))), taps)
-
-    totals = compute("total", result.shape, total)
-    return result(lambda *at: divided(totals(*at), index(divisor)))
+def divided_sums(operator: DividedSums, result: Result, x: Input) -> Stage:
+    axes = _axes(operator.window, x)
+    totals = reduce("total", result.axes, _taps(axes), lambda at: for_long_sum(_tap_or_zero(x, axes, at)))
+    return result(lambda at: divided(totals(at), index(operator.divisor)))
 
 
-def average_gradient(result: Result, gradient: Input, window: Pooling, divisor: int | None) -> Any:
-    axes = _axes(window, len(result.shape) - 2)
+def average_gradient(operator: AverageGradient, result: Result, gradient: Input) -> Stage:
+    window, divisor = operator.window, operator.divisor
 
-    def share(*at: Expr) -> Expr:
-        counts = (axis.counted(output, window.count_padding) for axis, output in zip(axes, at[2:]))
-        return divided(gradient(*at), index(divisor) if divisor else math.prod(counts, start=index(1)))
+    def share(at: Index) -> Expr:
+        counts = (axis.counted(at[name], window.count_padding) for name, axis in _axes(window, result).items())
+        return divided(gradient(at), index(divisor) if divisor else math.prod(counts, start=index(1)))
 
-    shares = compute("share", gradient.shape, share)
-    return _gather(result, window, lambda at, output, taps: shares(*at[:2], *output))
+    return _gather(result, window, compute("share", gradient.axes, share))

@@ -10,9 +10,11 @@ from typing import Any
 
 from tvm import te, tirx
 
+from ...ir.formulas import Unpool
 from ...ir.view import View
-from ..formulas import Expr, Input, Result, index
+from ..formulas import Input, Result
 from ..functions import widen
+from ..stages import Expr, Stage, index
 
 _LINE_BYTES = 64  # two tasks that wrote to one cache line would take it from each other
 _CLEARED = 4096  # elements for each step of clearing
@@ -23,10 +25,8 @@ def _loop(extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SE
     return tirx.For(at, index(0), index(extent) if isinstance(extent, int) else extent, kind, body(at))
 
 
-def max_gradient_from_indices(
-    result: Result, gradient: Input, indices: Input, planes: tuple[int, int], channels_last: Sequence[bool]
-) -> Any:
-    """All three tensors are flat. `planes` is (N, C), and `channels_last` has the layout of each, the result first."""
+def unpool(operator: Unpool, result: Result, gradient: Input, indices: Input) -> Stage:
+    planes, channels_last = operator.planes, operator.channels_last
     (samples, channels), (size,) = planes, result.shape
     whole, pooled, chosen = (
         (View.channels_last if is_last else View.planar)((*planes, elements // (samples * channels)), "")
@@ -65,4 +65,5 @@ def max_gradient_from_indices(
         )
         return tirx.stmt_seq(clears, tasks)
 
-    return te.extern([[index(size)]], [gradient.stored, indices.stored], scatter, "scatter", dtype=result.dtype)
+    inputs = [gradient.stored.tensor, indices.stored.tensor]
+    return Stage("scatter", result.axes, te.extern([[index(size)]], inputs, scatter, "scatter", dtype=result.dtype))

@@ -8,6 +8,7 @@ from .._arrays import Array, Port
 from .._errors import ArgumentError, VoxcError
 from .._files import Contents
 from .._interface import Context, DLTensor
+from .._manifest import FlatManifest
 from .._native import Native
 from .._system.memory import Area
 from .arrays import DeviceArray, borrow, is_on_device, stream_handle
@@ -19,7 +20,7 @@ _KERNEL_FAILED = 5
 class _Frame:
     """What one call uses until the GPU has finished it."""
 
-    def __init__(self, device: Device, manifest: Mapping[str, Any]) -> None:
+    def __init__(self, device: Device, manifest: FlatManifest) -> None:
         ports = manifest["inputs"] + manifest["outputs"]
         self.arena = Memory(device, manifest["arena_bytes"], "the module's intermediate results")
         self.tensors = (DLTensor * len(ports))(*(device.tensor(0, p["shape"], p["strides"], p["dtype"]) for p in ports))
@@ -29,7 +30,7 @@ class _Frame:
 
 
 class CudaNative(Native):
-    def __init__(self, contents: Contents, manifest: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, contents: Contents, manifest: FlatManifest, threads: int) -> None:
         self._idle: list[_Frame] = []
         self._input_count = len(manifest["inputs"])
         self.uploads_outputs = False  # so that a test of a kernel sees what it leaves unwritten

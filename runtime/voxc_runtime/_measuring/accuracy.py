@@ -1,13 +1,17 @@
-"""The measure of error."""
+"""The measure of error, and its limits."""
 
 import math
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from .._arrays import Array
 
 _CHUNK = 1 << 16  # elements; a float64 copy of a whole scan's scores would take 400 MB
+
+OPERATOR_LIMIT = 2e-5  # for one float32 operator
+_NETWORK_LIMITS = {"float64": 1e-12, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 def relative_error(result: Array, reference: Array) -> float:
@@ -30,3 +34,7 @@ def relative_error(result: Array, reference: Array) -> float:
     if not scale:
         return math.inf if worst else 0.0
     return float(worst / scale)
+
+
+def network_limit(dtype: npt.DTypeLike) -> float:
+    return _NETWORK_LIMITS.get(np.dtype(dtype).name, 0.0)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from .._arrays import Array, Port, Spec
 from .._cuda.code import CudaNative
 from .._errors import VoxcError
 from .._files import Contents, whole_file
+from .._manifest import Manifest
 from .._module import Module
 from .._system.memory import Area
 from .accuracy import relative_error
@@ -31,7 +31,7 @@ _LEAST_RUNS = 3
 class Package:
     """A module of one kernel over flat arrays. Its weights are left out, and drawn where it is measured."""
 
-    manifest: dict[str, Any]
+    manifest: Manifest
     libraries: dict[str, bytes]
     weights: Spec | None  # if they are constant
     weight_scale: float

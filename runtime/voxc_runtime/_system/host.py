@@ -18,11 +18,11 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def cpu_features() -> frozenset[str]:
-    return frozenset((_cpuinfo().get("flags") or _cpuinfo().get("Features", "")).split())
+    return frozenset((cpuinfo().get("flags") or cpuinfo().get("Features", "")).split())
 
 
 def processor_name() -> str:
-    return _cpuinfo().get("model name") or platform.machine()
+    return cpuinfo().get("model name") or platform.machine()
 
 
 def default_threads() -> int:
@@ -44,7 +44,7 @@ def why_unfit(variant: Mapping[str, Any]) -> str | None:
 
 
 @functools.cache
-def _cpuinfo() -> dict[str, str]:
+def cpuinfo() -> dict[str, str]:
     first_processor = _text(_CPUINFO).partition("\n\n")[0]
     fields = (line.partition(":") for line in first_processor.splitlines())
     return {key.strip(): value.strip() for key, _, value in fields}

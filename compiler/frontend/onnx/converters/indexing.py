@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from ....ir.formulas import Pad
 from ....ir.view import View
-from ....te_ops.formulas import compute, index
-from ..conversion import Converter, Site, Value, array_of, axis_of, constant, dtype_of, is_constant, shape_of
+from ....te_ops.stages import index
+from ..conversion import Converter, Site, Value, array_of, axis_of, compute, constant, dtype_of, is_constant, shape_of
 from ..input_shapes import DTYPES, dtype_name
 from ..refusals import Limitation, Refusal
 
@@ -47,19 +48,8 @@ def pad(site: Site) -> Value:
     fill = site.input(2)
     fill = constant(site.attributes.get("value", 0), dtype_of(x)) if fill is None else site.reshape(fill, ())
 
-    def padded(source: Any, outside: Any) -> Any:
-        def element(*index: Any) -> Any:
-            moved = [at - first for at, (first, _) in zip(index, margins)]
-            axes = zip(moved, source.shape, margins)
-            inside = tirx.all(*(tirx.all(at >= 0, at < size) for at, size, margin in axes if any(margin)))
-            return tirx.if_then_else(inside, source(*moved), outside())
-
-        return te.compute([size + sum(margin) for size, margin in zip(source.shape, margins)], element, name="padded")
-
-    result = site.compute(padded, x, fill)
-    if is_constant(fill) and array_of(fill) == 0:
-        site.emitter.zero_padded[result] = (x, tuple(m[0] for m in margins), tuple(m[1] for m in margins))
-    return result
+    padded = tuple(size + sum(margin) for size, margin in zip(shape_of(x), margins))
+    return site.claim(Pad(tuple(first for first, _ in margins)), [x, fill], padded)
 
 
 def slice_(site: Site) -> Value:

@@ -5,14 +5,9 @@ import math
 import numpy as np
 from tvm import relax
 
-from ....ir.graph import Generic
-from ....ir.operators import Convolution, Elementwise
-from ....te_ops import formulas
+from ....ir.formulas import Linear
 from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 from ..input_shapes import FLOATS
-
-# From here on the convolution's register tiles are worth two transposes.
-_CONVOLUTION_ROWS, _CONVOLUTION_FEATURES = 16, 16
 
 
 def gemm(site: Site) -> Value:
@@ -55,24 +50,12 @@ def _linear(site: Site, x: Value, weights: Value, bias: Value, *, transposed: bo
     dtype, (*outer, terms) = dtype_of(x), shape_of(x) or (0,)
     if is_constant(x) or not is_constant(weights) or len(shape_of(weights)) != 2 or dtype not in ("float32", "float64"):
         return None
-    matrix = array_of(weights) if transposed else array_of(weights).T
-    rows, features = math.prod(outer), len(matrix)
-    if matrix.shape[1] != terms or (bias is not None and shape_of(bias) not in ((features,), (1, features))):
+    (features, columns), rows = shape_of(weights)[:: 1 if transposed else -1], math.prod(outer)
+    if columns != terms or (bias is not None and shape_of(bias) not in ((features,), (1, features))):
         return None
-    if rows < _CONVOLUTION_ROWS or features < _CONVOLUTION_FEATURES:
-        operands = [site.reshape(x, (rows, terms)), weights if transposed else constant(matrix)]
-        operands += [] if bias is None else [site.reshape(bias, (features,))]
-        function = formulas.as_function(
-            formulas.linear, [(shape_of(each), dtype) for each in operands], (rows, features), dtype, ()
-        )
-        result = site.claim(Generic("linear", function, "formulas.linear"), operands, (rows, features))
-        return site.reshape(result, (*outer, features))
-    layer = Convolution(batch=1, channels=terms, filters=features, volume=(1, 1, rows), kernel=(1, 1, 1))
-    line = site.emit(relax.op.permute_dims(site.reshape(x, (1, rows, terms)), (0, 2, 1)))
-    result = site.claim(layer, [line, constant(matrix[:, :, np.newaxis])], (1, features, rows))
-    if bias is not None:
-        result = site.claim(Elementwise("add"), [result, site.reshape(bias, (1, features, 1))], shape_of(result))
-    return site.reshape(site.emit(relax.op.permute_dims(result, (0, 2, 1))), (*outer, features))
+    operands = [site.reshape(x, (rows, terms)), weights if transposed else site.emit(relax.op.permute_dims(weights))]
+    operands += [] if bias is None else [site.reshape(bias, (features,))]
+    return site.reshape(site.claim(Linear(), operands, (rows, features)), (*outer, features))
 
 
 CONVERTERS: dict[str, Converter] = {"Gemm": gemm, "MatMul": matmul}

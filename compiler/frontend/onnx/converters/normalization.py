@@ -9,34 +9,28 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ....failures import REMEDY
-from ....ir.operators import Elementwise, InstanceNorm
-from ....te_ops.formulas import compute, index, or_zero, reduction_axes
+from ....ir.operators import Norm
+from ....te_ops.formulas import or_zero
+from ....te_ops.stages import index
 from ..conversion import (
     Converter,
     Site,
     Value,
     array_of,
     axis_of,
+    compute,
     constant,
     dtype_of,
-    fits_template,
     is_constant,
     shape_of,
 )
 from ..refusals import Limitation, Refusal
-from .elementwise import arithmetic
 
 
 def instance_norm(site: Site) -> Value:
     x, scale, bias = map(site.input, range(3))
     _check_channels(x, [scale, bias])
-    samples, groups = shape_of(x)[:2]
-    # PyTorch exports a group normalisation as this one, on a reshape that makes each group a channel.
-    source, *_ = site.emitter.inputs_of(x, "Reshape") or [x]
-    if 3 <= len(shape := shape_of(source)) <= 5 and shape[0] == samples and shape[1] % groups == 0:
-        x = source
-    result = _in_groups(site, x, groups, scale, bias)
-    return result if x.same_as(site.input(0)) else _reshaped_from(site, result, shape_of(site.input(0)))
+    return _in_groups(site, x, shape_of(x)[1], scale, bias)
 
 
 def group_norm(site: Site) -> Value:
@@ -61,16 +55,8 @@ def _in_groups(site: Site, x: Value, groups: int, *parameters: Value) -> Value:
             return constant(np.repeat(array_of(values), copies))
         return values if copies == 1 else site.emit(relax.op.repeat(values, copies, 0))
 
-    norm = InstanceNorm(_epsilon(site), None if groups == shape[1] else groups)
+    norm = Norm(_epsilon(site), None if groups == shape[1] else groups)
     return site.reshape(site.claim(norm, [x, *map(for_each_channel, parameters)], shape_of(x)), shape)
-
-
-def _reshaped_from(site: Site, source: Value, shape: Sequence[int]) -> Value:
-    """So that the model's reshape back gives `source` itself."""
-    result = site.reshape(source, shape)
-    if not result.same_as(source):
-        site.emitter.origins[result] = ("Reshape", [source])
-    return result
 
 
 def batch_norm(site: Site) -> list[Value]:
@@ -107,12 +93,12 @@ def _by_batch_statistics(site: Site, x: Value, parameters: Sequence[Value]) -> l
 
 
 def _by_running_statistics(site: Site, x: Value, parameters: Sequence[Value]) -> Value:
-    shape, dtype = shape_of(x), dtype_of(x)
-    if fits_template(x) and dtype != "float16" and all(is_constant(value) for value in parameters):
+    dtype = dtype_of(x)
+    if dtype != "float16" and all(is_constant(value) for value in parameters):
         scale, bias, mean, variance = (array_of(value).astype(np.float64) for value in parameters)
         factor = scale / np.sqrt(variance + _epsilon(site))
-        scaled = site.claim(Elementwise("multiply"), [x, _by_channel(site, constant(factor, dtype), x)], shape)
-        return arithmetic(site, "add", scaled, _by_channel(site, constant(bias - mean * factor, dtype), x))
+        scaled, shift = (_by_channel(site, constant(own, dtype), x) for own in (factor, bias - mean * factor))
+        return site.emit(x * scaled + shift)
     # In float16 the shift would be too coarse to cancel a large mean.
     wide = "float64" if dtype == "float64" else "float32"
     scale, bias, mean, variance = (_by_channel(site, site.cast(value, wide), x) for value in parameters)
@@ -155,12 +141,12 @@ def local_response_norm(site: Site) -> Value:
     shape = shape_of(x)
 
     def neighbours(source: Any) -> Any:
-        (step,) = axes = reduction_axes([size])
+        step = te.reduce_axis((index(0), index(size)), "step")
 
         def total(sample: Any, channel: Any, *voxel: Any) -> Any:
             other = channel + step - (size - 1) // 2
             value = source(sample, tirx.max(tirx.min(other, index(shape[1] - 1)), index(0)), *voxel)
-            return te.sum(or_zero([other >= 0, other < shape[1]], value * value), axes)
+            return te.sum(or_zero([other >= 0, other < shape[1]], value * value), step)
 
         return compute("squares", shape, total)
 

@@ -7,9 +7,8 @@ import numpy as np
 from onnx import TensorProto
 from tvm import relax, tirx
 
-from ....te_ops.formulas import compute
 from ....te_ops.functions import like
-from ..conversion import Converter, Site, Value, axis_of, constant, dtype_of, shape_of
+from ..conversion import Converter, Site, Value, axis_of, compute, constant, dtype_of, shape_of
 from ..input_shapes import DTYPES, FLOATS, dtype_name
 from ..refusals import Limitation, Refusal
 

@@ -18,14 +18,6 @@ def fixed(setting: str) -> Converter:
     return convert
 
 
-def reshape(site: Site) -> Value:
-    """One that undoes another is neither, so that the tensor keeps its layout."""
-    site.setting(1, "sizes")
-    result = site.emitter.builder.normalize(site.stock(site))
-    source, *_ = site.emitter.inputs_of(site.input(0), "Reshape") or [site.input(0)]
-    return source if shape_of(source) == shape_of(result) else result
-
-
 def split(site: Site) -> list[Value]:
     x, count = site.input(0), len(site.used)
     axis = axis_of(site.attributes.get("axis", 0), x)
@@ -46,8 +38,7 @@ def space_to_depth(site: Site) -> Value:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "Reshape": reshape,
-    **dict.fromkeys(("Expand", "Tile"), fixed("sizes")),
+    **dict.fromkeys(("Reshape", "Expand", "Tile"), fixed("sizes")),
     **dict.fromkeys(("Squeeze", "Unsqueeze"), fixed("axes")),
     "Split": split,
     "SpaceToDepth": space_to_depth,

@@ -62,7 +62,7 @@ def resize(site: Site) -> Value:
     )
     if mode == "nearest":
         tables = [constant(_nearest(site, axis), "int64") for axis in axes.values()]
-        return _emit(site, lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
+        return site.compute(lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
 
     # The last axis is the dearest to interpolate, so it goes while the tensor is smallest.
     shrinks = math.prod(axis.scale for axis in axes.values()) < 1
@@ -79,13 +79,7 @@ def resize(site: Site) -> Value:
             passes[-2:] = [passes[-2] | passes[-1]]  # four taps from the cache cost less than a large tensor in between
         return functools.reduce(_blend, passes, source)
 
-    return site.cast(_emit(site, interpolate, site.cast(x, wide), *tables), dtype_of(x))
-
-
-def _emit(site: Site, formula: Callable[..., Any], *inputs: Value) -> Value:
-    result = site.compute(formula, *inputs)
-    site.emitter.resized[result] = (formula, inputs)
-    return result
+    return site.cast(site.compute(interpolate, site.cast(x, wide), *tables), dtype_of(x))
 
 
 def _is_early(site: Site) -> bool:

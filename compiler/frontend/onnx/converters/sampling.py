@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import relax, tirx
 
-from ....te_ops.formulas import compute, index
 from ....te_ops.functions import like
-from ..conversion import Converter, Site, Value, constant, dtype_of, shape_of
+from ....te_ops.stages import index
+from ..conversion import Converter, Site, Value, compute, constant, dtype_of, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ....ir.operators import Convolution, Elementwise, Pooling, Shape, TransposedConvolution, Window, in_3d
-from ....te_ops.pooling import sliding
+from ....ir.formulas import Col2Vol, MaxIndices
+from ....ir.operators import Convolution, Pooling, Shape, TransposedConvolution, Window, in_3d
 from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
@@ -20,12 +20,6 @@ _CHECK = "check the model and --input-shape"
 def convolution(site: Site) -> Value:
     x, weights = site.input(0), site.input(1)
     window = _window(site, shape_of(weights)[2:])
-    if x in site.emitter.zero_padded:
-        source, before, after = site.emitter.zero_padded[x]
-        if not any(before[:2] + after[:2]):
-            x, window["volume"] = source, in_3d(shape_of(source)[2:])
-            for side, more in (("before", before), ("after", after)):
-                window[side] = tuple(a + b for a, b in zip(window[side], in_3d(more[2:], 0)))
     operator = Convolution(**window, filters=shape_of(weights)[0], groups=site.attributes.get("group", 1))
     return _with_bias(site, operator, x, weights)
 
@@ -77,7 +71,7 @@ def pooling(site: Site) -> Value:
 def _indices(site: Site, operator: Pooling, x: Value, maxima: Value) -> Value:
     """ONNX counts through the whole tensor, and with `storage_order` takes the volume's first axis as the fastest."""
     samples, channels, *volume = shape_of(x)
-    places = site.formula(sliding.max_indices, [x, maxima], shape_of(maxima), "int64", operator)
+    places = site.claim(MaxIndices(operator), [x, maxima], shape_of(maxima), "int64")
     if site.attributes.get("storage_order", 0):
         along = [relax.op.floor_divide(places, constant(math.prod(volume[axis + 1 :]))) for axis in range(len(volume))]
         moved = [
@@ -101,7 +95,7 @@ def columns_to_image(site: Site) -> Value:
     if dtype_of(x) == "bool":
         raise Refusal("sums booleans; cast them to a number first", Limitation.BOOLEAN_COLUMNS)
     signed = site.cast(x, dtype_of(x).removeprefix("u"))  # its masks are -1, and the sums wrap alike
-    result = site.formula(sliding.col2vol, [site.reshape(signed, columns)], shape, dtype_of(signed), window)
+    result = site.claim(Col2Vol(window), [site.reshape(signed, columns)], shape)
     return site.cast(result, dtype_of(x))
 
 
@@ -185,7 +179,7 @@ def _with_bias(site: Site, operator: Convolution, x: Value, weights: Value) -> V
         if is_constant(bias) and not array_of(bias).any():  # PyTorch's unoptimised export of a 3D layer with no bias
             return result
         raise Refusal(f"has a bias of shape {shape_of(bias)} for {operator.filters} channels; export the model again")
-    return site.claim(Elementwise("add"), [result, site.reshape(bias, (1, shape[1]) + (1,) * len(shape[2:]))], shape)
+    return result + site.reshape(bias, (1, shape[1]) + (1,) * len(shape[2:]))
 
 
 CONVERTERS: dict[str, Converter] = {

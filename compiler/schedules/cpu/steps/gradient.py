@@ -13,7 +13,7 @@ from typing import Any
 from tvm import tirx
 
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, reduce, unravel
+from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from ...nest import Nest
 from ...template import ceil_div, divisor, even_part
 from .prefetch import Rows, prefetch_rows
@@ -98,9 +98,7 @@ class Walk:
 class Accumulation:
     """For each point of `task`, `outer` and `registers`: the sum over blocks of the sum over `steps` of `term`."""
 
-    def __init__(
-        self, task: Axes, blocks: int, outer: Axes, registers: Axes, steps: Axes, term: Callable[[Index], Expr]
-    ) -> None:
+    def __init__(self, task: Axes, blocks: int, outer: Axes, registers: Axes, steps: Axes, term: Element) -> None:
         self._task, self._outer, self._registers, self._steps = task, outer, registers, steps
         self._partial = reduce("partial", {**task, "block": blocks, **outer, **registers}, steps, term)
         self.stage = reduce("total", {**task, **outer, **registers}, {"block": blocks}, self._partial)
@@ -130,7 +128,7 @@ class Gathered:
         operands: Operands,
         task: Axes,
         inner: Axes,
-        value: Callable[[Index], Expr],
+        value: Element,
         locate: Callable[[Index], tuple[Position, Expr]],
     ) -> None:
         self._task, self._inner, axes = task, inner, {**task, **inner}

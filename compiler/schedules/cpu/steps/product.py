@@ -1,23 +1,18 @@
 """The matrix product inside the channel-vector templates: rows of voxels or tiles, by columns of filters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ....ir.kernel import item_bytes
 from ....target import CpuTarget
-from ....te_ops.stages import Axes, Expr, Index, Stage, compute, placeholder, ravel, reduce
+from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel, reduce
 from ...nest import CACHE_LINE, Nest
-from ...template import ceil_div, divisor, element_bytes
+from ...template import ceil_div, divisor
+from .panels import Panels
 from .prefetch import Rows, prefetch_rows
-from .result import Columns
 
 _UNROLL = 4  # steps of the reduction for each loop branch
 _PREFETCH_BYTES = 4096  # at the least this far ahead: the latency of memory times one core's bandwidth, twice over
-
-
-def packed_axes(columns: Columns, points: Axes, runs: Axes, steps: Axes) -> dict[str, int]:
-    """Packed weights are in the order in which the product reads them."""
-    group, part, panel, vector, lane = columns.axes.items()
-    return dict([group, part, *points.items(), panel, *runs.items(), *steps.items(), vector, lane])
 
 
 def prefetched_bytes_per_cycle(weights: float, target: CpuTarget) -> float:
@@ -35,19 +30,18 @@ class Product:
 
     def __init__(
         self,
-        dtype: str,
+        packed: Panels,
         task: Axes,
         points: Axes,
         strips: int,
         rows: int,
-        columns: Columns,
         runs: Axes,
         steps: Axes,
-        left: Callable[[Index], Expr],
+        left: Element,
     ) -> None:
         self._task, self._points, self._runs, self._steps = task, points, runs, steps
-        self._element_bytes = element_bytes(columns.kernel)
-        self.weights = weights = placeholder("weights", packed_axes(columns, points, runs, steps), dtype)
+        columns, self._element_bytes = packed.columns, item_bytes(packed.dtype)
+        self.weights = weights = packed.placeholder()
         tile = {"strip": strips, "row": rows, "vector": columns.vectors, "lane": columns.lanes}
         axes = {**task, **points, "panel": columns.panels, **runs, **tile}
         self._partial = partial = reduce("partial", axes, steps, lambda at: left(at) * weights(at))

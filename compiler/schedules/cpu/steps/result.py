@@ -1,5 +1,6 @@
 """The last stage of a template: the epilogue, the store, and the statistics of what was stored."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,9 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
-from ....te_ops.norm.statistics import NormTerms, merged_terms, part_moment
+from ....te_ops.norm.statistics import merged_terms, part_moment
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Axes, Expr, Index, Stage, at_most, compute, index, placeholder, reduce, unravel
+from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, compute, index, placeholder, reduce, unravel
 from ...nest import Nest
 from ...template import ceil_div, lanes_of
 from .prefetch import Rows, box_after
@@ -34,7 +35,7 @@ def vector_of(channel: Expr, channels: int, lanes: int) -> tuple[Expr, Expr]:
 class Columns:
     """The output channels of every phase, in vectors. A panel fills the registers, and a part is one task's share."""
 
-    kernel: Kernel
+    phases: tuple[int, ...]  # how many, along each axis
     groups: int
     filters: int  # of one group
     widest: int  # lanes that the target has
@@ -51,7 +52,7 @@ class Columns:
 
     @property
     def count(self) -> int:
-        return self.per_phase * self.kernel.phase_count
+        return self.per_phase * math.prod(self.phases)
 
     @property
     def parts(self) -> int:
@@ -62,13 +63,13 @@ class Columns:
         return dict(zip(COLUMNS, (self.groups, self.parts, self.panels, self.vectors, self.lanes)))
 
     def phase(self, at: Index) -> list[Expr]:
-        if self.kernel.phase_count == 1:
+        if max(self.phases) == 1:
             return [0, 0, 0]
-        return unravel(self._column(at) // self.per_phase, [axis.count for axis in self.kernel.phases])
+        return unravel(self._column(at) // self.per_phase, self.phases)
 
     def filter(self, at: Index) -> Expr:
         """The output channel within its group."""
-        vector = self._column(at) if self.kernel.phase_count == 1 else self._column(at) % self.per_phase
+        vector = self._column(at) if max(self.phases) == 1 else self._column(at) % self.per_phase
         return channel_of(vector, at.lane, self.filters, self.lanes)
 
     def channel(self, at: Index) -> Expr:
@@ -95,7 +96,7 @@ class Columns:
 
 def filter_vectors(kernel: Kernel, target: CpuTarget) -> int:
     """How many vectors the filters of one group take, in every phase."""
-    return Columns(kernel, 1, kernel.convolution.group_filters, lanes_of(kernel, target)).count
+    return Columns(kernel.phase_counts, 1, kernel.convolution.group_filters, lanes_of(kernel, target)).count
 
 
 class Result:
@@ -108,7 +109,7 @@ class Result:
         self,
         operands: Operands,
         axes: Axes,
-        value: Callable[[Index], Expr],
+        value: Element,
         locate: Callable[[Index], tuple[Position, Expr]],
         columns: Columns | None = None,
         summed: Sequence[str] = (),
@@ -116,13 +117,13 @@ class Result:
     ) -> None:
         self._operands, self._locate = operands, locate
         self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
-        self._norm: NormTerms | None = None
+        self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
         if operands.kernel.norm:
             assert columns
-            self._norm = self._gather(columns, summed, summed_at)
+            self._totals, self._terms = self._gather(columns, summed, summed_at)
 
-    def _gather(self, columns: Columns, summed: Sequence[str], summed_at: str) -> NormTerms:
+    def _gather(self, columns: Columns, summed: Sequence[str], summed_at: str) -> tuple[Stage, dict[str, Stage]]:
         """A task cannot see what the others store, so each part is summed about its own first voxel."""
         kernel, axes, names = self._operands.kernel, self.stage.axes, list(self.stage.axes)
         self._twin = twin = placeholder("stored", axes, storage_dtype(kernel.dtype))
@@ -143,13 +144,11 @@ class Result:
         self._sums, self._summed_at = (run, sums), summed_at
         parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
         parts["phase"] = kernel.phase_count
-        return merged_terms(kernel, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
+        return merged_terms(self._operands, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
 
     def nest(self, weights: Stage | None = None) -> Nest:
-        inputs = self._operands.parameters(weights)
-        if self._norm and self._twin:
-            return Nest([*inputs, *self._norm.parameters, self.stage, *self._norm.terms, self._twin])
-        return Nest([*inputs, self.stage])
+        parameters = self._operands.parameters(weights=weights, result=self.stage, **self._terms)
+        return Nest([*parameters, self._twin] if self._twin else parameters)
 
     def rows(self, count: int, channels: int, voxels: int, first: Callable[[Expr], Index], gap: int = 1) -> Rows:
         """Rows of the true result, to prefetch. `first` gives the start of one in tile space; other axes are 0."""
@@ -172,21 +171,21 @@ class Result:
 
     def sum_statistics(self, nest: Nest) -> None:
         """Read back what one iteration stored, while it is in the first cache, and sum it in registers."""
-        if self._norm:
+        if self._terms:
             run, sums = self._sums
             nest.consume_at(run, self.stage, self._summed_at)
             nest.consume_at(sums, self.stage, self._summed_at)
             nest.arrange(sums, unrolled=["moment"])
             nest.arrange(run, list(run.reduced), ["moment"])
             nest.zero_before(run, next(iter(run.reduced)))
-            schedule_norm_terms(nest, self._norm)
+            schedule_totals(nest, self._totals)
 
     def function(self, nest: Nest) -> Any:
         assert self._operands.kernel.result
         return nest.scattered(self.stage, self._operands.kernel.result, self._locate, self._twin)
 
 
-def schedule_norm_terms(nest: Nest, norm: NormTerms) -> None:
+def schedule_totals(nest: Nest, totals: Stage) -> None:
     """Partial sums are added in a fixed order, so the bits do not depend on the threads."""
-    nest.arrange(norm.totals, ["sample", *norm.totals.reduced, "channel"], ["moment"], vector=None)
-    nest.parallel(norm.totals, ["sample"])
+    nest.arrange(totals, ["sample", *totals.reduced, "group"], ["moment"], vector=None)
+    nest.parallel(totals, ["sample"])

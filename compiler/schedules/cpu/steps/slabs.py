@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from ....te_ops.operands import Operands
-from ....te_ops.stages import Axes, Expr, Index, Stage, compute, ravel
+from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, ravel
 from ....te_ops.toom_cook import Matrix
 from ...nest import Nest
 from ...template import ceil_div, divisor
-from .tiling import VOXEL, Tiling, box_input
-from .transform import Formula, Transform
+from .tiling import Tiling, box_input
+from .transform import Transform
 
 # Adds the sample and the box to a point of a stage whose axes do not name them.
 Place = Callable[[Index], Index]
@@ -23,7 +23,7 @@ def as_named(at: Index) -> Index:
 class _Slab:
     """Along an axis that has a matrix it holds Winograd's points, which are read as the taps of the first voxel."""
 
-    def __init__(self, axes: Axes, padded: Formula, matrices: Mapping[str, Matrix] | None) -> None:
+    def __init__(self, axes: Axes, padded: Element, matrices: Mapping[str, Matrix] | None) -> None:
         self._matrices = matrices or {}
         axes = {**axes, **{axis: len(matrix) for axis, matrix in self._matrices.items()}}
         self._transform = Transform("input", axes, self._matrices, padded, load_once=True)
@@ -46,7 +46,7 @@ class ChannelSlab(_Slab):
         boxes: Sequence[Tiling],
         task: Axes,
         channels: Axes,
-        channel: Callable[[Index], Expr],
+        channel: Element,
         place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
     ) -> None:
@@ -65,7 +65,7 @@ class GroupSlab(ChannelSlab):
     """For lanes that are the filters of whole groups. It loads their channels as they lie, and shuffles them."""
 
     def __init__(
-        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, first: Formula, place: Place
+        self, operands: Operands, boxes: Sequence[Tiling], task: Axes, lanes: int, first: Element, place: Place
     ) -> None:
         convolution = operands.kernel.convolution
         channels, filters = convolution.group_channels, convolution.group_filters

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ....ir.kernel import Kernel
-from ....ir.operators import Window
-from ....te_ops.stages import Expr, Index, at_most
+from ....ir.operators import Convolution, Window
+from ....te_ops.stages import TAPS, Expr, Index, at_most
 from ...template import ceil_div, even_part
 
 BOXES = ("box_d", "box_h", "box_w")
-VOXEL = ("d", "h", "w")
-TAPS = ("tap_d", "tap_h", "tap_w")
 
 
 @dataclass(frozen=True)
@@ -110,6 +108,10 @@ def box_voxel(boxes: Sequence[Tiling], at: Index, voxel: Sequence[Expr]) -> list
 
 def box_input(boxes: Sequence[Tiling], at: Index, local: Sequence[Expr]) -> list[Expr]:
     return [axis.input(box, own) for axis, box, own in zip(boxes, at.on(BOXES), local)]
+
+
+def sum_axes(convolution: Convolution) -> dict[str, int]:
+    return {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
 
 
 def slab_voxels(boxes: Sequence[Tiling]) -> int:

@@ -1,7 +1,7 @@
 """A separable Winograd transform: one pass for each axis, with a line of the tile in registers."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 
@@ -9,12 +9,10 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....te_ops import toom_cook
 from ....te_ops.functions import dtype_of
-from ....te_ops.stages import Axes, Expr, Index, Stage, choose, compute, index
+from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, choose, compute, index
 from ....te_ops.toom_cook import Matrix, combinations
 from ...nest import Nest
-from .tiling import VOXEL, Tiling
-
-Formula = Callable[[Index], Expr]
+from .tiling import Tiling
 
 
 def is_stem(convolution: Convolution) -> bool:
@@ -65,7 +63,7 @@ class Transform:
     """
 
     def __init__(
-        self, name: str, axes: Axes, matrices: Mapping[str, Matrix], source: Formula, *, load_once: bool = False
+        self, name: str, axes: Axes, matrices: Mapping[str, Matrix], source: Element, *, load_once: bool = False
     ) -> None:
         passes = {axis: matrix for axis, matrix in matrices.items() if not _is_identity(matrix)}
         self._untouched = [axis for axis in matrices if axis not in passes]
@@ -100,7 +98,7 @@ def _is_identity(matrix: Matrix) -> bool:
     return matrix == tuple(tuple(int(row == column) for column in range(len(matrix))) for row in range(len(matrix)))
 
 
-def along(axis: str, matrix: Matrix, source: Formula) -> Formula:
+def along(axis: str, matrix: Matrix, source: Element) -> Element:
     """One pass: the matrix applied along one axis."""
 
     def formula(at: Index) -> Expr:

@@ -2,6 +2,7 @@
 
 from ....ir.kernel import Kernel
 from ....target import CpuTarget
+from ...layouts import is_narrow
 from ...template import lanes_of
 
 
@@ -17,5 +18,4 @@ def is_lane_wise(kernel: Kernel, target: CpuTarget) -> bool:
 def is_planar(kernel: Kernel, target: CpuTarget) -> bool:
     """Whether the lanes should run along the width."""
     assert kernel.source and kernel.result
-    is_narrow = 2 * kernel.convolution.filters <= lanes_of(kernel, target)
-    return not kernel.source.is_channels_last and (is_narrow or not kernel.result.is_channels_last)
+    return not kernel.source.is_channels_last and (is_narrow(kernel, target) or not kernel.result.is_channels_last)

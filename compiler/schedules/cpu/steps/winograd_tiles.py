@@ -5,21 +5,21 @@ Its two templates differ in where the stages are computed.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....target import CpuTarget
 from ....te_ops import toom_cook
-from ....te_ops.operands import Array, Operands, Position, destination, weight
-from ....te_ops.stages import Axes, Expr, Index, at_most, compute, index, unravel, within
-from ...nest import Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
 from ...template import ceil_div, even_part, lanes_of
 from ..estimate import most_scalars, outer_product_cycles
-from .product import Product, packed_axes
+from .panels import Panels, panels
+from .product import Product
 from .result import Columns, Result, channel_of
-from .tiling import VOXEL, tilings, winograd_tilings
+from .tiling import tilings, winograd_tilings
 from .transform import Transform, algorithms
 
 _Product = TypeVar("_Product", bound=Product)
@@ -52,7 +52,9 @@ class Plan:
         self.algorithms = algorithms(self.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
         self.passes = sum(size > 1 for size in tile)
-        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, vectors, panels)
+        self.columns = Columns(
+            kernel.phase_counts, convolution.groups, convolution.group_filters, widest, vectors, panels
+        )
 
         self.grid = tile_grid(kernel, tile)
         self.tiles, self.block = math.prod(self.grid), strips * rows
@@ -98,25 +100,8 @@ class Plan:
         each_point = self.lines * (1.5 * self.passes + 1) + self.column_vectors * (self.passes + 0.5)
         return self.block * math.prod(self.points.values()) * each_point
 
-    def packing(self) -> Any:
-        assert self.kernel.weights
-        kernel, columns, lanes = self.kernel, self.columns, self.in_lanes
-        weights = Array("weights", self.kernel.weights)
-
-        def taps(at: Index) -> Expr:
-            line = at.run * self.run_lines + at.channel // lanes
-            channel = self.channel(line, at.channel % lanes)
-            value = weight(weights, kernel, (at.group, columns.filter(at), channel), columns.phase(at), at.on(VOXEL))
-            # A channel that an overlapping vector repeats must count once.
-            return tirx.if_then_else(channel >= line * lanes, value, Operands(kernel).constant(0))
-
-        axes = packed_axes(columns, self.points, self.runs, self.steps)
-        transform = Transform("taps", axes, self.matrices("weights", "whd"), taps, load_once=True)
-        packed = compute("packed", axes, transform.value)
-        nest = Nest([weights.stage, packed])
-        transform.schedule(nest, packed, ["group", "part", "panel", "run", "channel", "vector"])
-        nest.parallel(packed, ["group", "part", "panel", "run"])
-        return nest.function()
+    def packed_format(self) -> Panels:
+        return panels(self.kernel, self.columns, self.runs | self.steps, self.matrices("weights", "whd"), self.in_lanes)
 
 
 class Stages(Generic[_Product]):
@@ -152,7 +137,7 @@ class Stages(Generic[_Product]):
         self.forward = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
         self.tiles = compute("tiles", axes, self.forward.value)
         self.product = kind(
-            operands.dtype, task, plan.points, plan.strips, plan.rows, columns, plan.runs, plan.steps, transformed
+            plan.packed_format(), task, plan.points, plan.strips, plan.rows, plan.runs, plan.steps, transformed
         )
         axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
         axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}

@@ -7,6 +7,7 @@ from .elementwise import Map
 from .gradient_depthwise import DepthwiseGradient
 from .gradient_direct import DirectGradient
 from .gradient_winograd import WinogradGradient
+from .normalization import Normalization
 from .planar import Planar
 from .planar_winograd import PlanarWinograd
 from .pooling import Pool
@@ -16,17 +17,18 @@ from .statistics import Statistics
 from .winograd import Winograd
 
 TEMPLATES: list[type[Template]] = [
+    Planar,
+    PlanarWinograd,
     Winograd,
     StagedWinograd,
     RowWinograd,
     Direct,
     Depthwise,
-    Planar,
-    PlanarWinograd,
     WinogradGradient,
     DirectGradient,
     DepthwiseGradient,
     Pool,
     Map,
     Statistics,
+    Normalization,
 ]

@@ -1,22 +1,23 @@
 """Depthwise and grouped convolution: each lane is an output channel with a few input channels of its own."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
-from ....te_ops.operands import Array, Operands, Position, destination, weight
-from ....te_ops.stages import Axes, Expr, Index, compute, placeholder, reduce, unravel, within
-from ...nest import Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, reduce, within
+from ...layouts import along_channels
 from ...template import ceil_div, even_part, lanes_of
 from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
+from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Columns, Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
-from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+from ..steps.tiling import Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, sum_axes
 from ..steps.vectors import has_few_filters, is_lane_wise
 
 _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
@@ -26,6 +27,7 @@ _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 class Depthwise(EstimatedTemplate):
     name = "depthwise"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
@@ -51,7 +53,7 @@ class Depthwise(EstimatedTemplate):
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
-        columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).count
+        columns = Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).count
         most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
         boxes = cls.space(kernel, target)["box"]
         candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
@@ -87,7 +89,7 @@ class Depthwise(EstimatedTemplate):
         boxes, volume = direct_boxes(kernel, self._whole_box), kernel.result.shape[2:]
         *column, lane = columns.axes.items()
         task = dict([*box_axes(convolution, boxes).items(), *column])
-        weights = placeholder("weights", _packed_axes(kernel, columns), operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
 
         def voxel(at: Index) -> list[Expr]:
             return [at.d, at.h, at.strip * self.rows + at.row]
@@ -99,8 +101,8 @@ class Depthwise(EstimatedTemplate):
         slab = lane_slab(operands, boxes, task, columns.lanes, columns.filter)
         voxels = {"d": self.box[0], "h": self.box[1], "strip": boxes[2].tile // self.rows, "row": self.rows}
         axes = dict([*task.items(), *voxels.items(), lane])
-        over = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel))}
-        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
+        over = sum_axes(convolution)
+        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at, run=0))
         result = Result(operands, axes, total, locate, columns, summed=list(voxels), summed_at="h")
 
         nest = result.nest(weights)
@@ -126,22 +128,11 @@ class Depthwise(EstimatedTemplate):
             prefetch_rows(nest, rows, [(result.stage, turns)], (total, rolled))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.weights
-        convolution, columns = kernel.convolution, self._columns(kernel, target)
-        weights = Array("weights", kernel.weights)
-
-        def moved(at: Index) -> Expr:
-            group, filter_ = unravel(columns.filter(at), (convolution.groups, convolution.group_filters))
-            return weight(weights, kernel, (group, filter_, at.channel), columns.phase(at), at.on(TAPS))
-
-        packed = compute("packed", _packed_axes(kernel, columns), moved)
-        nest = Nest([weights.stage, packed])
-        nest.parallel(packed, ["group", "part"])
-        return nest.function()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        return panels(kernel, self._columns(kernel, target), sum_axes(kernel.convolution))
 
     def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
-        return Columns(kernel, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=self.panels)
+        return Columns(kernel.phase_counts, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=self.panels)
 
 
 def lane_slab(
@@ -149,7 +140,7 @@ def lane_slab(
     boxes: Sequence[Tiling],
     task: Axes,
     lanes: int,
-    filter_: Callable[[Index], Expr],
+    filter_: Element,
     place: Place = as_named,
 ) -> ChannelSlab:
     """Each lane holds, in turn, the input channels of its own filter."""
@@ -164,8 +155,3 @@ def lane_slab(
     if holds_groups and operands.kernel.source.is_channels_last and not is_plain:
         return GroupSlab(operands, boxes, task, lanes, lambda at: channel(at.but(lane=0, channel=0)), place)
     return ChannelSlab(operands, boxes, task, {"channel": convolution.group_channels, "lane": lanes}, channel, place)
-
-
-def _packed_axes(kernel: Kernel, columns: Columns) -> dict[str, int]:
-    *column, lane = columns.axes.items()
-    return dict([*column, ("channel", kernel.convolution.group_channels), *zip(TAPS, kernel.convolution.kernel), lane])

@@ -11,16 +11,17 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
-from ....te_ops.operands import Array, Operands, Position, destination, weight
-from ....te_ops.stages import Expr, Index, at_most, compute, index, unravel, within
-from ...nest import Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, within
+from ...layouts import along_channels
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
-from ..steps.product import Product, packed_axes
+from ..steps.product import Product
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
-from ..steps.tiling import TAPS, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+from ..steps.tiling import box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
 
 _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
 
@@ -29,6 +30,7 @@ _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about ha
 class Direct(EstimatedTemplate):
     name = "direct"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
@@ -113,7 +115,7 @@ class Direct(EstimatedTemplate):
             source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, output, at.on(TAPS))]
             return operands.read((at.sample, at.group * channels + channel, *source))
 
-        product = Product(operands.dtype, task, {}, strips, self.rows, columns, runs, steps, left)
+        product = Product(self.packed_format(kernel, target), task, {}, strips, self.rows, runs, steps, left)
         result = Result(operands, product.axes, product, locate, columns, summed=["strip", "row"])
 
         nest = result.nest(product.weights)
@@ -130,24 +132,15 @@ class Direct(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.weights
-        columns, weights = self._columns(kernel, target), Array("weights", kernel.weights)
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         runs, steps = reduction(kernel.convolution)
-
-        def moved(at: Index) -> Expr:
-            filter_ = (at.group, columns.filter(at), at.run * steps["channel"] + at.channel)
-            return weight(weights, kernel, filter_, columns.phase(at), at.on(TAPS))
-
-        packed = compute("packed", packed_axes(columns, {}, runs, steps), moved)
-        nest = Nest([weights.stage, packed])
-        nest.arrange(packed, ["run", "channel", *TAPS, "vector"])
-        nest.parallel(packed, ["group", "part", "panel", "run"])
-        return nest.function()
+        return panels(kernel, self._columns(kernel, target), runs | steps)
 
     def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
-        return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
+        return Columns(
+            kernel.phase_counts, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels
+        )
 
 
 def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dict[str, int], dict[str, int]]:

@@ -1,5 +1,6 @@
 """An epilogue with no operator before it: elementwise chains, copies, and changes of layout."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +12,7 @@ from ....te_ops.stages import Index, at_most, compute
 from ...template import Template, ceil_div, element_bytes, even_part, lanes_of
 from ..steps.result import Result, channel_of
 
+_SHORT_ROW, _MOST_SHORT_ROWS = 1024, 1024  # handing out a task takes as long as mapping such a row
 _MOST_LANES = 16  # a transposed tile has the square of this
 
 
@@ -20,6 +22,17 @@ class Map(Template[CpuTarget]):
     computes = Copy
 
     voxels: int  # of a row, in one task
+
+    @classmethod
+    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
+        """Its lanes run along the channels or a row, and each row of a planar tensor is a task."""
+        assert kernel.result
+        if not kernel.source:
+            return True
+        if not all(view.is_channels_last or view.strides[4] == 1 for view in kernel.views.values()):
+            return False
+        *rows, width = kernel.result.shape
+        return any(_channels_last(kernel)) or math.prod(rows) <= _MOST_SHORT_ROWS or width >= _SHORT_ROW
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

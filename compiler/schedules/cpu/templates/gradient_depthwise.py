@@ -10,12 +10,13 @@ from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, Expr, Index, compute
+from ....te_ops.stages import ALWAYS, TAPS, VOXEL, Expr, Index, compute
+from ...layouts import along_channels
 from ...template import divisor, lanes_of
 from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.result import Columns
-from ..steps.tiling import TAPS, VOXEL, box_sizes, slab_voxels, tilings
+from ..steps.tiling import box_sizes, slab_voxels, tilings
 from ..steps.vectors import has_few_filters, is_lane_wise
 from .depthwise import lane_slab
 
@@ -26,6 +27,7 @@ _LONGEST_SUM = 512  # voxels in one accumulator
 class DepthwiseGradient(EstimatedTemplate):
     name = "depthwise_gradient"
     computes = WeightGradient
+    layouts = staticmethod(along_channels)
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     splits: int
@@ -52,7 +54,7 @@ class DepthwiseGradient(EstimatedTemplate):
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         convolution, boxes = kernel.convolution, tilings(kernel.convolution, self.box)
         walk, voxels = Walk(convolution.batch, boxes, self.splits), math.prod(self.box)
-        tasks = walk.splits * Columns(kernel, 1, convolution.filters, lanes_of(kernel, target)).parts
+        tasks = walk.splits * Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).parts
         taps, held = math.prod(convolution.weight_shape[1:]), math.prod(_register_taps(kernel, target))
         slab = slab_voxels(boxes) * convolution.group_channels
         product = taps / held * (voxels * max(held * 0.6, FMA_LATENCY) + 2 * held + 6 * self.box[0] * self.box[1])
@@ -68,7 +70,7 @@ class DepthwiseGradient(EstimatedTemplate):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         convolution, operands = kernel.convolution, Operands(kernel)
-        columns = Columns(kernel, 1, convolution.filters, lanes_of(kernel, target))
+        columns = Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target))
         boxes, (high, wide) = tilings(convolution, self.box), _register_taps(kernel, target)
         walk = Walk(convolution.batch, boxes, self.splits)
         task, lane = {"split": walk.splits, "part": columns.parts}, {"lane": columns.lanes}

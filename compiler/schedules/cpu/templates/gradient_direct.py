@@ -10,14 +10,15 @@ from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Expr, Index, at_most, compute, index, unravel
+from ....te_ops.stages import VOXEL, Expr, Index, at_most, compute, index, unravel
+from ...layouts import along_channels
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns
 from ..steps.slabs import ScalarSlab
-from ..steps.tiling import VOXEL, box_sizes, slab_voxels, tilings
+from ..steps.tiling import box_sizes, slab_voxels, tilings
 
 _LONGEST_SUM = 512  # voxels in one accumulator
 
@@ -26,6 +27,7 @@ _LONGEST_SUM = 512  # voxels in one accumulator
 class DirectGradient(EstimatedTemplate):
     name = "direct_gradient"
     computes = WeightGradient
+    layouts = staticmethod(along_channels)
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     rows: int  # the register tile is `rows` taps or channels by `vectors` vectors of filters
@@ -44,7 +46,7 @@ class DirectGradient(EstimatedTemplate):
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
-        columns = Columns(kernel, 1, convolution.group_filters, lanes_of(kernel, target)).count
+        columns = Columns(kernel.phase_counts, 1, convolution.group_filters, lanes_of(kernel, target)).count
         candidates = []
         for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
             most_rows = min(most_scalars(vectors, target), 10)  # each may need a general register
@@ -123,7 +125,9 @@ class DirectGradient(EstimatedTemplate):
 
     def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
-        return Columns(kernel, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels)
+        return Columns(
+            kernel.phase_counts, convolution.groups, convolution.group_filters, widest, self.vectors, self.panels
+        )
 
 
 def _depth(kernel: Kernel) -> int:

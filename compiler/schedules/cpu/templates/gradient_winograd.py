@@ -11,13 +11,14 @@ from ....ir.operators import WeightGradient
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, Expr, Index, compute
+from ....te_ops.stages import ALWAYS, VOXEL, Expr, Index, compute
+from ...layouts import along_channels
 from ...template import ceil_div, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns, channel_of
-from ..steps.tiling import VOXEL, box_input, tilings
+from ..steps.tiling import box_input, tilings
 from ..steps.transform import Transform, algorithms, is_stem, tile_choices, winograd_refusal
 
 _LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
@@ -28,6 +29,7 @@ _MOST_SHARED_BYTES = 64 << 20
 class WinogradGradient(EstimatedTemplate):
     name = "winograd_gradient"
     computes = WeightGradient
+    layouts = staticmethod(along_channels)
     is_direct = False
 
     tile: tuple[int, ...]
@@ -200,7 +202,7 @@ class _Plan:
         self._algorithms = algorithms(self.walk.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
         groups, filters = convolution.groups, convolution.group_filters
-        self.columns = Columns(kernel, groups, filters, widest, knobs.vectors, knobs.panels)
+        self.columns = Columns(kernel.phase_counts, groups, filters, widest, knobs.vectors, knobs.panels)
         self.in_lanes = min(widest, convolution.group_channels)
         self.channels = knobs.lines * self.in_lanes  # of a piece
         self.strips = ceil_div(self.channels, knobs.rows)

@@ -1,38 +1,58 @@
 """Normalisation for training: one pass that sums and one that maps, in vectors along whichever axis is contiguous."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from tvm import tirx
 
-from ....ir.norm_operators import Normalization, NormalizationGradients
+from ....ir.kernel import Kernel
+from ....ir.operators import Norm, NormGradients
 from ....ir.view import View
 from ....target import CpuTarget
 from ....te_ops.functions import let
-from ....te_ops.norm.training import formulas
-from ....te_ops.stages import Expr, Index, Stage, compute, reduce
+from ....te_ops.norm import training
+from ....te_ops.operands import Operands, Position
+from ....te_ops.stages import Element, Expr, Index, Stage, compute, reduce
 from ...nest import CACHE_LINE, Nest
-from ...template import ceil_div, even_part
+from ...template import Template, ceil_div, even_part
 from ..steps.result import channel_of, vector_of
 
 
-def schedule_normalization(operator: Normalization | NormalizationGradients, target: CpuTarget) -> Any:
-    view = (operator if isinstance(operator, Normalization) else operator.forward).view
-    tiles = _Tiles(view, target)
-    whole = formulas(operator, tiles.over_voxels)
-    element = whole.element
-    result = element and compute("result", tiles.axes, lambda at: element(tiles.position(at)))
+@dataclass(frozen=True)
+class Normalization(Template[CpuTarget]):
+    name = "normalization"
+    computes = Norm | NormGradients
 
-    nest = Nest([*whole.reads, *([result] if result else []), *whole.small_writes])
-    tiles.schedule_sums(nest)
-    if not result:
-        return nest.function()
-    nest.arrange(result, ["step", "line"] if view.is_channels_last else ["step"])
-    nest.parallel(result, tiles.task)
-    return nest.scattered(
-        result, view, lambda at: (tiles.position(at).on(("sample", "channel", "voxel")), tiles.exists(at))
-    )
+    @classmethod
+    def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
+        return {}
+
+    @classmethod
+    def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
+        return cls()
+
+    def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
+        assert kernel.source and isinstance(kernel.operator, Norm | NormGradients)
+        operands, tiles = Operands(kernel), _Tiles(kernel.source, target)
+        if isinstance(kernel.operator, Norm):
+            element, small = training.forward(kernel.operator, operands, tiles.over_voxels)
+        else:
+            element, small = training.backward(kernel.operator, operands, tiles.over_voxels)
+        result = compute("result", tiles.axes, lambda at: element(tiles.position(at)))
+        nest = Nest(operands.parameters(result=result, **small))
+        tiles.schedule_sums(nest)
+        if not kernel.result:
+            return nest.function()
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            own = tiles.position(at)
+            return (own.sample, own.channel, 0, 0, own.voxel), tiles.exists(at)
+
+        nest.arrange(result, ["step", "line"] if kernel.source.is_channels_last else ["step"])
+        nest.parallel(result, tiles.task)
+        return nest.scattered(result, kernel.result, locate)
 
 
 class _Tiles:
@@ -42,7 +62,7 @@ class _Tiles:
     """
 
     def __init__(self, view: View, target: CpuTarget) -> None:
-        batch, self._channels, self._voxels = view.shape
+        batch, self._channels, _, _, self._voxels = view.shape
         self._across = view.is_channels_last
         itemsize = np.dtype(view.dtype).itemsize
         # A whole cache line at a time, whose sums in float64 are enough registers to hide an addition's latency.
@@ -70,7 +90,7 @@ class _Tiles:
     def exists(self, at: Index) -> Expr:
         return self._column(at) < self._columns
 
-    def over_voxels(self, term: Callable[[Index], Expr]) -> Stage:
+    def over_voxels(self, term: Element) -> Stage:
         def once(at: Index) -> Expr:
             position = self.position(at)
             if self.axes["block"] * self._steps * self._wide == self._voxels:
@@ -86,7 +106,7 @@ class _Tiles:
         outer = {axis: size for axis, size in self.axes.items() if axis not in ("step", "lane")}
         sums = reduce("sums", {**outer, "moment": 2, "lane": self._lanes}, {"step": self._steps}, once)
         parts = {axis: self.axes[axis] for axis in (("block",) if self._across else ("block", "lane"))}
-        totals = reduce("totals", {"sample": outer["sample"], "channel": self._channels, "moment": 2}, parts, part)
+        totals = reduce("of_channels", {"sample": outer["sample"], "channel": self._channels, "moment": 2}, parts, part)
         self._sums = sums, totals
         return totals
 

@@ -9,14 +9,24 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
-from ....te_ops.operands import Array, Operands, Position, destination, weight
-from ....te_ops.stages import Axes, Expr, Index, at_most, compute, placeholder, reduce, within
-from ...nest import Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import TAPS, Expr, Index, at_most, reduce, within
+from ...layouts import along_width
 from ...template import ceil_div, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles
+from ..steps.panels import Panels, panels
 from ..steps.result import Columns, Result
 from ..steps.slabs import WidthSlab
-from ..steps.tiling import TAPS, Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, with_width_in_lanes
+from ..steps.tiling import (
+    Tiling,
+    box_axes,
+    box_sizes,
+    box_voxel,
+    direct_boxes,
+    slab_voxels,
+    sum_axes,
+    with_width_in_lanes,
+)
 from ..steps.vectors import is_planar
 
 
@@ -26,6 +36,7 @@ class Planar(EstimatedTemplate):
 
     name = "planar"
     computes = Convolution
+    layouts = staticmethod(along_width)
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
     filters: int  # the register tile is `filters` output channels by `vectors` vectors along the width
@@ -77,9 +88,9 @@ class Planar(EstimatedTemplate):
         assert kernel.result
         convolution, operands, columns = kernel.convolution, Operands(kernel), scalar_columns(kernel, self.filters)
         boxes, volume = self._boxes(kernel), kernel.result.shape[2:]
-        strips, channels = Strips.of(self.box[2], self.vectors, kernel, target), convolution.group_channels
+        strips = Strips.of(self.box[2], self.vectors, kernel, target)
         task = {**box_axes(convolution, boxes), "group": convolution.groups}
-        weights = placeholder("weights", packed_axes(kernel, columns, {}, TAPS), operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
 
         def voxel(at: Index) -> list[Expr]:
             return [at.d, at.h, strips.position(at)]
@@ -91,8 +102,8 @@ class Planar(EstimatedTemplate):
         slab = WidthSlab(operands, boxes, task, strips.lanes)
         axes = {**task, "d": self.box[0], "h": self.box[1], "panel": columns.panels, "strip": strips.count}
         axes |= {"filter": self.filters, "vector": strips.vectors, "lane": strips.lanes}
-        over = {"channel": channels, **dict(zip(TAPS, convolution.kernel))}
-        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at))
+        over = sum_axes(convolution)
+        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(column(at)))
         result = Result(operands, axes, total, locate)
 
         nest = result.nest(weights)
@@ -105,12 +116,8 @@ class Planar(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.weights
-        columns, weights = scalar_columns(kernel, self.filters), Array("weights", kernel.weights)
-        axes = packed_axes(kernel, columns, {}, TAPS)
-        packed = compute("packed", axes, lambda at: scalar_weight(weights, columns, at, at.on(TAPS)))
-        return Nest([weights.stage, packed]).function()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        return panels(kernel, scalar_columns(kernel, self.filters), sum_axes(kernel.convolution))
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
         return with_width_in_lanes(direct_boxes(kernel, self.box))
@@ -152,22 +159,11 @@ def scalar_columns(kernel: Kernel, filters: int) -> Columns:
     """Columns of one lane, `filters` to a panel, all in one part."""
     convolution = kernel.convolution
     panels = ceil_div(convolution.group_filters * kernel.phase_count, filters)
-    return Columns(kernel, convolution.groups, convolution.group_filters, 1, filters, panels)
+    return Columns(kernel.phase_counts, convolution.groups, convolution.group_filters, 1, filters, panels)
 
 
 def column(at: Index) -> Index:
-    return at.but(part=0, vector=at.filter, lane=0)
-
-
-def packed_axes(kernel: Kernel, columns: Columns, points: Axes, taps: Sequence[str]) -> dict[str, int]:
-    convolution = kernel.convolution
-    steps = {"channel": convolution.group_channels, **{tap: convolution.kernel[TAPS.index(tap)] for tap in taps}}
-    return {"group": columns.groups, "panel": columns.panels, **points, **steps, "filter": columns.vectors}
-
-
-def scalar_weight(weights: Array, columns: Columns, at: Index, taps: Sequence[Expr]) -> Expr:
-    filter_ = (at.group, columns.filter(column(at)), at.channel)
-    return weight(weights, columns.kernel, filter_, columns.phase(column(at)), taps)
+    return at.but(part=0, run=0, vector=at.filter, lane=0)
 
 
 def exists(kernel: Kernel, voxel: Sequence[Expr], volume: Sequence[int]) -> Expr:

@@ -13,17 +13,18 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
-from ....te_ops import toom_cook
-from ....te_ops.operands import Array, Operands, Position, destination
-from ....te_ops.stages import Expr, Index, Stage, compute, placeholder, reduce
-from ...nest import CACHE_LINE, Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import Expr, Index, Stage, compute, reduce
+from ...layouts import along_width
+from ...nest import CACHE_LINE
 from ...template import ceil_div, element_bytes, even_part
 from ..estimate import Estimate, EstimatedTemplate, fits_registers
+from ..steps.panels import Panels, panels
 from ..steps.result import Result
 from ..steps.tiling import Tiling, box_input, box_voxel, winograd_tilings, with_width_in_lanes
-from ..steps.transform import Transform, algorithms, along, is_stem, plane_refusal, plane_tiles
+from ..steps.transform import algorithms, along, is_stem, plane_refusal, plane_tiles
 from ..steps.vectors import is_planar
-from .planar import Strips, column, exists, packed_axes, register_tiles, scalar_columns, scalar_weight
+from .planar import Strips, column, exists, register_tiles, scalar_columns
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
 
@@ -32,6 +33,7 @@ _BAND = 8  # tiles along the height before a step in depth, so that both halos a
 class PlanarWinograd(EstimatedTemplate):
     name = "planar_winograd"
     computes = Convolution
+    layouts = staticmethod(along_width)
     is_direct = False
 
     tile: tuple[int, ...]  # outputs of one task along D and H
@@ -101,7 +103,7 @@ class PlanarWinograd(EstimatedTemplate):
         channels, volume, band = convolution.group_channels, kernel.result.shape[2:], even_part(boxes[1].count, _BAND)
         task = {"sample": convolution.batch, "group": convolution.groups, "band": ceil_div(boxes[1].count, band)}
         task |= {"box_d": boxes[0].count, "in_band": band, "box_w": boxes[2].count}
-        weights = placeholder("weights", packed_axes(kernel, columns, points, ["tap_w"]), operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
 
         def padded(at: Index) -> Expr:
             voxel = box_input(boxes, _with_box(at, band), (at.d, at.h, at.line * strips.lanes + at.lane))
@@ -109,7 +111,7 @@ class PlanarWinograd(EstimatedTemplate):
 
         def term(at: Index) -> Expr:
             w = boxes[2].local(strips.position(at), at.tap_w)
-            return rows(at, line=w // strips.lanes, lane=w % strips.lanes) * weights(at)
+            return rows(at, line=w // strips.lanes, lane=w % strips.lanes) * weights(column(at))
 
         def locate(at: Index) -> tuple[Position, Expr]:
             voxel = box_voxel(boxes, _with_box(at, band), (at.d, at.h, strips.position(at)))
@@ -172,19 +174,10 @@ class PlanarWinograd(EstimatedTemplate):
             (result, kernel.result.offset(written) + own) for own in offsets
         ]
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.weights
-        columns, weights, boxes = (
-            scalar_columns(kernel, self.filters),
-            Array("weights", kernel.weights),
-            self._boxes(kernel),
-        )
-        axes = packed_axes(kernel, columns, _points(boxes), ["tap_w"])
-        matrices: dict[str, toom_cook.Matrix] = {axis: own.weights for axis, own in algorithms(boxes[:2]).items()}
-        transform = Transform(
-            "taps", axes, matrices, lambda at: scalar_weight(weights, columns, at, (at.d, at.h, at.tap_w))
-        )
-        return Nest([weights.stage, compute("packed", axes, transform.value)]).function()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        matrices = {axis: own.weights for axis, own in algorithms(self._boxes(kernel)[:2]).items()}
+        over = {"channel": kernel.convolution.group_channels, "tap_w": kernel.convolution.kernel[2]}
+        return panels(kernel, scalar_columns(kernel, self.filters), over, matrices)
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
         return with_width_in_lanes(winograd_tilings(kernel, (*self.tile, self.width), transformed=2))

@@ -12,10 +12,10 @@ from ....ir.operators import Pooling
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
-from ....te_ops.stages import Expr, Index, index, reduce
+from ....te_ops.stages import TAPS, Expr, Index, index, reduce
+from ...layouts import as_the_source
 from ...template import Template, ceil_div, even_part, lanes_of
 from ..steps.result import Result, channel_of
-from ..steps.tiling import TAPS
 
 _UNROLLED_TAPS = 27
 
@@ -24,6 +24,7 @@ _UNROLLED_TAPS = 27
 class Pool(Template[CpuTarget]):
     name = "pool"
     computes = Pooling
+    layouts = staticmethod(as_the_source)
 
     rows: int  # output rows in one task
 

@@ -14,16 +14,17 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops import toom_cook
-from ....te_ops.operands import Array, Operands, Position, destination, weight
-from ....te_ops.stages import Expr, Index, compute, within
-from ...nest import Nest
+from ....te_ops.operands import Operands, Position, destination
+from ....te_ops.stages import TAPS, VOXEL, Expr, Index, within
+from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
-from ..steps.product import Product, packed_axes, prefetched_bytes_per_cycle
+from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
-from ..steps.tiling import TAPS, VOXEL, box_axes, box_voxel, tilings, winograd_tilings
+from ..steps.tiling import box_axes, box_voxel, tilings, winograd_tilings
 from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
 from ..steps.vectors import has_few_filters, is_planar
 from .direct import reduction
@@ -35,6 +36,7 @@ _SCATTER_CYCLES = 4  # for each element of a planar result
 class RowWinograd(EstimatedTemplate):
     name = "row_winograd"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     is_direct = False
     gathers_statistics = True
 
@@ -135,9 +137,8 @@ class RowWinograd(EstimatedTemplate):
             return (at.sample, columns.channel(at), *landed), within(landed, volume)
 
         slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=plan.matrices("inputs", "hd"))
-        product = Product(
-            operands.dtype, piece, plan.points, self.strips, self.rows, columns, plan.runs, plan.steps, transformed
-        )
+        packed = self.packed_format(kernel, target)
+        product = Product(packed, piece, plan.points, self.strips, self.rows, plan.runs, plan.steps, transformed)
         axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
         inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
         result = Result(operands, axes, inverse.value, locate, columns, summed=["piece", "strip", "row", *plan.points])
@@ -152,21 +153,9 @@ class RowWinograd(EstimatedTemplate):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.weights
-        plan, weights = _Plan(self, kernel, target), Array("weights", kernel.weights)
-
-        def given(at: Index) -> Expr:
-            filter_ = (at.group, plan.columns.filter(at), plan.channel(at))
-            return weight(weights, kernel, filter_, plan.columns.phase(at), plan.taps(at))
-
-        axes = packed_axes(plan.columns, plan.points, plan.runs, plan.steps)
-        transform = Transform("taps", axes, plan.matrices("weights", "hd"), given, load_once=True)
-        packed = compute("packed", axes, transform.value)
-        nest = Nest([weights.stage, packed])
-        transform.schedule(nest, packed, [axis for axis in axes if axis not in (*plan.points, "lane")])
-        nest.parallel(packed, ["group", "part", "panel", "run"])
-        return nest.function()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        plan = _Plan(self, kernel, target)
+        return panels(kernel, plan.columns, plan.runs | plan.steps, plan.matrices("weights", "hd"))
 
 
 class _Plan:
@@ -181,7 +170,9 @@ class _Plan:
         self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]
         self.runs, self.steps = reduction(convolution, [tap for tap in self._taps if tap in TAPS])
         widest = lanes_of(kernel, target)
-        self.columns = Columns(kernel, convolution.groups, convolution.group_filters, widest, knobs.vectors)
+        self.columns = Columns(
+            kernel.phase_counts, convolution.groups, convolution.group_filters, widest, knobs.vectors
+        )
 
     def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
         return {axis: getattr(self._algorithms[axis], kind) for axis in order if axis in self.points}

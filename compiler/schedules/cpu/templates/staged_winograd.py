@@ -13,11 +13,13 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
+from ....te_ops.stages import VOXEL
+from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
+from ..steps.panels import Panels
 from ..steps.product import ProductPass
 from ..steps.result import filter_vectors
-from ..steps.tiling import VOXEL
 from ..steps.transform import is_stem, tile_choices, winograd_refusal
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
@@ -28,6 +30,7 @@ _MOST_CACHES = 4  # a larger volume gains nothing from passes of its own, and wo
 class StagedWinograd(EstimatedTemplate):
     name = "staged_winograd"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     is_direct = False
     gathers_statistics = True
 
@@ -109,8 +112,8 @@ class StagedWinograd(EstimatedTemplate):
         nest.pad(tiles, "w")
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        return self._plan(kernel, target).packing()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        return self._plan(kernel, target).packed_format()
 
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         strips = even_part(ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows), self.strips)

@@ -9,12 +9,13 @@ from tvm import tirx
 from ....ir.kernel import Kernel, Moments
 from ....target import CpuTarget
 from ....te_ops.functions import let
-from ....te_ops.norm.statistics import moment, norm_terms
+from ....te_ops.norm.statistics import first_value, norm_terms
+from ....te_ops.norm.terms import moment
 from ....te_ops.operands import Operands
 from ....te_ops.stages import Expr, Index, reduce
 from ...nest import Nest
 from ...template import Template, ceil_div, element_bytes, even_part, lanes_of
-from ..steps.result import channel_of, schedule_norm_terms, vector_of
+from ..steps.result import channel_of, schedule_totals, vector_of
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,7 @@ class Statistics(Template[CpuTarget]):
         steps = even_part(ceil_div(voxels, wide), self.voxels // wide)
         blocks = {"block": ceil_div(voxels, steps * wide)}
 
-        members = channels // (kernel.norm.groups or channels)
-
-        def pivot(at: Index) -> Expr:
-            """The group's first value. About it, even float64 data with a large mean keep their variance."""
-            return operands.read((at.sample, at.channel // members * members, 0, 0, 0)).astype("float64")
+        pivot = first_value(operands)
 
         def term(at: Index) -> Expr:
             step = at.block * steps + at.step
@@ -70,11 +67,11 @@ class Statistics(Template[CpuTarget]):
 
         lines = {"line": ceil_div(channels, lanes) if across_channels else channels}
         sums = reduce("sums", {"sample": batch, **blocks, **lines, "moment": 2, "lane": lanes}, {"step": steps}, term)
-        norm = norm_terms(kernel, blocks if across_channels else {**blocks, "lane": lanes}, part, pivot)
+        totals, terms = norm_terms(operands, blocks if across_channels else {**blocks, "lane": lanes}, part, pivot)
 
-        nest = Nest([*operands.parameters(None), *norm.parameters, *norm.terms])
+        nest = Nest(operands.parameters(**terms))
         nest.arrange(sums, ["step"], ["moment"])
         nest.parallel(sums, ["sample", "block"] if across_channels else ["sample", "block", "line"])
         nest.zero_before(sums, "step")
-        schedule_norm_terms(nest, norm)
+        schedule_totals(nest, totals)
         return nest.function()

@@ -14,13 +14,14 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Position
-from ....te_ops.stages import Expr, Index, unravel
+from ....te_ops.stages import VOXEL, Expr, Index, unravel
+from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
+from ..steps.panels import Panels
 from ..steps.prefetch import Rows
 from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import filter_vectors
-from ..steps.tiling import VOXEL
 from ..steps.transform import is_stem, tile_choices, winograd_refusal
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
@@ -29,6 +30,7 @@ from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 class Winograd(EstimatedTemplate):
     name = "winograd"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     is_direct = False
     gathers_statistics = True
 
@@ -121,8 +123,8 @@ class Winograd(EstimatedTemplate):
         nest.pad(tiles, "w")
         return result.function(nest)
 
-    def packing(self, kernel: Kernel, target: CpuTarget) -> Any:
-        return self._plan(kernel, target).packing()
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
+        return self._plan(kernel, target).packed_format()
 
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         return Plan(kernel, target, self.tile, self.rows, self.vectors, self.strips, self.panels)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from ....ir.operators import Convolution
 from ....ir.view import View
 from ....te_ops.operands import Operands
-from ....te_ops.stages import Axes, Expr, Index, Stage, compute
+from ....te_ops.stages import TAPS, Axes, Expr, Index, Stage, compute
 from ...template import ceil_div
 from ..cost import WARP
-from .windows import TAPS
 
 BOXES = ("box_d", "box_h", "box_w")
 OUTPUTS = ("d", "h", "w")

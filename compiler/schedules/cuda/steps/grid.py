@@ -7,7 +7,7 @@ from tvm import tirx
 
 from ....codegen.cuda import THREADS, THREADS_ATTRIBUTE
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Axes, Expr, Index, Stage, compute, index, reduce
+from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, index, reduce
 from ...nest import Nest
 from ...template import ceil_div, even_part
 from ..cost import channel_lanes
@@ -60,7 +60,7 @@ class Output:
         self,
         operands: Operands,
         axes: Axes,
-        value: Callable[[Index], Expr],
+        value: Element,
         locate: Callable[[Index], tuple[Position, Expr]],
         channels: int | None = None,
     ) -> None:
@@ -84,7 +84,7 @@ class Output:
         )
 
     def grid(self, weights: Stage | None = None) -> Grid:
-        return Grid([*self._operands.parameters(weights), self.stage])
+        return Grid(self._operands.parameters(weights=weights, result=self.stage))
 
     def arrange(self, grid: Grid, outer: Sequence[str], unrolled: Sequence[str]) -> None:
         """`unrolled` leaves out the lane."""

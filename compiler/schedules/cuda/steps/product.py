@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....codegen.buffering import BUFFERS, FETCHED
-from ....ir.kernel import Kernel
-from ....te_ops.functions import arithmetic_dtype
+from ....ir.kernel import Kernel, arithmetic_dtype
 from ....te_ops.stages import Axes, Expr, Index, Stage, compute, index, reduce, unravel
 from ...template import ceil_div, element_bytes, even_part
 from ..cost import Cost, round_up, vector_lanes, words
@@ -105,6 +104,11 @@ class Shape:
     @property
     def padded_columns(self) -> int:
         return round_up(self.columns, self.tiles.block[1])
+
+    @property
+    def right_axes(self) -> Axes:
+        """Of the right factor, stored whole."""
+        return {**self.batch, "term": self.padded_terms, "column": self.padded_columns}
 
     @property
     def threads(self) -> int:

@@ -1,17 +1,18 @@
 """The formulas that the templates for convolutions share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, Phases
 from ....ir.operators import Convolution
 from ....te_ops.functions import let, widen
 from ....te_ops.operands import Array, Operands, Position, destination
-from ....te_ops.stages import Expr, index, unravel, within
-
-TAPS = ("tap_d", "tap_h", "tap_w")
+from ....te_ops.stages import Expr, Index, compute, index, unravel, within
+from ...packing import PackedFormat
+from .grid import Grid
 
 
 def input_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
@@ -19,12 +20,29 @@ def input_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Expr
     return [at * stride + tap * gap - before for at, tap, stride, gap, before in axes]
 
 
-def phase_and_filter(kernel: Kernel, column: Expr) -> tuple[list[Expr], Expr]:
+def phase_and_filter(phases: Sequence[Phases], filters: int, column: Expr) -> tuple[list[Expr], Expr]:
     """A group's columns are its filters, for one phase after another."""
-    *phase, filter_ = unravel(
-        index(column), [*(axis.count for axis in kernel.phases), kernel.convolution.group_filters]
-    )
-    return ([0, 0, 0], column) if kernel.phase_count == 1 else (phase, filter_)
+    *phase, filter_ = unravel(index(column), [*(axis.count for axis in phases), filters])
+    return ([0, 0, 0], column) if all(axis.count == 1 for axis in phases) else (phase, filter_)
+
+
+class Columns(PackedFormat):
+    """What is packed past the weights' last channel or column is 0."""
+
+    def element(self, given: Array, group: Expr, column: Expr, channel: Expr, taps: Sequence[Expr]) -> Expr:
+        _, filters, channels, *_ = self.weights.shape
+        phase, filter_ = phase_and_filter(self.phases, filters, column)
+        exists = tirx.all(channel < channels, column < filters * math.prod(axis.count for axis in self.phases))
+        value = self.weight(given, (group, filter_, channel), phase, taps)
+        return tirx.if_then_else(exists, value, tirx.const(0, self.dtype))
+
+    def moved(self, element: Callable[[Array, Index], Expr]) -> Any:
+        """The function in which a thread moves each element."""
+        given = Array("weights", self.weights)
+        packed = compute("packed", self.axes, lambda at: element(given, at))
+        grid = Grid([given.stage, packed])
+        grid.launch(packed)
+        return grid.function()
 
 
 def column_count(kernel: Kernel) -> int:
@@ -36,7 +54,8 @@ def output_place(
 ) -> tuple[Position, Expr]:
     """Where a column lands in the result, and whether it does. Any of the indices may be past its end."""
     assert kernel.result
-    convolution, (phase, filter_) = kernel.convolution, phase_and_filter(kernel, column)
+    convolution = kernel.convolution
+    phase, filter_ = phase_and_filter(kernel.phases, convolution.group_filters, column)
     landed = destination(kernel, voxel, phase)
     exists = within([sample, column, *voxel], [convolution.batch, column_count(kernel), *convolution.out_volume])
     position = (sample, group * convolution.group_filters + filter_, *landed)
@@ -55,7 +74,7 @@ def with_prologue(operands: Operands, stored: Expr, position: Position, exists: 
     value = widen(stored, operands.kernel.dtype)
     if not operands.kernel.prologue:
         return value
-    return let(operands._before(value, position), lambda own: tirx.Select(exists, own, operands.constant(0)))
+    return let(operands.prepare(value, position), lambda own: tirx.Select(exists, own, operands.constant(0)))
 
 
 def voxel_count(convolution: Convolution) -> int:

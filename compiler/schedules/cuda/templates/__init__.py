@@ -9,9 +9,9 @@ from .gradient_gemm import GemmGradient
 from .winograd import Winograd
 
 TEMPLATES: list[type[Template]] = [
+    Direct,
     Gemm,
     Winograd,
-    Direct,
     GemmGradient,
     DirectGradient,
     Pool,

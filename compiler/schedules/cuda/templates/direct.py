@@ -15,20 +15,21 @@ from ....codegen.cuda import THREADS
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget
-from ....te_ops.operands import Array, Operands, Position, weight
-from ....te_ops.stages import Expr, Index, compute, placeholder, reduce
+from ....te_ops.operands import Array, Operands, Position
+from ....te_ops.stages import TAPS, Expr, Index, compute, reduce
+from ...layouts import along_width
 from ...template import ceil_div
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
-from ..steps.grid import Grid, Output
-from ..steps.windows import TAPS, column_count, output_place, phase_and_filter
+from ..steps.grid import Output
+from ..steps.windows import Columns, column_count, output_place
 
 _MOST_UNROLLED = 2500  # multiply-adds; more would not stay in the instruction cache
 _SPARE_REGISTERS = 40
 _NARROW_CHANNELS = 16  # a wider layer shares enough to gain from shared memory
 
 
-def is_narrow(convolution: Convolution) -> bool:
+def shares_little(convolution: Convolution) -> bool:
     channels = convolution.group_channels
     return min(channels, convolution.group_filters) <= _NARROW_CHANNELS and channels <= 4 * _NARROW_CHANNELS
 
@@ -41,6 +42,7 @@ def filter_choices(filters: int) -> list[int]:
 class Direct(CostedTemplate):
     name = "direct"
     computes = Convolution
+    layouts = staticmethod(along_width)
 
     box: tuple[int, ...]  # outputs of a thread along D, H and W
     filters: int  # of a thread
@@ -48,7 +50,7 @@ class Direct(CostedTemplate):
 
     @classmethod
     def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
-        return is_narrow(kernel.convolution)
+        return shares_little(kernel.convolution)
 
     @classmethod
     def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
@@ -96,7 +98,7 @@ class Direct(CostedTemplate):
             position, exists = output_place(kernel, at.sample, at.group, at.part * self.filters + own, box.voxel(at))
             return position, tirx.all(own < self.filters, exists)
 
-        weights = placeholder("weights", {**channels, **taps, **columns}, operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
         window = box.window(operands, {**place, "group": convolution.groups, **channels})
         held = compute("held", weights.axes, weights)
         sums = reduce("sums", axes, {**channels, **taps}, lambda at: box.input(window, at) * held(at))
@@ -112,20 +114,9 @@ class Direct(CostedTemplate):
         grid.in_registers(held, sums, [*rolled, *box.unrolled][-1], (), *lanes)
         return output.function(grid, self.threads)
 
-    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
-        assert kernel.weights
-        convolution, weights, columns = kernel.convolution, Array("weights", kernel.weights), self._columns(kernel)
-
-        def moved(at: Index) -> Expr:
-            column = at.part * self.filters + at.vector * columns["lane"] + at.lane
-            phase, filter_ = phase_and_filter(kernel, tirx.min(column, column_count(kernel) - 1))
-            return weight(weights, kernel, (at.group, filter_, at.channel), phase, at.on(TAPS))
-
-        axes = {"channel": convolution.group_channels, **dict(zip(TAPS, convolution.kernel)), **columns}
-        packed = compute("packed", axes, moved)
-        grid = Grid([weights.stage, packed])
-        grid.launch(packed)
-        return grid.function()
+    def packed_format(self, kernel: Kernel, target: CudaTarget) -> "_Parts":
+        over = {"channel": kernel.convolution.group_channels, **dict(zip(TAPS, kernel.convolution.kernel))}
+        return _Parts.of(kernel, over | self._columns(kernel), filters=self.filters)
 
     def _columns(self, kernel: Kernel) -> dict[str, int]:
         """A thread's filters are padded to whole vectors. What the padding computes is never stored."""
@@ -137,6 +128,18 @@ class Direct(CostedTemplate):
             "vector": ceil_div(self.filters, lanes),
             "lane": lanes,
         }
+
+
+@dataclass(frozen=True)
+class _Parts(Columns):
+    filters: int  # of a part
+
+    def schedule(self) -> Any:
+        def element(given: Array, at: Index) -> Expr:
+            column = at.part * self.filters + at.vector * self.axes["lane"] + at.lane
+            return self.element(given, at.group, column, at.channel, at.on(TAPS))
+
+        return self.moved(element)
 
 
 def _across_channels(kernel: Kernel) -> bool:

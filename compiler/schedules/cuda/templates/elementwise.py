@@ -11,14 +11,15 @@ from ....ir.kernel import Copy, Kernel, Moments
 from ....ir.operators import Pooling
 from ....ir.view import View
 from ....target import CudaTarget
-from ....te_ops.norm.statistics import moment, norm_terms
+from ....te_ops.norm.statistics import first_value, norm_terms
+from ....te_ops.norm.terms import moment, real
 from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
-from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, reduce, unravel
+from ....te_ops.stages import ALWAYS, TAPS, Expr, Index, at_most, compute, reduce, unravel
+from ...layouts import as_the_source
 from ...template import Template, ceil_div, even_part
 from ..cost import WARP
 from ..steps.grid import Grid, Output, Tree
-from ..steps.windows import TAPS
 
 _POSITION = ("sample", "channel", "d", "h", "w")
 _UNROLLED_TAPS = 27
@@ -89,6 +90,7 @@ class Pool(Template[CudaTarget]):
 
     name = "pool"
     computes = Pooling
+    layouts = staticmethod(as_the_source)
 
     threads: int  # of a block
 
@@ -152,18 +154,12 @@ class Statistics(Template[CudaTarget]):
         steps = even_part(ceil_div(voxels, lanes), self.voxels)
         threads = {"share": ceil_div(voxels, steps * lanes), "sample": batch, "channel": channels, "lane": lanes}
 
-        def pivot(at: Index) -> Expr:
-            """A float64 has no digits to spare for a large mean, so it is summed about its group's first voxel."""
-            assert kernel.norm
-            if kernel.dtype != "float64":
-                return operands.constant(0)
-            members = channels // (kernel.norm.groups or channels)
-            return operands.read((at.sample, at.channel // members * members, 0, 0, 0))
+        pivot = first_value(operands)
 
         def term(at: Index) -> Expr:
             voxel = (at.share * steps + at.step) * lanes + at.lane
-            distance = operands.read((at.sample, at.channel, 0, 0, voxel)) - pivot(at)
-            return moment(at, tirx.if_then_else(voxel < voxels, distance, operands.constant(0)))
+            distance = operands.read((at.sample, at.channel, 0, 0, voxel)).astype("float64") - pivot(at)
+            return moment(at, tirx.if_then_else(voxel < voxels, distance, real(0)))
 
         sums = reduce("sums", {**threads, "moment": 2}, {"step": steps}, term)
         shares = compute("shares", sums.axes, sums)
@@ -172,15 +168,13 @@ class Statistics(Template[CudaTarget]):
             threads["share"] * lanes,
             lambda at, part: shares(at, share=part // lanes, lane=part % lanes),
         )
-        norm = norm_terms(
-            kernel, {"term": tree.count}, lambda at: tree.rest(at, at.term), lambda at: pivot(at).astype("float64")
-        )
+        totals, terms = norm_terms(operands, {"term": tree.count}, lambda at: tree.rest(at, at.term), pivot)
 
-        grid = Grid([*operands.parameters(None), *norm.parameters, *norm.terms])
+        grid = Grid(operands.parameters(**terms))
         grid.launch(shares, list(threads), ["moment"])
         grid.in_registers(sums, shares, "lane", ["step"], ["moment"])
         tree.schedule(grid)
-        for stage in (norm.totals, *norm.terms):
+        for stage in (totals, *terms.values()):
             grid.parallel(stage, list(stage.axes))
-        grid.zero_before(norm.totals, "term")
+        grid.zero_before(totals, "term")
         return grid.function()

@@ -10,17 +10,18 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget
-from ....te_ops.operands import Array, Operands, Position, weight
-from ....te_ops.stages import Expr, Index, at_most, compute, placeholder, unravel, within
+from ....te_ops.operands import Array, Operands, Position
+from ....te_ops.stages import Expr, Index, at_most, compute, unravel, within
+from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
-from ..steps.grid import Grid, Output, Total
+from ..steps.grid import Output, Total
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import (
+    Columns,
     column_count,
     fetch_or_zero,
     input_voxel,
     output_place,
-    phase_and_filter,
     voxel_count,
     with_prologue,
 )
@@ -33,6 +34,7 @@ _LONGEST_SUM = 16384  # terms in one accumulator; the error of float32 grows wit
 class Gemm(Tiles, CostedTemplate):
     name = "gemm"
     computes = Convolution
+    layouts = staticmethod(along_channels)
 
     splits: int  # of the sum, for a layer with too few tiles to fill the GPU
 
@@ -56,7 +58,7 @@ class Gemm(Tiles, CostedTemplate):
     def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         convolution, operands, shape = kernel.convolution, Operands(kernel), self._shape(kernel)
         channels, grid_of_voxels = convolution.group_channels, [convolution.batch, *convolution.out_volume]
-        weights = placeholder("weights", _packed_axes(shape), operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
         source = operands.source
         assert source
 
@@ -111,21 +113,8 @@ class Gemm(Tiles, CostedTemplate):
         product.schedule_stored(grid, shares)
         return total.output.function(grid)
 
-    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
-        assert kernel.weights
-        convolution, shape, weights = kernel.convolution, self._shape(kernel), Array("weights", kernel.weights)
-
-        def moved(at: Index) -> Expr:
-            *taps, channel = unravel(at.term, [*convolution.kernel, convolution.group_channels])
-            phase, filter_ = phase_and_filter(kernel, at.column)
-            value = weight(weights, kernel, (at.group, filter_, channel), phase, taps)
-            exists = tirx.all(at.term < shape.terms, at.column < shape.columns)
-            return tirx.if_then_else(exists, value, tirx.const(0, str(value.ty.dtype)))
-
-        packed = compute("packed", _packed_axes(shape), moved)
-        grid = Grid([weights.stage, packed])
-        grid.launch(packed)
-        return grid.function()
+    def packed_format(self, kernel: Kernel, target: CudaTarget) -> "_Matrices":
+        return _Matrices.of(kernel, self._shape(kernel).right_axes, taps=kernel.convolution.kernel)
 
     def _shape(self, kernel: Kernel) -> Shape:
         convolution = kernel.convolution
@@ -135,8 +124,16 @@ class Gemm(Tiles, CostedTemplate):
         return Shape(kernel, self, batch, voxel_count(convolution), column_count(kernel), terms, splits)
 
 
-def _packed_axes(shape: Shape) -> dict[str, int]:
-    return {**shape.batch, "term": shape.padded_terms, "column": shape.padded_columns}
+@dataclass(frozen=True)
+class _Matrices(Columns):
+    taps: tuple[int, ...]
+
+    def schedule(self) -> Any:
+        def element(given: Array, at: Index) -> Expr:
+            beyond, *taps, channel = unravel(at.term, [0, *self.taps, channels := self.weights.shape[2]])
+            return self.element(given, at.group, at.column, beyond * channels + channel, taps)
+
+        return self.moved(element)
 
 
 def _source_access(kernel: Kernel) -> Access:

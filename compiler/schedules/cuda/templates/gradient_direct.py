@@ -12,13 +12,13 @@ from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
 from ....target import CudaTarget
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, reduce, unravel, within
+from ....te_ops.stages import ALWAYS, TAPS, Expr, Index, at_most, compute, reduce, unravel, within
+from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
 from ..steps.grid import Total
-from ..steps.windows import TAPS
-from .direct import filter_choices, is_narrow
+from .direct import filter_choices, shares_little
 
 _MOST_UNROLLED = 2500  # multiply-adds
 _SPARE_REGISTERS = 48
@@ -28,6 +28,7 @@ _SPARE_REGISTERS = 48
 class DirectGradient(CostedTemplate):
     name = "gradient_direct"
     computes = WeightGradient
+    layouts = staticmethod(along_channels)
 
     box: tuple[int, ...]  # voxels of one step; a thread has every tap of the axes with more than one
     filters: int  # of a thread
@@ -35,7 +36,7 @@ class DirectGradient(CostedTemplate):
 
     @classmethod
     def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
-        return is_narrow(kernel.convolution)
+        return shares_little(kernel.convolution)
 
     @classmethod
     def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:

@@ -10,13 +10,14 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, arithmetic_dtype
 from ....ir.operators import WeightGradient
 from ....ir.view import View
 from ....target import CudaTarget
-from ....te_ops.functions import arithmetic_dtype, widen
+from ....te_ops.functions import widen
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel, within
+from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, view_bytes
 from ..steps.grid import Total
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
@@ -30,6 +31,7 @@ _VOXELS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 class GemmGradient(Tiles, CostedTemplate):
     name = "gradient_gemm"
     computes = WeightGradient
+    layouts = staticmethod(along_channels)
 
     voxels: int  # at most, in one split
 

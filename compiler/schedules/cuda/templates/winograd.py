@@ -12,15 +12,15 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget
 from ....te_ops import toom_cook
-from ....te_ops.functions import arithmetic_dtype
-from ....te_ops.operands import Array, Operands, Position, weight
-from ....te_ops.stages import Axes, Expr, Index, Stage, at_most, choose, compute, placeholder, reduce, unravel
+from ....te_ops.operands import Array, Operands, Position
+from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, choose, compute, reduce, unravel
 from ....te_ops.toom_cook import Matrix
+from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
 from ..steps.grid import Grid, Output
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
-from ..steps.windows import column_count, output_place, phase_and_filter
+from ..steps.windows import Columns, column_count, output_place
 
 _FEWEST_CHANNELS = 8  # the least depth of a product; fewer are also a stem, whose raw intensities have a large mean
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
@@ -39,7 +39,7 @@ class _Transform:
         name: str,
         axes: Axes,
         matrices: Sequence[Matrix],
-        element: Callable[[Index], Expr],
+        element: Element,
         dtype: str,
         level: bool = False,
     ) -> None:
@@ -83,6 +83,7 @@ class _Transform:
 class Winograd(Tiles, CostedTemplate):
     name = "winograd"
     computes = Convolution
+    layouts = staticmethod(along_channels)
     is_direct = False
 
     tile: tuple[int, ...]  # outputs along D, H and W
@@ -133,7 +134,7 @@ class Winograd(Tiles, CostedTemplate):
         convolution, operands, shape = kernel.convolution, Operands(kernel), self._shape(kernel)
         algorithms, tile_grid, lanes = self._algorithms(kernel), _tile_grid(kernel, self.tile), vector_lanes(kernel)
         channels, tiles = convolution.group_channels, {"group": convolution.groups, "tile": shape.rows}
-        weights = placeholder("weights", _packed_axes(shape), operands.dtype)
+        weights = self.packed_format(kernel, target).placeholder()
 
         def read(at: Index) -> Expr:
             sample, *corner = unravel(at.tile, tile_grid)
@@ -185,28 +186,9 @@ class Winograd(Tiles, CostedTemplate):
         forth.schedule(grid, transformed, "lane")
         return output.function(grid)
 
-    def packing(self, kernel: Kernel, target: CudaTarget) -> Any:
-        assert kernel.weights
-        shape, weights = self._shape(kernel), Array("weights", kernel.weights)
-        dtype = arithmetic_dtype(kernel.dtype)
-
-        def read(at: Index) -> Expr:
-            phase, filter_ = phase_and_filter(kernel, at.column)
-            value = weight(weights, kernel, (at.group, filter_, at.channel), phase, at.on(_POINTS)).astype("float64")
-            exists = tirx.all(at.channel < shape.terms, at.column < shape.columns)
-            return tirx.if_then_else(exists, value, tirx.const(0, "float64"))
-
-        def rounded(at: Index) -> Expr:
-            point = {axis: at[f"point_{axis}"] for axis in _POINTS}
-            return transform.stage(at, **point, channel=at.term).astype(dtype)
-
-        axes = {"group": kernel.convolution.groups, "channel": shape.padded_terms, "column": shape.padded_columns}
-        transform = _Transform("weights", axes, [own.weights for own in self._algorithms(kernel)], read, "float64")
-        packed = compute("packed", _packed_axes(shape), rounded)
-        grid = Grid([weights.stage, packed])
-        grid.launch(packed, ["group", "term", "point_d", "column"], ["point_h", "point_w"])
-        transform.schedule(grid, packed, "column")
-        return grid.function()
+    def packed_format(self, kernel: Kernel, target: CudaTarget) -> "_Points":
+        matrices = {axis: own.weights for axis, own in zip(_POINTS, self._algorithms(kernel))}
+        return _Points.of(kernel, self._shape(kernel).right_axes, matrices)
 
     def _algorithms(self, kernel: Kernel) -> list[toom_cook.Algorithm]:
         axes = zip(self.tile, kernel.convolution.kernel)
@@ -238,8 +220,24 @@ def _tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:
     return [kernel.convolution.batch, *map(ceil_div, kernel.convolution.out_volume, tile)]
 
 
-def _packed_axes(shape: Shape) -> dict[str, int]:
-    return {**shape.batch, "term": shape.padded_terms, "column": shape.padded_columns}
+class _Points(Columns):
+    def schedule(self) -> Any:
+        given = Array("weights", self.weights)
+        axes = {"group": self.axes["group"], "channel": self.axes["term"], "column": self.axes["column"]}
+
+        def read(at: Index) -> Expr:
+            return self.element(given, at.group, at.column, at.channel, at.on(_POINTS)).astype("float64")
+
+        def rounded(at: Index) -> Expr:
+            point = {axis: at[f"point_{axis}"] for axis in _POINTS}
+            return transform.stage(at, **point, channel=at.term).astype(self.dtype)
+
+        transform = _Transform("weights", axes, [matrix for _, matrix in self.transform], read, "float64")
+        packed = compute("packed", self.axes, rounded)
+        grid = Grid([given.stage, packed])
+        grid.launch(packed, ["group", "term", "point_d", "column"], ["point_h", "point_w"])
+        transform.schedule(grid, packed, "column")
+        return grid.function()
 
 
 def _lines(channels: int) -> dict[str, int]:

@@ -1,0 +1,32 @@
+"""The passes, in order. Each makes a new graph, which is verified and may be dumped."""
+
+from ..ir.graph import Graph, Tensor
+from ..ir.text import graph_text
+from ..ir.verify import verify
+from ..options import Options
+from ..target import Device
+from .calls import Call, kernel_calls
+from .expand import EXPANSIONS
+from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
+from .layout import Place, place_tensors
+from .rewriter import rewritten
+from .rules import RULES
+
+
+def simplified(graph: Graph, options: Options) -> Graph:
+    """What every target starts from, and what an accelerator takes its share of."""
+    return checked(rewritten(checked(graph, "0-import", options), RULES), "1-simplify", options)
+
+
+def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:
+    graph = checked(rewritten(graph, EXPANSIONS), "3-expand", options)
+    for number, fuse in enumerate((fuse_epilogues, fuse_scalars, fuse_prologues, fuse_generic), 4):
+        graph = checked(fuse(graph), f"{number}-{fuse.__name__.replace('_', '-')}", options)
+    graph, places = place_tensors(graph, target)
+    return checked(graph, "8-layout", options), places, kernel_calls(graph, places, target)
+
+
+def checked(graph: Graph, stage: str, options: Options) -> Graph:
+    options.write_dump(f"graph-{stage}.txt", lambda: graph_text(graph))
+    verify(graph, stage)
+    return graph

@@ -1,0 +1,96 @@
+"""Operators that have a formula in `te_ops` and no template. The output's shape is the node's."""
+
+from dataclasses import dataclass
+
+from .operators import Pooling, Shape, Window
+
+
+class Formula:
+    """Its inputs may each have a dtype of their own."""
+
+
+@dataclass(frozen=True)
+class Zeros(Formula):
+    """No inputs."""
+
+
+@dataclass(frozen=True)
+class Pad(Formula):
+    """Inputs: a tensor, and a scalar that goes around it."""
+
+    before: Shape  # on each axis
+
+
+@dataclass(frozen=True)
+class Linear(Formula):
+    """Inputs: (rows, terms), weights of (features, terms), and perhaps a bias of (features,)."""
+
+
+@dataclass(frozen=True)
+class ScaledSum(Formula):
+    """Inputs: a tensor, a float64 scale of shape (1,), and perhaps a tensor to add their product to."""
+
+
+@dataclass(frozen=True)
+class ChannelSums(Formula):
+    """Input: (N, C, ...). Output: (C,)."""
+
+
+@dataclass(frozen=True)
+class Vol2Col(Formula):
+    """Input: a volume. Output: (N, C, taps..., windows...)."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class Col2Vol(Formula):
+    """The adjoint of `Vol2Col`."""
+
+    window: Window
+
+
+@dataclass(frozen=True)
+class MaxIndices(Formula):
+    """Inputs: a volume, and its maxima. Output: where in its channel each lies."""
+
+    window: Pooling
+
+
+@dataclass(frozen=True)
+class MaxGradient(Formula):
+    """Inputs: the gradient of the maxima, and their indices."""
+
+    window: Pooling
+
+
+@dataclass(frozen=True)
+class Unpool(Formula):
+    """As `MaxGradient`, for indices that may point anywhere in their channel. All three tensors are flat."""
+
+    planes: Shape  # (N, C)
+    channels_last: tuple[bool, ...]  # of each tensor, the output first
+
+
+@dataclass(frozen=True)
+class DividedSums(Formula):
+    """Average pooling with a divisor of its own."""
+
+    window: Pooling
+    divisor: int
+
+
+@dataclass(frozen=True)
+class AverageGradient(Formula):
+    window: Pooling
+    divisor: int | None
+
+
+@dataclass(frozen=True)
+class AdaptiveAverage(Formula):
+    """With windows that follow from the two shapes, as in PyTorch."""
+
+
+@dataclass(frozen=True)
+class AdaptiveAverageGradient(Formula):
+    """Input: the gradient of the averages."""

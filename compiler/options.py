@@ -1,0 +1,49 @@
+"""All that a compile may be told."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._toolchain import whole_file
+
+from .ir.kernel import Kernel
+from .target import Target
+
+if TYPE_CHECKING:
+    from .schedules.template import Template
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `voxc.compile` describes them."""
+
+    target: str | os.PathLike[str] | Target = "host"
+    records: str | os.PathLike[str] | None = None
+    algorithm: str = "auto"
+    dump: str | os.PathLike[str] | None = None
+    cc: str | None = None
+    dpu_library: str | os.PathLike[str] | None = None
+    progress: Callable[[int, int], None] = lambda done, total: None  # counts kernels
+    forced: Mapping[Kernel, "Template"] = field(default_factory=dict)  # in place of a record or the default
+
+    def __post_init__(self) -> None:
+        if self.algorithm not in ("auto", "direct"):
+            raise ArgumentError(f"algorithm must be 'auto' or 'direct', not {self.algorithm!r}")
+
+    def dump_folder(self) -> Path | None:
+        if self.dump is None:
+            return None
+        folder = Path(os.path.expanduser(self.dump))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise VoxcError(f"cannot make the folder {folder}: {error.strerror}; dump to another one") from error
+        return folder
+
+    def write_dump(self, name: str, text: str | Callable[[], str]) -> None:
+        if folder := self.dump_folder():
+            with whole_file(folder / name) as file:
+                file.write((text if isinstance(text, str) else text()).encode(errors="backslashreplace"))

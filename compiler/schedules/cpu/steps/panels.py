@@ -1,0 +1,54 @@
+"""Weights packed for a product: panels of filters, in the order in which it reads them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ....ir.kernel import Kernel
+from ....te_ops.operands import Array
+from ....te_ops.stages import TAPS, VOXEL, Axes, Expr, Index, compute, index, unravel
+from ....te_ops.toom_cook import Matrix
+from ...nest import Nest
+from ...packing import PackedFormat
+from .result import Columns, channel_of
+from .transform import Transform
+
+
+@dataclass(frozen=True)
+class Panels(PackedFormat):
+    columns: Columns
+    overlap: int  # the input channels come in vectors of so many, the last of which steps back
+
+    def schedule(self) -> Any:
+        weights, axes, matrices = Array("weights", self.weights), self.axes, dict(self.transform)
+        groups, filters, channels, *_ = self.weights.shape
+
+        def given(at: Index) -> Expr:
+            line, lane = unravel(at.run * axes["channel"] + at.channel, (0, self.overlap))
+            channel = channel_of(line, lane, channels, self.overlap)
+            filter_ = [at.group, self.columns.filter(at)]
+            if self.columns.groups != groups:  # its lanes run across the groups
+                filter_ = unravel(filter_[1], (groups, filters))
+            taps = [at[axis if axis in matrices else tap] for axis, tap in zip(VOXEL, TAPS)]
+            value = self.weight(weights, (*filter_, channel), self.columns.phase(at), taps)
+            # A channel that an overlapping vector repeats must count once.
+            return tirx.if_then_else(index(channel) >= line * self.overlap, value, tirx.const(0, self.dtype))
+
+        transform = Transform("taps", axes, matrices, given, load_once=True)
+        packed, tasks = compute("packed", axes, transform.value), ["group", "part", "panel", "run"]
+        nest = Nest([weights.stage, packed])
+        transform.schedule(nest, packed, [*tasks, "channel", *(tap for tap in TAPS if tap in axes), "vector"])
+        nest.parallel(packed, tasks)
+        return nest.function()
+
+
+def panels(
+    kernel: Kernel, columns: Columns, over: Axes, matrices: Mapping[str, Matrix] | None = None, overlap: int = 1
+) -> Panels:
+    """`over` has the axes of the sum. There is one product for each point of the matrices."""
+    group, part, panel, vector, lane = columns.axes.items()
+    points = [(axis, len(matrices[axis])) for axis in VOXEL if matrices and axis in matrices]
+    axes = dict([group, part, *points, panel, ("run", 1), *over.items(), vector, lane])
+    return Panels.of(kernel, axes, matrices, columns=columns, overlap=overlap)

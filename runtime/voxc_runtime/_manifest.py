@@ -1,0 +1,55 @@
+"""What a module file says of itself. docs/modules.md describes the keys."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+
+class PortEntry(TypedDict):
+    name: str
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: str
+
+
+class FileEntry(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class Offloading(TypedDict, total=False):
+    dpu_library: str
+    offloaded_share: float
+    placement: list[dict[str, Any]]
+
+
+class VariantEntry(Offloading):
+    """The code for one target."""
+
+    target: str
+    architecture: str
+    device: str
+    features: Sequence[str]
+    capability: NotRequired[int]
+    library: str
+    pool: str
+    weights: str
+    bundled: list[str]
+    weights_bytes: int
+    prepare_bytes: int
+    packed_bytes: int
+    arena_bytes: int
+    scratch_bytes: int
+    kernels: list[dict[str, Any]]
+
+
+class Manifest(TypedDict):
+    format_version: int
+    compiler_version: str
+    inputs: list[PortEntry]
+    outputs: list[PortEntry]
+    variants: list[VariantEntry]
+    files: dict[str, FileEntry]
+
+
+class FlatManifest(Manifest, VariantEntry):
+    """With one of its variants merged in."""

@@ -1,0 +1,31 @@
+"""All that the compiler takes from the runtime, besides its public names. It is no promise to anyone else."""
+
+from ._arrays import Array as Array
+from ._arrays import Spec as Spec
+from ._cuda.gpus import gpus as gpus
+from ._files import Contents as Contents
+from ._files import check_unpacked_size as check_unpacked_size
+from ._files import read_manifest as read_manifest
+from ._files import user_path as user_path
+from ._files import whole_file as whole_file
+from ._interface import DTYPES as DTYPES
+from ._manifest import FlatManifest as FlatManifest
+from ._manifest import Manifest as Manifest
+from ._manifest import Offloading as Offloading
+from ._manifest import PortEntry as PortEntry
+from ._manifest import VariantEntry as VariantEntry
+from ._measuring.accuracy import OPERATOR_LIMIT as OPERATOR_LIMIT
+from ._measuring.accuracy import network_limit as network_limit
+from ._measuring.accuracy import relative_error as relative_error
+from ._measuring.stopwatch import Job as Job
+from ._measuring.stopwatch import Package as Package
+from ._module import MAX_THREADS as MAX_THREADS
+from ._native import OpenMP as OpenMP
+from ._scans.orientation import turn_to as turn_to
+from ._scans.sliding import Slider as Slider
+from ._system.affinity import unpinned as unpinned
+from ._system.host import cpu_features as cpu_features
+from ._system.host import cpuinfo as cpuinfo
+from ._system.host import default_threads as default_threads
+from ._system.host import processor_name as processor_name
+from ._system.host import why_unfit as why_unfit
