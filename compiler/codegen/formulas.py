@@ -196,15 +196,9 @@ def _inlined(value: Expr, producer: Formula) -> Expr:
         if not _is_load(load, producer.target):
             return load
         places = {own: at for own, at in zip(producer.indices, load.indices) if isinstance(own, tvm.ir.Var)}
-        return substitute(_with_own_names(producer.value), places)
+        return substitute(producer.value, places)
 
     return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, element))
-
-
-def _with_own_names(value: Expr) -> Expr:
-    """Two copies of a `Let` must not bind one variable."""
-    fresh = {let.var: tirx.Var(let.var.name, str(let.var.ty.dtype)) for let in find(value, tirx.Let)}
-    return tvm_ffi.structural_map(value, (tvm.ir.Var, lambda own: fresh.get(own, own))) if fresh else value
 
 
 def joined_function(calls: Sequence[tuple[Any, Sequence[Hashable]]], parameters: Sequence[Hashable]) -> Any:

@@ -42,7 +42,8 @@ def on_views(
                 statements.append(tirx.AllocBuffer(memory[own]))
             statements += loops(_merge_axes(_on_memory(formula, layouts, memory)))
     parameters = [memory[own] for own in function.params]
-    return tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
+    whole = tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
+    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": whole}))["main"]  # inlining has made copies of each `Let`
 
 
 def _buffer(like: Any, shape: Sequence[Expr]) -> Any:

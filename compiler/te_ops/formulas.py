@@ -122,7 +122,7 @@ def divided(total: Expr, count: Expr) -> Expr:
 
 
 def elementwise(expression: Elementwise, result: Result, *inputs: Input) -> Stage:
-    return result(lambda at: evaluate(expression, [x.broadcast(at) for x in inputs], own=False))
+    return result(lambda at: evaluate(expression, [x.broadcast(at) for x in inputs]))
 
 
 def permute(order: Permute, result: Result, x: Input) -> Stage:

@@ -84,7 +84,7 @@ _COMPARISONS = {"==": tirx.EQ, "!=": tirx.NE, "<": tirx.LT, "<=": tirx.LE, ">": 
 # What TVM has a node for, and the intrinsics whose result is of their arguments' type.
 NODES = {"add": tirx.Add, "subtract": tirx.Sub, "multiply": tirx.Mul, "divide": tirx.Div, **_COMPARISONS}
 NODES |= {"maximum": tirx.Max, "minimum": tirx.Min, "and": tirx.And, "or": tirx.Or, "not": tirx.Not}
-NODES |= {"select": tirx.Select}
+NODES |= {"select": tirx.Select, "remainder": tirx.Mod}
 _INTRINSICS = """acos acosh asin asinh atan atanh ceil cos cosh erf exp floor isnan log log1p nearbyint round rsqrt
     sigmoid sin sinh sqrt tan tanh trunc"""
 CALLS = {name: getattr(tirx, name) for name in _INTRINSICS.split()} | {"fabs": tirx.abs, "pow": tirx.power}
@@ -112,8 +112,8 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def evaluate(expression: Elementwise, inputs: Sequence[Expr], *, own: bool = True) -> Expr:
-    """The inputs come ready for arithmetic. Without `own`, it is left to the generic schedule to put in `OWN`."""
+def evaluate(expression: Elementwise, inputs: Sequence[Expr]) -> Expr:
+    """The inputs come ready for arithmetic."""
     uses = Counter(number for step in expression.steps for number in step.arguments)
 
     def with_value(values: list[Expr], new: list[Expr]) -> Expr:
@@ -122,12 +122,12 @@ def evaluate(expression: Elementwise, inputs: Sequence[Expr], *, own: bool = Tru
         if new:
             return with_value([*values, new[0]], new[1:])
         steps = expression.steps[len(values) - expression.inputs :]
-        return with_value(values, [_take(steps[0], values, expression.inputs, own)]) if steps else values[-1]
+        return with_value(values, [_take(steps[0], values, expression.inputs)]) if steps else values[-1]
 
     return with_value([], list(inputs))
 
 
-def _take(step: Step, values: Sequence[Expr], inputs: int, own: bool) -> Expr:
+def _take(step: Step, values: Sequence[Expr], inputs: int) -> Expr:
     function, arguments = step.function, [values[number] for number in step.arguments]
     if function == "literal":
         text, dtype = map(str, step.constants)
@@ -141,6 +141,6 @@ def _take(step: Step, values: Sequence[Expr], inputs: int, own: bool) -> Expr:
         return let(wide, lambda x: _ACTIVATIONS[function](x, *others, *step.constants)).astype(dtype_of(x))
     # Nothing cancels between two inputs, and a difference that has no name can fuse with what follows.
     is_plain = function == "subtract" and len({number for number in step.arguments if number < inputs}) == 2
-    if own and function in OWN and is_float(x) and not is_plain:
+    if function in OWN and is_float(x) and not is_plain:
         return OWN[function](*arguments)
     return (NODES | CALLS)[function](*arguments)

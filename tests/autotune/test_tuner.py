@@ -197,7 +197,7 @@ class Simulation:
 
 def misjudged(kernel, template):
     """The estimate, but for a cost of the default's template that it knows nothing of."""
-    cycles = template.cycles(kernel, HOST) if hasattr(template, "cycles") else 100
+    cycles = template.cycles(kernel, HOST) or 100
     return cycles * 1e-9 * (2.5 if type(template) is type(choose(kernel, HOST, "auto")) else 1)
 
 

@@ -21,6 +21,7 @@ CHAINS = {
     "a given mask": lambda net, x: net.Where(net.normal(24, 1, 1, 9) > 0, x, -1.0),
     "from libm": lambda net, x: net.Sinh(net.Atan(net.Pow(net.Sqrt(net.Abs(x)), 1.7))),
     "extremes": lambda net, x: net.Max(net.Min(x, net.normal(24, 1, 1, 1)), net.Softsign(x)),
+    "logic": lambda net, x: net.Where(net.Xor(net.Less(x, 1.0), net.IsNaN(x)), net.Mod(x, 100.0, fmod=1), x),
     "many": lambda net, x: net.Selu(net.Celu(net.HardSigmoid(net.Reciprocal(net.Add(net.Erf(net.Sin(x)), 2.0))))),
 }
 
@@ -45,9 +46,10 @@ def test_the_chains_on_an_emulated_gpu():
         assert_close(actual, expected)
 
 
-def test_a_fused_expression_is_not_simplified_as_if_floats_were_real():
+@pytest.mark.parametrize("host", [lambda net, x: net.MaxPool(x, kernel_shape=[1]), lambda net, x: net.Trilu(x)])
+def test_a_fused_expression_is_not_simplified_as_if_floats_were_real(host):
     net = Net()
-    x = net.MaxPool(net.input(np.float32([[[np.inf, 1e30, np.nan, 1] * 4]])), kernel_shape=[1])
+    x = host(net, net.input(np.float32([[[np.inf, 1e30, np.nan, 1] * 4]])))
     y = net.Where(net.Equal(x, x), net.Add(net.Sub(net.Add(x, 3.0), x), net.Mul(x, 0.0)), -1.0)
     module = voxc.compile(net.model(y))
     assert len(module._manifest["kernels"]) == 1

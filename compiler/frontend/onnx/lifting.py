@@ -47,6 +47,8 @@ def scalar_expression(name: str, function: Any) -> Elementwise | None:
                 return position
         if isinstance(value, tirx.FloatImm | tirx.IntImm):
             return step("literal", (), repr(float(np.asarray(value.value, dtype))), dtype)
+        if _is_flag(value):
+            return number(value.b.value)
         if isinstance(value, tirx.Cast):
             return step("cast", [value.value], dtype)
         if isinstance(value, tirx.Select):
@@ -63,3 +65,9 @@ def scalar_expression(name: str, function: Any) -> Elementwise | None:
         return None
     words = (re.sub(r"^tir_|\d+$", "", name),) * bool(steps)
     return Elementwise(len(inputs), tuple(steps), words) if len(read) == len(inputs) else None
+
+
+def _is_flag(value: Any) -> bool:
+    """Whether it is `0 < int(flag)`, as TVM writes the condition of `Where`."""
+    is_positive = isinstance(value, tirx.LT) and isinstance(value.a, tirx.IntImm) and not value.a.value
+    return is_positive and isinstance(value.b, tirx.Cast) and str(value.b.value.ty.dtype) == "bool"

@@ -135,6 +135,7 @@ CONVERTERS: dict[str, Converter] = {
     "Cast": cast,
     "CastLike": cast,
     "Equal": equal,
+    "Xor": lambda site: site.pointwise(lambda a, b: tirx.Select(a, tirx.Not(b), b), *site.inputs),
     "Div": lambda site: relax.op.divide(*site.inputs),
     "Max": lambda site: functools.reduce(relax.op.maximum, site.inputs),
     "Min": lambda site: functools.reduce(relax.op.minimum, site.inputs),
