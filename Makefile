@@ -31,10 +31,15 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# nnU-Net would bring a second PyTorch through torchvision, so the dev extra lists what it needs instead.
+NNUNET := nnunetv2==2.8.1 acvl-utils==0.2.6 batchgenerators==0.25.5 batchgeneratorsv2==0.3.6 \
+	dynamic-network-architectures==0.4.4 fft-conv-pytorch==1.2.0 timm==1.0.32
+
 # OpenVINO depends on its telemetry, but runs without it.
-.venv/dev-installed: pyproject.toml | $(BIN)/pip
+.venv/dev-installed: pyproject.toml Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev,peers]"
+	$(BIN)/pip install --quiet --no-deps $(NNUNET)
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@ .venv/voxc-installed
 
