@@ -22,6 +22,11 @@ from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
 from ._native import OpenMP as OpenMP
 from ._scans.orientation import turn_to as turn_to
+from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
+from ._scans.recipe import Channel as Channel
+from ._scans.recipe import Recipe as Recipe
+from ._scans.recipe import Resampling as Resampling
+from ._scans.recipe_file import read_recipe as read_recipe
 from ._scans.sliding import Slider as Slider
 from ._system.affinity import unpinned as unpinned
 from ._system.host import cpu_features as cpu_features

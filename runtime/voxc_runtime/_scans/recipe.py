@@ -1,0 +1,309 @@
+"""How a model wants a scan prepared, and what its scores mean. A module holds it as JSON."""
+
+import dataclasses
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import ArgumentError
+from .orientation import checked_orientation
+from .windows import CONVENTIONS
+
+STEPS = ("orientation", "spacing", "intensity", "crop")
+NNUNET_STEPS = ("orientation", "crop", "intensity", "spacing")
+HIGHEST_LABEL = 65535
+_LARGEST = 3e38  # float32's, in which voxels are prepared
+
+
+@dataclass(frozen=True)
+class Channel:
+    """An input channel, and how its intensities are normalised.
+
+    Schemes:
+        none
+        ct: clips to `bounds`, then takes (x - mean) / std.
+        range: maps `bounds` onto `to`, and clips there if `clip`.
+        zscore: by the scan's own mean and deviation. `masked` leaves the zero background out of both, and at zero.
+        rescale: maps the scan's own range onto 0 to 1.
+        rgb: divides by 255.
+    """
+
+    name: str = ""
+    scheme: str = "none"
+    bounds: tuple[float, ...] | None = None
+    mean: float = 0.0
+    std: float = 1.0
+    to: tuple[float, ...] = (0.0, 1.0)
+    clip: bool = True
+    masked: bool = False
+
+    def __post_init__(self) -> None:
+        _text("a channel's name", self.name)
+        choice("a channel's scheme", self.scheme, ("none", "ct", "range", "zscore", "rescale", "rgb"))
+        flag("clip", self.clip)
+        flag("masked", self.masked)
+        _settle(self, mean=real("mean", self.mean), std=real("std", self.std), to=reals("to", self.to, (2,)))
+        if self.std < 0:
+            raise ArgumentError(f"std must not be negative, and is {self.std}")
+        if self.bounds is not None or self.scheme in ("ct", "range"):
+            low, high = reals("the intensity range", self.bounds, (2,))
+            if low > high or (low == high and self.scheme == "range"):
+                raise ArgumentError(f"the intensity range must go from low to high, not from {low:g} to {high:g}")
+            _settle(self, bounds=(low, high))
+
+    def describe(self) -> str:
+        low, high = self.bounds or (0, 0)
+        return {
+            "none": "as it is",
+            "ct": f"clipped to {low:g} .. {high:g}, then (x - {self.mean:g}) / {self.std:g}",
+            "range": f"{low:g} .. {high:g} onto {self.to[0]:g} .. {self.to[1]:g}{', clipped' * self.clip}",
+            "zscore": "z-score" + " of the nonzero region" * self.masked,
+            "rescale": "its own range onto 0 .. 1",
+            "rgb": "divided by 255",
+        }[self.scheme]
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """The order of the spline. The rest is nnU-Net's rule for thick slices, which MONAI's convention ignores."""
+
+    order: int = 1
+    order_z: int = 0  # along the coarse axis, where that is resampled apart
+    separate_z: bool | None = None  # None: where the spacings differ by more than `anisotropy` times
+    anisotropy: float = 3.0
+
+    def __post_init__(self) -> None:
+        _settle(
+            self,
+            order=whole("the order of resampling", self.order, 0, 5),
+            order_z=whole("the order of resampling between slices", self.order_z, 0, 5),
+            anisotropy=real("the threshold of anisotropy", self.anisotropy),
+        )
+        if self.separate_z is not None:
+            flag("separate_z", self.separate_z)
+
+    def describe(self) -> str:
+        return {0: "nearest", 1: "linear", 3: "cubic"}.get(self.order, f"splines of order {self.order}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Checks itself, and takes lists for tuples. The defaults leave a scan as it is.
+
+    Attributes:
+        convention: Whose arithmetic the steps and the windows follow, "nnunet" or "monai".
+        steps: The order of the steps. A step with no setting does nothing.
+        orientation: The step "orientation" turns the scan to these letters, as "RAS". Then `axes` "zyx" reverses its
+            axes, and `transpose` permutes them. What results are the model's axes.
+        spacing: In millimetres, along the axes as they are at that step. Two numbers keep the first axis as it is.
+        crop: To the box of the "nonzero" or the "positive" voxels of any channel, and `margin` voxels more.
+        channels: One for each of the model's, or one for all.
+        window: None leaves it to the module. With two sizes, the model takes slices across the first axis.
+        overlap, blend: None is the convention's.
+        mirror: Axes of the window.
+        activation: "softmax" or "sigmoid" is applied to the blended scores before they are resampled.
+        labels: The value and the name of each label.
+        regions: The label that each channel paints, in order, where its logit is positive. Without, the highest wins.
+        file_ending: Of the files that the model was trained on.
+    """
+
+    convention: str = "monai"
+    steps: tuple[str, ...] = STEPS
+    orientation: str | None = None
+    axes: str = "xyz"
+    transpose: tuple[int, ...] = (0, 1, 2)
+    spacing: tuple[float, ...] | None = None
+    image_resampling: Resampling = dataclasses.field(default_factory=lambda: Resampling())
+    score_resampling: Resampling = dataclasses.field(default_factory=lambda: Resampling())
+    crop: str | None = None
+    margin: int = 0
+    channels: tuple[Channel, ...] = ()
+    window: tuple[int, ...] | None = None
+    overlap: float | None = None
+    blend: str | None = None
+    mirror: tuple[int, ...] = ()
+    activation: str | None = None
+    labels: tuple[tuple[int, str], ...] = ()
+    regions: tuple[int, ...] = ()
+    file_ending: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check_preparation()
+        self._check_windows()
+        self._check_labels()
+
+    def _check_preparation(self) -> None:
+        choice("convention", self.convention, CONVENTIONS)
+        choice("axes", self.axes, ("xyz", "zyx"))
+        _settle(
+            self,
+            steps=tuple(choice("a step", step, STEPS) for step in items("steps", self.steps)),
+            transpose=wholes("transpose", self.transpose, 0, 2),
+            margin=whole("margin", self.margin, 0, 1000),
+            channels=items("channels", self.channels),
+        )
+        if sorted(self.steps) != sorted(STEPS):
+            raise ArgumentError(f"steps must name each of {', '.join(STEPS)} once, not {list(self.steps)}")
+        if sorted(self.transpose) != [0, 1, 2]:
+            raise ArgumentError(f"transpose must name each of the axes 0, 1 and 2 once, not {list(self.transpose)}")
+        if self.orientation is not None:
+            _settle(self, orientation=checked_orientation(self.orientation))
+        if self.spacing is not None:
+            _settle(self, spacing=reals("spacing", self.spacing, (2, 3)))
+            if min(self.spacing) <= 0:
+                raise ArgumentError(f"spacing must be positive millimetres, not {list(self.spacing)}")
+        if self.crop is not None:
+            choice("crop", self.crop, ("nonzero", "positive"))
+        if max(self.score_resampling.order, self.score_resampling.order_z) > 1:
+            raise ArgumentError("scores can be resampled with order 0 or 1 (nearest or linear), and no higher")
+        if self.file_ending is not None:
+            _text("file_ending", self.file_ending)
+
+    def _check_windows(self) -> None:
+        if self.window is not None:
+            _settle(self, window=wholes("window", self.window, 1, 1 << 16))
+            if len(self.window) not in (2, 3):
+                raise ArgumentError(f"window must have 2 or 3 sizes, not {list(self.window)}")
+        if self.overlap is not None:
+            _settle(self, overlap=real("overlap", self.overlap))
+            if not 0 <= self.overlap < 1:
+                raise ArgumentError(f"overlap must be a fraction from 0 to below 1, such as 0.25, not {self.overlap}")
+        if self.blend is not None:
+            choice("blend", self.blend, ("gaussian", "constant"))
+        _settle(self, mirror=wholes("mirror", self.mirror, 0, len(self.window or "xyz") - 1))
+        if len(set(self.mirror)) < len(self.mirror):
+            raise ArgumentError(f"mirror must name an axis only once, not {list(self.mirror)}")
+
+    def _check_labels(self) -> None:
+        pairs = [items("a label's value and name", pair, (2,)) for pair in items("labels", self.labels)]
+        labels = [(whole("a label", value, 0, HIGHEST_LABEL), _text("a label's name", name)) for value, name in pairs]
+        _settle(self, labels=tuple(labels), regions=wholes("regions", self.regions, 0, HIGHEST_LABEL))
+        if len(dict(labels)) < len(labels):
+            raise ArgumentError("labels must give each value only one name")
+        if self.activation is not None:
+            choice("activation", self.activation, ("softmax", "sigmoid"))
+        if self.activation == "softmax" and self.regions:
+            raise ArgumentError("regions are a sigmoid model's, and cannot go with the activation softmax")
+
+    def to_json(self) -> dict[str, Any]:
+        plain: dict[str, Any] = _with_lists(dataclasses.asdict(self))
+        return plain
+
+    @classmethod
+    def from_json(cls, entries: Mapping[str, Any]) -> "Recipe":
+        try:
+            given = _fields(cls, entries)
+            for name in ("image_resampling", "score_resampling"):
+                given[name] = Resampling(**_fields(Resampling, given[name]))
+            given["channels"] = [Channel(**_fields(Channel, each)) for each in items("channels", given["channels"])]
+            return cls(**given)
+        except ArgumentError as error:
+            raise ArgumentError(f"the module's recipe cannot be used: {error}; compile the model again") from None
+
+    def describe(self) -> list[tuple[str, str]]:
+        """A name and a text for each line, in the order of the work."""
+        axes = [f"turned to {self.orientation}"] if self.orientation else []
+        order = "".join(self.axes[axis] for axis in self.transpose)
+        channels = [(f"channel {index}", each) for index, each in enumerate(self.channels)]
+        steps = {
+            "orientation": [("axes", ", ".join([*axes, f"in the order {order}"]))],
+            "crop": [("crop", f"to the {self.crop} voxels" + f", with a margin of {self.margin}" * bool(self.margin))]
+            * bool(self.crop),
+            "intensity": [(name, f"{each.name}: " * bool(each.name) + each.describe()) for name, each in channels],
+            "spacing": [("spacing", f"{_sizes(self.spacing or ())} mm, {self.image_resampling.describe()}")]
+            * bool(self.spacing),
+        }
+        convention = CONVENTIONS[self.convention]
+        overlap = convention.overlap if self.overlap is None else self.overlap
+        windows = [_sizes(self.window)] if self.window else []
+        scores = [self.activation] if self.activation else []
+        scores += [f"resampled ({self.score_resampling.describe()})"] if self.spacing else []
+        scores += [f"painted as the regions {_listed(self.regions)}" if self.regions else "the highest wins"]
+        return [
+            ("convention", self.convention),
+            *(line for step in self.steps for line in steps[step]),
+            ("windows", ", ".join([*windows, f"overlap {overlap:g}", self.blend or convention.blend])),
+            ("mirror", _listed(self.mirror) or "none"),
+            ("scores", ", then ".join(scores)),
+            *[("labels", ", ".join(f"{value} {name}" for value, name in self.labels))] * bool(self.labels),
+        ]
+
+
+def items(name: str, value: object, lengths: Collection[int] | None = None) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or (lengths is not None and len(value) not in lengths):
+        count = f" of {' or '.join(map(str, lengths))}" if lengths else ""
+        raise ArgumentError(f"{name} must be a list{count}, not {_shown(value)}")
+    return tuple(value)
+
+
+def real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < _LARGEST:  # type: ignore[operator]
+        raise ArgumentError(f"{name} must be a finite number, not {_shown(value)}")
+    return float(value)
+
+
+def reals(name: str, value: object, lengths: Collection[int]) -> tuple[float, ...]:
+    return tuple(real(f"each of {name}", item) for item in items(name, value, lengths))
+
+
+def whole(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
+        raise ArgumentError(f"{name} must be a whole number from {lowest} to {highest}, not {_shown(value)}")
+    return int(value)
+
+
+def wholes(name: str, value: object, lowest: int, highest: int) -> tuple[int, ...]:
+    return tuple(whole(f"each of {name}", item, lowest, highest) for item in items(name, value))
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {_shown(value)}")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ArgumentError(f"{name} must be true or false, not {_shown(value)}")
+    return value
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ArgumentError(f"{name} must be text, not {_shown(value)}")
+    return value
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _settle(record: object, **values: object) -> None:
+    for name, value in values.items():
+        object.__setattr__(record, name, value)
+
+
+def _fields(kind: type[Any], entries: object) -> dict[str, Any]:
+    """A field that is left out, or that only a later voxc knows, would change the labels unseen."""
+    if not isinstance(entries, Mapping):
+        raise ArgumentError(f"it has {_shown(entries)} in place of a table")
+    names = {field.name for field in dataclasses.fields(kind)}
+    if odd := sorted(map(str, names ^ set(entries))):
+        raise ArgumentError(f"{odd[0]} is {'missing' if odd[0] in names else 'unknown to this version of voxc'}")
+    return dict(entries)
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_lists(item) for name, item in value.items()}
+    return [_with_lists(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _sizes(sizes: Collection[float]) -> str:
+    return " x ".join(f"{size:g}" for size in sizes)
+
+
+def _listed(values: Collection[int]) -> str:
+    return ", ".join(map(str, values))

@@ -1,0 +1,118 @@
+"""Reads a recipe from a TOML file. docs/recipes.md has its keys."""
+
+import difflib
+import tomllib
+from collections.abc import Collection
+from typing import Any
+
+from .._errors import ArgumentError
+from .._files import FilePath, user_path
+from .recipe import HIGHEST_LABEL, STEPS, Channel, Recipe, Resampling, choice, flag, items, reals, whole
+
+_ORDERS = {"nearest": 0, "linear": 1}
+_MONAI_MODES = {"bilinear": "linear", "trilinear": "linear"}
+_KEYS = {
+    "orientation": ("to",),
+    "spacing": ("mm", "mode"),
+    "intensity": ("range", "to", "clip", "zscore", "nonzero", "name"),
+    "crop": ("foreground", "margin"),
+    "windows": ("size", "overlap", "blend", "mirror"),
+    "scores": ("activation", "mode", "regions"),
+}
+
+
+def read_recipe(path: FilePath) -> Recipe:
+    file = user_path(path)
+    try:
+        return _recipe(tomllib.loads(file.read_text("utf-8-sig")))
+    except OSError as error:
+        raise ArgumentError(f"cannot read the recipe {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"the recipe {file} is not UTF-8 text; save it as UTF-8") from error
+    except ArgumentError as error:
+        raise ArgumentError(f"in the recipe {file}, {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"the recipe {file} is not valid TOML: {error}") from error
+
+
+def _recipe(document: dict[str, Any]) -> Recipe:
+    _check_keys("the file", document, (*_KEYS, "labels", "steps"))
+    if not document:
+        raise ArgumentError("there is no setting; give it at least one table, such as [spacing]")
+    orientation, spacing, crop, windows, scores = (
+        _table(name, document.get(name, {})) for name in ("orientation", "spacing", "crop", "windows", "scores")
+    )
+    intensities = document.get("intensity", [])
+    return Recipe(
+        steps=_steps(document),
+        orientation=_needed(orientation, "orientation", "to") if "orientation" in document else None,
+        spacing=reals("mm of [spacing]", _needed(spacing, "spacing", "mm"), (3,)) if "spacing" in document else None,
+        image_resampling=_resampling("spacing", spacing),
+        score_resampling=_resampling("scores", scores),
+        crop=crop.get("foreground", "positive") if "crop" in document else None,
+        margin=crop.get("margin", 0),
+        channels=tuple(map(_channel, intensities if isinstance(intensities, list) else [intensities])),
+        window=windows.get("size"),
+        overlap=windows.get("overlap"),
+        blend=windows.get("blend"),
+        mirror=windows.get("mirror", ()),
+        activation=scores.get("activation"),
+        labels=_labels(document.get("labels", {})),
+        regions=scores.get("regions", ()),
+    )
+
+
+def _steps(document: dict[str, Any]) -> tuple[str, ...]:
+    """The order changes the numbers. TOML gives tables none, and tools sort them, so it is never taken from theirs."""
+    used = [name for name in document if name in STEPS]
+    if "steps" not in document and len(used) > 1:
+        listed = ", ".join(f'"{name}"' for name in used)
+        raise ArgumentError(f"the order of the steps is not given; put it in the first line, as steps = [{listed}]")
+    steps = [choice("each of steps", step, STEPS) for step in items("steps", document.get("steps", used))]
+    if sorted(steps) != sorted(used):
+        raise ArgumentError(f"steps must name each step that has a table once: it is {steps}, and they are {used}")
+    return (*steps, *(step for step in STEPS if step not in steps))
+
+
+def _channel(entries: object) -> Channel:
+    table = _table("intensity", entries)
+    name = table.get("name", "")
+    if flag("zscore", table.get("zscore", False)):
+        _check_keys("[intensity] with zscore", table, ("zscore", "nonzero", "name"))
+        return Channel(name, "zscore", masked=flag("nonzero", table.get("nonzero", False)))
+    if "range" not in table:
+        raise ArgumentError("[intensity] needs range = [LOW, HIGH], or zscore = true")
+    _check_keys("[intensity] with a range", table, ("range", "to", "clip", "zscore", "name"))
+    return Channel(name, "range", table["range"], to=table.get("to", (0, 1)), clip=table.get("clip", True))
+
+
+def _resampling(name: str, table: dict[str, Any]) -> Resampling:
+    mode = choice(f"mode of [{name}]", table.get("mode", "linear"), (*_ORDERS, *_MONAI_MODES))
+    return Resampling(_ORDERS[_MONAI_MODES.get(mode, mode)])
+
+
+def _labels(table: object) -> tuple[tuple[int, str], ...]:
+    if not isinstance(table, dict):
+        raise ArgumentError("labels must be a table, [labels], with lines such as spleen = 1")
+    return tuple(sorted((whole(f"the label {name!r}", value, 0, HIGHEST_LABEL), name) for name, value in table.items()))
+
+
+def _table(name: str, table: object) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ArgumentError(f"{name} must be a table, [{name}], with the keys {', '.join(_KEYS[name])}")
+    _check_keys(f"[{name}]", table, _KEYS[name])
+    return table
+
+
+def _needed(table: dict[str, Any], name: str, key: str) -> Any:
+    if key not in table:
+        raise ArgumentError(f"[{name}] needs the key {key}")
+    return table[key]
+
+
+def _check_keys(where: str, table: dict[str, Any], known: Collection[str]) -> None:
+    for key in table:
+        if key not in known:
+            near = difflib.get_close_matches(key.lower(), known, 1)
+            remedy = f"did you mean {near[0]}?" if near else f"it takes {', '.join(known)}"
+            raise ArgumentError(f"{where} has the unknown key {key!r}; {remedy}")
