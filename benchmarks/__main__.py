@@ -8,7 +8,7 @@ if __name__ == "__main__":
     if not MALLOC.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | MALLOC)
 
-    from voxc.terminal.console import run_app
+    from voxc_runtime._toolchain import run_app
 
     from .commands import app
 

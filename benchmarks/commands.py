@@ -10,8 +10,8 @@ import torch
 import typer
 
 from voxc.cli import options
-from voxc.terminal.console import new_app
 from voxc_runtime._system.host import default_threads
+from voxc_runtime._toolchain import new_app
 
 from . import networks as reference_networks
 from . import report, zoo

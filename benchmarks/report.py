@@ -7,9 +7,9 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-from voxc.cli.shapes import format_shape
 from voxc.target import load_target
 from voxc_runtime._system.host import processor_name
+from voxc_runtime._toolchain import format_shape
 
 from .measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
 from .scaling import Scaling

@@ -11,8 +11,8 @@ from voxc.export.cuda import SpillWarning
 from voxc.frontend.models import import_model
 from voxc.ir.program import Program
 from voxc.target import CudaTarget, load_target
-from voxc.terminal.console import new_app, run_app
 from voxc_runtime import ArgumentError
+from voxc_runtime._toolchain import new_app, run_app
 
 from ..graphs import build_module, lower
 from ..layer_file import REFERENCE_LAYERS, read_layers

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import whole_file
+from voxc_runtime._toolchain import check_destinations, whole_file
 
 from ..records.file import parse_records
-from ..terminal.destinations import check_destinations
 
 if TYPE_CHECKING:
     from .tasks import Task

@@ -10,14 +10,13 @@ from typing import Annotated
 
 import typer
 
-from voxc_runtime._toolchain import whole_file
+from voxc_runtime._toolchain import new_app, run_app, say, whole_file
 
 from ..records.file import Record, read_records
 from ..records.knobs import Space, Unusable
 from ..records.lookup import log_name, winners
 from ..schedules.template import Template
 from ..target import device_of, shipped_targets
-from ..terminal.console import new_app, run_app, say
 
 app = new_app("Keep each kernel's default and its winner, and a few trials for the cost model to start from.")
 

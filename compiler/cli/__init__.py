@@ -5,7 +5,8 @@ import sys
 
 def main() -> None:
     try:
-        from ..terminal.console import run_app
+        from voxc_runtime._toolchain import run_app
+
         from .commands import app
     except KeyboardInterrupt:
         sys.exit(130)

@@ -10,15 +10,26 @@ import typer
 
 import voxc_runtime
 from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import read_manifest, user_path
+from voxc_runtime._toolchain import (
+    check_destinations,
+    check_module_destination,
+    check_nifti_output,
+    compile_progress,
+    format_shape,
+    is_nifti,
+    new_app,
+    print_table,
+    read_manifest,
+    say,
+    segment_command,
+    user_path,
+)
 
 from ..export.for_c import export_module
 from ..options import Options
 from ..pipeline import compile_model
 from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
-from ..terminal.console import compile_progress, new_app, print_table, say
-from ..terminal.destinations import check_destinations, check_module_destination
-from . import options, segmentation, tuning
+from . import options, tuning
 from .arrays import (
     plan_outputs,
     random_inputs,
@@ -28,8 +39,7 @@ from .arrays import (
     split_name,
     write_outputs,
 )
-from .nifti import check_nifti_output, is_nifti
-from .shapes import format_shape, input_names, parse_input_shapes
+from .shapes import input_names, parse_input_shapes
 from .summary import print_offloading, print_summary, summarize
 from .timing import print_timing, time_module
 from .verification import compare, onnx_runtime_outputs
@@ -119,7 +129,7 @@ def run(
         say(f"Wrote {path}: {', '.join(contents)}")
 
 
-app.command()(segmentation.segment)
+app.command()(segment_command())
 
 
 @app.command()

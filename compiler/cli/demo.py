@@ -6,12 +6,11 @@ from pathlib import Path
 
 import voxc_runtime
 from voxc_runtime import VoxcError
+from voxc_runtime._toolchain import compile_progress, format_shape, say
 
 from ..options import Options
 from ..pipeline import compile_model
-from ..terminal.console import compile_progress, say
 from .demo_network import small_unet, synthetic_volume
-from .shapes import format_shape
 from .summary import format_bytes
 from .timing import print_timing, time_module
 from .verification import compare

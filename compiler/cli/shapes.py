@@ -6,9 +6,7 @@ from pathlib import Path
 
 import typer
 
-
-def format_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+from voxc_runtime._toolchain import format_shape
 
 
 def parse_input_shapes(texts: Sequence[str], input_names: Callable[[], Sequence[str]]) -> dict[str, tuple[int, ...]]:

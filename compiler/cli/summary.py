@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from voxc_runtime._toolchain import why_unfit
-
-from ..terminal.console import print_table, say
-from .shapes import format_shape
+from voxc_runtime._toolchain import format_shape, print_table, say, why_unfit
 
 _SIZES = {
     "weights_bytes": "weights",

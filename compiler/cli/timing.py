@@ -6,10 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from voxc_runtime import Module
-from voxc_runtime._toolchain import Array, processor_name
-
-from ..terminal.console import print_table, say
-from .shapes import format_shape
+from voxc_runtime._toolchain import Array, format_shape, print_table, processor_name, say
 
 _T = TypeVar("_T")
 

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from voxc_runtime._toolchain import unpinned, user_path
+from voxc_runtime._toolchain import format_shape, print_table, say, unpinned, user_path
 
-from ..terminal.console import print_table, say
 from . import options
-from .shapes import format_shape, input_names, parse_input_shapes
+from .shapes import input_names, parse_input_shapes
 
 _TRACKER = typer.Option("--tracker", metavar="HOST:PORT", help="TVM's RPC tracker.")
 _KEY = typer.Option("--key", metavar="KEY", help="The name that like machines share at the tracker.")

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._toolchain import Array, network_limit, relative_error
+from voxc_runtime._toolchain import Array, format_shape, network_limit, relative_error, say
 
-from ..terminal.console import say
 from .onnx_runtime import Session
-from .shapes import format_shape
 
 
 def onnx_runtime_outputs(model: Path, module: Module, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,3 +126,7 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         except ImportError as error:
             raise VoxcError("this module has bfloat16 arrays, which NumPy lacks; install ml_dtypes") from error
     return np.dtype(name)
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

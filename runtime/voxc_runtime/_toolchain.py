@@ -1,13 +1,26 @@
 """All that the compiler takes from the runtime, besides its public names. It is no promise to anyone else."""
 
+from collections.abc import Callable
+
 from ._arrays import Array as Array
 from ._arrays import Spec as Spec
+from ._arrays import format_shape as format_shape
 from ._cuda.gpus import gpus as gpus
 from ._files import Contents as Contents
 from ._files import check_unpacked_size as check_unpacked_size
 from ._files import read_manifest as read_manifest
 from ._files import user_path as user_path
 from ._files import whole_file as whole_file
+from ._formats.nifti import Grid as Grid
+from ._formats.nifti import check_nifti_output as check_nifti_output
+from ._formats.nifti import grid_difference as grid_difference
+from ._formats.nifti import is_nifti as is_nifti
+from ._formats.nifti import is_nifti_input as is_nifti_input
+from ._formats.nifti import read_nifti as read_nifti
+from ._formats.nifti import write_nifti as write_nifti
+from ._formats.npy import quoted as quoted
+from ._formats.npy import read_arrays as read_arrays
+from ._formats.npy import write_npy as write_npy
 from ._interface import DTYPES as DTYPES
 from ._manifest import FlatManifest as FlatManifest
 from ._manifest import Manifest as Manifest
@@ -21,16 +34,28 @@ from ._measuring.stopwatch import Job as Job
 from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
 from ._native import OpenMP as OpenMP
-from ._scans.orientation import turn_to as turn_to
 from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
 from ._scans.recipe import Channel as Channel
 from ._scans.recipe import Recipe as Recipe
 from ._scans.recipe import Resampling as Resampling
 from ._scans.recipe_file import read_recipe as read_recipe
-from ._scans.sliding import Slider as Slider
 from ._system.affinity import unpinned as unpinned
 from ._system.host import cpu_features as cpu_features
 from ._system.host import cpuinfo as cpuinfo
 from ._system.host import default_threads as default_threads
 from ._system.host import processor_name as processor_name
 from ._system.host import why_unfit as why_unfit
+from ._terminal.console import compile_progress as compile_progress
+from ._terminal.console import new_app as new_app
+from ._terminal.console import print_table as print_table
+from ._terminal.console import run_app as run_app
+from ._terminal.console import say as say
+from ._terminal.destinations import check_destinations as check_destinations
+from ._terminal.destinations import check_module_destination as check_module_destination
+
+
+def segment_command() -> Callable[..., None]:
+    """It imports Typer, which nothing else here needs yet."""
+    from ._segment.command import segment
+
+    return segment

@@ -7,17 +7,16 @@ from typing import Annotated, Literal
 
 import typer
 
-import voxc_runtime
-from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import Slider, user_path, whole_file
-
-from ..terminal.console import out_of_memory_message, print_error, print_warning, say, window_progress
-from ..terminal.destinations import check_destinations
-from . import options
-from .arrays import write_npy
-from .nifti import check_nifti_output, is_nifti, write_nifti
-from .scans import Scan, folder_scans, single_scan
-from .shapes import format_shape
+from .._arrays import format_shape
+from .._errors import VoxcError
+from .._files import user_path, whole_file
+from .._formats.nifti import check_nifti_output, is_nifti, write_nifti
+from .._formats.npy import write_npy
+from .._module import load
+from .._scans.sliding import Slider
+from .._terminal.console import out_of_memory_message, print_error, print_warning, say, window_progress
+from .._terminal.destinations import check_destinations
+from .sources import Scan, folder_scans, single_scan
 
 
 def segment(
@@ -53,11 +52,13 @@ def segment(
         str | None, typer.Option(metavar="L1,L2", help="A label for each channel of a sigmoid model, painted in order.")
     ] = None,
     scores: Annotated[bool, typer.Option("--scores", help="Write the blended scores, not labels.")] = False,
-    threads: options.Threads = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")
+    ] = None,
 ) -> None:
     """Segment whole scans, window by window."""
     module_files = [user_path(path) for path in module_files]
-    modules = [voxc_runtime.load(path, threads) for path in module_files]
+    modules = [load(path, threads) for path in module_files]
     slider = Slider(modules, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads)
 
     def segment_scan(scan: Scan) -> None:

@@ -5,20 +5,20 @@ import io
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-import typer
-from rich import progress
-from rich.console import Console
-from rich.table import Column, Table
-
-from voxc_runtime import VoxcError
-
+from .._errors import VoxcError
 from .signals import unwinding_on_termination
+
+if TYPE_CHECKING:  # Typer and Rich wait for their first use, since the runtime needs only NumPy
+    import typer
 
 _UNLIMITED_WIDTH = 10_000  # in a file or a pipe a row is always one line
 
 
-def new_app(description: str) -> typer.Typer:
+def new_app(description: str) -> "typer.Typer":
+    import typer
+
     return typer.Typer(
         help=description,
         no_args_is_help=True,
@@ -29,7 +29,7 @@ def new_app(description: str) -> typer.Typer:
     )
 
 
-def run_app(app: typer.Typer, name: str) -> None:
+def run_app(app: "typer.Typer", name: str) -> None:
     """Typer itself exits with 2 on wrong usage, and quietly with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -67,6 +67,9 @@ def say(line: str = "") -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
     columns = (
         Column(heading, justify="right", no_wrap=True) if heading in numeric else Column(heading, overflow="fold")
         for heading in headings
@@ -89,6 +92,9 @@ def window_progress() -> contextlib.AbstractContextManager[Callable[[int, int], 
 @contextlib.contextmanager
 def _progress(before: str, during: str, after: str, line: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal. In a log, a line at most every ten seconds."""
+    from rich import progress
+    from rich.console import Console
+
     bar = progress.Progress(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from voxc_runtime._toolchain import Array
-
-from .shapes import format_shape
+from .._arrays import Array, format_shape
 
 QUATERNION = ("quatern_b", "quatern_c", "quatern_d")
 _ROUNDING = 0.02  # what a unit quaternion's length can gain from being written with two decimals

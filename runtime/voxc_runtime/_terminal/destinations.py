@@ -6,8 +6,8 @@ import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import whole_file
+from .._errors import VoxcError
+from .._files import whole_file
 
 
 class _Rehearsal(Exception):

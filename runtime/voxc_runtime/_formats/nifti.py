@@ -11,11 +11,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import Array, turn_to
-
+from .._arrays import Array, format_shape
+from .._errors import VoxcError
+from .._scans.orientation import turn_to
 from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
-from .shapes import format_shape
 
 _GRID_TOLERANCE = 1e-3  # mm; headers hold float32, and programs round them differently
 _LONGEST_AXIS_OF_NIFTI_1 = 32767

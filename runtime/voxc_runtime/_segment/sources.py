@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import Array, user_path
-
-from ..terminal.console import print_warning
-from .arrays import read_arrays
-from .nifti import PAIR_SUFFIX, Grid, half_of_pair, is_nifti, is_nifti_input, read_nifti
+from .._arrays import Array
+from .._errors import VoxcError
+from .._files import user_path
+from .._formats.nifti import PAIR_SUFFIX, Grid, half_of_pair, is_nifti, is_nifti_input, read_nifti
+from .._formats.npy import read_arrays
+from .._terminal.console import print_warning
 
 _CHANNEL_FILE = re.compile(r"(.+)_(\d{4})(\.(?:nii|hdr)(?:\.gz)?|\.npy)", re.IGNORECASE)  # as nnU-Net names them
 # What converters, nnU-Net and file managers leave beside scans. macOS leaves ._NAME on a shared drive.

@@ -1,0 +1,1 @@
+"""The files that hold scans and labels. Each imports its library when it is first used."""

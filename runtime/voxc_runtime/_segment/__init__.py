@@ -1,0 +1,1 @@
+"""From the files of scans to the files of their labels."""
