@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from ..ir.program import KernelCode, Stage
@@ -18,8 +18,8 @@ from ..target import CudaTarget
 from .buffering import with_buffering
 from .formulas import find, substitute
 from .guards import lower_guards
-from .llvm import _flatten, buffer_bytes
 from .named_values import without_lets
+from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops, parts_of
 
 VECTOR_BYTES = 16  # the widest access of a thread
 THREADS = 128  # of a block whose threads share nothing
@@ -32,18 +32,17 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
     """Its code is source, since nvcc is faster on a whole module than on each kernel."""
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
     threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
-    lowered = _lower(function.with_attr("target", cuda))
-    statements = _flatten(lowered.body)
-    workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
-    aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
-    nests = [s for s in statements if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)]
+    flat = _lower(function.with_attr("target", cuda))
+    workspaces, aliases, nests = parts_of(flat)
 
-    sources, stages, buffers = [], [], [*lowered.params, *workspaces]
+    sources, stages, buffers = [], [], [*flat.params, *workspaces]
     for number, nest in enumerate(nests):
         name = f"{symbol}_{number}"
         body, blocks, own_threads = _as_threads(_on_chip(nest), threads)
         attributes = {"tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
-        kernel = _with_pointers(buffers, [*aliases, body]).with_attrs({"global_symbol": f"{name}_kernel", **attributes})
+        kernel = tirx.PrimFunc(*on_pointers(buffers, [*aliases, body])).with_attrs(
+            {"global_symbol": f"{name}_kernel", **attributes}
+        )
         source = codegen_build(tvm.IRModule({name: kernel}), cuda).inspect_source()
         sources += [_definition(source), _launcher(name, len(buffers), blocks, own_threads)]
         stages.append(Stage(name, min(blocks, 1), ()))
@@ -56,17 +55,7 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
 
 def _lower(function: Any) -> Any:
     """Loops stay rolled, with `#pragma unroll`, so that the source is short enough to read."""
-    module = tvm.IRModule({"main": function})
-    for step in (
-        s_tir.transform.CanonicalizeLoop(),
-        s_tir.transform.LowerInitBlock(),
-        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
-        s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.CompactBufferAllocation(),
-        tirx.transform.Apply(_with_one_thread_loop),
-        s_tir.transform.LowerMatchBuffer(),
-        s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.FlattenBuffer(),
+    steps = [
         tirx.transform.Apply(with_buffering),
         tirx.transform.RemoveNoOp(),
         tirx.transform.ConvertSSA(),
@@ -76,12 +65,8 @@ def _lower(function: Any) -> Any:
         tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _as_c_fma))),
         tirx.transform.Apply(_in_32_bits),
         tirx.transform.VectorizeLoop(True),
-        tirx.transform.RemoveNoOp(),
-        tirx.transform.LowerIntrin(),
-        tirx.transform.ConvertSSA(),
-    ):
-        module = step(module)
-    return module["main"]
+    ]
+    return lowered(function, [tirx.transform.Apply(_with_one_thread_loop)], steps)
 
 
 def _as_c_fma(call: Any) -> Any:
@@ -134,19 +119,16 @@ def _on_chip(nest: Any) -> Any:
 
 def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
     """What one thread does, the number of blocks, and the threads of each."""
-    loops = []
-    while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.PARALLEL:
-        loops.append(nest)
-        nest = nest.body
+    loops, nest = parallel_loops(nest)
     block, thread = tirx.Var("blockIdx.x", "int32"), tirx.Var("threadIdx.x", "int32")
     count = math.prod(int(loop.extent) for loop in loops)
     if loops and _COOPERATES in loops[-1].annotations:
         threads = int(loops[-1].extent)
-        body = tirx.stmt_seq(*_bindings(loops[:-1], block.astype("uint32")), *_bindings(loops[-1:], thread), nest)
+        body = tirx.stmt_seq(*bindings(loops[:-1], block.astype("uint32")), *bindings(loops[-1:], thread), nest)
     else:
         dtype = "uint32" if count < 1 << 31 else "uint64"
         item = tirx.Var("item", dtype)
-        work = tirx.IfThenElse(item < tirx.const(count, dtype), tirx.stmt_seq(*_bindings(loops, item), nest), None)
+        work = tirx.IfThenElse(item < tirx.const(count, dtype), tirx.stmt_seq(*bindings(loops, item), nest), None)
         body = tirx.stmt_seq(
             tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work
         )
@@ -155,21 +137,6 @@ def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
         axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
     return body, blocks, threads
-
-
-def _bindings(loops: list[Any], number: Any) -> list[Any]:
-    bindings = []
-    for loop in reversed(loops):
-        extent = tirx.const(int(loop.extent), str(number.ty.dtype))
-        bindings.append(tirx.Bind(loop.loop_var, tirx.Mod(number, extent).astype(str(loop.loop_var.ty.dtype))))
-        number = tirx.Div(number, extent)
-    return bindings
-
-
-def _with_pointers(buffers: list[Any], statements: list[Any]) -> Any:
-    pointers = [tirx.Var(buffer.name, tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)))) for buffer in buffers]
-    declarations = [tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in zip(buffers, pointers)]
-    return tirx.PrimFunc(pointers, tirx.stmt_seq(*declarations, *statements))
 
 
 def _definition(source: str) -> str:

@@ -1,18 +1,14 @@
 """The build of the routines that a module calls: the user's, or the functional model."""
 
-import hashlib
 import os
 import re
-import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from voxc_runtime import ArgumentError, VoxcError
 
-from ..cache import cached
-from ..export.link import find_compiler, support_source
+from ..export.link import C_REMEDY, CompilerFailure, find_compiler, run_compiler, support_source
 from ..target import DpuTarget, Target
 
 _ARCHIVE, _ELF, _SHARED_TYPE = b"!<arch>\n", b"\x7fELF", 3
@@ -37,10 +33,6 @@ class Library:
     @property
     def bundled(self) -> dict[str, bytes]:
         return {"dpu.so": self.content} if self.is_shared else {}
-
-
-class _LinkFailure(Exception):
-    pass
 
 
 def read_library(path: str | os.PathLike[str] | None, target: Target) -> Library:
@@ -94,10 +86,12 @@ def _needed_beside(library: Library, routines: Sequence[str], compiler: Sequence
     files = {name: library.content, "trial.c": trial.encode(), "dlr.h": support_source("dlr.h").encode()}
     for extras in ((), _CPP_RUNTIME):
         try:
-            _run([*compiler, "-shared", "-pthread", "-Wl,-z,defs", "trial.c", name, *extras, "-lm", "-ldl"], files)
+            run_compiler(
+                [*compiler, "-shared", "-pthread", "-Wl,-z,defs", "trial.c", name, *extras, "-lm", "-ldl"], files
+            )
             return extras
-        except _LinkFailure as failure:
-            said = str(failure)
+        except CompilerFailure as failure:
+            (said,) = failure.args
         if missing := [routine for routine in routines if re.search(rf"undefined .*\b{routine}\b", said)]:
             raise VoxcError(
                 f"the DPU library {library.path} lacks {', '.join(missing)}, which this model calls; "
@@ -111,27 +105,6 @@ def _needed_beside(library: Library, routines: Sequence[str], compiler: Sequence
 
 def _checked(compiler: Sequence[str], arguments: Sequence[str], files: Mapping[str, bytes]) -> bytes:
     try:
-        return _run([*compiler, *arguments], files)
-    except _LinkFailure as failure:
-        raise VoxcError(
-            f"the C compiler {compiler[0]} did not build the DPU's calls; check that it builds C for the target, "
-            f"with the C library's headers, or name another with --cc\n{str(failure)[-2000:]}"
-        ) from None
-
-
-def _run(command: Sequence[str], files: Mapping[str, bytes]) -> bytes:
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory(prefix="voxc-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            english = os.environ | {"LC_ALL": "C"}
-            result = subprocess.run([*command, "-o", "out"], cwd=folder, env=english, input=b"", capture_output=True)
-            if result.returncode:
-                raise _LinkFailure(result.stderr.decode(errors="replace").strip())
-            return Path(folder, "out").read_bytes()
-
-    contents = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    try:
-        return cached("library", repr((command, os.stat(command[0]).st_mtime_ns, contents)), build)
-    except OSError as error:
-        raise _LinkFailure(str(error)) from error
+        return run_compiler([*compiler, *arguments], files)[0]
+    except CompilerFailure as failure:
+        raise VoxcError(f"the C compiler {compiler[0]} did not build the DPU's calls; {C_REMEDY}\n{failure}") from None

@@ -4,11 +4,12 @@ import hashlib
 import importlib.resources
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from voxc_runtime import VoxcError
@@ -24,6 +25,12 @@ _FLAGS = (
     "-Wl,--as-needed",
 )
 _LIBRARIES = ("-lm", "-ldl")  # before glibc 2.34, dlsym is not in libc
+C_REMEDY = "check that it builds C for the target, with the C library's headers, or name another with --cc"
+
+
+class CompilerFailure(Exception):
+    def __str__(self) -> str:
+        return str(self.args[0][-2000:])
 
 
 def find_compiler(cc: str | None, target: Target) -> list[str]:
@@ -79,15 +86,13 @@ def link_library(
         "-Wl,--version-script=exports.map",
         *files,
         *_LIBRARIES,
-        "-o",
-        "out.so",
     ]
     files["exports.map"] = f"{{ global: {'; '.join(exports)}; {'' if '*' in exports else 'local: *;'} }};".encode()
     files |= {header: support_source(header).encode() for header in ("voxc.h", "entry.h")}
-    compiler = os.stat(command[0])
-    contents = [hashlib.sha256(content).hexdigest() for content in files.values()]
-    key = repr((target.triple, command, compiler.st_size, compiler.st_mtime_ns, contents))
-    return cached("library", key, lambda: _run_compiler(command, files))
+    try:
+        return run_compiler(command, files)[0]
+    except CompilerFailure as failure:
+        raise VoxcError(f"the C compiler {command[0]} did not link the module; {C_REMEDY}\n{failure}".strip()) from None
 
 
 def pool_library(target: Target, cc: str | None = None) -> bytes:
@@ -98,20 +103,31 @@ def support_source(name: str) -> str:
     return importlib.resources.files("voxc.targets").joinpath(name).read_text(encoding="utf-8")
 
 
-def _run_compiler(command: Sequence[str], files: dict[str, bytes]) -> bytes:
-    remedy = "check that it builds C for the target, with the C library's headers, or name another with --cc"
+def run_compiler(command: Sequence[str], files: Mapping[str, bytes]) -> tuple[bytes, str]:
+    """What it makes of these files, and what it says, through the cache."""
+    compiler = os.stat(command[0])
+    contents = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    key = repr((command, compiler.st_size, compiler.st_mtime_ns, contents))
+    said, _, made = cached("library", key, lambda: _run_compiler(command, files)).partition(b"\0")
+    return made, said.decode(errors="replace")
+
+
+def _run_compiler(command: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+    # These would give nvcc flags, fast math among them, that the cache knows nothing of. Messages are read, in English.
+    environment = {name: own for name, own in os.environ.items() if not re.match("NVCC_.*PEND_FLAGS", name)}
     try:
         with tempfile.TemporaryDirectory(prefix="voxc-") as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             # Relative names keep the folder's out of the library, which is then the same from run to run.
-            result = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-            library = Path(folder, "out.so")
-            if result.returncode == 0 and library.exists():
-                return library.read_bytes()
+            made, english = Path(folder, "out.so"), environment | {"LC_ALL": "C"}
+            result = subprocess.run(
+                [*command, "-o", made.name], cwd=folder, env=english, input=b"", capture_output=True
+            )
+            if result.returncode or not made.exists():
+                raise CompilerFailure(result.stderr.decode(errors="replace").strip())
+            return result.stderr.replace(b"\0", b"") + b"\0" + made.read_bytes()
     except OSError as error:
         raise VoxcError(
-            f"cannot run the C compiler {command[0]}: {error}; check it, and the space in the temporary folder"
+            f"cannot run the compiler {command[0]}: {error}; check it, and the space in the temporary folder"
         ) from error
-    said = result.stderr.decode(errors="replace").strip()[-2000:]
-    raise VoxcError(f"the C compiler {command[0]} did not link the module; {remedy}\n{said}".strip())

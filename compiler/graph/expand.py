@@ -8,12 +8,14 @@ import tvm
 
 from ..codegen.formulas import is_product, read_formulas
 from ..ir.formulas import Formula, Linear
-from ..ir.graph import Generic, Node, Tensor
+from ..ir.graph import Generic, Node, Operator, Tensor
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Convolution, Norm, Permute, Shape, Statistics
 from ..ir.scalar import Elementwise
 from ..ir.text import describe
-from ..te_ops.catalog import Written, function_of
+from ..te_ops.formulas import as_function, formula
+from ..te_ops.norm import plain  # noqa: F401
+from ..te_ops.pooling import adaptive, sliding, unpooling  # noqa: F401
 from .rewriter import Rewriter, Rule
 from .rules import fewer_views
 
@@ -35,14 +37,13 @@ def generic(name: str, function: Any) -> Generic:
 def as_generic(node: Node) -> Generic:
     if isinstance(node.operator, Generic):
         return node.operator
-    assert isinstance(node.operator, Written)
     tensors = [(tensor.shape, tensor.dtype) for tensor in (*node.outputs, *node.inputs)]
     return _from_formula(describe(node.operator), node.operator, *tensors)
 
 
 @functools.lru_cache(maxsize=1024)
-def _from_formula(name: str, operator: Written, result: tuple[Shape, str], *inputs: tuple[Shape, str]) -> Generic:
-    return generic(name, function_of(operator, result, inputs))
+def _from_formula(name: str, operator: Operator, result: tuple[Shape, str], *inputs: tuple[Shape, str]) -> Generic:
+    return generic(name, as_function(functools.partial(formula, operator), result, inputs))
 
 
 def linear_as_convolution(graph: Rewriter, node: Node) -> Tensor | None:

@@ -92,13 +92,18 @@ class Result(Logical):
         return self(reduce("total", self.axes, over, term))
 
 
-def as_function(formula: Callable[..., Stage], result: tuple[Shape, str], inputs: Sequence[tuple[Shape, str]]) -> Any:
+@functools.singledispatch
+def formula(operator: object, result: Result, *inputs: Input) -> Stage:
+    raise NotImplementedError(f"{operator} has no formula")
+
+
+def as_function(own: Callable[..., Stage], result: tuple[Shape, str], inputs: Sequence[tuple[Shape, str]]) -> Any:
     """Each tensor is given by its shape and its dtype."""
     operands = [
         Input(axes_of(shape), dtype, placeholder(f"input{number}", axes_of(shape), storage_dtype(dtype)))
         for number, (shape, dtype) in enumerate(inputs)
     ]
-    stages = [*(operand.stored for operand in operands), formula(Result(axes_of(result[0]), result[1]), *operands)]
+    stages = [*(operand.stored for operand in operands), own(Result(axes_of(result[0]), result[1]), *operands)]
     return te.create_prim_func([stage.tensor for stage in stages], index_dtype_override="int64")
 
 
@@ -121,23 +126,28 @@ def divided(total: Expr, count: Expr) -> Expr:
     return total / count.astype(dtype_of(total)) if is_float(total) else tirx.truncdiv(total.astype("int64"), count)
 
 
+@formula.register
 def elementwise(expression: Elementwise, result: Result, *inputs: Input) -> Stage:
     return result(lambda at: evaluate(expression, [x.broadcast(at) for x in inputs]))
 
 
+@formula.register
 def permute(order: Permute, result: Result, x: Input) -> Stage:
     names = list(result.axes)
     return result(x.named(*(names[axis] for axis in order.inverse.axes)))
 
 
+@formula.register
 def reshape(_: Reshape, result: Result, x: Input) -> Stage:
     return result(lambda at: x(Index(zip(x.axes, unravel(index(ravel(at, result.axes)), x.shape)))))
 
 
+@formula.register
 def zeros(_: Zeros, result: Result) -> Stage:
     return result(lambda at: tirx.const(0, result.arithmetic))
 
 
+@formula.register
 def pad(padding: Pad, result: Result, x: Input, fill: Input) -> Stage:
     padded = {axis: size for axis, size in x.axes.items() if size != result.axes[axis]}
 
@@ -148,6 +158,7 @@ def pad(padding: Pad, result: Result, x: Input, fill: Input) -> Stage:
     return result(element)
 
 
+@formula.register
 def scaled_sum(_: ScaledSum, result: Result, gradient: Input, scale: Input, previous: Input | None = None) -> Stage:
     def element(at: Index) -> Expr:
         scaled = gradient(at).astype("float64") * scale.broadcast(at)
@@ -157,6 +168,7 @@ def scaled_sum(_: ScaledSum, result: Result, gradient: Input, scale: Input, prev
     return result(element)
 
 
+@formula.register
 def channel_sums(_: ChannelSums, result: Result, x: Input) -> Stage:
     if 0 in x.shape:
         return zeros(Zeros(), result)
@@ -164,6 +176,7 @@ def channel_sums(_: ChannelSums, result: Result, x: Input) -> Stage:
     return result(reduce("total", result.axes, over, lambda at: for_long_sum(x(at))))
 
 
+@formula.register
 def linear(_: Linear, result: Result, x: Input, weights: Input, bias: Input | None = None) -> Stage:
     result, x, weights = result.named("row", "feature"), x.named("row", "term"), weights.named("feature", "term")
     addend, dtype = bias and bias.named("feature"), result.arithmetic

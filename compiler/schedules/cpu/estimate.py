@@ -5,6 +5,7 @@ import dataclasses
 
 from ...ir.kernel import Kernel
 from ...target import CpuTarget
+from ..layouts import along_channels
 from ..template import Template, lanes_of
 
 FMA_LATENCY = 4  # cycles
@@ -27,6 +28,8 @@ class Estimate:
 
 class EstimatedTemplate(Template[CpuTarget]):
     """A template whose default is the best by an estimate from the target's facts."""
+
+    layouts = staticmethod(along_channels)
 
     @abc.abstractmethod
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate: ...

@@ -1,11 +1,12 @@
 """A norm that the templates do not take: on running statistics, on integers, of mixed dtypes or of any rank."""
 
 from ...ir.operators import Norm
-from ..formulas import Input, Result
+from ..formulas import Input, Result, formula
 from ..stages import Expr, Index, Stage, reduce
 from .terms import Moments, Sets, moment, wide
 
 
+@formula.register
 def norm(operator: Norm, result: Result, x: Input, *parameters: Input) -> Stage:
     sets, (scale, bias, *running) = Sets(operator, x.shape), (own.named("channel") for own in parameters)
     if running:

@@ -5,7 +5,7 @@ import math
 from tvm import tirx
 
 from ...ir.formulas import AdaptiveAverage, AdaptiveAverageGradient
-from ..formulas import Input, Logical, Result, divided, for_long_sum, or_zero
+from ..formulas import Input, Logical, Result, divided, for_long_sum, formula, or_zero
 from ..stages import Axes, Element, Expr, Index, Stage, compute, index, reduce
 
 
@@ -40,11 +40,13 @@ def _voxels(at: Index, pooled: Logical, whole: Logical) -> Expr:
     )
 
 
+@formula.register
 def adaptive_average(_: AdaptiveAverage, result: Result, x: Input) -> Stage:
     totals = reduce("total", result.axes, _longest(result, x), lambda at: for_long_sum(_overlapped(x, at, result, x)))
     return result(lambda at: divided(totals(at), _voxels(at, result, x)))
 
 
+@formula.register
 def adaptive_average_gradient(_: AdaptiveAverageGradient, result: Result, gradient: Input) -> Stage:
     shares = compute("share", gradient.axes, lambda at: divided(gradient(at), _voxels(at, gradient, result)))
     return result.sum(_longest(result, gradient), lambda at: _overlapped(shares, at, result, gradient))

@@ -8,7 +8,7 @@ from tvm import te, tirx
 
 from ...ir.formulas import AverageGradient, Col2Vol, DividedSums, MaxGradient, MaxIndices, Vol2Col
 from ...ir.operators import Window
-from ..formulas import Input, Logical, Result, divided, for_long_sum, or_zero
+from ..formulas import Input, Logical, Result, divided, for_long_sum, formula, or_zero
 from ..functions import is_float
 from ..stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, index, ravel, reduce
 
@@ -99,16 +99,19 @@ def _tap_or_zero(x: Input, axes: dict[str, _Axis], at: Index) -> Expr:
     return or_zero(conditions, x(voxel))
 
 
+@formula.register
 def vol2col(operator: Vol2Col, result: Result, x: Input) -> Stage:
     axes = _axes(operator.window, x)
     return result.named("sample", "channel", *_taps(axes), *axes)(lambda at: _tap_or_zero(x, axes, at))
 
 
+@formula.register
 def col2vol(operator: Col2Vol, result: Result, columns: Input) -> Stage:
     axes = _axes(operator.window, result)
     return _gather(result, operator.window, columns.named("sample", "channel", *_taps(axes), *axes))
 
 
+@formula.register
 def max_indices(operator: MaxIndices, result: Result, x: Input, maxima: Input) -> Stage:
     """As in PyTorch, a window's last NaN or else its first maximum. A window of padding alone gives -1."""
     axes, dtype = _axes(operator.window, x), "int32" if math.prod(operator.window.volume) < 2**30 else "int64"
@@ -136,6 +139,7 @@ def max_indices(operator: MaxIndices, result: Result, x: Input, maxima: Input) -
     return result(decoded)
 
 
+@formula.register
 def max_gradient(operator: MaxGradient, result: Result, gradient: Input, indices: Input) -> Stage:
     def term(at: Index) -> Expr:
         return or_zero([tirx.EQ(indices(at).astype("int64"), at.voxel)], gradient(at))
@@ -143,12 +147,14 @@ def max_gradient(operator: MaxGradient, result: Result, gradient: Input, indices
     return _gather(result, operator.window, term)
 
 
+@formula.register
 def divided_sums(operator: DividedSums, result: Result, x: Input) -> Stage:
     axes = _axes(operator.window, x)
     totals = reduce("total", result.axes, _taps(axes), lambda at: for_long_sum(_tap_or_zero(x, axes, at)))
     return result(lambda at: divided(totals(at), index(operator.divisor)))
 
 
+@formula.register
 def average_gradient(operator: AverageGradient, result: Result, gradient: Input) -> Stage:
     window, divisor = operator.window, operator.divisor
 

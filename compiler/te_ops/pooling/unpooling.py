@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from ...ir.formulas import Unpool
 from ...ir.view import View
-from ..formulas import Input, Result
+from ..formulas import Input, Result, formula
 from ..functions import widen
 from ..stages import Expr, Stage, index
 
@@ -25,6 +25,7 @@ def _loop(extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SE
     return tirx.For(at, index(0), index(extent) if isinstance(extent, int) else extent, kind, body(at))
 
 
+@formula.register
 def unpool(operator: Unpool, result: Result, gradient: Input, indices: Input) -> Stage:
     planes, channels_last = operator.planes, operator.channels_last
     (samples, channels), (size,) = planes, result.shape

@@ -178,14 +178,10 @@ class Result:
             nest.arrange(sums, unrolled=["moment"])
             nest.arrange(run, list(run.reduced), ["moment"])
             nest.zero_before(run, next(iter(run.reduced)))
-            schedule_totals(nest, self._totals)
+            # Partial sums are added in a fixed order, so the bits do not depend on the threads.
+            nest.arrange(self._totals, ["sample", *self._totals.reduced, "group"], ["moment"], vector=None)
+            nest.parallel(self._totals, ["sample"])
 
     def function(self, nest: Nest) -> Any:
         assert self._operands.kernel.result
         return nest.scattered(self.stage, self._operands.kernel.result, self._locate, self._twin)
-
-
-def schedule_totals(nest: Nest, totals: Stage) -> None:
-    """Partial sums are added in a fixed order, so the bits do not depend on the threads."""
-    nest.arrange(totals, ["sample", *totals.reduced, "group"], ["moment"], vector=None)
-    nest.parallel(totals, ["sample"])

@@ -10,37 +10,27 @@ from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, reduce, within
-from ...layouts import along_channels
 from ...template import ceil_div, even_part, lanes_of
-from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
+from ..estimate import FMA_LATENCY, Estimate
+from ..families import LaneWise
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Columns, Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
 from ..steps.tiling import Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, sum_axes
-from ..steps.vectors import has_few_filters, is_lane_wise
 
 _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
 
 @dataclass(frozen=True)
-class Depthwise(EstimatedTemplate):
+class Depthwise(LaneWise):
     name = "depthwise"
     computes = Convolution
-    layouts = staticmethod(along_channels)
     gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
     rows: int  # neighbours along the width that accumulate at once, and share their loads
     panels: int  # vectors of channels in one task
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return is_lane_wise(kernel, target)
-
-    @classmethod
-    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
-        return 1 if has_few_filters(kernel, target) else -1
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

@@ -13,7 +13,6 @@ from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, within
-from ...layouts import along_channels
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.panels import Panels, panels
@@ -30,7 +29,6 @@ _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about ha
 class Direct(EstimatedTemplate):
     name = "direct"
     computes = Convolution
-    layouts = staticmethod(along_channels)
     gathers_statistics = True
 
     box: tuple[int, ...]  # outputs of one task along D, H and W

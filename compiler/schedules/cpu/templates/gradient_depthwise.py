@@ -11,34 +11,24 @@ from ....ir.operators import WeightGradient
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, TAPS, VOXEL, Expr, Index, compute
-from ...layouts import along_channels
 from ...template import divisor, lanes_of
-from ..estimate import FMA_LATENCY, Estimate, EstimatedTemplate
+from ..estimate import FMA_LATENCY, Estimate
+from ..families import LaneWise
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.result import Columns
 from ..steps.tiling import box_sizes, slab_voxels, tilings
-from ..steps.vectors import has_few_filters, is_lane_wise
 from .depthwise import lane_slab
 
 _LONGEST_SUM = 512  # voxels in one accumulator
 
 
 @dataclass(frozen=True)
-class DepthwiseGradient(EstimatedTemplate):
+class DepthwiseGradient(LaneWise):
     name = "depthwise_gradient"
     computes = WeightGradient
-    layouts = staticmethod(along_channels)
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     splits: int
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return is_lane_wise(kernel, target)
-
-    @classmethod
-    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
-        return 1 if has_few_filters(kernel, target) else -1
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

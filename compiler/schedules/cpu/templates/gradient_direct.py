@@ -11,7 +11,6 @@ from ....ir.operators import WeightGradient
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import VOXEL, Expr, Index, at_most, compute, index, unravel
-from ...layouts import along_channels
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
@@ -27,7 +26,6 @@ _LONGEST_SUM = 512  # voxels in one accumulator
 class DirectGradient(EstimatedTemplate):
     name = "direct_gradient"
     computes = WeightGradient
-    layouts = staticmethod(along_channels)
 
     box: tuple[int, ...]  # voxels that are summed in registers, along D, H and W
     rows: int  # the register tile is `rows` taps or channels by `vectors` vectors of filters

@@ -12,25 +12,23 @@ from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, VOXEL, Expr, Index, compute
-from ...layouts import along_channels
 from ...template import ceil_div, even_part, lanes_of
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..estimate import Estimate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..families import Transforming
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns, channel_of
 from ..steps.tiling import box_input, tilings
-from ..steps.transform import Transform, algorithms, is_stem, tile_choices, winograd_refusal
+from ..steps.transform import Transform, algorithms, tile_choices
 
 _LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
 _MOST_SHARED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class WinogradGradient(EstimatedTemplate):
+class WinogradGradient(Transforming):
     name = "winograd_gradient"
     computes = WeightGradient
-    layouts = staticmethod(along_channels)
-    is_direct = False
 
     tile: tuple[int, ...]
     rows: int  # the register tile is `rows` input channels by `vectors` vectors of filters
@@ -40,14 +38,6 @@ class WinogradGradient(EstimatedTemplate):
     panels: int  # register tiles of filters in one task
     splits: int
     shared: bool  # transform both inputs in passes of their own, rather than again in each task that needs them
-
-    @classmethod
-    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
-        return winograd_refusal(kernel)
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return not is_stem(kernel.convolution)
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

@@ -11,9 +11,9 @@ from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, reduce, within
-from ...layouts import along_width
 from ...template import ceil_div, element_bytes, even_part, lanes_of
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles
+from ..estimate import Estimate, fits_registers, most_scalars, outer_product_cycles
+from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.result import Columns, Result
 from ..steps.slabs import WidthSlab
@@ -27,28 +27,16 @@ from ..steps.tiling import (
     sum_axes,
     with_width_in_lanes,
 )
-from ..steps.vectors import is_planar
 
 
 @dataclass(frozen=True)
-class Planar(EstimatedTemplate):
-    """It gathers no statistics, in which its overlapping vectors would count twice."""
-
+class Planar(AlongWidth):
     name = "planar"
     computes = Convolution
-    layouts = staticmethod(along_width)
 
     box: tuple[int, ...]  # outputs of one task along D, H and W
     filters: int  # the register tile is `filters` output channels by `vectors` vectors along the width
     vectors: int
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return is_planar(kernel, target)
-
-    @classmethod
-    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
-        return 2
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

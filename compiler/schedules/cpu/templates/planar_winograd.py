@@ -15,26 +15,23 @@ from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import Expr, Index, Stage, compute, reduce
-from ...layouts import along_width
 from ...nest import CACHE_LINE
 from ...template import ceil_div, element_bytes, even_part
-from ..estimate import Estimate, EstimatedTemplate, fits_registers
+from ..estimate import Estimate, fits_registers
+from ..families import AlongWidth, Transforming
 from ..steps.panels import Panels, panels
 from ..steps.result import Result
 from ..steps.tiling import Tiling, box_input, box_voxel, winograd_tilings, with_width_in_lanes
-from ..steps.transform import algorithms, along, is_stem, plane_refusal, plane_tiles
-from ..steps.vectors import is_planar
+from ..steps.transform import algorithms, along, plane_refusal, plane_tiles
 from .planar import Strips, column, exists, register_tiles, scalar_columns
 
 _BAND = 8  # tiles along the height before a step in depth, so that both halos are still in cache
 
 
 @dataclass(frozen=True)
-class PlanarWinograd(EstimatedTemplate):
+class PlanarWinograd(Transforming, AlongWidth):
     name = "planar_winograd"
     computes = Convolution
-    layouts = staticmethod(along_width)
-    is_direct = False
 
     tile: tuple[int, ...]  # outputs of one task along D and H
     width: int  # and along W
@@ -44,14 +41,6 @@ class PlanarWinograd(EstimatedTemplate):
     @classmethod
     def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
         return "it has no stride along the width" if kernel.convolution.stride[2] > 1 else plane_refusal(kernel)
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return is_planar(kernel, target) and not is_stem(kernel.convolution)
-
-    @classmethod
-    def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
-        return 2
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

@@ -16,9 +16,9 @@ from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, VOXEL, Expr, Index, within
-from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
 from ..steps.product import Product, prefetched_bytes_per_cycle
@@ -26,7 +26,6 @@ from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_voxel, tilings, winograd_tilings
 from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
-from ..steps.vectors import has_few_filters, is_planar
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -36,7 +35,6 @@ _SCATTER_CYCLES = 4  # for each element of a planar result
 class RowWinograd(EstimatedTemplate):
     name = "row_winograd"
     computes = Convolution
-    layouts = staticmethod(along_channels)
     is_direct = False
     gathers_statistics = True
 
@@ -53,7 +51,8 @@ class RowWinograd(EstimatedTemplate):
     @classmethod
     def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
         """It vies with the planar templates, since its estimate counts the scatter."""
-        return 2 if is_planar(kernel, target) and not has_few_filters(kernel, target) else 0
+        fills_vectors = kernel.convolution.group_filters >= lanes_of(kernel, target)
+        return AlongWidth.precedence(kernel, target) * (fills_vectors and AlongWidth.suits(kernel, target))
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

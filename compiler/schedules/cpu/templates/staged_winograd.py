@@ -14,24 +14,22 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
-from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
+from ..estimate import Estimate, fits_registers, vector_counts
+from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.product import ProductPass
 from ..steps.result import filter_vectors
-from ..steps.transform import is_stem, tile_choices, winograd_refusal
+from ..steps.transform import tile_choices
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 _MOST_CACHES = 4  # a larger volume gains nothing from passes of its own, and would need several times its memory
 
 
 @dataclass(frozen=True)
-class StagedWinograd(EstimatedTemplate):
+class StagedWinograd(Transforming):
     name = "staged_winograd"
     computes = Convolution
-    layouts = staticmethod(along_channels)
-    is_direct = False
     gathers_statistics = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
@@ -40,14 +38,10 @@ class StagedWinograd(EstimatedTemplate):
     strips: int  # register tiles in one task of the product, at the most
 
     @classmethod
-    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
-        return winograd_refusal(kernel)
-
-    @classmethod
     def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
         convolution = kernel.convolution
         elements = math.prod(convolution.input_shape) + math.prod(convolution.output_shape) * kernel.phase_count
-        return not is_stem(convolution) and elements * element_bytes(kernel) <= _MOST_CACHES * target.l3_bytes
+        return super().suits(kernel, target) and elements * element_bytes(kernel) <= _MOST_CACHES * target.l3_bytes
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

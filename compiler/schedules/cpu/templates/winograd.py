@@ -15,23 +15,21 @@ from ....ir.operators import Convolution
 from ....target import CpuTarget
 from ....te_ops.operands import Position
 from ....te_ops.stages import VOXEL, Expr, Index, unravel
-from ...layouts import along_channels
 from ...template import ceil_div, element_bytes, even_part
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, vector_counts
+from ..estimate import Estimate, fits_registers, vector_counts
+from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.prefetch import Rows
 from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import filter_vectors
-from ..steps.transform import is_stem, tile_choices, winograd_refusal
+from ..steps.transform import tile_choices
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 
 @dataclass(frozen=True)
-class Winograd(EstimatedTemplate):
+class Winograd(Transforming):
     name = "winograd"
     computes = Convolution
-    layouts = staticmethod(along_channels)
-    is_direct = False
     gathers_statistics = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
@@ -39,14 +37,6 @@ class Winograd(EstimatedTemplate):
     vectors: int
     strips: int  # register tiles in a block, which share one reading of the weights
     panels: int  # register tiles of filters whose products are held at once
-
-    @classmethod
-    def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
-        return winograd_refusal(kernel)
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
-        return not is_stem(kernel.convolution)
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:

@@ -1,0 +1,76 @@
+"""What both code generators do: a lowered function's outermost loop nests become functions of plain pointers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+
+
+def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any]) -> Any:
+    """TVM's own pipeline, less the passes for its devices and its calling convention."""
+    module = tvm.IRModule({"main": function})
+    for step in (
+        s_tir.transform.CanonicalizeLoop(),
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.CompactBufferAllocation(),
+        *before_flattening,
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        *steps,
+        tirx.transform.RemoveNoOp(),
+        tirx.transform.LowerIntrin(),
+        tirx.transform.ConvertSSA(),
+    ):
+        module = step(module)
+    return module["main"]
+
+
+def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """Its workspaces, the declarations that every nest needs, and the nests."""
+    statements = _flatten(function.body)
+    workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
+    aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
+    return (
+        workspaces,
+        aliases,
+        [s for s in statements if not isinstance(s, tirx.AllocBuffer | tirx.DeclBuffer | tirx.Bind)],
+    )
+
+
+def _flatten(statement: Any) -> list[Any]:
+    if isinstance(statement, tirx.SeqStmt):
+        return [leaf for child in statement.seq for leaf in _flatten(child)]
+    return [statement]
+
+
+def parallel_loops(nest: Any) -> tuple[list[Any], Any]:
+    """The outermost ones, and their body."""
+    loops = []
+    while isinstance(nest, tirx.For) and nest.kind == tirx.ForKind.PARALLEL:
+        loops.append(nest)
+        nest = nest.body
+    return loops, nest
+
+
+def bindings(loops: list[Any], number: Any) -> list[Any]:
+    """The loops' variables, from the number of an iteration."""
+    bound = []
+    for loop in reversed(loops):
+        extent = tirx.const(int(loop.extent), str(number.ty.dtype))
+        bound.append(tirx.Bind(loop.loop_var, tirx.Mod(number, extent).astype(str(loop.loop_var.ty.dtype))))
+        number = tirx.Div(number, extent)
+    return bound
+
+
+def on_pointers(buffers: list[Any], statements: list[Any]) -> tuple[list[Any], Any]:
+    pointers = [tirx.Var(buffer.name, tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)))) for buffer in buffers]
+    return pointers, tirx.stmt_seq(*(tirx.DeclBuffer(own, data=at) for own, at in zip(buffers, pointers)), *statements)
+
+
+def buffer_bytes(buffer: Any) -> int:
+    return math.prod(int(size) for size in buffer.shape) * int(tvm.DataType(str(buffer.dtype)).itemsize)
