@@ -316,3 +316,13 @@ def test_exported_networks(name, opset, legacy):
     if name == "segresnet":
         kernels = [kernel["operator"] for kernel in module._manifest["kernels"]]
         assert sum(kernel.startswith("normalise + relu + conv") for kernel in kernels) == 7
+
+
+def test_einsum_of_booleans():
+    class Outer(nn.Module):
+        def forward(self, a, b):
+            return torch.einsum("ab,cb->ca", a, b)
+
+    a, b = torch.tensor([[True], [False], [True]]), torch.tensor([[False], [True]])
+    found = voxc.compile(Outer().eval(), example_inputs=(a, b))(a, b)
+    np.testing.assert_array_equal(found, Outer()(a, b).numpy(), strict=True)

@@ -59,6 +59,10 @@ def running_sum(g: Writer, x: Value, dim: int, dtype: Any) -> Value:
     return g.CumSum(x, g.constant(dim)) if x.rank else x
 
 
+def _einsum(g: Writer, equation: str, tensors: list[Value], path: Any) -> Value:
+    return g.Einsum(*(x.to(torch.int64) if x.dtype == torch.bool else x for x in tensors), equation=equation)
+
+
 def _softmax(onnx_name: str, g: Writer, x: Value, dim: int, half_to_float: bool) -> Value:
     return g.node(onnx_name, x, axis=dim) if x.rank else g.node(onnx_name, x.reshape([1])).reshape([])
 
@@ -84,6 +88,6 @@ translates("var", "widened")(
 )
 translates("_softmax", "promoted")(functools.partial(_softmax, "Softmax"))
 translates("_log_softmax", "promoted")(functools.partial(_softmax, "LogSoftmax"))
-translates("einsum", "promoted")(lambda g, equation, tensors, path: g.Einsum(*tensors, equation=equation))
+translates("einsum", "promoted")(_einsum)
 translates("matmul")(lambda g, x, other: g.MatMul(x, other))
 translates("mm bmm")(lambda g, x, mat2: g.MatMul(x, mat2))
