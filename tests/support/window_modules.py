@@ -14,13 +14,13 @@ def noise(seed, shape):
 
 
 @functools.cache
-def scorer(window=WINDOW, channels=1, classes=3, batch=1, seed=0):
-    """Each voxel is mixed with the one before it, so that the padding shows too."""
+def scorer(window=WINDOW, channels=1, classes=3, batch=1, seed=0, bias=0.0):
+    """Each voxel is mixed with the one before it, so that the padding shows too. A bias breaks the tie on zeros."""
     voxels = math.prod(window)
     x, y = port("x", (batch, channels, *window)), port("y", (batch, classes, *window))
     weights = constant(noise(seed, (classes, channels, voxels)))
     body = f"""for (int v = 0; v < {voxels}; v++) {{
-        float sum = 0, *in = x + task / {classes} * {channels * voxels};
+        float sum = {bias} * (task % {classes}), *in = x + task / {classes} * {channels * voxels};
         float *by = w + task % {classes} * {channels * voxels};
         for (int c = 0; c < {channels * voxels}; c += {voxels}) sum += by[c + v] * in[c + v] + in[c + v - (v > 0)];
         y[task * {voxels} + v] = sum; }}"""

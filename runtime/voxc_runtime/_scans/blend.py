@@ -1,6 +1,7 @@
 """Averages overlapping windows, and holds only the voxels that still wait for one."""
 
 import bisect
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,21 +18,26 @@ Region = tuple[slice, ...]
 Share = Callable[[Callable[[int], None], int], None]
 
 _PLANES = 4  # finished at a time: few enough to stay in the cache, and enough to outweigh a call of NumPy
+_MOST_THREADS = 8  # more would only queue for memory, and for the GIL
 
 
 @contextlib.contextmanager
 def sharing(threads: int) -> Iterator[Share]:
     """Gives a function that does tasks 0 to count - 1 on these threads. NumPy releases the GIL."""
+    threads = min(threads, _MOST_THREADS)
 
-    def do_all(task: Callable[[int], None], indices: range) -> None:
+    def do_all(task: Callable[[int], None], indices: Iterator[int]) -> None:
         with np.errstate(all="ignore"):  # NaNs and infinities are the model's, and are passed on
-            for index in indices:
-                task(index)
+            try:
+                for index in indices:
+                    task(index)
+            finally:
+                collections.deque(indices, 0)  # after a failure, the other threads stop too
 
     def share(task: Callable[[int], None], count: int) -> None:
-        first, *others = (range(count * part // threads, count * (part + 1) // threads) for part in range(threads))
-        pending = [pool.submit(do_all, task, indices) for indices in others if indices]
-        do_all(task, first)
+        indices = iter(range(count))  # each thread takes the next, since tasks differ in cost
+        pending = [pool.submit(do_all, task, indices) for _ in range(min(threads, count) - 1)]
+        do_all(task, indices)
         for each in pending:
             each.result()
 
@@ -39,10 +45,18 @@ def sharing(threads: int) -> Iterator[Share]:
         yield share
 
 
+class Bar(NamedTuple):
+    """Blended scores, which end where the region does. Any margin lies before it."""
+
+    region: Region
+    scores: Array
+
+
 class _Overlap(NamedTuple):
     """Of a window and a bar."""
 
-    region: Region  # the bar's, in the volume
+    place: Corner  # the bar's, among the bars
+    bar: Bar
     total: Array
     weight: Array
     in_bar: Region
@@ -54,13 +68,19 @@ class Blender:
     """The windows' edges cut the volume into slabs along its longest axis, and those into bars along the next.
 
     A bar exists from its first window to its last. Bars are not cut again, since NumPy is slow on short rows.
+    With `margins`, a finished bar also has the last voxels of the bars before it, so that one can interpolate between.
     """
 
     def __init__(
-        self, shape: Sequence[int], window: Sequence[int], starts: Sequence[Sequence[int]], weights: Array | None
+        self,
+        shape: Sequence[int],
+        window: Sequence[int],
+        starts: Sequence[Sequence[int]],
+        weights: Array | None,
+        margins: bool = False,
     ) -> None:
-        self._window, self._weights = window, weights
-        order = sorted(range(3), key=lambda axis: -shape[axis])
+        self._window, self._weights, self._margins = window, weights, margins
+        order = sorted(range(3), key=lambda axis: (window[axis] > 1, -shape[axis]))  # slices go one by one
         self.corners: list[Corner] = [
             tuple(corner[order.index(axis)] for axis in range(3))
             for corner in itertools.product(*(starts[axis] for axis in order))
@@ -71,12 +91,22 @@ class Blender:
             self._cuts[axis] = sorted({min(max(edge, 0), shape[axis]) for edge in edges})
         self._last_corner = {bar: number for number, corner in enumerate(self.corners) for bar in self._bars(corner)}
         self._open: dict[Corner, tuple[Array, Array]] = {}
+        self._faces: dict[tuple[Corner, int], Array] = {}  # by the bar that waits for it, and the axis
 
     def add(self, number: int, scores: Array, finish: Callable[[Region, Array], None], share: Share) -> None:
-        """Takes the float32 scores of each of `corners` in turn, and spoils them.
+        """As `finished`, for a blender without margins. `finish` gets the bars in pieces, on several threads."""
 
-        `finish` gets the blended scores of each region that no later window touches, on several threads at once.
-        """
+        def finish_piece(index: int) -> None:
+            bar, start = pieces[index]
+            (first, *others), piece = bar.region, bar.scores[:, start : start + _PLANES]
+            finish((slice(first.start + start, first.start + start + piece.shape[1]), *others), piece)
+
+        bars = self.finished(number, scores, share)
+        pieces = [(bar, start) for bar in bars for start in range(0, bar.scores.shape[1], _PLANES)]
+        share(finish_piece, len(pieces))
+
+    def finished(self, number: int, scores: Array, share: Share) -> list[Bar]:
+        """Takes the float32 scores of each of `corners` in turn, and spoils them. No later window touches the bars."""
         parts = [self._overlap(bar, number, len(scores)) for bar in self._bars(self.corners[number])]
 
         def add_channel(channel: int) -> None:  # one at a time stays in the cache
@@ -87,24 +117,33 @@ class Blender:
                 if part.is_last:
                     part.total[channel] /= part.weight
 
-        def finish_piece(index: int) -> None:
-            part, start = pieces[index]
-            (first, *others), piece = part.region, part.total[:, start : start + _PLANES]
-            finish((slice(first.start + start, first.start + start + piece.shape[1]), *others), piece)
-
         share(add_channel, len(scores))
-        pieces = [(part, start) for part in parts if part.is_last for start in range(0, len(part.weight), _PLANES)]
-        share(finish_piece, len(pieces))
+        done = [part for part in parts if part.is_last]
+        for part in done if self._margins else ():
+            self._pass_faces(part.place, part.bar.scores)
+        return [part.bar for part in done]
+
+    def _pass_faces(self, place: Corner, scores: Array) -> None:
+        """No bar is finished before those that lie before it. A face has its own margin, which brings the corner."""
+        for axis in range(3):
+            if place[axis]:
+                scores.swapaxes(0, axis + 1)[0] = self._faces.pop((place, axis))
+        for axis in range(3):
+            if place[axis] + 2 < len(self._cuts[axis]):
+                after = tuple(index + (each == axis) for each, index in enumerate(place))
+                self._faces[after, axis] = scores.swapaxes(0, axis + 1)[-1].copy()
 
     def _overlap(self, bar: Corner, number: int, channels: int) -> _Overlap:
         """Adds the window's weights to the bar's."""
         corner = self.corners[number]
         region = tuple(slice(*cuts[index : index + 2]) for cuts, index in zip(self._cuts, bar))
+        margins = [int(self._margins and index > 0) for index in bar]
         if bar not in self._open:
             shape = [side.stop - side.start for side in region]
-            self._open[bar] = np.zeros([channels, *shape], np.float32), np.zeros(shape, np.float32)
+            self._open[bar] = np.zeros([channels, *np.add(shape, margins)], np.float32), np.zeros(shape, np.float32)
         is_last = self._last_corner[bar] == number
-        total, weight = self._open.pop(bar) if is_last else self._open[bar]
+        whole, weight = self._open.pop(bar) if is_last else self._open[bar]
+        total = whole[(slice(None), *(slice(margin, None) for margin in margins))]
         common = [
             (max(side.start, start), min(side.stop, start + size))
             for side, start, size in zip(region, corner, self._window)
@@ -112,7 +151,7 @@ class Blender:
         in_bar = tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(common, region))
         in_window = tuple(slice(low - start, high - start) for (low, high), start in zip(common, corner))
         weight[in_bar] += 1 if self._weights is None else self._weights[in_window]
-        return _Overlap(region, total, weight, in_bar, in_window, is_last)
+        return _Overlap(bar, Bar(region, whole), total, weight, in_bar, in_window, is_last)
 
     def _bars(self, corner: Corner) -> Iterator[Corner]:
         return itertools.product(

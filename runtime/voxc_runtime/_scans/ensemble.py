@@ -11,17 +11,23 @@ from .._module import Module
 
 
 class Ensemble:
-    def __init__(self, modules: Module | Sequence[Module], mirror: Sequence[int], threads: int | None) -> None:
+    """Windows have three axes. With `slices`, a 2D module serves too, and its window is one slice deep."""
+
+    def __init__(
+        self, modules: Module | Sequence[Module], mirror: Sequence[int], threads: int | None, slices: bool = False
+    ) -> None:
         members = list(modules) if isinstance(modules, list | tuple) else [modules]
         self._modules = [member for member in members if isinstance(member, Module)]
         if not members or len(self._modules) < len(members):
             raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
-        self._outputs = [_scores_port(module) for module in self._modules]
+        self._outputs = [_scores_port(module, slices) for module in self._modules]
         shapes = [(module.inputs[0].shape, output.shape) for module, output in zip(self._modules, self._outputs)]
         if len(set(shapes)) > 1:
             listed = ", ".join(f"{given} -> {result}" for given, result in shapes)
             raise ArgumentError(f"the modules of an ensemble need one window and one set of classes, and map {listed}")
         (self.batch, self.channels, *self.window), (_, self.classes, *_) = shapes[0]
+        self.is_flat = len(self.window) == 2
+        self.window = [1] * self.is_flat + self.window
         self._threads = threads
         self.most_threads = threads or max(module.threads for module in self._modules)
         self._flips = [
@@ -34,6 +40,7 @@ class Ensemble:
     @np.errstate(all="ignore")  # NaNs and infinities are the model's, and are passed on
     def __call__(self, windows: Array) -> Array:
         """The mean of the scores, in float32. The next call overwrites it."""
+        windows = windows[:, :, 0] if self.is_flat else windows
         turns = list(itertools.product(zip(self._modules, self._outputs), self._flips))
         for number, ((module, port), flip) in enumerate(turns):
             scores = self._buffer("first" if number == 0 else "other", port)
@@ -44,7 +51,7 @@ class Ensemble:
                 total += np.flip(scores, flip)
         if len(turns) > 1:
             total /= len(turns)
-        return total
+        return total[:, :, np.newaxis] if self.is_flat else total
 
     def _buffer(self, role: str, port: Port) -> Array:
         key = role, port.strides, port.dtype.name
@@ -53,9 +60,9 @@ class Ensemble:
         return self._buffers[key]
 
 
-def _scores_port(module: Module) -> Port:
+def _scores_port(module: Module, slices: bool) -> Port:
     """A model trained with deep supervision has further outputs, which are smaller."""
-    if len(module.inputs) != 1 or len(module.inputs[0].shape) != 5 or 0 in module.inputs[0].shape:
+    if len(module.inputs) != 1 or len(module.inputs[0].shape) not in (5, 5 - slices) or 0 in module.inputs[0].shape:
         raise ArgumentError(f"sliding windows need a module with one input of shape (N, C, D, H, W), not {module!r}")
     batch, _, *window = module.inputs[0].shape
     fitting = [

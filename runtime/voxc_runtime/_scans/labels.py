@@ -32,14 +32,18 @@ class Argmax:
         self._labels = _zeros([shape[0], *shape[2:]], np.min_scalar_type(shape[1] - 1), "the label map")
         self._view = turn(self._labels)
 
-    def put(self, sample: int, region: Region, scores: Array) -> None:
+    def put(self, sample: int, region: Region, scores: Array, classes: Array | None = None) -> None:
+        """`classes` says, in rising order, whose scores these are, if not everyone's."""
         # NumPy's argmax would first copy the scores, to bring the channels last.
         best = scores.max(axis=0)
         _refuse_nan(best.max())
-        labels, wins = np.zeros(best.shape, self._labels.dtype), np.empty(best.shape, bool)
-        for label in reversed(range(len(scores))):  # so that the first of equals wins
-            np.copyto(labels, label, where=np.equal(scores[label], best, out=wins))
-        self._view[sample][region] = labels
+        top = np.iinfo(self._labels.dtype).max
+        ranks = (top - (np.arange(len(scores)) if classes is None else classes)).astype(self._labels.dtype)
+        wins = (scores == best).view(np.uint8) * ranks[:, None, None, None]  # so that the first of equals wins
+        self._view[sample][region] = top - wins.max(axis=0)
+
+    def fill(self, sample: int, region: Region, label: int) -> None:
+        self._view[sample][region] = label
 
     def result(self) -> Array:
         return self._labels
@@ -48,11 +52,11 @@ class Argmax:
 class Regions:
     """Any score outside [0, 1] shows that all are logits. It may come last, so both readings are painted."""
 
-    def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int], logits: bool = False) -> None:
         self._labels = labels
         self._maps = _zeros([2, shape[0], *shape[2:]], np.min_scalar_type(max(labels)), "the label map")
         self._views = turn(self._maps)
-        self._logits = False
+        self._logits = logits
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
         lowest, highest = scores.min(), scores.max()

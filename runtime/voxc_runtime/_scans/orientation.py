@@ -26,6 +26,10 @@ class Turn:
     def reversed(self) -> "Turn":
         return Turn(self.sources[::-1], self.steps[::-1])
 
+    def then(self, other: "Turn") -> "Turn":
+        steps = (self.steps[source] * step for source, step in zip(other.sources, other.steps))
+        return Turn(tuple(self.sources[source] for source in other.sources), tuple(steps))
+
 
 def checked_orientation(orient: object) -> str:
     code = orient.strip().upper() if isinstance(orient, str) else ""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,8 +94,9 @@ class Recipe:
     Attributes:
         convention: Whose arithmetic the steps and the windows follow, "nnunet" or "monai".
         steps: The order of the steps. A step with no setting does nothing.
-        orientation: The step "orientation" turns the scan to these letters, as "RAS". Then `axes` "zyx" reverses its
-            axes, and `transpose` permutes them. What results are the model's axes.
+        orientation: The step "orientation" turns the scan to these letters, as "RAS".
+        axes, transpose: "zyx" reverses the axes, and `transpose` then permutes them, into the model's. nnU-Net does
+            that with the orientation, and MONAI's convention after all the steps.
         spacing: In millimetres, along the axes as they are at that step. Two numbers keep the first axis as it is.
         crop: To the box of the "nonzero" or the "positive" voxels of any channel, and `margin` voxels more.
         channels: One for each of the model's, or one for all.
@@ -186,6 +187,33 @@ class Recipe:
         if self.activation == "softmax" and self.regions:
             raise ArgumentError("regions are a sigmoid model's, and cannot go with the activation softmax")
 
+    @property
+    def model_axes(self) -> str:
+        """The oriented scan's axes in the model's order, as "zxy"."""
+        return "".join(self.axes[axis] for axis in self.transpose)
+
+    def check_fits(self, input_shape: Sequence[int], classes: int) -> None:
+        """Raises unless a model of this input, (N, C, ...), and this many channels of scores can follow the recipe."""
+        _, channels, *window = input_shape
+        if len(self.channels) not in (0, 1, channels):
+            raise ArgumentError(f"the recipe has {len(self.channels)} channels, and the model takes {channels}")
+        if self.window not in (None, tuple(window)):
+            raise ArgumentError(
+                f"the recipe's window is {_sizes(self.window or ())}, and the model is compiled for {_sizes(window)}"
+            )
+        if max(self.mirror, default=0) >= len(window):
+            raise ArgumentError(f"the recipe mirrors axis {max(self.mirror)}, and a 2D model has the axes 0 and 1")
+        if self.regions and len(self.regions) != classes:
+            raise ArgumentError(
+                f"the recipe has {len(self.regions)} region(s), and the model gives {classes} channel(s)"
+            )
+        if self.activation == "softmax" and classes == 1:
+            raise ArgumentError("the softmax of a model's one channel is always 1; use the activation sigmoid")
+        given = {0, *(self.regions or range(max(classes, 2)))}
+        for value, name in self.labels:
+            if value not in given:
+                raise ArgumentError(f"the recipe names the label {value} ({name}), which the model never gives")
+
     def to_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = _with_lists(dataclasses.asdict(self))
         return plain
@@ -204,10 +232,9 @@ class Recipe:
     def describe(self) -> list[tuple[str, str]]:
         """A name and a text for each line, in the order of the work."""
         axes = [f"turned to {self.orientation}"] if self.orientation else []
-        order = "".join(self.axes[axis] for axis in self.transpose)
         channels = [(f"channel {index}", each) for index, each in enumerate(self.channels)]
         steps = {
-            "orientation": [("axes", ", ".join([*axes, f"in the order {order}"]))],
+            "orientation": [("axes", ", ".join([*axes, f"shown to the model as {self.model_axes}"]))],
             "crop": [("crop", f"to the {self.crop} voxels" + f", with a margin of {self.margin}" * bool(self.margin))]
             * bool(self.crop),
             "intensity": [(name, f"{each.name}: " * bool(each.name) + each.describe()) for name, each in channels],

@@ -11,12 +11,13 @@ from .recipe import HIGHEST_LABEL, STEPS, Channel, Recipe, Resampling, choice, f
 
 _ORDERS = {"nearest": 0, "linear": 1}
 _MONAI_MODES = {"bilinear": "linear", "trilinear": "linear"}
+_AXES = ("xyz", "xzy", "yxz", "yzx", "zxy", "zyx")
 _KEYS = {
     "orientation": ("to",),
     "spacing": ("mm", "mode"),
     "intensity": ("range", "to", "clip", "zscore", "nonzero", "name"),
     "crop": ("foreground", "margin"),
-    "windows": ("size", "overlap", "blend", "mirror"),
+    "windows": ("axes", "size", "overlap", "blend", "mirror"),
     "scores": ("activation", "mode", "regions"),
 }
 
@@ -46,6 +47,7 @@ def _recipe(document: dict[str, Any]) -> Recipe:
     return Recipe(
         steps=_steps(document),
         orientation=_needed(orientation, "orientation", "to") if "orientation" in document else None,
+        transpose=tuple(map("xyz".index, choice("axes", windows.get("axes", "xyz"), _AXES))),
         spacing=reals("mm of [spacing]", _needed(spacing, "spacing", "mm"), (3,)) if "spacing" in document else None,
         image_resampling=_resampling("spacing", spacing),
         score_resampling=_resampling("scores", scores),

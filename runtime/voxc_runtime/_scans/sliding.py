@@ -3,7 +3,7 @@
 import functools
 import numbers
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -21,14 +21,13 @@ from .windows import CONVENTIONS
 Progress = Callable[[int, int], None]
 
 # PyTorch's names, and NumPy's.
-_PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
+PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
     "constant": "constant",
     "reflect": "reflect",
     "replicate": "edge",
     "circular": "wrap",
 }
 _HIGHEST_LABEL = 65535
-_BLENDING_THREADS = 8  # more would only queue for memory, and for the GIL
 
 
 def sliding_window(
@@ -90,12 +89,14 @@ class Slider:
         threads: int | None,
     ) -> None:
         self._modules = modules
-        self._convention = CONVENTIONS[_choice("convention", convention, CONVENTIONS)]
-        self._overlap = self._convention.overlap if overlap is None else _checked_overlap(overlap)
-        self._blend = self._convention.blend if blend is None else _choice("blend", blend, ("gaussian", "constant"))
-        self._pad_mode = _PAD_MODES[_choice("pad_mode", pad_mode, _PAD_MODES)]
-        self._mirror = _checked_mirror(mirror)
-        self._axes = None if axes is None else _choice("axes", axes, ("xyz", "zyx"))
+        self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
+        self._overlap = self._convention.overlap if overlap is None else checked_overlap(overlap)
+        self._blend = (
+            self._convention.blend if blend is None else checked_choice("blend", blend, ("gaussian", "constant"))
+        )
+        self._pad_mode = checked_choice("pad_mode", pad_mode, PAD_MODES)
+        self._mirror = checked_mirror(mirror)
+        self._axes = None if axes is None else checked_choice("axes", axes, ("xyz", "zyx"))
         self._orient = None if orient is None else checked_orientation(orient)
         self._threads = None if threads is None else checked_threads(threads)
         self._scores = scores
@@ -105,7 +106,7 @@ class Slider:
         if regions is not None:
             if scores:
                 raise ArgumentError("regions gives labels, and scores gives scores; ask for one of them")
-            self._regions = _checked_regions(regions, self._classes)
+            self._regions = checked_regions(regions, self._classes)
 
     def __call__(self, volume: npt.ArrayLike, affine: npt.ArrayLike | None, progress: Progress | None) -> Array:
         array = self._with_every_axis(as_array(volume, "the volume"))
@@ -120,18 +121,9 @@ class Slider:
         starts = [self._convention.starts(length, size, self._overlap) for length, size in zip(shape, self._window)]
         weights = self._convention.gaussian(self._window) if self._blend == "gaussian" else None
         blender = Blender(shape, self._window, starts, weights)
-        jobs = [(sample, number) for sample in range(len(array)) for number in range(len(blender.corners))]
-        report = progress or (lambda done, total: None)
-        report(0, len(jobs))
-        with sharing(min(ensemble.most_threads, _BLENDING_THREADS)) as share:
-            for first in range(0, len(jobs), ensemble.batch):
-                batch = jobs[first : first + ensemble.batch]
-                windows = [self._cut(array[sample], blender.corners[number]) for sample, number in batch]
-                windows += windows[-1:] * (ensemble.batch - len(batch))
-                all_scores = ensemble(np.stack(windows) if ensemble.batch > 1 else windows[0][np.newaxis])
-                for (sample, number), scores in zip(batch, all_scores):
-                    blender.add(number, scores, functools.partial(collector.put, sample), share)
-                report(first + len(batch), len(jobs))
+        with sharing(ensemble.most_threads) as share:
+            for sample, number, scores in scored_windows(ensemble, array, blender.corners, self._pad_mode, progress):
+                blender.add(number, scores, functools.partial(collector.put, sample), share)
         return collector.result()
 
     def _with_every_axis(self, array: Array) -> Array:
@@ -156,42 +148,60 @@ class Slider:
             return Scores(shape, turn)
         return Regions(shape, turn, self._regions) if self._regions else Argmax(shape, turn)
 
-    def _cut(self, sample: Array, corner: Corner) -> Array:
-        sides = [slice(max(start, 0), start + size) for start, size in zip(corner, self._window)]
-        part = sample[(slice(None), *sides)]
-        before = [max(-start, 0) for start in corner]
-        padding = [(first, size - length - first) for first, size, length in zip(before, self._window, part.shape[1:])]
-        return np.pad(part, [(0, 0), *padding], self._pad_mode) if any(map(any, padding)) else part
+
+def scored_windows(
+    ensemble: Ensemble, array: Array, corners: Sequence[Corner], pad_mode: str, progress: Progress | None
+) -> Iterator[tuple[int, int, Array]]:
+    """The sample, the corner's number and the scores of each window, which last until the next."""
+    jobs = [(sample, number) for sample in range(len(array)) for number in range(len(corners))]
+    report = progress or (lambda done, total: None)
+    report(0, len(jobs))
+    for first in range(0, len(jobs), ensemble.batch):
+        batch = jobs[first : first + ensemble.batch]
+        windows = [_cut(array[sample], corners[number], ensemble.window, pad_mode) for sample, number in batch]
+        windows += windows[-1:] * (ensemble.batch - len(batch))
+        all_scores = ensemble(np.stack(windows) if ensemble.batch > 1 else windows[0][np.newaxis])
+        for (sample, number), scores in zip(batch, all_scores):
+            yield sample, number, scores
+        report(first + len(batch), len(jobs))
 
 
-def _choice(name: str, value: object, choices: Collection[str]) -> str:
+def _cut(sample: Array, corner: Corner, window: Sequence[int], pad_mode: str) -> Array:
+    sides = [slice(max(start, 0), start + size) for start, size in zip(corner, window)]
+    part = sample[(slice(None), *sides)]
+    before = [max(-start, 0) for start in corner]
+    padding = [(first, size - length - first) for first, size, length in zip(before, window, part.shape[1:])]
+    return np.pad(part, [(0, 0), *padding], PAD_MODES[pad_mode]) if any(map(any, padding)) else part
+
+
+def checked_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value.lower()
 
 
-def _checked_overlap(overlap: object) -> float:
+def checked_overlap(overlap: object) -> float:
     if not isinstance(overlap, numbers.Real) or not 0 <= float(overlap) < 1:
         raise ArgumentError(f"overlap must be a fraction from 0 to below 1, such as 0.25, not {overlap!r}")
     return float(overlap)
 
 
-def _words(value: object) -> list[str]:
+def words_of(value: object) -> list[str]:
     """The items of a list, or of one as people type it."""
     text = value if isinstance(value, str) else " ".join(map(str, np.ravel(np.array(value, object))))
     return re.findall(r"[^\s,()\[\]]+", text.lower())
 
 
-def _checked_mirror(mirror: object) -> set[str]:
-    words = [] if mirror is None else _words(mirror)
+def checked_mirror(mirror: object) -> set[str]:
+    words = [] if mirror is None else words_of(mirror)
     axes = set("".join(words) if isinstance(mirror, str) else words)
     if not (axes <= set("012") or axes <= set("xyz")):
         raise ArgumentError(f"mirror must list the window's axes, as 0,1,2, or the scan's, as xyz, not {mirror!r}")
     return axes
 
 
-def _checked_regions(regions: object, classes: int) -> list[int]:
-    words = _words(regions)
+def checked_regions(regions: object, classes: int) -> list[int]:
+    words = words_of(regions)
     if not all(word.isdecimal() and len(word) < 9 and int(word) <= _HIGHEST_LABEL for word in words):
         raise ArgumentError(f"regions must be whole numbers from 0 to {_HIGHEST_LABEL}, as in 1,2,3, not {regions!r}")
     if len(words) != classes:

@@ -1,0 +1,134 @@
+"""From a raw scan to labels on its own grid, by a recipe."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from .._arrays import Array, as_array
+from .._errors import ArgumentError, VoxcError
+from .._module import Module, checked_threads
+from .blend import Blender, sharing
+from .ensemble import Ensemble
+from .labels import Argmax, Regions, Scores
+from .orientation import Turn
+from .preparation import Prepared, StageProgress, prepare
+from .recipe import Recipe
+from .restoration import Restorer
+from .sliding import (
+    PAD_MODES,
+    checked_choice,
+    checked_mirror,
+    checked_overlap,
+    checked_regions,
+    scored_windows,
+    words_of,
+)
+from .windows import CONVENTIONS
+
+
+class Predictor:
+    """Checks the options once, for any number of scans. One scan may be prepared while another is labelled.
+
+    The options are `sliding_window`'s, and None is the recipe's. `convention` changes the windows alone.
+    """
+
+    def __init__(
+        self,
+        folds: Sequence[Module],
+        recipe: Recipe,
+        *,
+        convention: str | None = None,
+        overlap: float | None = None,
+        blend: str | None = None,
+        pad_mode: str = "constant",
+        mirror: str | Sequence[int] | None = None,
+        axes: str | None = None,
+        orient: str | None = None,
+        regions: str | Sequence[int] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._folds = folds
+        ensemble = Ensemble(folds, (), None if threads is None else checked_threads(threads), slices=True)
+        self.channels, self._classes, self._threads = ensemble.channels, ensemble.classes, threads
+        self._most_threads = ensemble.most_threads
+        recipe.check_fits(folds[0].inputs[0].shape, self._classes)
+        if axes is not None:
+            recipe = dataclasses.replace(recipe, axes=checked_choice("axes", axes, ("xyz", "zyx")))
+        if orient is not None:
+            recipe = dataclasses.replace(recipe, orientation=orient)
+        if regions is not None:
+            recipe = dataclasses.replace(recipe, regions=tuple(checked_regions(regions, self._classes)))
+        self._recipe = recipe
+        convention = recipe.convention if convention is None else convention
+        self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
+        overlap, blend = recipe.overlap if overlap is None else overlap, recipe.blend if blend is None else blend
+        self._overlap = self._convention.overlap if overlap is None else checked_overlap(overlap)
+        self._blend = (
+            self._convention.blend if blend is None else checked_choice("blend", blend, ("gaussian", "constant"))
+        )
+        self._pad_mode = checked_choice("pad_mode", pad_mode, PAD_MODES)
+        self._mirror = _mirrored_axes(recipe.mirror if mirror is None else mirror, recipe, ensemble.is_flat)
+
+    def prepare(
+        self, voxels: npt.ArrayLike, affine: npt.ArrayLike | None, progress: StageProgress | None = None
+    ) -> Prepared:
+        """The voxels are (C, X, Y, Z), and the affine takes X, Y and Z to RAS millimetres."""
+        array = as_array(voxels, "the scan")
+        if array.ndim == 4 and len(array) != self.channels:
+            names = ", ".join(channel.name for channel in self._recipe.channels if channel.name)
+            raise ArgumentError(
+                f"the scan has {len(array)} channel(s), and the model takes {self.channels}"
+                + f" ({names})" * bool(names)
+            )
+        return prepare(array, affine, self._recipe, self._most_threads, progress)
+
+    def labels(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
+        """(X, Y, Z), in Fortran's order as files have it. What was cropped away is 0."""
+        regions = self._recipe.regions or [1] * (self._classes == 1)
+        if regions:
+            logits = self._recipe.convention == "nnunet" and not self._recipe.activation
+            return self._collect(Regions(*self._layout(prepared), regions, logits), prepared, progress).T
+        return self._collect(Argmax(*self._layout(prepared)), prepared, progress).T
+
+    def scores(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
+        """(classes, X, Y, Z) in float32. What was cropped away is 0."""
+        return self._collect(Scores(*self._layout(prepared)), prepared, progress).transpose(0, 3, 2, 1)
+
+    def _layout(self, prepared: Prepared) -> tuple[tuple[int, ...], Turn]:
+        return (1, self._classes, *prepared.shape[::-1]), Turn().reversed().then(prepared.turn)
+
+    def _collect(
+        self, collector: Argmax | Regions | Scores, prepared: Prepared, progress: StageProgress | None
+    ) -> Array:
+        """Scores are resampled and dropped as soon as their last window is done."""
+        ensemble = Ensemble(self._folds, self._mirror, self._threads, slices=True)
+        shape, window = prepared.volume.shape[1:], ensemble.window
+        starts = [
+            list(range(length)) if size == 1 else self._convention.starts(length, size, self._overlap)
+            for length, size in zip(shape, window)
+        ]
+        weights = self._convention.gaussian(window) if self._blend == "gaussian" else None
+        blender = Blender(shape, window, starts, weights, margins=True)
+        restorer = Restorer(prepared.back, self._recipe.activation, collector)
+        report = None if progress is None else functools.partial(progress, "windows")
+        windows = scored_windows(ensemble, prepared.volume[np.newaxis], blender.corners, self._pad_mode, report)
+        try:
+            with sharing(ensemble.most_threads) as share:
+                for _, number, scores in windows:
+                    restorer.put(blender.finished(number, scores, share), share)
+        except MemoryError as error:
+            raise VoxcError(f"out of memory while blending the windows: {error}") from error
+        result: Array = collector.result()[0]
+        return result
+
+
+def _mirrored_axes(mirror: str | Sequence[int], recipe: Recipe, is_flat: bool) -> list[int]:
+    """Among the three axes of a window. A slice is its own mirror image across the slices."""
+    named = set() if words_of(mirror) == ["none"] else checked_mirror(mirror)
+    if is_flat and "2" in named:
+        raise ArgumentError("a 2D model's window has the axes 0 and 1, so it cannot mirror axis 2")
+    axes = {int(axis) + is_flat if axis.isdigit() else recipe.model_axes.index(axis) for axis in named}
+    return sorted(axes - {0} if is_flat else axes)

@@ -1,0 +1,171 @@
+"""Takes a raw scan through a recipe's steps, and keeps the way back."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from .._arrays import Array, as_array
+from .._errors import ArgumentError, VoxcError
+from .._system.host import default_threads
+from .blend import Region, Share, sharing
+from .grids import Taps, regridding
+from .intensities import normalise, without_holes
+from .orientation import Turn, turn_to
+from .recipe import Channel, Recipe
+from .splines import in_chunks, resampled
+
+StageProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    volume: Array  # (C, D, H, W) in float32, as the model takes it
+    shape: tuple[int, ...]  # the scan's
+    turn: Turn  # from the scan's axes to the model's
+    back: tuple[Taps, ...]  # for each axis of the turned scan, into `volume`; what was cropped away has no weight
+
+
+def prepare(
+    voxels: npt.ArrayLike,
+    affine: npt.ArrayLike | None,
+    recipe: Recipe,
+    threads: int | None = None,
+    progress: StageProgress | None = None,
+) -> Prepared:
+    """The voxels are (C, X, Y, Z), and the affine takes X, Y and Z to RAS millimetres. Neither is changed or kept."""
+    array = as_array(voxels, "the scan")
+    if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
+        raise ArgumentError(f"a scan must be real numbers of shape (C, X, Y, Z), not {array.dtype} of {array.shape}")
+    if len(recipe.channels) not in (0, 1, len(array)):
+        raise ArgumentError(f"the scan has {len(array)} channel(s), and the recipe has {len(recipe.channels)}")
+    report = progress or (lambda stage, done, total: None)
+    try:
+        with sharing(threads or default_threads()) as share, np.errstate(all="ignore"):
+            scan = _Scan(array, _checked_affine(affine, recipe), recipe, share)
+            for done, step in enumerate(recipe.steps):
+                report("preparing", done, len(recipe.steps))
+                getattr(scan, step)()
+            prepared = scan.prepared()
+    except MemoryError as error:
+        raise VoxcError(f"out of memory while preparing the scan: {error}") from error
+    report("preparing", len(recipe.steps), len(recipe.steps))
+    return prepared
+
+
+class _Scan:
+    """It has a method for each step. Its channels are views of the caller's voxels until a step must change them."""
+
+    def __init__(self, voxels: Array, affine: Array, recipe: Recipe, share: Share) -> None:
+        self._voxels, self._affine, self._recipe, self._share = voxels, affine, recipe, share
+        self._channels = list(voxels)
+        self._turn = Turn()
+        self._back = [Taps.at(np.arange(size), 0, size) for size in self._shape]
+        self._to_model = Turn(tuple(map("xyz".index, recipe.model_axes)))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return tuple(self._channels[0].shape)
+
+    def orientation(self) -> None:
+        if self._recipe.orientation:
+            self._apply(turn_to(self._recipe.orientation, self._affine))
+        if self._recipe.convention == "nnunet":
+            self._apply(self._to_model)
+
+    def crop(self) -> None:
+        if not self._recipe.crop:
+            return
+        mask = self._anywhere(np.not_equal if self._recipe.crop == "nonzero" else np.greater)
+        found = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+        if not found[0].size:
+            return
+        box = [(int(each[0]) - self._recipe.margin, int(each[-1]) + 1 + self._recipe.margin) for each in found]
+        padding = [(max(-start, 0), max(stop - size, 0)) for (start, stop), size in zip(box, self._shape)]
+        self._channels = [each[tuple(slice(max(start, 0), stop) for start, stop in box)] for each in self._channels]
+        if any(map(any, padding)):
+            self._channels = [np.pad(each, padding) for each in self._channels]
+        for axis, (start, stop) in enumerate(box):
+            indices, weights = self._back[axis]
+            kept = np.clip(indices, start, stop - 1)
+            self._back[axis] = Taps(kept - start, weights * (kept == indices))
+        shift = np.eye(4)
+        shift[:3, 3] = [start for start, _ in box]
+        self._affine = self._affine @ shift
+
+    def intensity(self) -> None:
+        rules = self._recipe.channels or (Channel(),)
+        rules *= len(self._channels) // len(rules)
+        masked = [rule.scheme == "zscore" and rule.masked for rule in rules]
+        # nnU-Net has one mask for all the channels, and MONAI one for each.
+        is_shared = self._recipe.convention == "nnunet" and any(masked)
+        shared = without_holes(self._anywhere(np.not_equal)) if is_shared else None
+        for index, rule in enumerate(rules):
+            volume = self._channels[index] = self._own(self._channels[index])
+            mask = (volume != 0 if shared is None else shared) if masked[index] else None
+            normalise(volume, rule, mask, self._recipe.convention, self._share)
+
+    def spacing(self) -> None:
+        if not self._recipe.spacing:
+            return
+        image, scores, self._affine = regridding(self._shape, self._affine, self._recipe)
+        for index in range(len(self._channels)):
+            self._channels[index] = resampled(self._channels[index], image, self._share)
+        for axis, (indices, weights) in enumerate(self._back):  # so far, each voxel has one tap
+            taps = Taps.at(scores.places[axis][indices[0]], scores.orders[axis], self._shape[axis])
+            self._back[axis] = Taps(taps.indices, taps.weights * weights.sum(axis=0))
+
+    def prepared(self) -> Prepared:
+        if self._recipe.convention != "nnunet":
+            self._apply(self._to_model)
+        volume = np.empty((len(self._channels), *self._shape), np.float32)
+        for target, channel in zip(volume, self._channels):
+            self._copy(target, channel)
+        if not np.isfinite([volume.min(), volume.max()]).all():
+            raise VoxcError(
+                "the scan holds NaN or infinity, or gets them from the recipe's normalisation; "
+                "replace such voxels with the background's value"
+            )
+        return Prepared(volume, self._voxels.shape[1:], self._turn, tuple(self._back))
+
+    def _apply(self, turn: Turn) -> None:
+        to_old, back = np.diag([0.0, 0, 0, 1]), []
+        for axis, (source, step) in enumerate(zip(turn.sources, turn.steps)):
+            taps, last = self._back[source], self._shape[source] - 1
+            back.append(taps if step > 0 else Taps(last - np.flip(taps.indices), np.flip(taps.weights)))
+            to_old[source, [axis, 3]] = step, last * (step < 0)
+        self._channels = [turn(each) for each in self._channels]
+        self._affine, self._turn, self._back = self._affine @ to_old, self._turn.then(turn), back
+
+    def _anywhere(self, compare: np.ufunc) -> Array:
+        """Where any channel compares so with zero."""
+        mask: Array = functools.reduce(np.logical_or, (compare(each, 0) for each in self._channels))
+        return mask
+
+    def _own(self, channel: Array) -> Array:
+        if channel.dtype == np.float32 and not np.may_share_memory(channel, self._voxels):
+            return channel
+        return self._copy(np.empty_like(channel, np.float32), channel)
+
+    def _copy(self, target: Array, source: Array) -> Array:
+        def copy(chunk: Region) -> None:
+            target[chunk] = source[chunk]
+
+        in_chunks(source, copy, self._share)
+        return target
+
+
+def _checked_affine(affine: npt.ArrayLike | None, recipe: Recipe) -> Array:
+    if not recipe.orientation and not recipe.spacing:
+        return np.eye(4)
+    if affine is None:
+        raise ArgumentError(
+            "the model's recipe needs to know the scan's spacing and how it lies, and a bare array does not say; "
+            "give the scan as NIfTI, NRRD, MHA or DICOM"
+        )
+    matrix = as_array(affine, "the affine").astype(np.float64)
+    if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or np.linalg.cond(matrix[:3, :3]) > 1e7:
+        raise ArgumentError("the scan's affine does not give each axis a direction and a spacing; mend its header")
+    return matrix
