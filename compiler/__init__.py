@@ -29,6 +29,9 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     *,
     example_inputs: Sequence[Any] | None = None,
+    folds: Sequence[int | str] | int | str | None = None,
+    checkpoint: str | None = None,
+    recipe: str | os.PathLike[str] | None = None,
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -37,12 +40,17 @@ def compile(
     """Compile a model into a module that can be called, or saved.
 
     Args:
-        model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX file or of an operator's TOML file.
+        model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX file, of a trained nnU-Net folder or of an
+            operator's TOML file.
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
         records: A file that `tune` wrote. "none" ignores the shipped records too.
         example_inputs: For a PyTorch module, in place of `input_shapes`: the arguments of its `forward`, which may be
             lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs.
+        folds: Those of an nnU-Net folder that the module averages, as (0, 1), or "all" for fold_all. By default, every
+            numbered one.
+        checkpoint: The name of the file in each fold; "checkpoint_final.pth" by default.
+        recipe: For any other model, a TOML file that says how `voxc_runtime.segment` prepares a scan for it.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: The C compiler that links the module.
@@ -52,7 +60,8 @@ def compile(
         from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
-    return pipeline.compile_model(model, input_shapes, _Options(target, records, algorithm, dump, cc, dpu_library))
+    options = _Options(target, records, algorithm, dump, cc, dpu_library)
+    return pipeline.compile_model(model, input_shapes, options, folds=folds, checkpoint=checkpoint, recipe=recipe)
 
 
 def tune(

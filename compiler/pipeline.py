@@ -4,15 +4,17 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from voxc_runtime import Module
-from voxc_runtime._toolchain import Offloading, unpinned
+from voxc_runtime import ArgumentError, Module
+from voxc_runtime._toolchain import Offloading, Recipe, read_recipe, unpinned
 
 from .dpu.library import read_library
-from .export import Variant, build_variants
+from .export import Variant, build_variants, join_folds
 from .export.link import find_compiler
+from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
 from .ir.graph import Graph
 from .ir.limits import check_graph
 from .options import Options
@@ -21,15 +23,47 @@ from .records.lookup import Lookup
 from .target import DpuTarget, Target, device_of, load_targets
 
 
-def compile_model(model: Any, input_shapes: Mapping[str, Sequence[int]] | None, options: Options) -> Module:
-    """`model` is any that `voxc.compile` takes."""
-    from .frontend.models import import_model
+def compile_model(
+    model: Any,
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    options: Options,
+    *,
+    folds: Folds | None = None,
+    checkpoint: str | None = None,
+    recipe: str | os.PathLike[str] | None = None,
+) -> Module:
+    """The arguments are any that `voxc.compile` takes."""
+    if is_folder(model):
+        if recipe is not None:
+            raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
+        folder = TrainedFolder(model, input_shapes, folds, checkpoint)
+        return join_folds(
+            (fold, compile_graph(partial(folder.graph, fold), options, folder.recipe)) for fold in folder.folds
+        )
+    if folds is not None or checkpoint is not None:
+        what = f"{model} is not a folder" if isinstance(model, str | os.PathLike) else "this model is not one"
+        raise ArgumentError(f"folds and a checkpoint are chosen only from a trained nnU-Net folder, and {what}")
+    own = None if recipe is None else read_recipe(recipe)
 
-    return compile_graph(lambda: import_model(model, input_shapes, options.dump_folder()), options)
+    def imported() -> Graph:
+        from .frontend.models import import_model
+
+        graph = import_model(model, input_shapes, options.dump_folder())
+        if own:
+            _check_takes_recipe(graph, own)
+        return graph
+
+    return compile_graph(imported, options, own)
 
 
-def compile_graph(graph: Graph | Callable[[], Graph], options: Options) -> Module:
-    return build_variants(lower_variants(graph, options))
+def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:
+    shapes = [tensor.shape for tensor in graph.inputs.values()]
+    if len(shapes) != 1 or len(shapes[0]) not in (4, 5):
+        raise ArgumentError(f"a recipe is for a model with one input, a volume or a slice, and this one takes {shapes}")
+
+
+def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: Recipe | None = None) -> Module:
+    return build_variants(lower_variants(graph, options), recipe)
 
 
 def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list[Variant]:

@@ -70,6 +70,15 @@ def compile_command(
         str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
     ] = "host",
     input_shapes: options.InputShapes = None,
+    folds: Annotated[
+        str | None, typer.Option(metavar="0,1", help="Which folds of an nnU-Net to average. By default, every one.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file in each fold, if not checkpoint_final.pth.")
+    ] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="TOML on how to prepare scans for the model.")
+    ] = None,
     records: Annotated[
         str | None,
         typer.Option(metavar="FILE|none", help="Apply these tuning records, or ignore even the shipped ones."),
@@ -81,18 +90,21 @@ def compile_command(
         str | None, typer.Option(metavar="PATH", help="Your build of the DPU's routines, a .a or a .so.")
     ] = None,
 ) -> None:
-    """Compile an ONNX model into a module."""
+    """Compile an ONNX model or an nnU-Net folder into a module."""
     start = time.perf_counter()
     model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
     shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
     check_module_destination(output, model)
+    check_destinations([output], model.glob("fold_*/*.pth"))  # they are zips, as modules are
     with compile_progress() as progress:
-        module = compile_model(model, shapes, Options(target, records, algorithm, dump, cc, dpu_library, progress))
+        settings = Options(target, records, algorithm, dump, cc, dpu_library, progress)
+        module = compile_model(model, shapes, settings, folds=folds, checkpoint=checkpoint, recipe=recipe)
     module.save(output)
     manifest = module._manifest
     built_for = " and ".join(variant["target"] for variant in manifest["variants"])
     seconds = time.perf_counter() - start
-    say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s) in {seconds:.1f} s")
+    of_folds = f" and {len(manifest['folds'])} fold(s)" if "folds" in manifest else ""
+    say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s){of_folds} in {seconds:.1f} s")
     print_offloading(manifest)
 
 

@@ -6,7 +6,10 @@ from typing import Annotated, Literal
 import typer
 
 # Typer's own check of a path would be a usage error, and would say less than the reader of the file does.
-Model = Annotated[Path, typer.Argument(metavar="MODEL", readable=False, help="An ONNX file, or an operator's TOML.")]
+Model = Annotated[
+    Path,
+    typer.Argument(metavar="MODEL", readable=False, help="An ONNX file, an nnU-Net folder, or an operator's TOML."),
+]
 ModuleFile = Annotated[Path, typer.Argument(metavar="MODULE", readable=False, help="A .voxc file.")]
 
 _INPUT_HELP = "A .npy or NIfTI file, NAME=FILE, or a .npz file of arrays by name. Repeatable."

@@ -8,6 +8,9 @@ import typer
 
 from voxc_runtime._toolchain import format_shape
 
+from ..frontend.nnunet.folder import is_folder
+from ..frontend.nnunet.network import INPUT
+
 
 def parse_input_shapes(texts: Sequence[str], input_names: Callable[[], Sequence[str]]) -> dict[str, tuple[int, ...]]:
     """Each text is NAME=SHAPE, or a shape alone if there is one input. Only then is `input_names` called."""
@@ -27,6 +30,8 @@ def parse_input_shapes(texts: Sequence[str], input_names: Callable[[], Sequence[
 
 
 def input_names(model: Path) -> list[str]:
+    if is_folder(model):
+        return [INPUT]
     from ..frontend.onnx.file import read_model
 
     graph = read_model(model).graph

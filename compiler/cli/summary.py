@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from voxc_runtime._toolchain import format_shape, print_table, say, why_unfit
+from voxc_runtime._toolchain import Recipe, format_shape, print_table, say, why_unfit
 
 _SIZES = {
     "weights_bytes": "weights",
@@ -18,6 +18,8 @@ _DPU_FACTS = ("dpu_library", "offloaded_share", "placement")
 def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {key: manifest[key] for key in _FACTS} | {
         **{key: manifest[key] for key in _DPU_FACTS if key in manifest},
+        **({"folds": _folds(manifest)} if "folds" in manifest else {}),
+        **({"recipe": manifest["recipe"]} if "recipe" in manifest else {}),
         "runs_here": not why_unfit(manifest),
         "variants": _variants(manifest),
     }
@@ -29,10 +31,16 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
     say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
     if len(names := _variants(manifest)) > 1:
         say(f"Variants: {', '.join(names)}; the first that the processor runs is loaded")
+    if folds := _folds(manifest):
+        say(f"Folds: {', '.join(folds)}" + "; they are averaged, and each has the weights below" * (len(folds) > 1))
     say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))
     for role in ("input", "output"):
         for port in manifest[role + "s"]:
             say(f"{role.title()} {port['name']}: {format_shape(port['shape'])} {port['dtype']}")
+    if "recipe" in manifest:
+        say("Recipe:")
+        for name, text in Recipe.from_json(manifest["recipe"]).describe():
+            say(f"  {name}: {text}")
     say()
     rows = (
         [
@@ -71,6 +79,10 @@ def format_bytes(size: int) -> str:
 
 def _variants(manifest: Mapping[str, Any]) -> list[str]:
     return [variant["target"] for variant in manifest["variants"]]
+
+
+def _folds(manifest: Mapping[str, Any]) -> list[str]:
+    return [fold["name"] for fold in manifest.get("folds", ())]
 
 
 def _knob_text(value: object) -> str:

@@ -31,7 +31,7 @@ def time_module(module: Module, inputs: Mapping[str, Array], by_kernel: bool) ->
         "runs": len(seconds),
         "best_ms": 1000 * min(seconds),
         "median_ms": 1000 * statistics.median(seconds),
-        "flops": sum(kernel["flops"] for kernel in kernels),
+        "flops": sum(kernel["flops"] for fold in module._folds() for kernel in fold._manifest["kernels"]),
     }
     if by_kernel:
         profiles = _repeat(lambda: module._profile(inputs))

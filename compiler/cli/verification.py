@@ -15,6 +15,8 @@ def onnx_runtime_outputs(model: Path, module: Module, inputs: Mapping[str, Array
 
     if model.suffix.lower() == ".toml":
         raise VoxcError(f"ONNX Runtime cannot run the operator file {model}; only an ONNX model can be verified")
+    if model.is_dir():
+        raise VoxcError(f"ONNX Runtime cannot run the folder {model}; only an ONNX model can be verified")
     read_model(model)  # it explains a bad file better than ONNX Runtime does
     session = Session(model, module.threads)
     ours = sorted(inputs), sorted(spec.name for spec in module.outputs)

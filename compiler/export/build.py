@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voxc_runtime import Module, VoxcError
-from voxc_runtime._toolchain import DTYPES, Contents, Offloading, PortEntry, VariantEntry, check_unpacked_size
+from voxc_runtime._toolchain import DTYPES, Contents, Offloading, PortEntry, Recipe, VariantEntry, check_unpacked_size
 
 from ..ir.program import Port, Program
 from ..options import Options
@@ -28,7 +28,7 @@ class Variant(NamedTuple):
     bundled: Mapping[str, bytes] = {}  # shared libraries that the program calls, by name
 
 
-def build_variants(variants: Sequence[Variant]) -> Module:
+def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) -> Module:
     """One network for several processors of one architecture. It loads no code, so none need be this one."""
     ports, *others = (
         {"inputs": list(map(_port, each.program.inputs)), "outputs": list(map(_port, each.program.outputs))}
@@ -56,7 +56,7 @@ def build_variants(variants: Sequence[Variant]) -> Module:
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
     manifest = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
-    return Module(Contents.in_memory(manifest, files))
+    return Module(Contents.in_memory(manifest | ({"recipe": recipe.to_json()} if recipe else {}), files))
 
 
 def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) -> VariantEntry:

@@ -17,6 +17,11 @@ HEADER = "voxc_model.h"
 def export_module(module_file: Path, folder: Path) -> list[str]:
     """Loads no code, and replaces no file until all have been written. Gives their names."""
     contents = Contents.on_disk(module_file)
+    if len(folds := contents.manifest.get("folds", [])) > 1:
+        raise VoxcError(
+            f"{module_file} is the mean of {len(folds)} folds, and the C interface runs one; "
+            f"compile and export each fold alone, as with --folds {folds[0]['name']}, and average their outputs"
+        )
     members = list(contents.manifest["files"])
     for name in members:
         if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII):

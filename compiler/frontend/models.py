@@ -13,6 +13,7 @@ from voxc_runtime import ArgumentError
 from ..ir.graph import Graph
 from ..ir.limits import check_node_count, check_shape
 from .definitions.operator_file import import_operator
+from .nnunet.folder import TrainedFolder, is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
@@ -26,7 +27,10 @@ def import_model(
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     dump: Path | None = None,
 ) -> Graph:
-    """The graph of an ONNX model, of a PyTorch module, or of an operator's TOML file."""
+    """The graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of an nnU-Net's first fold."""
+    if isinstance(model, str | os.PathLike) and is_folder(model):
+        folder = TrainedFolder(model, input_shapes)
+        return folder.graph(folder.folds[0])
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
         return import_operator(model, input_shapes)
     torch = sys.modules.get("torch")  # whoever has a module has imported it

@@ -19,7 +19,7 @@ from ._errors import ArgumentError, VoxcError
 from ._manifest import FlatManifest, Manifest
 from ._system.host import why_unfit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_UNPACKED_BYTES = 16 << 30
 
 FilePath = str | os.PathLike[str]
@@ -48,7 +48,9 @@ class Contents:
             name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
         }
         # Through JSON, so that it is the same before saving as after loading.
-        text = json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": listed}, default=operator.index)
+        text = json.dumps(
+            {"format_version": _least_format(manifest), **manifest, "files": listed}, default=operator.index
+        )
         return cls("the module", json.loads(text), lambda name: io.BytesIO(files[name]))
 
     @classmethod
@@ -62,9 +64,9 @@ class Contents:
             version = manifest.get("format_version") if isinstance(manifest, dict) else None
             if not isinstance(version, int):
                 raise VoxcError(_not_a_module(label, "a zip archive of another kind"))
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 raise VoxcError(
-                    f"{label} has module format {version}, and this voxc_runtime reads format {FORMAT_VERSION}; "
+                    f"{label} has module format {version}, and this voxc_runtime reads 1 to {FORMAT_VERSION}; "
                     "upgrade voxc_runtime, or compile the model again with this version of voxc"
                 )
             if _read_at_most(archive, _MANIFEST_CHECKSUM, 64) != hashlib.sha256(text).hexdigest().encode():
@@ -80,6 +82,16 @@ class Contents:
         """The manifest with one variant merged in: the first that this machine runs, or else the first."""
         variants = self.manifest["variants"]
         return {**self.manifest, **next((variant for variant in variants if not why_unfit(variant)), variants[0])}
+
+    def of_fold(self, index: int) -> "Contents":
+        """A module of that fold alone, over the same files."""
+        fold = self.manifest["folds"][index]
+        variants = [{**variant, **own} for variant, own in zip(self.manifest["variants"], fold["variants"])]
+        names = {name for each in variants for name in _members(each)}
+        files = {name: listed for name, listed in self.manifest["files"].items() if name in names}
+        folds = [{"name": fold["name"], "variants": [{} for _ in variants]}]
+        manifest: Any = {**self.manifest, "variants": variants, "files": files, "folds": folds}
+        return Contents(self.label, manifest, self.open_file)
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Trust none of them until the last has come."""
@@ -110,6 +122,15 @@ class Contents:
                 with archive.open(_member(name, listed["bytes"]), "w") as member:
                     for chunk in self.chunks(name):
                         member.write(chunk)
+
+
+def _least_format(manifest: Mapping[str, Any]) -> int:
+    """A reader of format 1 would ignore a recipe and every fold but the first, and so give other results."""
+    return 2 if "recipe" in manifest or "folds" in manifest else 1
+
+
+def _members(variant: Mapping[str, Any]) -> list[str]:
+    return [variant["library"], variant["pool"], variant["weights"], *variant["bundled"]]
 
 
 def check_unpacked_size(size: int, label: str) -> None:

@@ -42,6 +42,11 @@ class VariantEntry(Offloading):
     kernels: list[dict[str, Any]]
 
 
+class FoldEntry(TypedDict):
+    name: str
+    variants: list[dict[str, Any]]  # for each of the module's, the keys that this fold has otherwise
+
+
 class Manifest(TypedDict):
     format_version: int
     compiler_version: str
@@ -49,6 +54,8 @@ class Manifest(TypedDict):
     outputs: list[PortEntry]
     variants: list[VariantEntry]
     files: dict[str, FileEntry]
+    folds: NotRequired[list[FoldEntry]]
+    recipe: NotRequired[dict[str, Any]]
 
 
 class FlatManifest(Manifest, VariantEntry):

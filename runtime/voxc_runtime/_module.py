@@ -14,6 +14,7 @@ from ._cuda.arrays import is_on_device
 from ._cuda.code import CudaNative, run_with_device_arrays
 from ._errors import ArgumentError
 from ._files import Contents, FilePath
+from ._folds import MeanOfFolds
 from ._native import Native
 from ._system.host import default_threads
 
@@ -36,6 +37,12 @@ class Module:
         self._outputs = [Port(entry) for entry in self._manifest["outputs"]]
         self._is_for_gpu = self._manifest["device"] == "cuda"
         self._native: Native | None = None
+        self._recipe = contents.manifest.get("recipe")
+        self._siblings: list[Native] = []  # those folds of its module that are loaded
+        count = len(contents.manifest.get("folds", ()))
+        self._several_folds = [Module(contents.of_fold(index)) for index in range(count)] if count > 1 else []
+        for fold in self._several_folds:
+            fold._siblings = self._siblings
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -58,7 +65,7 @@ class Module:
         self._chosen_threads = count
 
     def __call__(self, *arrays: npt.ArrayLike) -> Any:
-        """Takes the inputs in order. Gives the output, or a tuple where there are several."""
+        """Takes the inputs in order. Gives the output, or a tuple where there are several. Folds are averaged."""
         if len(arrays) != len(self._inputs):
             raise ArgumentError(
                 f"the module takes one array for each of its inputs ({_names(self._inputs)}), and got {len(arrays)}"
@@ -84,6 +91,10 @@ class Module:
             self._check_inputs(inputs)
             _check_names(out := {} if out is None else out, self._outputs, "out", "output")
             if stream is not None or any(map(is_on_device, (*inputs.values(), *out.values()))):
+                if self._several_folds:
+                    raise ArgumentError(
+                        "a module of several folds takes only NumPy arrays, and no stream; compile each fold alone"
+                    )
                 given = {port: inputs[port.name] for port in self._inputs}
                 wanted = {port: out.get(port.name) for port in self._outputs}
                 results = run_with_device_arrays(self._native or self._load(), given, wanted, stream)
@@ -115,11 +126,20 @@ class Module:
         self._execute(self._in_order(inputs), {}, stamps)
         return [float(seconds) for seconds in np.diff(stamps)]
 
+    def _folds(self) -> list["Module"]:
+        """A module for each fold, with this one's threads."""
+        for fold in self._several_folds:
+            fold._threads, fold._chosen_threads = self._threads, self._chosen_threads
+        return list(self._several_folds) or [self]
+
     def _load(self) -> Native:
         with _loading:
-            if self._native is None:
+            if self._native is None and self._several_folds:
+                self._native = MeanOfFolds([fold._load() for fold in self._folds()], len(self._inputs))
+            elif self._native is None:
                 kind = CudaNative if self._is_for_gpu else Native
-                self._native = kind(self._contents, self._manifest, self._threads)
+                self._native = kind(self._contents, self._manifest, self._threads, self._siblings)
+                self._siblings.append(self._native)
             return self._native
 
     def _execute(

@@ -40,7 +40,10 @@ class _Frame:
 
 
 class Native:
-    def __init__(self, contents: Contents, manifest: FlatManifest, threads: int) -> None:
+    def __init__(
+        self, contents: Contents, manifest: FlatManifest, threads: int, siblings: Sequence["Native"] = ()
+    ) -> None:
+        """`siblings` are other folds of the same module."""
         self._label = contents.label
         self._manifest = manifest
         self._free_frames: list[_Frame] = []
@@ -56,7 +59,8 @@ class Native:
             contents.check(name)
 
         self._bundled = [Library(code[name], self._label) for name in manifest["bundled"]]
-        self._library = Library(code[manifest["library"]], self._label)
+        twins = [each._library for each in siblings if each._manifest["library"] == manifest["library"]]
+        self._library: Library = twins[0] if twins else Library(code[manifest["library"]], self._label)
         version = ctypes.c_int32.in_dll(self._library.symbols, "voxc_interface_version").value
         if version != INTERFACE_VERSION:
             raise VoxcError(

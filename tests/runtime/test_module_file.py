@@ -128,8 +128,8 @@ def test_damage_anywhere_gives_the_clean_result_or_a_message(saved):
 
 
 def test_a_newer_format(saved, no_code_is_loaded):
-    rezip(saved, lambda name, data: b'{"format_version": 2}' if name == "manifest.json" else data)
-    with pytest.raises(VoxcError, match="format 2.*upgrade"):
+    rezip(saved, lambda name, data: b'{"format_version": 3}' if name == "manifest.json" else data)
+    with pytest.raises(VoxcError, match="format 3.*upgrade"):
         load(saved)
 
 

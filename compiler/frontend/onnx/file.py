@@ -16,9 +16,10 @@ from .refusals import Limitation, Unsupported
 
 _EXPORT = "export the model with torch.onnx.export"
 # What people mistake for an ONNX file, by its first bytes.
+_OR_FOLDER = "or for an nnU-Net give the folder that has plans.json"
 _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model itself; fetch the model with `git lfs pull`",
-    b"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint, not an ONNX model; {_EXPORT}",
+    b"PK\x03\x04": f"is a zip archive, such as a PyTorch checkpoint, not an ONNX model; {_EXPORT}, {_OR_FOLDER}",
     b"\x80\x02": f"is a pickle, such as a PyTorch checkpoint, not an ONNX model; {_EXPORT}",
     b"\x80\x04": f"is a pickle, such as a PyTorch checkpoint, not an ONNX model; {_EXPORT}",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",

@@ -30,11 +30,19 @@ class _Frame:
 
 
 class CudaNative(Native):
-    def __init__(self, contents: Contents, manifest: FlatManifest, threads: int) -> None:
+    def __init__(
+        self, contents: Contents, manifest: FlatManifest, threads: int, siblings: Sequence[Native] = ()
+    ) -> None:
         self._idle: list[_Frame] = []
         self._input_count = len(manifest["inputs"])
         self.uploads_outputs = False  # so that a test of a kernel sees what it leaves unwritten
-        super().__init__(contents, manifest, threads)
+        super().__init__(contents, manifest, threads, siblings)
+        for each in siblings:  # folds run one after another, so one arena serves them all
+            if isinstance(each, CudaNative) and (each._library, each.device.number) == (
+                self._library,
+                self.device.number,
+            ):
+                self._idle = each._idle
 
     def run(
         self,

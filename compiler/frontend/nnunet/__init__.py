@@ -1,0 +1,1 @@
+"""A trained nnU-Net folder, read without PyTorch."""

@@ -1,0 +1,150 @@
+"""Finds a trained folder's files, and gives its recipe and each fold's graph."""
+
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._toolchain import user_path
+
+from ...ir.graph import Graph
+from ...ir.limits import check_shape
+from ...ir.operators import Shape
+from .architecture import read_architecture
+from .checkpoint import Checkpoint
+from .network import INPUT, Weights, build_graph
+from .plans import find_configuration, plans_recipe, read_patch
+from .values import Value, unsupported
+
+Folds = Iterable[int | str] | int | str
+
+_FINAL = "checkpoint_final.pth"
+# nnU-Net's own trainers, which differ in augmentation, loss, optimiser and length.
+_STOCK_TRAINER = re.compile(
+    r"nnUNetTrainer(_|\d+(epochs?|ep)|BN|DA5|(DA)?Seg[Oo]rd0|ord0|NoDA|noDummy2DDA|NoMirroring|onlyMirror01|warmup"
+    r"|CosAnneal|(Vanilla)?Ada[mn](\den\d)?|(Dice)?(CE|Top[kK]10)?Loss(LS01)?|noSmooth|NoDeepSupervision"
+    r"|probabilisticOversampling(_0\d\d)?|Benchmark|noDataLoading){0,8}"
+)
+
+
+def is_folder(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and os.path.isdir(user_path(model))
+
+
+class TrainedFolder:
+    """`recipe` is for `input_shapes` where that gives the window, and otherwise for the plans' patch."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        folds: Folds | None = None,
+        checkpoint: str | None = None,
+    ) -> None:
+        _check_is_trained(folder := user_path(path))
+        plans, dataset = Value.read(folder / "plans.json"), Value.read(folder / "dataset.json")
+        files = _checkpoint_files(folder, folds, _FINAL if checkpoint is None else checkpoint)
+        self._checkpoints = {fold: Checkpoint(file) for fold, file in files.items()}
+        self.folds = list(files)
+
+        first, *others = map(self._entries, self.folds)
+        for other in others:
+            if _training(other) != _training(first):
+                raise VoxcError(
+                    f"{other.file} is from the trainer and configuration {_training(other)}, and {first.file} from "
+                    f"{_training(first)}; choose folds of one training with --folds"
+                )
+        self._trainer, name = _training(first)
+        if "Primus" in self._trainer:
+            raise unsupported(f"{first.file} is from {self._trainer}, whose network is a transformer")
+        configuration = find_configuration(plans, name)
+        patch = read_patch(configuration)
+        self._architecture = read_architecture(configuration, len(patch), self._trainer)
+        given = _given_shape(input_shapes, len(patch))
+        mirror = first.get("inference_allowed_mirroring_axes", None)
+        self.recipe = plans_recipe(plans, configuration, dataset, given[2:] or patch, mirror)
+        self._shape = given or (1, len(self.recipe.channels), *patch)
+        if self._shape[1] != len(self.recipe.channels):
+            raise ArgumentError(f"the model takes {len(self.recipe.channels)} channel(s), and not the shape {given}")
+        check_shape(self._shape, "the window")
+
+    def graph(self, fold: str) -> Graph:
+        tensors = self._entries(fold).get("network_weights")
+        if not isinstance(tensors.raw, dict) or not all(isinstance(key, str) for key in tensors.raw):
+            raise tensors.error("a state dict")
+        weights = Weights(self._checkpoints[fold], tensors.raw, self._trainer)
+        heads = len(self.recipe.regions or self.recipe.labels)
+        graph = build_graph(self._architecture, weights, self._shape, heads)
+        if fold == self.folds[0] and not _STOCK_TRAINER.fullmatch(self._trainer):
+            warnings.warn(
+                f"{self._trainer!r} is not one of nnU-Net's trainers. Its weights fit the plans, so voxc builds the "
+                "plans' network; if that trainer changes the network, export it to ONNX and compile that",
+                stacklevel=2,
+            )
+        return graph
+
+    def _entries(self, fold: str) -> Value:
+        return Value(self._checkpoints[fold].entries, self._checkpoints[fold].path)
+
+
+def _training(entries: Value) -> tuple[str, str]:
+    return entries.get("trainer_name").text(), entries.get("init_args").get("configuration").text()
+
+
+def _check_is_trained(folder: Path) -> None:
+    if os.path.lexists(folder / "plans.json"):
+        return
+    if os.path.exists(folder / "plans.pkl"):
+        raise unsupported(f"{folder} is from the first version of nnU-Net")
+    near = [folder.absolute().parent / "plans.json", *sorted(folder.glob("*/plans.json"))]
+    found = [str(path.parent) for path in near if os.path.exists(path)]
+    remedy = " or ".join(found[:8]) or "an ONNX file, or the folder with plans.json, dataset.json and fold_0"
+    raise VoxcError(f"{folder} is a folder with no plans.json, so it is not a trained nnU-Net; give {remedy}")
+
+
+def _checkpoint_files(folder: Path, folds: Folds | None, name: str) -> dict[str, Path]:
+    if not isinstance(name, str) or not name or os.path.basename(name) != name:
+        raise ArgumentError(f"checkpoint must be a file's name in each fold, such as checkpoint_best.pth, not {name!r}")
+    present = [path.name[5:] for path in folder.glob("fold_*") if re.fullmatch(r"fold_([0-9]+|all)", path.name)]
+    present.sort(key=lambda fold: (fold == "all", len(fold), fold))
+    if not present:
+        raise VoxcError(f"{folder} has no fold_0 or other fold; copy the whole of the trained folder")
+    files = {fold: folder / f"fold_{fold}" / name for fold in present}
+    if folds is None:  # as in nnU-Net, the fold that saw all the data joins no ensemble
+        complete = [fold for fold in present if os.path.isfile(files[fold])]
+        chosen = [fold for fold in complete if fold != "all"] or complete or present[:1]
+        if complete and (unfinished := [fold for fold in present if fold not in (*complete, "all")]):
+            warnings.warn(f"left out fold {', '.join(unfinished)} of {folder}, for want of a {name}", stacklevel=2)
+    else:
+        chosen = _fold_names(folds)
+    for fold in chosen:
+        if fold not in files:
+            raise VoxcError(f"{folder} has no fold_{fold}; choose among the folds {', '.join(present)}")
+        if not os.path.isfile(files[fold]):
+            others = ", ".join(sorted(path.name for path in files[fold].parent.glob("*.pth")))
+            remedy = f"choose among {others} with --checkpoint" if others else "copy the whole of the trained folder"
+            raise VoxcError(f"{files[fold].parent} has no {name}; {remedy}")
+    return {fold: files[fold] for fold in chosen}
+
+
+def _fold_names(folds: Folds) -> list[str]:
+    listed = re.findall(r"[^\s,;()\[\]]+", folds) if isinstance(folds, str) else folds
+    given = list(listed) if isinstance(listed, Iterable) else [listed]
+    names = [str(fold).lower().removeprefix("fold_") for fold in given]
+    if not names or len(set(names)) < len(names) or not all(re.fullmatch("[0-9]+|all", name) for name in names):
+        raise ArgumentError(f"folds must name each fold once, as in 0,1 or all, not {folds!r}")
+    return names
+
+
+def _given_shape(input_shapes: Mapping[str, Sequence[int]] | None, rank: int) -> Shape:
+    if not input_shapes:
+        return ()
+    shape = input_shapes.get(INPUT) if isinstance(input_shapes, Mapping) and len(input_shapes) == 1 else None
+    sizes = tuple(shape) if isinstance(shape, Iterable) else ()
+    if len(sizes) != rank + 2 or not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
+        axes = ", ".join("NC" + "DHW"[-rank:])
+        raise ArgumentError(f"the model has one input, {INPUT!r}, whose shape is ({axes}); it got {input_shapes!r}")
+    return tuple(map(int, sizes))

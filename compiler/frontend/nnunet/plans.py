@@ -1,0 +1,151 @@
+"""From plans.json and dataset.json to one configuration, and to its recipe."""
+
+from collections.abc import Sequence
+
+from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime._toolchain import NNUNET_STEPS, Channel, Recipe, Resampling
+
+from .values import Value
+
+# The orientation that each reader turns a scan to. All of them give its axes as z, y, x.
+_READERS = {
+    **dict.fromkeys(("SimpleITKIO", "NibabelIO", "Tiff3DIO", "NaturalImage2DIO")),
+    **dict.fromkeys(("SimpleITKIOWithReorient", "NibabelIOWithReorient"), "RAS"),
+}
+_SCHEMES = {
+    "CTNormalization": "ct",
+    "ZScoreNormalization": "zscore",
+    "NoNormalization": "none",
+    "RescaleTo01Normalization": "rescale",
+    "RGBTo01Normalization": "rgb",
+}
+_INTENSITIES, _OLDER_INTENSITIES = (f"foreground_intensity_properties_{end}" for end in ("per_channel", "by_modality"))
+
+
+def find_configuration(plans: Value, name: str) -> Value:
+    """With what it inherits. A key of its own replaces the whole of its parent's."""
+    configurations, seen = plans.get("configurations"), {name}
+    found = own = configurations.get(name)
+    merged = {key: member.raw for key, member in own.members().items()}
+    while "inherits_from" in own:
+        if (parent := own.get("inherits_from").text()) in seen:
+            raise VoxcError(f"{plans.file}: the configuration {parent!r} inherits from itself; mend inherits_from")
+        seen.add(parent)
+        own = configurations.get(parent)
+        merged = {key: member.raw for key, member in own.members().items()} | merged
+    configuration = Value(merged, found.file, found.place)
+    if (previous := configuration.get("previous_stage", None)).raw is not None:
+        raise previous.unsupported(f"a cascade that refines the labels of {previous.raw!r}")
+    return configuration
+
+
+def read_patch(configuration: Value) -> tuple[int, ...]:
+    patch = configuration.get("patch_size")
+    if len(sizes := patch.elements()) not in (2, 3):
+        raise patch.error("a list of 2 or 3")
+    return tuple(size.whole() for size in sizes)
+
+
+def plans_recipe(plans: Value, configuration: Value, dataset: Value, window: Sequence[int], mirror: Value) -> Recipe:
+    _expect(configuration.get("preprocessor_name"), "preprocessor", "DefaultPreprocessor")
+    _expect(plans.get("label_manager", "LabelManager"), "label manager", "LabelManager")
+    reader = _expect(plans.get("image_reader_writer"), "reader", *_READERS)
+    forward, backward = (plans.get(f"transpose_{way}") for way in ("forward", "backward"))
+    transpose = tuple(axis.whole(0, 2) for axis in forward.elements(3))
+    if sorted(transpose) != [0, 1, 2]:
+        raise forward.error("an order of 0, 1 and 2")
+    if [transpose[axis.whole(0, 2)] for axis in backward.elements(3)] != [0, 1, 2]:
+        raise backward.error("the inverse of transpose_forward")
+    labels, regions = _labels(dataset)
+    try:
+        return Recipe(
+            convention="nnunet",
+            steps=NNUNET_STEPS,
+            orientation=_READERS[reader],
+            axes="zyx",
+            transpose=transpose,
+            spacing=tuple(each.number(positive=True) for each in configuration.get("spacing").elements(len(window))),
+            image_resampling=_resampling(configuration, "data", highest_order=5),
+            score_resampling=_resampling(configuration, "probabilities", highest_order=1),
+            crop="nonzero",
+            channels=_channels(plans, configuration, dataset),
+            window=tuple(window),
+            mirror=() if mirror.raw is None else tuple(axis.whole(0, len(window) - 1) for axis in mirror.elements()),
+            labels=tuple(sorted(labels.items())),
+            regions=regions,
+            file_ending=dataset.get("file_ending").text() if "file_ending" in dataset else None,
+        )
+    except ArgumentError as error:
+        raise VoxcError(f"{plans.file} cannot be used: {error}") from None
+
+
+def _expect(value: Value, role: str, *names: str) -> str:
+    if value.text() not in names:
+        raise value.unsupported(f"the {role} {value.raw!r}")
+    return value.text()
+
+
+def _resampling(configuration: Value, what: str, highest_order: int) -> Resampling:
+    _expect(configuration.get(f"resampling_fn_{what}"), "resampling function", "resample_data_or_seg_to_shape")
+    given = configuration.get(f"resampling_fn_{what}_kwargs")
+    defaults = {"order": 3, "order_z": 0, "force_separate_z": False, "separate_z_anisotropy_threshold": 3}
+    for key, member in given.members().items():
+        if key not in defaults and (key, member.raw) != ("is_seg", False):
+            raise member.unsupported(f"the setting {key!r} for resampling")
+    order, order_z, apart, threshold = (given.get(key, default) for key, default in defaults.items())
+    for each in (order, order_z):
+        if each.whole(0, 5) > highest_order:
+            raise each.unsupported(f"splines of order {each.raw} for the {what}")
+    separate = None if apart.raw is None else apart.flag()
+    return Resampling(order.whole(0), order_z.whole(0), separate, threshold.number(positive=True))
+
+
+def _channels(plans: Value, configuration: Value, dataset: Value) -> tuple[Channel, ...]:
+    listed = dataset.get("modality" if "modality" in dataset else "channel_names")
+    if not (names := listed.members()):
+        raise listed.error("one name or more")
+    schemes, masks = (configuration.get(key).elements() for key in ("normalization_schemes", "use_mask_for_norm"))
+    if min(len(schemes), len(masks)) < len(names):
+        raise VoxcError(
+            f"{dataset.file} has {len(names)} channels, and {plans.file} normalises fewer; "
+            "use the two files that the model was trained with"
+        )
+    channels = []
+    for number, (in_order, scheme, mask) in enumerate(zip(names.values(), schemes, masks)):
+        name = names.get(str(number), in_order).text()
+        if (kind := _SCHEMES[_expect(scheme, "normalisation", *_SCHEMES)]) == "ct":
+            is_older = _INTENSITIES not in plans and _OLDER_INTENSITIES in plans
+            facts = plans.get(_OLDER_INTENSITIES if is_older else _INTENSITIES).get(str(number))
+            low, high, mean, std = (
+                facts.get(k).number() for k in ("percentile_00_5", "percentile_99_5", "mean", "std")
+            )
+            channels.append(Channel(name, kind, (low, high), mean, std))
+        else:
+            channels.append(Channel(name, kind, masked=kind == "zscore" and mask.flag()))
+    return tuple(channels)
+
+
+def _labels(dataset: Value) -> tuple[dict[int, str], tuple[int, ...]]:
+    """The name of each label, and the label that each region paints."""
+    listed = dataset.get("labels")
+    if _label_values(background := listed.get("background")) != [0]:
+        raise background.error("0")
+    values = {name: _label_values(member) for name, member in listed.members().items() if name != "ignore"}
+    if all(len(each) == 1 for each in values.values()):
+        names = {each[0]: name for name, each in reversed(values.items())}
+        if max(names) >= len(names):  # the network's channels would be numbered otherwise
+            raise listed.error("numbered from 0 without a gap")
+        return names, ()
+    regions = [name for name, each in values.items() if any(each)]
+    order = tuple(_label(each) for each in dataset.get("regions_class_order").elements(len(regions)))
+    return dict(zip(order, regions)) | {0: "background"}, order
+
+
+def _label_values(value: Value) -> list[int]:
+    return [_label(each) for each in (value.elements() if isinstance(value.raw, list) and value.raw else [value])]
+
+
+def _label(value: Value) -> int:
+    """Data sets that were converted from nnU-Net's first version have them as text."""
+    is_digits = isinstance(value.raw, str) and value.raw.strip().isdecimal() and len(value.raw) < 10
+    return Value(int(value.raw) if is_digits else value.raw, value.file, value.place).whole(0)
