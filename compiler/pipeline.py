@@ -60,6 +60,15 @@ def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:
     shapes = [tensor.shape for tensor in graph.inputs.values()]
     if len(shapes) != 1 or len(shapes[0]) not in (4, 5):
         raise ArgumentError(f"a recipe is for a model with one input, a volume or a slice, and this one takes {shapes}")
+    scores = [
+        each.shape for each in graph.outputs.values() if each.shape[2:] == shapes[0][2:] and "float" in each.dtype
+    ]
+    if len(scores) != 1:
+        raise ArgumentError(
+            f"a recipe is for a model with one output of scores as large as its input, and this one has {len(scores)}; "
+            "export the model with only its scores as the output, before any argmax"
+        )
+    recipe.check_fits(shapes[0], scores[0][1])
 
 
 def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: Recipe | None = None) -> Module:

@@ -64,7 +64,10 @@ def test_only_a_module_with_a_recipe_or_folds_needs_format_2(tmp_path):
     voxc.compile(network(0)[0], recipe=recipe).save(tmp_path / "m.voxc")
     module = voxc_runtime.load(tmp_path / "m.voxc")
     assert (module._manifest["format_version"], module._recipe["orientation"]) == (2, "RAS")
-    with pytest.raises(ArgumentError, match="recipe"):
+    with pytest.raises(ArgumentError, match="one output of scores"):
+        net = Net()
+        voxc.compile(net.model(net.ArgMax(net.input((1, 2, 3, 4, 6)), axis=1)), recipe=recipe)
+    with pytest.raises(ArgumentError, match="one input, a volume or a slice"):
         voxc.compile(network(0, shape=(1, 2, 5))[0], recipe=recipe)
     with pytest.raises(ArgumentError, match="only from a trained nnU-Net folder"):
         voxc.compile(network(0)[0], folds=[0])

@@ -18,7 +18,7 @@ import numpy as np
 from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import Array, check_unpacked_size
 
-MAX_PICKLE_BYTES = 32 << 20  # the logs of 8000 epochs with 118 classes take 26 MB
+MAX_PICKLE_BYTES = 128 << 20  # the logs of 8000 epochs with 118 classes take 45 MB
 
 _FLOATS = {
     "torch.FloatStorage": np.float32,
@@ -54,7 +54,9 @@ class _Record:
     def __call__(self, *arguments: Any) -> Any:
         if self.name == _DICT:
             return _Dict(*arguments)
-        return arguments[0] if self.name == _PARAMETER else _Record(self.name, arguments)
+        if self.name == _TENSOR:
+            return _Record(self.name, arguments)
+        return arguments[0] if self.name == _PARAMETER else self  # the logs may hold a million scalars
 
     def __setstate__(self, state: object) -> None:
         """Otherwise the pickle could set attributes."""
