@@ -9,7 +9,15 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from voxc_runtime import Module, VoxcError
+try:
+    from voxc_runtime import Module, VoxcError
+except ImportError as _error:
+    if _error.name != "voxc_runtime":
+        raise
+    raise ImportError(
+        "the files of voxc_runtime are gone: voxc-runtime installs them too, and removing it took them away; "
+        "run `pip install --force-reinstall --no-deps .` in voxc's source folder"
+    ) from None
 
 from . import ops, pipeline
 from .frontend.definitions.registry import find_operator as _find_operator

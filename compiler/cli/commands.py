@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +12,7 @@ import typer
 import voxc_runtime
 from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import (
+    add_segment_command,
     check_destinations,
     check_module_destination,
     check_nifti_output,
@@ -21,7 +23,6 @@ from voxc_runtime._toolchain import (
     print_table,
     read_manifest,
     say,
-    segment_command,
     user_path,
 )
 
@@ -141,7 +142,13 @@ def run(
         say(f"Wrote {path}: {', '.join(contents)}")
 
 
-app.command()(segment_command())
+def _compile_folder(
+    folder: Path, folds: str | None, checkpoint: str | None, progress: Callable[[int, int], None]
+) -> voxc_runtime.Module:
+    return compile_model(folder, None, Options(progress=progress), folds=folds, checkpoint=checkpoint)
+
+
+add_segment_command(app, _compile_folder)
 
 
 @app.command()

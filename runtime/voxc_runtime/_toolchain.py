@@ -1,6 +1,6 @@
 """All that the compiler takes from the runtime, besides its public names. It is no promise to anyone else."""
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ._arrays import Array as Array
 from ._arrays import Spec as Spec
@@ -11,9 +11,9 @@ from ._files import check_unpacked_size as check_unpacked_size
 from ._files import read_manifest as read_manifest
 from ._files import user_path as user_path
 from ._files import whole_file as whole_file
-from ._formats.nifti import Grid as Grid
+from ._formats.grid import Grid as Grid
+from ._formats.grid import grid_difference as grid_difference
 from ._formats.nifti import check_nifti_output as check_nifti_output
-from ._formats.nifti import grid_difference as grid_difference
 from ._formats.nifti import is_nifti as is_nifti
 from ._formats.nifti import is_nifti_input as is_nifti_input
 from ._formats.nifti import read_nifti as read_nifti
@@ -45,17 +45,22 @@ from ._system.host import cpuinfo as cpuinfo
 from ._system.host import default_threads as default_threads
 from ._system.host import processor_name as processor_name
 from ._system.host import why_unfit as why_unfit
-from ._terminal.console import compile_progress as compile_progress
 from ._terminal.console import new_app as new_app
 from ._terminal.console import print_table as print_table
 from ._terminal.console import run_app as run_app
 from ._terminal.console import say as say
 from ._terminal.destinations import check_destinations as check_destinations
 from ._terminal.destinations import check_module_destination as check_module_destination
+from ._terminal.progress import compile_progress as compile_progress
+
+if TYPE_CHECKING:
+    import typer
+
+    from ._segment.command import FolderCompiler
 
 
-def segment_command() -> Callable[..., None]:
+def add_segment_command(app: "typer.Typer", compile_folder: "FolderCompiler") -> None:
     """It imports Typer, which nothing else here needs yet."""
     from ._segment.command import segment
 
-    return segment
+    app.command(context_settings={"obj": compile_folder})(segment)

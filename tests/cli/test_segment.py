@@ -1,10 +1,7 @@
-"""`voxc segment`, NIfTI files, and the examples that segment."""
+"""`voxc segment` with no recipe, and NIfTI files."""
 
 import gzip
 import os
-import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import nibabel
@@ -12,14 +9,12 @@ import numpy as np
 import pytest
 from c_kernels import copy_module
 from command_line import failure, voxc
-from matplotlib.image import imread
 from models import Net
 from window_modules import WINDOW, noise, scorer
 
 from voxc import compile as compile_model
 from voxc_runtime import sliding_window
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 A, B = (np.round(20 * noise(seed, (11, 17, 9))) for seed in (0, 1))
 AFFINE = np.array([[0, -0.75, 0, 90], [1.5, 0, 0, -120], [0, 0, 3, 7], [0, 0, 0, 1]])
 
@@ -218,17 +213,3 @@ def test_an_array_becomes_nifti_with_no_orientation(dtype):
     voxc("run", "copy.voxc", "-i", "x.npy", "-o", "y.nii")
     np.testing.assert_array_equal(voxels("y.nii"), x)
     assert nibabel.load("y.nii").header["sform_code"] == 0
-
-
-def test_the_example_labels_and_draws_a_scan(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["example", "one.voxc", "a.nii.gz", "y.nii.gz", "slice.png"])
-    runpy.run_path(str(EXAMPLES / "segment_scan.py"), run_name="__main__")
-    np.testing.assert_array_equal(voxels("y.nii.gz"), labels((A - A.mean()) / A.std(), orient="RAS", affine=AFFINE))
-    assert np.ptp(imread("slice.png")[..., :3], axis=-1).mean() > 0.02  # it has colour
-
-
-def test_the_dask_example():
-    save("scans/a.nii.gz", A), save("scans/b.nii", B)
-    command = [sys.executable, EXAMPLES / "segment_with_dask.py", "one.voxc", "scans", "out"]
-    subprocess.run(command, check=True, timeout=200)
-    np.testing.assert_array_equal([voxels("out/a.nii.gz"), voxels("out/b.nii")], [labels(A), labels(B)])

@@ -5,7 +5,6 @@ import math
 import re
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,45 +12,10 @@ import numpy as np
 
 from .._arrays import Array, format_shape
 from .._errors import VoxcError
-from .._scans.orientation import turn_to
+from .grid import LONGEST_AXIS_OF_NIFTI_1, Grid, as_channels
 from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
 
-_GRID_TOLERANCE = 1e-3  # mm; headers hold float32, and programs round them differently
-_LONGEST_AXIS_OF_NIFTI_1 = 32767
-_MILLIMETRES = {1: 1e3, 2: 1.0, 3: 1e-3}  # by the low three bits of xyzt_units
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Where a file's voxels lie."""
-
-    path: Path
-    header: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.header.get_data_shape(), 1, 1)[:3]
-
-    @property
-    def affine(self) -> Array:
-        return np.asarray(self.header.get_best_affine())
-
-    @property
-    def is_oriented(self) -> bool:
-        return bool(self.header["sform_code"] or self.header["qform_code"])
-
-    @property
-    def has_two_orientations(self) -> bool:
-        """Whether the qform and the sform disagree about which way the axes point."""
-        if not (self.header["sform_code"] and self.header["qform_code"]):
-            return False
-        return turn_to("RAS", self.header.get_sform()) != turn_to("RAS", np.nan_to_num(self.header.get_qform()))
-
-    @property
-    def unit(self) -> float | None:
-        """In millimetres, if the file says."""
-        return _MILLIMETRES.get(int(self.header["xyzt_units"]) & 7)
 
 
 def is_nifti(path: Path) -> bool:
@@ -74,26 +38,7 @@ def half_of_pair(path: Path, suffix: str) -> Path:
 
 def read_nifti(paths: Sequence[Path]) -> tuple[Array, Grid]:
     """The channels of all the files, in order."""
-    arrays, grids = zip(*map(_read, paths))
-    for grid in grids[1:]:
-        if difference := grid_difference(grids[0], grid):
-            raise VoxcError(
-                f"the channels {grids[0].path} and {grid.path} are on different grids ({difference}); "
-                "resample one onto the other"
-            )
-    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0], grids[0]
-
-
-def grid_difference(first: Grid, second: Grid) -> str | None:
-    if first.shape != second.shape:
-        return f"{format_shape(first.shape)} and {format_shape(second.shape)} voxels"
-    # Where only one file states its unit, the other's numbers are taken to be in the same.
-    units = (first.unit, second.unit) if first.unit and second.unit and first.unit != second.unit else (1, 1)
-    ours, theirs = first.affine[:3] * units[0], second.affine[:3] * units[1]
-    if not np.allclose(ours, theirs, rtol=0, atol=_GRID_TOLERANCE, equal_nan=True):
-        cause = " mm, and their xyzt_units differ" * (units != (1, 1))
-        return f"their affines differ by {np.abs(ours - theirs).max():.3g}{cause}"
-    return None
+    return as_channels([_read(path) for path in paths])
 
 
 def check_nifti_output(path: Path, shape: Sequence[int], grid: Grid | None) -> None:
@@ -115,7 +60,7 @@ def write_nifti(file: BinaryIO, path: Path, array: Array, grid: Grid | None) -> 
     channels = array.reshape(-1, *array.shape[-3:])
     data = channels[0] if len(channels) == 1 else np.moveaxis(channels, 0, -1)
     stored = {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}.get(data.dtype.name, data.dtype.name)
-    is_long = max(data.shape) > _LONGEST_AXIS_OF_NIFTI_1 or (grid and isinstance(grid.header, nibabel.Nifti2Header))
+    is_long = max(data.shape) > LONGEST_AXIS_OF_NIFTI_1 or (grid and isinstance(grid.header, nibabel.Nifti2Header))
     kind: Any = nibabel.Nifti2Image if is_long else nibabel.Nifti1Image
     image = kind(data.astype(stored, copy=False), None, dtype=stored)
     if grid:  # the geometry alone: the scan's scaling, display range, intent and notes are not the result's
@@ -147,16 +92,23 @@ def _read(path: Path) -> tuple[Array, Grid]:
     return data, Grid(path, header)
 
 
-def _content(path: Path) -> bytes:
-    """nibabel would stop at the last voxel, before gzip has checked its checksum."""
+def scan_bytes(path: Path, count: int = -1) -> bytes:
+    """All of a file, or its start, which is neither empty nor a pointer."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(count)
     except OSError as error:
         raise VoxcError(f"cannot read {path}: {error.strerror}; check the path of the input") from error
     if not content:
         raise VoxcError(f"{path} is empty; copy it again")
     if content.startswith(b"version https://git-lfs"):
         raise VoxcError(f"{path} is a Git LFS pointer, not the scan itself; fetch that with `git lfs pull`")
+    return content
+
+
+def _content(path: Path) -> bytes:
+    """nibabel would stop at the last voxel, before gzip has checked its checksum."""
+    content = scan_bytes(path)
     # A plain .img starts with a voxel, which may be any number.
     is_packed = content.startswith(b"\x1f\x8b") and path.suffix.lower() != ".img"
     try:

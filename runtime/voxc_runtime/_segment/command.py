@@ -1,36 +1,52 @@
-"""The `voxc segment` command."""
+"""The command `segment`, of `voxc` and of `python -m voxc_runtime`."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from .._arrays import format_shape
 from .._errors import VoxcError
-from .._files import user_path, whole_file
-from .._formats.nifti import check_nifti_output, is_nifti, write_nifti
-from .._formats.npy import write_npy
-from .._module import load
-from .._scans.sliding import Slider
-from .._terminal.console import out_of_memory_message, print_error, print_warning, say, window_progress
-from .._terminal.destinations import check_destinations
-from .sources import Scan, folder_scans, single_scan
+from .._files import user_path
+from .._module import Module
+from .._terminal.console import print_error, print_warning, say
+from .._terminal.progress import Bars
+from .job import Audience, Job, load_file
+from .options import Options
+
+# Takes an nnU-Net folder, its folds, its checkpoint and a function for progress. The compiler puts it in the context.
+FolderCompiler = Callable[[Path, str | None, str | None, Callable[[int, int], None]], Module]
 
 
 def segment(
+    context: typer.Context,
     module_files: Annotated[
-        list[Path], typer.Argument(metavar="MODULE...", readable=False, help="A .voxc file. Several are an ensemble.")
+        list[Path],
+        typer.Argument(
+            metavar="MODULE...",
+            readable=False,
+            help="A .voxc file, or for voxc an nnU-Net folder. Several are an ensemble.",
+        ),
     ],
     inputs: Annotated[
         list[str],
-        typer.Option("--input", "-i", metavar="SCAN|DIR", help="NIfTI, .npy, or a folder. Repeat it for each channel."),
+        typer.Option(
+            "--input",
+            "-i",
+            metavar="SCAN|DIR",
+            help="NIfTI, NRRD, MHA, .npy, a DICOM folder, or a folder of those. Repeat it for each channel.",
+        ),
     ],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .nii or .npy file.")],
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .nii, .seg.nrrd, .nrrd, .mha or .npy file."
+        ),
+    ],
     convention: Annotated[
-        Literal["monai", "nnunet"], typer.Option(case_sensitive=False, help="Places and weighs the windows.")
-    ] = "monai",
+        Literal["monai", "nnunet"] | None,
+        typer.Option(case_sensitive=False, help="Places and weighs the windows. By default the recipe's, or monai."),
+    ] = None,
     overlap: Annotated[float | None, typer.Option(metavar="F", help="0.25 for monai, 0.5 for nnunet.")] = None,
     blend: Annotated[
         Literal["gaussian", "constant"] | None,
@@ -41,7 +57,8 @@ def segment(
         typer.Option(case_sensitive=False, help="For an axis that is shorter than the window."),
     ] = "constant",
     mirror: Annotated[
-        str | None, typer.Option(metavar="AXES", help="Average over flips of the window's 0,1,2 or the scan's xyz.")
+        str | None,
+        typer.Option(metavar="AXES", help="Average over flips of the window's 0,1,2, the scan's xyz, or none."),
     ] = None,
     axes: Annotated[
         Literal["xyz", "zyx"] | None,
@@ -55,67 +72,57 @@ def segment(
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")
     ] = None,
+    window: Annotated[str | None, typer.Option(metavar="96x96x96", help="Must be the module's.")] = None,
+    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write each label's volume in mL as CSV.")] = None,
+    preview: Annotated[
+        str | None, typer.Option(metavar="FILE|DIR", help="Draw three slices with their labels as PNG.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Share the scans among a Dask cluster's workers.")
+    ] = None,
+    folds: Annotated[
+        str | None, typer.Option(metavar="0,1", help="Which folds of an nnU-Net folder. By default, every one.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The file in each fold, if not checkpoint_final.pth.")
+    ] = None,
 ) -> None:
-    """Segment whole scans, window by window."""
-    module_files = [user_path(path) for path in module_files]
-    modules = [load(path, threads) for path in module_files]
-    slider = Slider(modules, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads)
-
-    def segment_scan(scan: Scan) -> None:
-        start = time.perf_counter()
-        check_destinations([scan.output], [*module_files, *scan.sources])
-        volume, grid = scan.read(modules[0].inputs[0].name)
-        if grid and len(volume) != slider.channels:
-            raise VoxcError(
-                f"the scan has {len(volume)} channel(s), and the module takes {slider.channels}; "
-                "give a 4D file with that many, or repeat -i with a file for each"
-            )
-        if orient and grid and not grid.is_oriented:
-            raise VoxcError(
-                f"{grid.path} does not say how it lies (it has no sform, and no qform whose quaternion is a rotation); "
-                "mend it, or leave --orient out"
-            )
-        if orient and grid and grid.has_two_orientations:
-            print_warning(
-                f"the qform and the sform of {grid.path} point its axes differently; --orient takes the sform"
-            )
-        if is_nifti(scan.output):
-            check_nifti_output(scan.output, volume.shape, grid)
-        with window_progress() as progress:
-            result = slider(volume, grid.affine if grid else None, progress)
-        result = result if volume.ndim == 5 else result[0]
-        with whole_file(scan.output) as file:
-            if is_nifti(scan.output):
-                write_nifti(file, scan.output, result, grid)
-            else:
-                write_npy(file, result)
-        content = f"{format_shape(result.shape)} {'scores' if scores else 'labels'}"
-        say(f"Wrote {scan.output}: {content} in {time.perf_counter() - start:.1f} s")
-
-    if not all(text.strip() for text in (*inputs, output)):  # it would mean the current folder
-        raise VoxcError("a path is empty; give -i and -o a file or a folder")
-    sources = [user_path(text) for text in inputs]
-    if any(source.is_dir() for source in sources):
-        _each(folder_scans(sources, user_path(output), slider.channels), segment_scan)
-    else:
-        segment_scan(single_scan(sources, output))
-
-
-def _each(scans: Sequence[Scan], segment_scan: Callable[[Scan], None]) -> None:
-    """A result is written whole or not at all, so one that exists is finished."""
-    failed = []
-    for scan in scans:
-        if scan.output.is_file() and scan.output.stat().st_size:
-            say(f"Skipped {scan.sources[0]}: {scan.output} exists")
-            continue
-        try:
-            segment_scan(scan)
-        except (VoxcError, MemoryError) as error:
-            problem = str(error) if isinstance(error, VoxcError) else out_of_memory_message(error)
-            print_error(problem if str(scan.sources[0]) in problem else f"{scan.sources[0]}: {problem}")
-            failed.append(scan.sources[0].name)
-    if failed:
+    """Label whole scans. A module's recipe prepares them, and supplies the defaults."""
+    options = Options(convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, window, threads)
+    job = Job(inputs, output, options, report, preview, scheduler)
+    paths = [user_path(path) for path in module_files]
+    compile_folder: FolderCompiler | None = context.obj
+    if (folds is not None or checkpoint is not None) and not any(map(Path.is_dir, paths)):
         raise VoxcError(
-            f"{len(failed)} of {len(scans)} scans failed ({', '.join(failed)}); "
-            "mend them and run this again, which skips the finished ones"
+            "--folds and --checkpoint choose from an nnU-Net folder; for a module, give them to `voxc compile`"
         )
+    with Bars() as bars:
+        modules = []
+        for path in paths:
+            bars.update("", "Reading the model")
+            if compile_folder and path.is_dir():
+                modules.append(compile_folder(path, folds, checkpoint, bars.compiled))
+            else:
+                modules.append(load_file(path, threads))
+        bars.finish("")
+        job.run(modules, paths, _Terminal(bars))
+
+
+class _Terminal(Audience):
+    def __init__(self, bars: Bars) -> None:
+        self._bars = bars
+
+    def stage(self, subject: str, name: str, done: int, total: int) -> None:
+        self._bars.update(subject, name, done, total)
+
+    def finish(self, subject: str) -> None:
+        self._bars.finish(subject)
+
+    def say(self, line: str) -> None:
+        say(line)
+
+    def warn(self, problem: str) -> None:
+        print_warning(problem)
+
+    def fail(self, problem: str) -> None:
+        print_error(problem)

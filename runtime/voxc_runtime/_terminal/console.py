@@ -1,10 +1,9 @@
-"""Messages, tables and progress. Text from a model is never taken for markup or for terminal codes."""
+"""Messages and tables. Text from a model is never taken for markup or for terminal codes."""
 
-import contextlib
 import io
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from .._errors import VoxcError
@@ -55,15 +54,15 @@ def out_of_memory_message(error: MemoryError) -> str:
 
 
 def print_error(problem: str) -> None:
-    print("error: " + "\n".join(map(_printable, problem.strip().splitlines())), file=sys.stderr)
+    print("error: " + "\n".join(map(printable, problem.strip().splitlines())), file=sys.stderr)
 
 
 def print_warning(problem: str) -> None:
-    print("warning: " + _printable(" ".join(problem.split())), file=sys.stderr)
+    print("warning: " + printable(" ".join(problem.split())), file=sys.stderr)
 
 
 def say(line: str = "") -> None:
-    print(_printable(line), flush=True)
+    print(printable(line), flush=True)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> None:
@@ -76,51 +75,14 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric:
     )
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(_printable, row))
+        table.add_row(*map(printable, row))
     width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
     Console(markup=False, emoji=False, highlight=False, width=width).print(table)
-
-
-def compile_progress() -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
-    return _progress("Reading the model", "Compiling kernels", "Linking", "Compiled {} of {} kernels")
-
-
-def window_progress() -> contextlib.AbstractContextManager[Callable[[int, int], None]]:
-    return _progress("Windows", "Windows", "Windows", "Finished {} of {} windows")
-
-
-@contextlib.contextmanager
-def _progress(before: str, during: str, after: str, line: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal. In a log, a line at most every ten seconds."""
-    from rich import progress
-    from rich.console import Console
-
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    )
-    task = bar.add_task(before, total=None)
-    last_line = bar.get_time()
-
-    def update(done: int, total: int) -> None:
-        nonlocal last_line
-        bar.update(task, description=during if done < total else after, completed=done, total=total)
-        if bar.disable and bar.get_time() - last_line > 10:
-            last_line = bar.get_time()
-            print(line.format(done, total), file=sys.stderr)
-
-    with contextlib.nullcontext() if bar.disable else bar:
-        yield update
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print_warning(str(message))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -1,0 +1,21 @@
+"""The options that say how a scan is labelled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """None is the recipe's choice, or else the convention's. What uses an option checks it."""
+
+    convention: str | None = None
+    overlap: float | None = None
+    blend: str | None = None
+    pad_mode: str = "constant"
+    mirror: str | Sequence[int] | None = None
+    axes: str | None = None
+    orient: str | None = None
+    regions: str | Sequence[int] | None = None
+    scores: bool = False
+    window: str | Sequence[int] | None = None
+    threads: int | None = None

@@ -1,0 +1,215 @@
+"""The three stages of one scan: reading and preparing it, the network, and writing the results."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array, format_shape
+from .._errors import ArgumentError, VoxcError
+from .._formats.grid import Grid
+from .._formats.volumes import check_output, read_volume, write_volume
+from .._module import Module
+from .._scans.recipe import HIGHEST_LABEL, Recipe
+from .._scans.sliding import Slider, checked_regions
+from .._terminal.destinations import check_destinations
+from .legend import count_labels, label_names, slicer_fields
+from .options import Options
+from .report import Volumes
+from .sources import Scan
+
+Stage = Callable[[str, int, int], None]  # its name, the steps done, and their total or 0
+Warn = Callable[[str], None]
+
+
+@dataclass
+class Work:
+    """A scan between stages. Each stage drops what the later ones do not need."""
+
+    scan: Scan
+    grid: Grid | None
+    started: float
+    prepared: Any = None
+    backdrop: Array | None = None  # the first channel, for a preview
+    result: Array | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lines: tuple[str, ...]  # what was done
+    volumes: Volumes | None = None
+
+
+class Segmenter:
+    """Checks the options once, for any number of scans. The stages of different scans may run at the same time."""
+
+    def __init__(self, modules: Sequence[Module], options: Options, measures: bool) -> None:
+        self.modules, self.options, self.measures = modules, options, measures
+        self.recipe = _shared_recipe(modules)
+        folds = [fold for module in modules for fold in module._folds()]
+        settings: dict[str, Any] = {name: value for name, value in vars(options).items() if name != "window"}
+        if isinstance(options.mirror, str) and options.mirror.strip().lower() == "none":
+            settings["mirror"] = ()
+        self._slider = self._predictor = None
+        if self.recipe:
+            from .._scans.predict import Predictor  # it needs SciPy
+
+            if settings.pop("scores") and options.regions is not None:
+                raise ArgumentError("regions gives labels, and scores gives scores; ask for one of them")
+            self._predictor = Predictor(folds, self.recipe, **settings)
+        else:
+            settings["convention"] = "monai" if options.convention is None else options.convention
+            self._slider = Slider(folds, **settings)
+        self._input = modules[0].inputs[0]
+        self.channels: int = self._input.shape[1]
+        _check_window(options.window, self._input.shape[2:])
+        self.names = self._label_names()
+
+    def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work:
+        started = time.perf_counter()
+        stage("reading", 0, 0)
+        check_destinations([*filter(None, (scan.output, scan.preview))], scan.sources)
+        volume, grid = read_volume(scan.sources, self._input.name, warn)
+        if grid:
+            self._check_placed(len(volume), grid, warn)
+        elif self.measures:
+            raise VoxcError("an array has no spacing, so its labels have no volume; give a scan, or ask for no report")
+        check_output(scan.output, volume.shape, grid)
+        work = Work(scan, grid, started, volume, _backdrop(volume) if scan.preview else None)
+        if self._predictor:
+            stage("preparing", 0, 0)
+            voxels = volume if grid else _one_volume(volume)
+            work.prepared = self._predictor.prepare(voxels, grid.spaced_affine if grid else None, stage)
+        return work
+
+    def predict(self, work: Work, stage: Stage) -> Work:
+        prepared, work.prepared = work.prepared, None
+        if self._predictor:
+            work.result = (self._predictor.scores if self.options.scores else self._predictor.labels)(prepared, stage)
+        elif self._slider:
+            affine = work.grid.affine if work.grid else None
+            result = self._slider(prepared, affine, lambda done, total: stage("windows", done, total))
+            work.result = result if prepared.ndim == 5 else result[0]
+        return work
+
+    def write(self, work: Work, stage: Stage) -> Outcome:
+        scan, result = work.scan, work.result
+        assert result is not None
+        stage("writing", 0, 0)
+        has_segments = scan.output.suffix.lower() == ".nrrd" and not self.options.scores
+        counts = count_labels(result) if has_segments or self.measures else {}
+        fields = slicer_fields(counts, self.names, result.shape) if has_segments else {}
+        write_volume(scan.output, result, work.grid, fields)
+        content = f"{format_shape(result.shape)} {'scores' if self.options.scores else 'labels'}"
+        line = f"Wrote {scan.output}: {content} in {time.perf_counter() - work.started:.1f} s"
+        return Outcome((line, *self._draw(scan, work.backdrop, result, work.grid)), self._volumes(counts, work.grid))
+
+    def review(self, scan: Scan, stage: Stage, warn: Warn) -> Outcome:
+        """What is still to do for a scan whose result exists: its volumes, and a preview that is missing."""
+        line = f"Skipped {scan.sources[0]}: {scan.output} exists"
+        if not self.measures and not scan.lacks_preview:
+            return Outcome((line,))
+        stage("reading its labels", 0, 0)
+        labels, grid = read_volume([scan.output], self._input.name, warn)
+        if (
+            labels.dtype.kind not in "iu"
+            or labels.min() < 0
+            or labels.max() > HIGHEST_LABEL
+            or (grid and len(labels) > 1)
+        ):
+            raise VoxcError(f"{scan.output} exists and holds no labels; delete it, to have them made")
+        labels, drawn = _backdrop(labels).astype(np.uint16, copy=False), list[str]()
+        if self.measures and not grid:
+            raise VoxcError("an array has no spacing, so its labels have no volume; give a scan, or ask for no report")
+        if scan.lacks_preview:
+            backdrop = _backdrop(read_volume(scan.sources, self._input.name, warn)[0])
+            if backdrop.shape != labels.shape:
+                raise VoxcError(f"{scan.output} has another size than its scan; delete it, to have it made again")
+            drawn = self._draw(scan, backdrop, labels, grid)
+        return Outcome((line, *drawn), self._volumes(count_labels(labels), grid))
+
+    def _check_placed(self, channels: int, grid: Grid, warn: Warn) -> None:
+        if channels != self.channels:
+            names = [each.name for each in self.recipe.channels if each.name] if self.recipe else []
+            listed = f" ({', '.join(names)})" if len(names) == self.channels else ""
+            more = "give a 4D file with that many, or repeat -i with a file for each"
+            fewer = "give only those; in a folder, CASE_0000, CASE_0001 and so on are the channels of one scan"
+            raise VoxcError(
+                f"the scan has {channels} channel(s), and the module takes {self.channels}{listed}; "
+                f"{more if channels < self.channels else fewer}"
+            )
+        turner = "--orient" if self.options.orient else "the recipe" if self.recipe and self.recipe.orientation else ""
+        if turner and not grid.is_oriented:
+            cause = (
+                "no sform, and no qform whose quaternion is a rotation" if grid.exact is None else "no patient's axes"
+            )
+            remedy = "mend it, or leave --orient out" if self.options.orient else "the model needs that, so mend it"
+            raise VoxcError(f"{grid.path} does not say how it lies (it has {cause}); {remedy}")
+        if turner and grid.has_two_orientations:
+            warn(f"the qform and the sform of {grid.path} point its axes differently; {turner} takes the sform")
+        if (self.measures or (self.recipe and self.recipe.spacing)) and grid.has_two_spacings:
+            warn(f"the pixdim and the sform of {grid.path} give different spacings; pixdim is taken, as by nnU-Net")
+
+    def _label_names(self) -> dict[int, str]:
+        window = self._input.shape[2:]
+        classes = next(
+            spec.shape[1] for spec in self.modules[0].outputs if spec.shape[2:] == window and "float" in spec.dtype
+        )
+        named, regions = (self.recipe.labels, self.recipe.regions) if self.recipe else ((), ())
+        if self.options.regions is not None:
+            painted = tuple(checked_regions(self.options.regions, classes))
+            # A name belongs to its channel, whatever label that now paints.
+            named = tuple((new, dict(named).get(old, "")) for old, new in zip(regions, painted)) if regions else named
+            regions = painted
+        return label_names(named, regions, classes)
+
+    def _volumes(self, counts: dict[int, int], grid: Grid | None) -> Volumes | None:
+        if not (self.measures and grid):
+            return None
+        return Volumes(counts, abs(float(np.linalg.det(grid.spaced_affine[:3, :3]))) / 1000)
+
+    def _draw(self, scan: Scan, backdrop: Array | None, labels: Array, grid: Grid | None) -> list[str]:
+        if scan.preview is None or backdrop is None:
+            return []
+        from .preview import write_preview  # it needs Pillow
+
+        write_preview(scan.preview, backdrop, labels.reshape(backdrop.shape), grid, self.names)
+        return [f"Wrote {scan.preview}"]
+
+
+def _shared_recipe(modules: Sequence[Module]) -> Recipe | None:
+    recipes = {None if module._recipe is None else Recipe.from_json(module._recipe) for module in modules}
+    if len(recipes) > 1:
+        raise ArgumentError(
+            "the modules of an ensemble need the same recipe, or none, and these differ; `voxc inspect` shows each"
+        )
+    return recipes.pop()
+
+
+def _check_window(asked: object, window: Sequence[int]) -> None:
+    if asked is None:
+        return
+    text = asked if isinstance(asked, str) else " ".join(map(str, np.ravel(np.array(asked, object))))
+    sizes = re.findall(r"[^\s,()\[\]xX×*]+", text)
+    if not all(size.isdecimal() and len(size) < 9 for size in sizes) or len(sizes) not in (2, 3):
+        raise ArgumentError(f"window must be its sizes, as in 96x96x96, not {asked!r}")
+    if [1, *map(int, sizes)][-3:] != [1, *window][-3:]:
+        raise ArgumentError(
+            f"the module was compiled for a window of {format_shape(window)}, not {'x'.join(sizes)}; "
+            "compile the model for that shape, or leave the window out"
+        )
+
+
+def _one_volume(array: Array) -> Array:
+    """As (channels, X, Y, Z)."""
+    if not array.size or not 3 <= array.ndim <= 5 or array.shape[:-4] not in ((), (1,)):
+        raise VoxcError(f"the array has shape {array.shape}; a recipe, and a preview, take one volume at a time")
+    return array.reshape(-1, *array.shape[-3:])
+
+
+def _backdrop(array: Array) -> Array:
+    first: Array = _one_volume(array)[0]
+    return first
