@@ -146,6 +146,8 @@ def test_a_residual_encoder_in_2d_with_regions(tmp_path):
 
     settings = {"patch": (8, 12), "spacing": (1, 1), "features": (3, 3, 4), "residual": True, "regions": True}
     folder = write_model(tmp_path / "model", **settings, edit=every_kind_of_skip)
+    head = "decoder.seg_layers.1.bias"  # which starts at zero
+    change_checkpoint(folder / "fold_0/checkpoint_final.pth", lambda own: own["network_weights"][head].normal_())
     module = voxc.compile(folder)
     assert (module.inputs[0].shape, module.outputs[0].shape) == ((1, 1, 8, 12), (1, 3, 8, 12))
     assert_close(module(sample(module)), logits(folder, sample(module))[0])
