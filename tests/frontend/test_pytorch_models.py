@@ -262,9 +262,10 @@ def test_the_backend_leaves_gradients_to_pytorch():
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("layer", [1, 3], ids=["batch norm", "dropout"])
+@pytest.mark.parametrize("layer", [1, 3, -1], ids=["batch norm", "dropout", "instance norm"])
 def test_the_backend_refuses_training_mode(layer):
     network = block()
+    network.append(nn.InstanceNorm3d(network(torch.randn(SHAPE)).shape[1], track_running_stats=True).eval())
     network[layer].train()
     with torch.no_grad(), pytest.raises(voxc.VoxcError, match=r"training mode.*model\.eval\(\)"):
         torch.compile(network, backend="voxc")(torch.randn(SHAPE))

@@ -383,6 +383,10 @@ def draw(name, seed):
             continue  # a dilated window that is all padding has no index
         if name in ("nansum", "nanmean") and ", []" in case.source:
             continue  # PyTorch traces it with the wrong shape
+        if name == "instance_norm" and re.search(r"\], True, \d|running_var=t.*use_input_stats=True", case.source):
+            continue  # it changes its running statistics, and is refused as training
+        if name.startswith("put(x, y > 0") and not case.tensors[0].dim():
+            continue  # PyTorch cannot trace a mask with no axes
         if case.tensors and results and all(0 < each.numel() < 20_000 for each in [*results, *case.tensors]):
             return case
     raise AssertionError(f"PyTorch took no call of {name}")

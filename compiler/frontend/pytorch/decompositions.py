@@ -66,9 +66,10 @@ def _instance_norm(
     """PyTorch's own goes through a batch norm of a reshaped tensor, which would not fuse."""
     if not use_input_stats:
         return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)[0]
-    if mean is not None:  # it changes them, and is refused for that
-        return aten.instance_norm.default.decompose(x, weight, bias, mean, variance, True, momentum, eps, False)
     samples, channels, *volume = x.shape
+    if mean is not None:
+        for running, found in zip((variance, mean), torch.var_mean(x.flatten(2), 2)):
+            running.lerp_(found.mean(0).to(running.dtype), momentum)
     return aten.native_group_norm(x.contiguous(), weight, bias, samples, channels, math.prod(volume), channels, eps)[0]
 
 
