@@ -180,6 +180,17 @@ def scan(
 
 
 @app.command()
+def nnunet(
+    large: Annotated[bool, typer.Option("--large", help="512x512x600 voxels and 118 classes, for voxc alone.")] = False,
+    threads: options.Threads = None,
+) -> None:
+    """From a raw CT file to a file of labels, beside nnU-Net's own predictor."""
+    from .nnunet import LARGE, USUAL, benchmark_nnunet  # the other commands need no nnU-Net
+
+    print(benchmark_nnunet(LARGE if large else USUAL, threads or default_threads()))
+
+
+@app.command()
 def export(folder: Path, names: Names = None) -> None:
     """Write the reference networks to a folder, as ONNX."""
     folder.mkdir(parents=True, exist_ok=True)

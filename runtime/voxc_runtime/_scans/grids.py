@@ -64,10 +64,11 @@ def _as_nnunet(shape: Sequence[int], affine: Array, recipe: Recipe) -> Regriddin
 def _stored_spacing(column: Array, is_nifti: bool) -> float:
     """The number that nnU-Net would read from the kind of file that it was trained on.
 
-    Its last bit decides whether 0.8 by 2.4 mm are thick slices, and an oblique affine has rounded that away.
+    Its last bit decides whether 0.8 by 2.4 mm are thick slices, and an oblique affine or another format
+    may have rounded that away. The shortest decimal nearby is then the scanner's number.
     """
     spacing = float(np.linalg.norm(column))
-    if np.count_nonzero(column) > 1 or (not is_nifti and spacing == float(np.float32(spacing))):
+    if not (is_nifti and math.isclose(spacing, float(np.float32(spacing)), rel_tol=1e-12)):
         shorter = (float(f"{spacing:.{digits}g}") for digits in range(1, 18))
         spacing = next(each for each in shorter if math.isclose(each, spacing, rel_tol=2e-7))
     return float(np.float32(spacing)) if is_nifti else spacing

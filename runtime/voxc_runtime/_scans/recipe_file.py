@@ -94,7 +94,7 @@ def _resampling(name: str, table: dict[str, Any]) -> Resampling:
 
 
 def _labels(table: object) -> tuple[tuple[int, str], ...]:
-    if not isinstance(table, dict):
+    if not isinstance(table, dict) or any(isinstance(value, str) for value in table.values()):
         raise ArgumentError("labels must be a table, [labels], with lines such as spleen = 1")
     return tuple(sorted((whole(f"the label {name!r}", value, 0, HIGHEST_LABEL), name) for name, value in table.items()))
 

@@ -1,0 +1,74 @@
+"""From a raw scan's file to a file of labels, beside nnU-Net's own predictor. Each side is a process of its own."""
+
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import nibabel
+import numpy as np
+
+from voxc_runtime import VoxcError
+from voxc_runtime._system.host import processor_name
+
+from . import nnunet_folders
+from .models import _PRINT_PEAK, _VOXC, _as_a_user
+from .report import _table
+
+LEAST_AGREEMENT = 0.997  # nnU-Net sums its windows in float16
+_PREDICT = "import runpy, sys; runpy.run_path(sys.argv[1])['predict'](*sys.argv[2:])"
+
+
+@dataclass(frozen=True)
+class Job:
+    scan: tuple[int, int, int]
+    classes: int
+    has_peer: bool = True
+    window: tuple[int, int, int] = (128, 128, 128)
+    features: tuple[int, ...] = (32, 64, 128, 256, 320, 320)
+
+
+USUAL = Job((512, 512, 100), 25)
+LARGE = Job((512, 512, 600), 118, has_peer=False)  # nnU-Net would hold 118 scores for each voxel: 37 GB in float16
+
+
+def benchmark_nnunet(job: Job, threads: int) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        model, scans, module, ours, theirs = (Path(folder, name) for name in ("model", "scans", "m.voxc", "a", "b"))
+        nnunet_folders.write_model(model, patch=job.window, features=job.features, classes=job.classes)
+        nnunet_folders.write_scan(scans, shape=job.scan, spacing=(0.7, 0.7, 1.9))
+        compiling, _ = _measured([*_VOXC, "compile", model, "-o", module], VOXC_CACHE_DIR=str(Path(folder, "cache")))
+        ours = ours.with_suffix(".nii.gz")
+        options = ["-i", scans / "case_0000.nii.gz", "-o", ours, "--threads", threads]
+        seconds, peak = _measured([sys.executable, "-m", "voxc_runtime", "segment", module, *options])
+        labels = _labels(ours)
+        rows = [["side", "time, s", "peak, GB"], ["voxc", f"{seconds:.1f}", f"{peak / 1e9:.2f}"]]
+        verdict = f"It gave {len(np.unique(labels))} different labels, which no peer checked."
+        if job.has_peer:
+            command = [sys.executable, "-P", "-c", _PREDICT, nnunet_folders.__file__, model, scans, theirs]
+            their_seconds, their_peak = _measured(command, OMP_NUM_THREADS=str(threads), nnUNet_def_n_proc=str(threads))
+            agreement = np.mean(labels == _labels(theirs / "case.nii.gz"))
+            if agreement < LEAST_AGREEMENT:
+                raise VoxcError(f"only {agreement:.3%} of the labels are nnU-Net's, so there is nothing to report")
+            rows.append([f"nnU-Net {metadata.version('nnunetv2')}", f"{their_seconds:.1f}", f"{their_peak / 1e9:.2f}"])
+            verdict = (
+                f"voxc is {their_seconds / seconds:.2f}x as fast, in {peak / their_peak:.0%} of the memory, "
+                f"and {agreement:.3%} of the labels are the same."
+            )
+    heading = f"{'x'.join(map(str, job.scan))}, {job.classes} classes ({processor_name()}, threads: {threads})."
+    return "\n".join(
+        [heading, "", _table(rows), "", verdict, f"Compiling took {compiling:.0f} s, with an empty cache."]
+    )
+
+
+def _measured(command: list[object], **variables: str) -> tuple[float, int]:
+    """The seconds from a process's start to its end, and its peak memory in bytes."""
+    start = time.perf_counter()
+    kib = _as_a_user([sys.executable, "-c", _PRINT_PEAK, *map(str, command)], **variables)
+    return time.perf_counter() - start, 1024 * int(kib)
+
+
+def _labels(path: Path) -> np.ndarray:
+    return np.asarray(nibabel.Nifti1Image.from_filename(path).dataobj)
