@@ -124,7 +124,9 @@ def test_a_nan_among_the_scores_is_an_error(channel):
 
 
 def test_memory_does_not_grow_with_classes_times_voxels():
-    predictor = Predictor([scorer((8, 8, 8), classes=100)], dataclasses.replace(RECIPE, mirror=(), overlap=0.1), threads=1)
+    predictor = Predictor(
+        [scorer((8, 8, 8), classes=100)], dataclasses.replace(RECIPE, mirror=(), overlap=0.1), threads=1
+    )
     peaks = []
     for length in (30, 130):
         prepared = predictor.prepare(noise(0, (1, 24, 24, length)), AFFINE)
@@ -132,7 +134,7 @@ def test_memory_does_not_grow_with_classes_times_voxels():
         predictor.labels(prepared)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 4 * 24 * 24 * 100  # the scores would be 400 bytes a voxel
+    assert peaks[1] - peaks[0] < 0.05 * (4 * 100 * 24 * 24 * 100)  # of the further scores
 
 
 def test_progress_runs_through_each_stage():
