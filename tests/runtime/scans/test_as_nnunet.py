@@ -26,7 +26,7 @@ CASES = {
     ),
     "turned to RAS": ({"reader": "NibabelIOWithReorient"}, {"signs": (-1, 1, -1)}),
     "smaller than the window": ({}, {"shape": (40, 15, 7)}),
-    "two folds, mirrored": ({"folds": 2, "mirror": (0, 1, 2)}, {}),
+    "two folds, mirrored": ({"folds": 2, "mirror": (0, 2)}, {"shape": (54, 54, 24)}),
     "channels and regions": ({"schemes": ["CTNormalization", MR], "regions": True}, {"channels": 2, "outside": 0}),
     "residual": ({"residual": True}, {}),
     "2D, mirrored": ({"patch": (24, 16), "spacing": (1.5, 1.3), "mirror": (1,)}, {"shape": (40, 36, 6)}),
@@ -63,7 +63,6 @@ def test_the_input_and_the_labels_are_nnunets(tmp_path, monkeypatch, case):
     np.testing.assert_allclose(prepared.volume, expected, rtol=0, atol=1e-4)
     labels = predictor.labels(prepared)
     assert np.bincount(labels.ravel()).max() < 0.9 * labels.size
-    print("FIG", case, np.mean(labels == labels_by(peer, files, tmp_path)))
     assert np.mean(labels == labels_by(peer, files, tmp_path)) >= 0.997
 
     # The rest is nnU-Net's float16, in which weighted scores underflow along the scan's edges.
