@@ -209,4 +209,7 @@ def _pixels(each: _Slice) -> Array:
         image = itk_reader(each.path, "GDCMImageIO").Execute()
     except RuntimeError as error:
         raise unreadable(each.path, "DICOM", error) from None
-    return np.moveaxis(SimpleITK.GetArrayFromImage(image).reshape(*each.size[1::-1], -1), -1, 0)
+    pixels = np.moveaxis(SimpleITK.GetArrayFromImage(image).reshape(*each.size[1::-1], -1), -1, 0)
+    # ITK widens a CT for the values that its rescaling could give, which doubles the memory.
+    is_narrow = pixels.dtype == np.int32 and np.array_equal(narrowed := pixels.astype(np.int16), pixels)
+    return narrowed if is_narrow else pixels

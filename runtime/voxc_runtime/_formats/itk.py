@@ -94,7 +94,7 @@ def _check_inflates(path: Path, start: bytes) -> None:
 
 def _nrrd_space(path: Path, start: bytes) -> tuple[float, bool]:
     """The unit, and whether the axes are a patient's. ITK takes any file for millimetres in a patient."""
-    header = re.split(rb"\n\r?\n", start)[0].decode(errors="replace").lower()
+    header = re.sub(rb"\r\n?", b"\n", start).partition(b"\n\n")[0].decode(errors="replace").lower()
     fields = dict(re.findall(r"^([a-z ]+): (.*?)\s*$", header, re.MULTILINE))
     units = {unit.removesuffix("s") for unit in re.findall(r'"(.*?)"', fields.get("space units", ""))[:3]} or {""}
     if len(units) > 1 or not units <= set(_MILLIMETRES):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import pickle
 import threading
-import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -61,6 +60,7 @@ def on_cluster(
     """As they finish. The scheduler keeps every task and the model, so it gives a dead worker's to the others."""
     waiting = deque(scans)
     running: dict[Any, tuple[Scan, str]] = {}
+    changed = threading.Event()
     with _connected(address) as client:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # scattered, it would die with its worker
@@ -72,16 +72,15 @@ def on_cluster(
             while waiting and workers and loads[worker := min(workers, key=loads.__getitem__)] < _AT_ONCE:
                 scan = waiting.popleft()
                 place = {"workers": [worker], "allow_other_workers": True}
-                running[client.submit(_segment, model, _absolute(scan), pure=False, **place)] = scan, worker
+                task = client.submit(_segment, model, _absolute(scan), pure=False, **place)
+                task.add_done_callback(lambda _: changed.set())
+                running[task] = scan, worker
                 loads[worker] += 1
                 stage_of(scan)("on the cluster", 0, 0)
             if not workers:
                 stage_of(waiting[0] if waiting else next(iter(running.values()))[0])("waiting for a worker", 0, 0)
-            if running:
-                with contextlib.suppress(TimeoutError, _dask.CancelledError):
-                    _dask.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED")
-            else:
-                time.sleep(_POLL_SECONDS)
+            changed.wait(_POLL_SECONDS)
+            changed.clear()
             for task in [task for task in running if task.done()]:
                 yield running.pop(task)[0], _outcome(task, warn)
 
@@ -105,6 +104,8 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def _outcome(task: Any, warn: Callable[[str], None]) -> Outcome | str:
+    if task.cancelled():
+        raise ConnectionError("the scheduler dropped a task")
     try:
         outcome, notes = task.result()
     except _dask.KilledWorker:

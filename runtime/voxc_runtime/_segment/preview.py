@@ -23,7 +23,7 @@ _VIEWS = ((2, "R", "A"), (1, "R", "S"), (0, "A", "S"))
 
 
 def write_preview(path: Path, voxels: Array, labels: Array, grid: Grid | None, names: Mapping[int, str]) -> None:
-    """Along each axis, the slice with the most different labels, and of those the most labelled."""
+    """Along each axis, the slice that shows the most of the labels."""
     is_oriented = grid is not None and grid.is_oriented
     turn = turn_to("LPI", grid.spaced_affine) if grid and is_oriented else Turn()
     voxels, labels = turn(voxels), turn(labels)
@@ -64,13 +64,11 @@ def write_preview(path: Path, voxels: Array, labels: Array, grid: Grid | None, n
 
 
 def _best_slice(labels: Array, axis: int) -> int:
-    """Judged on a thinned copy, and the most central of equals."""
+    """By the roots of the areas, so that neither one large organ nor a few specks decide. Of equals, the middle one."""
     slices = np.moveaxis(labels, axis, 0)
     thinned = slices[:, :: -(-slices.shape[1] // 128), :: -(-slices.shape[2] // 128)]
-    merits = [
-        (np.count_nonzero(np.unique(cut)), np.count_nonzero(cut), -abs(2 * index - len(slices)))
-        for index, cut in enumerate(thinned)
-    ]
+    areas = (np.bincount(cut.ravel())[1:] for cut in thinned)
+    merits = [(np.sqrt(each).sum(), -abs(2 * index - len(slices))) for index, each in enumerate(areas)]
     return merits.index(max(merits))
 
 

@@ -20,6 +20,7 @@ _NO_SCAN = re.compile(
     r"\._.*|\.DS_Store|\.git.*|Thumbs\.db|DICOMDIR|.*\.(json|txt|md|csv|tsv|bvals?|bvecs?|pkl|log)", re.IGNORECASE
 )
 _DETACHED = re.compile(r"\.z?raw(\.gz)?$", re.IGNORECASE)  # the voxels of a .mhd or a .nhdr
+_MOST_NAMED = 20  # a converted series leaves hundreds of slices
 _WRITTEN_AS = {".npz": ".npy", ".nhdr": ".nrrd", ".mhd": ".mha"}
 
 
@@ -83,7 +84,8 @@ def folder_scans(
     names = sorted(name for name, result in results.items() if not _is_converted(name, result, found))
     taken = set(names)
     own = {os.path.realpath(path) for path in (output, previews) if path}
-    left_out = ", ".join(f"{path}{os.sep * path.is_dir()}" for path in entries if _is_left_out(path, taken, own))
+    unread = [f"{path}{os.sep * path.is_dir()}" for path in entries if _is_left_out(path, taken, own)]
+    left_out = ", ".join(unread[:_MOST_NAMED]) + f" and {len(unread) - _MOST_NAMED} more" * (len(unread) > _MOST_NAMED)
     remedy = "convert scans to NIfTI, and give the folder that they are in"
     if not names:
         others = f", only {left_out}" if left_out else ""

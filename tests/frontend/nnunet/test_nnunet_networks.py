@@ -13,7 +13,7 @@ import torch
 from command_line import failure
 from command_line import voxc as command
 from models import assert_close
-from nnunet import predictor, write_model
+from nnunet import predictor, write_model, write_scan
 
 import voxc
 import voxc_runtime
@@ -174,3 +174,16 @@ def test_batch_norm_relu_and_dropout_in_another_window(tmp_path):
     change_checkpoint(folder / "fold_0/checkpoint_final.pth", lambda own: own.update(trainer_name="nnUNetTrainerBN"))
     (folder / "plans.json").write_text((folder / "plans.json").read_text().replace("BatchNorm", "InstanceNorm"))
     np.testing.assert_array_equal(voxc.compile(folder, input_shapes={"input": x.shape})(x), module(x))
+
+
+def test_segment_compiles_a_folder(folder, saved, tmp_path):
+    scans = write_scan(tmp_path / "scans", shape=(20, 14, 6), channels=2)
+
+    def labels(name, *arguments):
+        command("segment", *arguments, "-i", scans, "-o", tmp_path / name)
+        return (tmp_path / name / "case.nii.gz").read_bytes()
+
+    assert labels("folder", folder) == labels("module", saved) != labels("one", folder, "--folds", "1")
+    assert "best.pth" in failure("segment", folder, "--checkpoint", "best.pth", "-i", scans, "-o", tmp_path / "none")
+    with pytest.raises(VoxcError, match="only the compiler reads"):
+        voxc_runtime.segment(folder, scans, tmp_path / "none")

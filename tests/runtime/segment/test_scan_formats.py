@@ -79,6 +79,7 @@ NRRD_FILES = {
     "ras.nrrd": {"space": "right-anterior-superior"},
     "raw.nrrd": {"encoding": "raw", "endian": "big"},
     "windows.nrrd": {"newline": "\r\n"},
+    "old Mac.nhdr": {"newline": "\r", "encoding": "raw", "data_file": "old Mac.raw"},
     "detached.nhdr": {"encoding": "raw", "data_file": "detached.raw"},
     "millimetres.nrrd": {"space_units": '"mm" "mm" "mm"'},
 }
@@ -206,6 +207,11 @@ def test_a_series_as_scanners_write_it(name):
     for length in (140, 400, len(content) - 100, len(content) - 2):
         paths[-1].write_bytes(content[:length])
         assert paths[-1].name in refusal(name)
+
+
+def test_values_past_16_bits_are_kept():
+    save_dicom("ct", affine=OBLIQUE, edit=at(4, RescaleIntercept=40000 - 1024))
+    assert_reads_as_the_scan("ct", VOXELS + 40000 * (np.arange(9) == 4))
 
 
 def test_what_lies_beside_a_series_is_passed_over():

@@ -1,0 +1,185 @@
+"""A folder of scans, on this machine and on a Dask cluster."""
+
+import concurrent.futures
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import dask
+import distributed
+import numpy as np
+import pytest
+from command_line import voxc
+from scan_files import VOXELS, read_back, save_dicom, save_mha, save_nifti, save_nrrd, with_recipe
+
+from voxc_runtime import VoxcError, segment
+from voxc_runtime._segment.segmenter import Segmenter
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with_recipe().save("m.voxc")
+
+
+def scan(number):
+    return np.roll(VOXELS, number, 1)
+
+
+def assert_labels(name, number):
+    save_nifti("alone.nii", scan(number))
+    segment("m.voxc", "alone.nii", "expected.nii")
+    np.testing.assert_array_equal(read_back(name)[0], read_back("expected.nii")[0])
+
+
+def cohort(count):
+    for number in range(count):
+        save_nifti(f"scans/{number}.nii", scan(number))
+
+
+def versions():
+    return {path: path.stat().st_ino for folder in ("out", "png") for path in Path(folder).iterdir()}
+
+
+def test_a_folder_of_every_format_and_a_second_run():
+    save_nifti("scans/a_0000.nii.gz", scan(0)), save_nrrd("scans/b.nrrd", scan(1)), save_mha("scans/c.mhd", scan(2))
+    save_dicom("scans/d", scan(3))
+    save_dicom("scans/e", scan(4))[4].rename("lost")
+    command = ["segment", "m.voxc", "-i", "scans", "-o", "out", "--report", "v.csv", "--preview", "png"]
+    missing, failed = voxc(*command, status=1).err.splitlines()
+    assert "missing from scans/e" in missing and "1 of 5 scans failed (e)" in failed
+    first, kept = Path("v.csv").read_text().splitlines(), versions()
+    picture = Path("png/b.nrrd.png").read_bytes()
+
+    os.rename("lost", "scans/e/found"), os.rename("png/b.nrrd.png", "old.png"), kept.pop(Path("png/b.nrrd.png"))
+    assert voxc(*command).out.count("Skipped") == 4
+    assert kept.items() <= versions().items()
+    assert Path("png/b.nrrd.png").read_bytes() == picture
+    second = Path("v.csv").read_text().splitlines()
+    assert (second[:9], len(second)) == (first, 11)
+    names = ["a.nii.gz", "b.nrrd", "c.mha", "d.nii.gz", "e.nii.gz"]
+    assert (sorted(os.listdir("out")), sorted(os.listdir("png"))) == (names, [f"{name}.png" for name in names])
+    for number, name in enumerate(names):
+        assert_labels(f"out/{name}", number)
+
+
+def test_a_series_gives_way_to_what_it_was_converted_to():
+    save_dicom("scans"), save_dicom("scans/a"), save_nifti("scans/a.nii.gz", scan(1))
+    assert "left out scans/IM0" in voxc("segment", "m.voxc", "-i", "scans", "-o", "out").err
+    assert os.listdir("out") == ["a.nii.gz"]
+    assert_labels("out/a.nii.gz", 1)
+    voxc("segment", "m.voxc", "-i", "scans", "-o", "series.nii")
+    assert_labels("series.nii", 0)
+
+
+def test_too_many_channels_for_an_nnunet_are_not_taken_for_scans():
+    save_nifti("scans/a_0000.nii"), save_nifti("scans/a_0001.nii")
+    assert (
+        "has 2 channel(s), and the module takes 1"
+        in voxc("segment", "m.voxc", "-i", "scans", "-o", "out", status=1).err
+    )
+
+
+def test_scores_of_an_earlier_run_are_not_measured_as_labels():
+    cohort(1)
+    segment("m.voxc", "scans", "out", scores=True)
+    with pytest.warns(UserWarning, match="holds no labels"), pytest.raises(VoxcError, match="1 of 1 scans failed"):
+        segment("m.voxc", "scans", "out", report="v.csv")
+
+
+def test_scans_are_read_and_written_while_another_is_in_the_network(monkeypatch):
+    cohort(4)
+    meeting, read = threading.Barrier(3, timeout=30), []
+
+    def meet(stage, name):
+        original = getattr(Segmenter, stage)
+
+        def waiting(self, work, *arguments):
+            read.extend([work] * (stage == "read"))
+            if getattr(work, "scan", work).output.name == name:
+                meeting.wait()
+                assert stage != "read" or len(read) == 3  # and no further ahead
+            return original(self, work, *arguments)
+
+        monkeypatch.setattr(Segmenter, stage, waiting)
+
+    meet("write", "0.nii"), meet("predict", "1.nii"), meet("read", "2.nii")
+    segment("m.voxc", "scans", "out")
+    for number in range(4):
+        assert_labels(f"out/{number}.nii", number)
+
+
+def test_ctrl_c_keeps_what_was_labelled(monkeypatch):
+    cohort(3)
+    original = Segmenter.predict
+
+    def predict(self, work, stage):
+        if work.scan.output.name == "1.nii":
+            raise KeyboardInterrupt
+        return original(self, work, stage)
+
+    monkeypatch.setattr(Segmenter, "predict", predict)
+    voxc("segment", "m.voxc", "-i", "scans", "-o", "out", status=130)
+    assert os.listdir("out") == ["0.nii"]
+
+
+def local_cluster(**options):
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    addresses = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "scheduler_kwargs": quiet}
+    return distributed.LocalCluster(threads_per_worker=1, silence_logs=50, **addresses, **options)
+
+
+def test_a_killed_worker_loses_no_scan():
+    """The only worker, with the only copy of the model, dies while it reads a scan. Its nanny starts another."""
+    cohort(4)
+    Path("scans/3.nii").write_text("no scan")
+    os.rename("scans/1.nii", "held.nii"), os.mkfifo("scans/1.nii")
+    command = ["segment", "m.voxc", "-i", "scans", "-o", "out", "--report", "v.csv", "--scheduler"]
+
+    def kill_the_reader(worker):
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                pipe = os.open("scans/1.nii", os.O_WRONLY | os.O_NONBLOCK)  # fails until it has a reader
+                break
+            except OSError:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+        os.replace("held.nii", "scans/1.nii")
+        os.kill(worker, signal.SIGKILL)
+        os.close(pipe)
+
+    with local_cluster(n_workers=1) as cluster, concurrent.futures.ThreadPoolExecutor() as pool:
+        killing = pool.submit(kill_the_reader, cluster.workers[0].pid)
+        assert "1 of 4 scans failed (3.nii)" in voxc(*command, cluster.scheduler_address, status=1).err
+        killing.result()
+        save_nifti("scans/3.nii", scan(3))
+        assert voxc(*command, cluster.scheduler_address).out.count("Skipped") == 3
+    for number in range(4):
+        assert_labels(f"out/{number}.nii", number)
+    voxc("segment", "m.voxc", "-i", "scans", "-o", "here", "--report", "here.csv")
+    assert Path("v.csv").read_bytes() == Path("here.csv").read_bytes()
+
+
+def test_every_worker_gets_scans_and_a_lost_scheduler_is_explained(monkeypatch):
+    cohort(4)
+    original, workers = Segmenter.predict, []
+
+    def predict(self, work, stage):
+        workers.append(distributed.get_worker().address)
+        return original(self, work, stage)
+
+    with local_cluster(n_workers=2, processes=False) as cluster:
+        monkeypatch.setattr(Segmenter, "predict", predict)
+        segment("m.voxc", "scans", "out", scheduler=cluster.scheduler_address)
+        assert (len(workers), len(set(workers))) == (4, 2)
+    with (
+        local_cluster(n_workers=0) as cluster,
+        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
+    ):
+        command = ["segment", "m.voxc", "-i", "scans", "-o", "other", "--scheduler", cluster.scheduler_address]
+        (closing := threading.Timer(1, cluster.close)).start()
+        assert "scheduler at tcp://127.0.0.1" in voxc(*command, status=1).err
+        closing.join()
