@@ -11,6 +11,7 @@ from monai import transforms as T
 from scipy.spatial.transform import Rotation
 from window_modules import scorer
 
+import voxc
 from voxc_runtime import VoxcError
 from voxc_runtime._scans.predict import Predictor
 from voxc_runtime._scans.recipe_file import read_recipe
@@ -164,3 +165,22 @@ def test_a_sheared_scan_is_refused(tmp_path):
     affine[1, 2] = 0.5
     with pytest.raises(VoxcError, match="tilted gantry"):
         Predictor([scorer()], recipe_of(tmp_path, CHAIN)).prepare(body(), affine)
+
+
+def test_a_2d_model_takes_slices(tmp_path):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3, padding=1, bias=False)).eval().requires_grad_(False)
+    module = voxc.compile(network, example_inputs=(torch.zeros(2, 1, *WINDOW[:2]),))
+    names = ["RAS", "linear", "unclipped"]
+
+    def mirrored(windows):
+        slices = windows[..., 0]
+        return (network(slices) + network(slices.flip(3)).flip(3))[..., None] / 2
+
+    _, scores = by_monai(names, body(), affine_of(), mirrored, window=(*WINDOW[:2], 1))
+    recipe = recipe_of(tmp_path, names, '[windows]\naxes = "zxy"\nmirror = [1]')
+    for mirror in (None, "yz"):
+        predictor = Predictor([module], recipe, mirror=mirror)
+        assert_same_labels(predictor.labels(predictor.prepare(body(), affine_of())), scores.argmax(0))
+    with pytest.raises(VoxcError, match="cannot mirror axis 2"):
+        Predictor([module], recipe, mirror="0,1,2")

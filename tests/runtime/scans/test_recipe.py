@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,3 +226,10 @@ def test_damaged_json_works_or_is_refused(convention):
             except VoxcError:
                 refused += 1
     assert 0.8 < refused / (len(paths) * len(ODD_VALUES)) < 0.95
+
+
+def test_the_example_in_the_docs(tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "recipes.md").read_text()
+    recipe = read(tmp_path, page.split("```toml")[1].split("```")[0])
+    assert (recipe.crop, recipe.labels) == ("positive", ((1, "spleen"), (2, "right kidney")))
+    use(recipe)
