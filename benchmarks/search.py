@@ -19,7 +19,7 @@ from voxc.autotune.trials import Trials
 from voxc.ir.operators import Convolution
 from voxc.records.file import read_records
 from voxc.schedules.template import Template
-from voxc.target import load_target
+from voxc.target import device_of, load_target
 
 from .tuning import layer_graph
 
@@ -45,7 +45,7 @@ KERNELS = {
 
 def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Path) -> dict[str, Group]:
     """Random legal draws from each kernel's space, without its default. What the file holds is not measured again."""
-    target, records, tables = load_target("host"), read_records(file) if file.exists() else [], {}
+    target, records, tables = device_of(load_target("host")), read_records(file) if file.exists() else [], {}
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Builders(Path(folder))) as builders:
         trials = Trials(builders, LocalRunner(Path(folder)), threads, file)
         for name in names:
