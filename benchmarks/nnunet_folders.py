@@ -1,7 +1,9 @@
 """Model folders that nnU-Net's predictor loads, with random weights, and raw scans for them."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import nibabel
 import numpy as np
@@ -9,8 +11,10 @@ import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
+Json = dict[str, Any]
 
-def architecture(features, axes, residual):
+
+def architecture(features: Sequence[int], axes: int, residual: bool) -> Json:
     stages = len(features)
     name, depth = ("ResidualEncoderUNet", "n_blocks_per_stage") if residual else ("PlainConvUNet", "n_conv_per_stage")
     return {
@@ -36,21 +40,21 @@ def architecture(features, axes, residual):
 
 
 def write_model(
-    folder,
+    folder: Path,
     *,
-    patch=(32, 32, 32),
-    spacing=(1.5, 1.5, 1.5),
-    features=(16, 32, 64),
-    classes=4,
-    folds=1,
-    schemes=("CTNormalization",),
-    transpose=(0, 1, 2),
-    residual=False,
-    regions=False,
-    mirror=None,
-    reader="SimpleITKIO",
-    edit=None,
-):
+    patch: Sequence[int] = (32, 32, 32),
+    spacing: Sequence[float] = (1.5, 1.5, 1.5),
+    features: Sequence[int] = (16, 32, 64),
+    classes: int = 4,
+    folds: int = 1,
+    schemes: Sequence[str] = ("CTNormalization",),
+    transpose: Sequence[int] = (0, 1, 2),
+    residual: bool = False,
+    regions: bool = False,
+    mirror: Sequence[int] | None = None,
+    reader: str = "SimpleITKIO",
+    edit: Callable[[Json, Json, Json], object] | None = None,
+) -> Path:
     """A patch and a spacing of two axes make a 2D model. `edit(plans, configuration, dataset)` may change those."""
     name, network = "3d_fullres" if len(patch) == 3 else "2d", architecture(features, len(patch), residual)
     configuration = {
@@ -139,7 +143,15 @@ def write_model(
     return folder
 
 
-def write_scan(folder, *, shape=(70, 60, 40), spacing=(1.1, 1.1, 2.5), channels=1, outside=-1024, signs=(-1, -1, 1)):
+def write_scan(
+    folder: Path,
+    *,
+    shape: Sequence[int] = (70, 60, 40),
+    spacing: Sequence[float] = (1.1, 1.1, 2.5),
+    channels: int = 1,
+    outside: int = -1024,
+    signs: Sequence[int] = (-1, -1, 1),
+) -> Path:
     """An ellipsoid of waves and noise, with `outside` around it."""
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, size, dtype=np.float32) for size in shape), indexing="ij", sparse=True)
     folder.mkdir(parents=True)
@@ -148,16 +160,16 @@ def write_scan(folder, *, shape=(70, 60, 40), spacing=(1.1, 1.1, 2.5), channels=
         body = 300 * np.sin(7 * x + channel) * np.cos(5 * y) + 200 * np.sin(9 * z + 3 * x) + 15 * noise + 60
         voxels = np.where((x / 0.9) ** 2 + (y / 0.7) ** 2 + (z / 1.4) ** 2 < 1, body, outside).astype(np.int16)
         affine = np.diag([*np.multiply(spacing, signs), 1])
-        nibabel.save(nibabel.Nifti1Image(voxels, affine), folder / f"case_{channel:04}.nii.gz")
+        nibabel.save(nibabel.Nifti1Image(voxels, affine), folder / f"case_{channel:04}.nii.gz")  # type: ignore[no-untyped-call]
     return folder
 
 
-def predictor(folder):
+def predictor(folder: Path | str) -> Any:
     loaded = nnUNetPredictor(device=torch.device("cpu"), perform_everything_on_device=False, allow_tqdm=False)
     loaded.initialize_from_trained_model_folder(str(folder), use_folds=None)
     return loaded
 
 
-def predict(model, scans, labels):
+def predict(model: Path | str, scans: Path | str, labels: Path | str) -> None:
     Path(labels).mkdir()
     predictor(model).predict_from_files_sequential(str(scans), str(labels))

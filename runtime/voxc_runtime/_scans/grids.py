@@ -112,7 +112,8 @@ def _as_monai(shape: Sequence[int], affine: Array, recipe: Recipe) -> Regridding
     there = [start + step * np.arange(size) for start, step, size in zip(first, steps, new_shape)]
     back = [(np.arange(size) - start) / step for start, step, size in zip(first, steps, shape)]
     image, scores = (
-        Sampling([each if how.order else np.rint(each) for each in places], [how.order] * 3)
+        # A weight that is only rounding would carry a label, or the foreground, one voxel further.
+        Sampling([np.round(each, 9 if how.order else 0) for each in places], [how.order] * 3)
         for places, how in ((there, recipe.image_resampling), (back, recipe.score_resampling))
     )
     return Regridding(image, scores, new_affine)
