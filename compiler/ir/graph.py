@@ -26,6 +26,7 @@ from .operators import (
 )
 from .program import KernelCode
 from .scalar import COPY, Elementwise
+from .sizes import OpenSizes
 from .view import Order, View
 
 
@@ -120,6 +121,7 @@ class Graph:
     nodes: Sequence[Node]
     orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs and outputs that are not planar
     port_views: Mapping[str, View] = field(default_factory=dict)  # where the caller sees a port in another shape
+    sizes: OpenSizes = OpenSizes()
 
     @functools.cached_property
     def producers(self) -> dict[Tensor, Node]:

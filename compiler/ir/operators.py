@@ -10,12 +10,14 @@ from typing import Literal
 
 from voxc_runtime import ArgumentError
 
+from .sizes import Size, larger, smaller, typical
+
 Shape = tuple[int, ...]
 
 
 def in_3d(values: Sequence[int], fill: int = 1) -> Shape:
     """One value for each of D, H and W, from those of a 1D, 2D or 3D operator."""
-    return (fill,) * (3 - len(values)) + tuple(int(value) for value in values)
+    return (fill,) * (3 - len(values)) + tuple(own if isinstance(own, Size) else int(own) for own in values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,19 +35,19 @@ class Window:
 
     def __post_init__(self) -> None:
         for name in ("volume", "kernel", "stride", "dilation"):
-            if min(getattr(self, name)) < 1:
+            if min(map(typical, getattr(self, name))) < 1:
                 raise self.error(f"{name} must be at least 1 on every axis")
         if self.channels < 1:
             raise self.error("the input must have at least one channel")
         self.validate()
-        if min(self.out_volume) < 1:
-            raise self.error(f"the output would be {self.out_volume}; use a larger input or change the padding")
+        if min(out := typical(self.out_volume)) < 1:
+            raise self.error(f"the output would be {out}; use a larger input or change the padding")
 
     def validate(self) -> None:
         """Checks that are particular to a kind of window."""
 
     def error(self, problem: str) -> ArgumentError:
-        settings = ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        settings = ", ".join(f"{field.name}={typical(getattr(self, field.name))}" for field in fields(self))
         return ArgumentError(f"{problem} ({settings})")
 
     @property
@@ -167,7 +169,7 @@ class Pooling(Window):
         sizes = []
         for size, before, after, reach, stride in zip(self.volume, self.before, self.after, self.reach, self.stride):
             last = -((reach - size - before - after) // stride)
-            sizes.append(last + (last * stride < size + before))
+            sizes.append(last + smaller(larger(size + before - last * stride, 0), 1))
         return tuple(sizes)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from .sizes import OpenSizes
 from .view import View
 
 
@@ -12,9 +13,10 @@ from .view import View
 class Stage:
     """One parallel loop of a kernel, as a C function that does one of its independent tasks:
 
-        int symbol(int64_t task, reads..., writes..., workspaces..., scratch...);
+        int symbol(int64_t task, reads..., writes..., workspaces..., scratch..., int64_t sizes...);
 
-    All but the first argument are pointers. Workspaces and scratch are 64-byte aligned. The result is always 0.
+    The arguments in between are pointers. Workspaces and scratch are 64-byte aligned. The result is always 0.
+    The tasks, and the bytes of workspaces and buffers, may be open sizes. Scratch never is.
     """
 
     symbol: str
@@ -30,6 +32,7 @@ class KernelCode:
     stages: tuple[Stage, ...]  # run in order, each after the last has finished
     workspaces: tuple[int, ...]  # bytes of each buffer that the stages share
     takes_context: bool = False  # each stage then gets the caller's VoxcContext, after the workspaces
+    sizes: tuple[int, ...] = ()  # the open sizes whose values each stage gets
 
 
 @dataclass(eq=False)
@@ -82,3 +85,4 @@ class Program:
     outputs: tuple[Port, ...]
     prepare: tuple[Step, ...]  # run once, at load: they read constants and write packed weights
     run: tuple[Step, ...]  # they may read constants and packed weights too
+    sizes: OpenSizes = OpenSizes()  # with all that they must satisfy

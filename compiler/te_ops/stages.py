@@ -7,6 +7,9 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
+from ..ir.sizes import Size, smaller
+from .open_sizes import expression_of
+
 Expr = Any
 Axes = Mapping[str, int]
 
@@ -61,6 +64,8 @@ class Stage:
 
 def index(value: Expr) -> Expr:
     """Indices have 64 bits, since a tensor may have more than 2^31 elements."""
+    if isinstance(value, Size):
+        return expression_of(value)
     return tirx.const(value, "int64") if isinstance(value, int) else value
 
 
@@ -93,7 +98,7 @@ def unravel(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
 
 
 def at_most(value: Expr, limit: int) -> Expr:
-    return min(value, limit) if isinstance(value, int) else tirx.min(value, index(limit))
+    return smaller(value, limit) if isinstance(value, int | Size) else tirx.min(value, index(limit))
 
 
 def within(indices: Sequence[Expr], sizes: Sequence[int]) -> Expr:
