@@ -1,8 +1,8 @@
 """Sizes that are known only when a module is called.
 
-A `Size` stands in for an int in any shape, stride or count. It is a polynomial in one normal form, so `==` means equal at
-every size, and `!=` only that they may differ. It cannot be turned into an int unawares, and an order that does not hold
-at every size raises: so the typical value never reaches the code by accident. `typical` is for choices of speed.
+A `Size` stands in for an int in any shape, stride or count. It is a polynomial in one normal form, so `==` means equal
+at every size, and `!=` only that they may differ. It never turns into an int, and an order that does not hold at every
+size raises: so the typical value cannot reach the code by accident. `typical` is for choices of speed.
 """
 
 import dataclasses
