@@ -33,9 +33,10 @@ __all__ = ["VoxcError", "compile", "compile_op", "ops", "tune"]
 def compile(
     model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
     target: str | os.PathLike[str] = "host",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     records: str | os.PathLike[str] | None = None,
     *,
+    typical_shapes: Mapping[str, Sequence[int]] | None = None,
     example_inputs: Sequence[Any] | None = None,
     folds: Sequence[int | str] | int | str | None = None,
     checkpoint: str | None = None,
@@ -52,7 +53,10 @@ def compile(
             operator's TOML file.
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
+            A name in place of a size, as in ("N", 1, "D", "H", "W"), leaves it open until the call. One name is one
+            size.
         records: A file that `tune` wrote. "none" ignores the shipped records too.
+        typical_shapes: By input name, the shapes to be fastest at, where sizes are open.
         example_inputs: For a PyTorch module, in place of `input_shapes`: the arguments of its `forward`, which may be
             lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs.
         folds: Those of an nnU-Net folder that the module averages, as (0, 1), or "all" for fold_all. By default, every
@@ -69,15 +73,18 @@ def compile(
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     options = _Options(target, records, algorithm, dump, cc, dpu_library)
-    return pipeline.compile_model(model, input_shapes, options, folds=folds, checkpoint=checkpoint, recipe=recipe)
+    return pipeline.compile_model(
+        model, input_shapes, options, typical_shapes=typical_shapes, folds=folds, checkpoint=checkpoint, recipe=recipe
+    )
 
 
 def tune(
     model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] = "host",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     *,
+    typical_shapes: Mapping[str, Sequence[int]] | None = None,
     example_inputs: Sequence[Any] | None = None,
     threads: int | None = None,
     trials: int | None = None,
@@ -93,6 +100,7 @@ def tune(
         output: The file of records. If it exists, the run resumes from it.
         target: As for `compile`.
         input_shapes: As for `compile`.
+        typical_shapes: As for `compile`. Open sizes are tuned at these.
         example_inputs: As for `compile`.
         threads: To time with; all of the measuring machine's by default.
         trials: How many candidates the file should hold for this model. By default 32 for each kernel, or as many
@@ -115,8 +123,11 @@ def tune(
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
+    machines: dict[str, Any] = {"tracker": tracker, "key": key}
     with unpinned():  # XGBoost's OpenMP may have pinned this thread
-        return session.tune(model, output, target, input_shapes, **budget, plot=plot, tracker=tracker, key=key)
+        return session.tune(
+            model, output, target, input_shapes, typical_shapes=typical_shapes, plot=plot, **budget, **machines
+        )
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from .dpu.library import read_library
 from .export import Variant, build_variants, join_folds
 from .export.link import find_compiler
 from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
+from .frontend.open_shapes import InputShapes, TypicalShapes
 from .ir.graph import Graph
 from .ir.limits import check_graph
 from .options import Options
@@ -25,9 +26,10 @@ from .target import DpuTarget, Target, device_of, load_targets
 
 def compile_model(
     model: Any,
-    input_shapes: Mapping[str, Sequence[int]] | None,
+    input_shapes: InputShapes | None,
     options: Options,
     *,
+    typical_shapes: TypicalShapes | None = None,
     folds: Folds | None = None,
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
@@ -36,7 +38,7 @@ def compile_model(
     if is_folder(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
-        folder = TrainedFolder(model, input_shapes, folds, checkpoint)
+        folder = TrainedFolder(model, input_shapes, folds, checkpoint)  # type: ignore[arg-type]
         return join_folds(
             (fold, compile_graph(partial(folder.graph, fold), options, folder.recipe)) for fold in folder.folds
         )
@@ -48,7 +50,7 @@ def compile_model(
     def imported() -> Graph:
         from .frontend.models import import_model
 
-        graph = import_model(model, input_shapes, options.dump_folder())
+        graph = import_model(model, input_shapes, options.dump_folder(), typical_shapes)
         if own:
             _check_takes_recipe(graph, own)
         return graph

@@ -35,8 +35,9 @@ def tune(
     model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | list[Graph]",
     output: str | os.PathLike[str],
     target: str | os.PathLike[str] = "host",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     *,
+    typical_shapes: Mapping[str, Sequence[int]] | None = None,
     threads: int | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
@@ -74,7 +75,7 @@ def tune(
         from .tuner import Tuner
 
         builders = stack.enter_context(contextlib.closing(Builders(folder)))
-        graphs = model if isinstance(model, list) else [import_model(model, input_shapes)]
+        graphs = model if isinstance(model, list) else [import_model(model, input_shapes, None, typical_shapes)]
         tasks = list({task.kernel: task for graph in graphs for task in extract_tasks(graph, processor)}.values())
         append_records(path, [])
         measuring = Trials(builders, runner, int(threads or runner.machine.threads), path)

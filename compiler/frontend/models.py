@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,15 @@ import onnx
 
 from voxc_runtime import ArgumentError
 
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Tensor
 from ..ir.limits import check_node_count, check_shape
+from ..ir.sizes import OpenSizes, Requirement, typical
 from .definitions.operator_file import import_operator
 from .nnunet.folder import TrainedFolder, is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
+from .open_shapes import InputShapes, TypicalShapes, open_names, with_sizes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,21 +27,22 @@ if TYPE_CHECKING:
 
 def import_model(
     model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     dump: Path | None = None,
+    typical_shapes: TypicalShapes | None = None,
 ) -> Graph:
     """The graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of an nnU-Net's first fold."""
     if isinstance(model, str | os.PathLike) and is_folder(model):
-        folder = TrainedFolder(model, input_shapes)
+        folder = TrainedFolder(model, input_shapes)  # type: ignore[arg-type]
         return folder.graph(folder.folds[0])
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
-        return import_operator(model, input_shapes)
+        return import_operator(model, input_shapes)  # type: ignore[arg-type]
     torch = sys.modules.get("torch")  # whoever has a module has imported it
     if torch and isinstance(model, torch.nn.Module):
         from .pytorch.export import export_module
 
-        return import_onnx(export_module(model, input_shapes), None, dump)
-    return import_onnx(model, input_shapes, dump)  # type: ignore[arg-type]
+        return import_onnx(export_module(model, input_shapes), None, dump)  # type: ignore[arg-type]
+    return import_onnx(model, input_shapes, dump, typical_shapes)  # type: ignore[arg-type]
 
 
 def with_examples(model: Any, input_shapes: Any, example_inputs: Sequence[Any]) -> onnx.ModelProto:
@@ -55,16 +59,20 @@ def with_examples(model: Any, input_shapes: Any, example_inputs: Sequence[Any]) 
 
 def import_onnx(
     model: str | os.PathLike[str] | onnx.ModelProto,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: InputShapes | None = None,
     dump: Path | None = None,
+    typical_shapes: TypicalShapes | None = None,
+    requirements: Sequence[Requirement] = (),
 ) -> Graph:
-    """The graph of a model, with every shape fixed. `dump` is a folder that gets the Relax text."""
+    """`dump` is a folder that gets the Relax text. `requirements` are those that the nodes do not show."""
     proto = checked_model(model) if isinstance(model, onnx.ModelProto) else read_model(model)
     check_node_count(sum(len(graph.node) for graph in all_graphs(proto.graph)))
-    inputs = resolve_inputs(proto.graph, input_shapes or {})
+    declared = resolve_inputs(proto.graph, input_shapes or {}, keep_open=bool(typical_shapes))
+    names = open_names(declared.shapes, typical_shapes)
+    inputs = {name: Tensor(with_sizes(shape, names), declared.dtypes[name]) for name, shape in declared.shapes.items()}
     for name, tensor in inputs.items():
-        check_shape(tensor.shape, f"the input {name!r}")
-    check_constants(proto, inputs)
+        check_shape(typical(tensor.shape), f"the input {name!r}")
+    check_constants(proto, {name: typical(tensor) for name, tensor in inputs.items()})
 
     from .onnx.importer import Importer
     from .onnx.relax_graph import legalize, read_graph
@@ -77,4 +85,4 @@ def import_onnx(
     legalized = legalize(imported, importer)
     if dump:
         (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
-    return read_graph(legalized, importer, inputs)
+    return replace(read_graph(legalized, importer, inputs), sizes=OpenSizes(names, tuple(requirements)))

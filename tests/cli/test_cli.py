@@ -106,7 +106,7 @@ def test_wrong_usage_exits_with_2(arguments, message):
         ("none.onnx", "does not exist"),
         ("empty.onnx", "is empty"),
         ("unknown.onnx", "Frobnicate"),
-        ("unfixed.onnx", "--input-shape x="),
+        ("unfixed.onnx", "--input-shape"),
         ("m.onnx --input-shape z=1x2", "no input 'z'"),
         ("m.onnx --target avx", "no target 'avx'"),
         ("m.onnx --cc /none/cc", "/none/cc"),
@@ -117,7 +117,7 @@ def test_wrong_usage_exits_with_2(arguments, message):
 def test_a_failed_compile_keeps_the_old_module(arguments, message):
     Path("empty.onnx").touch()
     save_model("unknown.onnx", activation="Frobnicate")
-    save_model("unfixed.onnx", (1, 2, "d", 5, 6))
+    save_model("unfixed.onnx", (1, "c", 4, 5, 6))
     Path("m.voxc").write_bytes(b"old")
     assert message in failure("compile", *arguments.split(), "-o", "m.voxc")
     assert Path("m.voxc").read_bytes() == b"old"

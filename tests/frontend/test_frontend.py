@@ -115,8 +115,7 @@ def test_all_unsupported_operators_are_in_one_message():
 @pytest.mark.parametrize(
     ("shapes", "words"),
     [
-        (None, "input 'x' has the shape n x 2 x d x 5 x 6, with an unfixed dimension at axis 2"),
-        (None, "--input-shape x=1x2x64x5x6"),
+        ({"x": (1, 2, "4", 5, 6)}, "neither an integer nor a name"),
         ({"image": (1, 2, 4, 5, 6)}, "no input 'image'; its inputs are 'x'"),
         ({"x": (2, 4, 5, 6)}, "has 5 dimensions"),
         ({"x": (1, 3, 4, 5, 6)}, "axis 1 of input 'x' is fixed at 2"),

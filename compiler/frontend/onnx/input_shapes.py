@@ -1,15 +1,15 @@
-"""Fixes the shape of every input, from the model and from what the user gives."""
+"""Finds the shape of every input, from the model and from what the user gives."""
 
-import operator
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
 
 import onnx
 
 from voxc_runtime import ArgumentError
 
-from ...ir.graph import Tensor
-from ...ir.operators import Shape
+from ..open_shapes import NAME, InputShapes, NamedShape, read_shape, text
 from .refusals import Limitation, Unsupported
 
 FLOATS = ("float16", "float32", "float64")
@@ -26,8 +26,17 @@ def dtype_name(code: int) -> str:
     return _DTYPE_NAMES.get(code, "undefined")
 
 
-def resolve_inputs(graph: onnx.GraphProto, given: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
-    """The inputs that a caller must supply. Old exporters list the weights as inputs too."""
+@dataclass(frozen=True)
+class Inputs:
+    """Those that a caller must supply."""
+
+    shapes: dict[str, NamedShape]
+    dtypes: dict[str, str]
+    traced: dict[str, int]  # the size that the file fixes, for each name that opens such an axis
+
+
+def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool = False) -> Inputs:
+    """Where only the batch is open, it is 1 unless `keep_open`. Old exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in weights}
     if not isinstance(given, Mapping):
@@ -37,34 +46,47 @@ def resolve_inputs(graph: onnx.GraphProto, given: Mapping[str, Sequence[int]]) -
     dtypes = {name: _dtype(value) for name, value in inputs.items()}
     declared = {name: _declared(value) for name, value in inputs.items()}
 
-    named: dict[str, int] = {}
-    shapes = {name: _checked(name, declared[name], shape, named) for name, shape in given.items()}
-    rest = {name: dimensions for name, dimensions in declared.items() if name not in shapes}
-    # A name that also stands for a later axis is a length, not a batch.
-    lengths = {size for dimensions in declared.values() for size in (dimensions or [])[1:]} - {_UNNAMED}
-    defaulted = []
-    for name, dimensions in rest.items():
-        if dimensions is None:
+    bound: dict[str, int | str] = {}  # what stands for each of the file's names
+    traced: dict[str, int] = {}
+    shapes = {name: _checked(name, declared[name], shape, bound, traced) for name, shape in given.items()}
+    taken = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
+    rest: dict[str, Declared] = {}
+    for name in (name for name in inputs if name not in shapes):
+        if (dimensions := declared[name]) is None:
             raise ArgumentError(f"input '{name}' has no shape in the model; give it with --input-shape {name}=SHAPE")
-        sizes = [named.get(size, size) if isinstance(size, str) else size for size in dimensions]
-        if sizes and isinstance(sizes[0], str) and sizes[0] not in lengths:
-            sizes[0] = 1
-            defaulted.append(name)
-        if unfixed := [str(axis) for axis, size in enumerate(sizes) if isinstance(size, str)]:
-            example = _text([64 if isinstance(size, str) else size for size in sizes])
-            raise ArgumentError(
-                f"input '{name}' has the shape {_text(dimensions, ' x ')}, with an unfixed dimension at axis "
-                f"{', '.join(unfixed)}; give its shape, as in --input-shape {name}={example}"
-            )
-        shapes[name] = tuple(int(size) for size in sizes)
-    for name in defaulted:
-        warnings.warn(
-            f"the batch dimension of input '{name}' is not fixed, so it defaults to 1; "
-            f"for another size use --input-shape {name}={_text(['N', *shapes[name][1:]])}",
-            UserWarning,
-            stacklevel=2,
-        )
-    return {name: Tensor(shapes[name], dtypes[name]) for name in inputs}
+        rest[name] = dimensions
+    # A name that also stands for a later axis is a length, not a batch.
+    lengths = {size for own in declared.values() for size in (own or [])[1:] if isinstance(size, str)} - bound.keys()
+    has_lengths = any(size in lengths for own in rest.values() for size in own[1:]) or any(
+        size in lengths - {_UNNAMED} for own in rest.values() for size in own[:1]
+    )
+    for name, dimensions in rest.items():
+        shape: list[int | str] = []
+        for axis, size in enumerate(dimensions):
+            if isinstance(size, int) or size in bound:
+                shape.append(size if isinstance(size, int) else bound[size])
+            elif taken or has_lengths or keep_open:
+                shape.append(own := _new_name(size, axis, len(dimensions), taken))
+                bound |= {} if size == _UNNAMED else {size: own}
+                taken.add(own)
+            else:
+                shape.append(1)
+                example = text([2, *(bound.get(own, own) if isinstance(own, str) else own for own in dimensions[1:])])
+                warnings.warn(
+                    f"the batch dimension of input '{name}' is not fixed, so it defaults to 1; for another size use "
+                    f"--input-shape {name}={example}, with a name such as N to leave it open",
+                    UserWarning,
+                    stacklevel=2,
+                )
+        shapes[name] = tuple(shape)
+    return Inputs({name: shapes[name] for name in inputs}, dtypes, traced)
+
+
+def _new_name(declared: str, axis: int, rank: int, taken: set[str]) -> str:
+    """The file's own, where it is free and plain. Exporters also write formulas there."""
+    usual = "NC"[axis] if axis < 2 else "DHW"[axis - rank] if rank - axis <= 3 else "S"
+    first = declared if NAME.fullmatch(declared) else usual
+    return next(own for own in chain([first], (f"{first[:56]}{number}" for number in count(2))) if own not in taken)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> str:
@@ -90,26 +112,23 @@ def _declared(value: onnx.ValueInfoProto) -> Declared | None:
     ]
 
 
-def _checked(name: str, declared: Declared | None, given: Sequence[int], named: dict[str, int]) -> Shape:
-    """The given shape, if the model allows it. It fixes the named dimensions of inputs whose shape is not given."""
-    try:
-        shape = tuple(operator.index(size) for size in given)
-    except TypeError:
-        raise ArgumentError(f"the shape of input '{name}' must be a sequence of integers, not {given!r}") from None
-    if min(shape, default=1) < 1:
-        raise ArgumentError(f"the shape {_text(shape)} of input '{name}' has a size below 1; give positive sizes")
+def _checked(
+    name: str, declared: Declared | None, given: object, named: dict[str, int | str], traced: dict[str, int]
+) -> NamedShape:
+    """The given shape, if the model allows it. It settles the named dimensions of inputs whose shape is not given."""
+    shape = read_shape(name, given)
     if declared is None:
         return shape
     if len(shape) != len(declared):
         raise ArgumentError(
-            f"input '{name}' has {len(declared)} dimensions ({_text(declared, ' x ')}), "
-            f"but the shape {_text(shape)} has {len(shape)}; give a size for each"
+            f"input '{name}' has {len(declared)} dimensions ({text(declared, ' x ')}), "
+            f"but the shape {text(shape)} has {len(shape)}; give a size for each"
         )
     for axis, (size, wanted) in enumerate(zip(shape, declared)):
-        if isinstance(wanted, int) and size != wanted:
+        if isinstance(wanted, int) and (traced.setdefault(size, wanted) if isinstance(size, str) else size) != wanted:
             raise ArgumentError(
-                f"axis {axis} of input '{name}' is fixed at {wanted} in the model ({_text(declared, ' x ')}), but the "
-                f"shape {_text(shape)} has {size}; keep that size, or export the model with that axis dynamic"
+                f"axis {axis} of input '{name}' is fixed at {wanted} in the model ({text(declared, ' x ')}), but the "
+                f"shape {text(shape)} has {size}; keep that size, or export the model with that axis dynamic"
             )
         if isinstance(wanted, str) and wanted != _UNNAMED and named.setdefault(wanted, size) != size:
             raise ArgumentError(
@@ -117,10 +136,6 @@ def _checked(name: str, declared: Declared | None, given: Sequence[int], named: 
                 f"'{name}'); give it one size"
             )
     return shape
-
-
-def _text(shape: Sequence[int | str], separator: str = "x") -> str:
-    return separator.join(map(str, shape))
 
 
 def _names(names: Sequence[str] | Mapping[str, object]) -> str:
