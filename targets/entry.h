@@ -15,7 +15,8 @@
 #define COPY(to, from, bytes, context) (memcpy(to, from, bytes), 0)
 #endif
 
-enum Area { WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
+/* SIZE starts at 0, so that a stage gets an open size where it would get an address. */
+enum Area { SIZE, WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
 
 typedef struct {
     int32_t area;
@@ -41,6 +42,21 @@ typedef struct {
 } Program;
 
 static const Program program;
+
+/* With open sizes, the offsets and the tasks in `program.run` are numbers of `values`. */
+typedef struct {
+    const VoxcDescription *module;
+    const int64_t *values;
+    uint64_t first_buffer; /* in the arena */
+} Sized;
+
+#ifdef VOXC_OPEN_SIZES
+static int32_t describe_call(const DLTensor *inputs, const DLTensor *arena, Sized *sized);
+const int32_t voxc_interface_version = VOXC_OPEN_INTERFACE_VERSION;
+#else
+#define describe_call(inputs, arena, sized) VOXC_OK
+const int32_t voxc_interface_version = VOXC_INTERFACE_VERSION;
+#endif
 
 typedef struct {
     Stage stage;
@@ -95,20 +111,21 @@ static int32_t do_task(void *opaque, int64_t task, int32_t thread) {
     return closure->stage(task, closure->arguments, closure->scratch + thread * closure->scratch_bytes);
 }
 
-static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas) {
+static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas, const int64_t *values) {
     void *arguments[call->argument_count + 1];
-    for (int32_t index = 0; index < call->argument_count; index++)
-        arguments[index] = areas[call->arguments[index].area] + call->arguments[index].offset;
+    for (int32_t index = 0; index < call->argument_count; index++) {
+        uint64_t offset = call->arguments[index].offset;
+        if (values) offset = values[offset];
+        arguments[index] = (void *)((uintptr_t)areas[call->arguments[index].area] + offset);
+    }
     arguments[call->argument_count] = (void *)context; /* for a stage that calls a bundled library */
     Closure closure = {call->stage, arguments, context->scratch, context->scratch_bytes};
-    if (context->launch && call->tasks > 1)
-        return context->launch(context->pool, context->threads, do_task, &closure, call->tasks);
+    int64_t tasks = values ? values[call->tasks] : call->tasks;
+    if (context->launch && tasks > 1) return context->launch(context->pool, context->threads, do_task, &closure, tasks);
     int32_t status = 0;
-    for (int64_t task = 0; task < call->tasks && !status; task++) status = do_task(&closure, task, 0);
+    for (int64_t task = 0; task < tasks && !status; task++) status = do_task(&closure, task, 0);
     return status;
 }
-
-const int32_t voxc_interface_version = VOXC_INTERFACE_VERSION;
 
 int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const DLTensor *packed) {
     if (!is_usable(context)) return VOXC_BAD_CONTEXT;
@@ -118,19 +135,22 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
     if (program.copied_bytes && COPY(areas[PACKED], areas[WEIGHTS], program.copied_bytes, context))
         return VOXC_KERNEL_FAILED;
     for (int64_t index = 0; index < program.prepare_count; index++)
-        if (make_call(context, &program.prepare[index], areas)) return VOXC_KERNEL_FAILED;
+        if (make_call(context, &program.prepare[index], areas, NULL)) return VOXC_KERNEL_FAILED;
     return VOXC_OK;
 }
 
 int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
                  const DLTensor *outputs) {
-    const VoxcDescription *module = &voxc_description;
     if (!is_usable(context)) return VOXC_BAD_CONTEXT;
+    Sized sized = {&voxc_description, NULL, 0};
+    int32_t status = describe_call(inputs, arena, &sized);
+    if (status) return status;
+    const VoxcDescription *module = sized.module;
     if (!has_room(packed, module->packed_bytes) || !has_room(arena, module->arena_bytes)) return VOXC_BAD_MEMORY;
-    char *areas[PORTS + module->input_count + module->output_count];
-    areas[WEIGHTS] = NULL;
+    char *areas[PORTS + voxc_description.input_count + voxc_description.output_count];
+    areas[SIZE] = areas[WEIGHTS] = NULL;
     areas[PACKED] = packed ? start_of(packed) : NULL;
-    areas[ARENA] = arena ? start_of(arena) : NULL;
+    areas[ARENA] = arena ? start_of(arena) + sized.first_buffer : NULL;
     if (!bind_ports(inputs, module->inputs, module->input_count, areas + PORTS)) return VOXC_BAD_INPUT;
     if (!bind_ports(outputs, module->outputs, module->output_count, areas + PORTS + module->input_count))
         return VOXC_BAD_OUTPUT;
@@ -139,7 +159,7 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
     for (int64_t kernel = 0; kernel <= module->kernel_count; kernel++) {
         if (context->profile) context->profile(context->profiler, kernel);
         for (; index < program.run_count && program.run[index].kernel == kernel; index++)
-            if (make_call(context, &program.run[index], areas)) return VOXC_KERNEL_FAILED;
+            if (make_call(context, &program.run[index], areas, sized.values)) return VOXC_KERNEL_FAILED;
     }
     return VOXC_OK;
 }

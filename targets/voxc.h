@@ -13,6 +13,7 @@ extern "C" {
 #endif
 
 #define VOXC_INTERFACE_VERSION 1
+#define VOXC_OPEN_INTERFACE_VERSION 2 /* of a module with open sizes: all of version 1, and voxc_describe */
 #define VOXC_ALIGNMENT 64 /* of weights, packed weights, the arena and each thread's scratch */
 #define VOXC_DEVICE_ALIGNMENT 16 /* of inputs and outputs on a GPU */
 
@@ -50,7 +51,9 @@ enum {
     VOXC_BAD_MEMORY = 2,  /* weights, packed or arena: not bytes, too small, misaligned or on another device */
     VOXC_BAD_INPUT = 3,   /* dtype, shape, strides, device or alignment */
     VOXC_BAD_OUTPUT = 4,
-    VOXC_KERNEL_FAILED = 5 /* a task, the launch callback or the device reported a failure */
+    VOXC_KERNEL_FAILED = 5, /* a task, the launch callback or the device reported a failure */
+    VOXC_BAD_SIZE = 6,      /* the network cannot take the inputs' open sizes */
+    VOXC_TOO_LARGE = 7      /* at those sizes, a tensor would pass the limit on elements */
 };
 
 /* Does one task. `thread` is below the launch's `threads`, and no two tasks in progress have the same. */
@@ -76,7 +79,7 @@ typedef struct {
     void *const *bundled;   /* dlopen handles of the libraries that the manifest lists as bundled, in order */
 } VoxcContext;
 
-/* What the caller has to provide. */
+/* What the caller has to provide. With open sizes, voxc_description is for the typical ones. */
 typedef struct {
     uint64_t size;
     uint64_t weights_bytes;
@@ -103,6 +106,13 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
  * Concurrent calls may share `packed`, and each needs its own arena and scratch. */
 int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
                  const DLTensor *outputs);
+
+/* Only with open sizes: writes the description for inputs of these shapes, of which it reads `ndim` and `shape`.
+ * Only its tensors and `arena_bytes` differ from voxc_description. It points into itself, so it needs the `bytes` that
+ * voxc_description_bytes gives, aligned as by malloc, and `inputs` must lie elsewhere.
+ * After VOXC_BAD_SIZE, `unmet` (which may be null) has the number of the reason. voxc_run makes the same checks. */
+int32_t voxc_describe(const DLTensor *inputs, VoxcDescription *description, uint64_t bytes, int64_t *unmet);
+uint64_t voxc_description_bytes(void);
 
 /* In the module's thread pool library: a VoxcLaunch that takes a null `pool`, and a VoxcProfile that writes the
  * monotonic clock's seconds to ((double *)profiler)[kernel]. Never unload that library: its threads stay. */

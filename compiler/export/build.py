@@ -4,7 +4,7 @@ import dataclasses
 import importlib.metadata
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from voxc_runtime import Module, VoxcError
 from voxc_runtime._toolchain import DTYPES, Contents, Offloading, PortEntry, Recipe, VariantEntry, check_unpacked_size
 
 from ..ir.program import Port, Program
+from ..ir.sizes import OpenSizes, typical
 from ..options import Options
 from ..target import CudaTarget, Target
 from .cuda import kernel_source, link_for_gpu
-from .entry import EXPORTS, entry_source
+from .entry import EXPORTS, OPEN_EXPORTS, entry_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
+from .size_table import open_shape, reasons_of
 
 
 class Variant(NamedTuple):
@@ -30,13 +32,11 @@ class Variant(NamedTuple):
 
 def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) -> Module:
     """One network for several processors of one architecture. It loads no code, so none need be this one."""
-    ports, *others = (
-        {"inputs": list(map(_port, each.program.inputs)), "outputs": list(map(_port, each.program.outputs))}
-        for each in variants
-    )
+    programs = [variant.program for variant in variants]
+    ports, *others = map(_ports, programs)
     if any(other != ports for other in others):
         raise AssertionError("the variants of a module have different inputs or outputs")
-    plans = plan_variants([variant.program for variant in variants])
+    plans = plan_variants(programs)
     files, described, cc = {}, [], variants[0].options.cc
     for (program, target, options, facts, bundled), plan in zip(variants, plans):
         source = entry_source(program, plan)
@@ -49,13 +49,18 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             files[library] = link_for_gpu(_objects(program), source, target, cc)
             entry |= {"device": "cuda", "capability": target.capability, "features": []}
         else:
-            files[library] = link_library(_objects(program), source, target, cc, EXPORTS)
+            files[library] = link_library(_objects(program), source, target, cc, OPEN_EXPORTS if plan.open else EXPORTS)
+        if plan.open:
+            entry["description_bytes"] = plan.open.description_bytes
         files |= bundled
         described.append(entry)
     files["pool.so"] = pool_library(variants[0].target, cc)
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
-    manifest = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
+    manifest: dict[str, Any] = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
+    if names := programs[0].sizes.names:
+        usual = {name: typical(size) for name, size in names.items()}
+        manifest["sizes"] = {"typical": usual, "reasons": reasons_of(programs)}
     return Module(Contents.in_memory(manifest | ({"recipe": recipe.to_json()} if recipe else {}), files))
 
 
@@ -74,18 +79,26 @@ def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) 
         "packed_bytes": plan.packed_bytes,
         "arena_bytes": plan.arena_bytes,
         "scratch_bytes": plan.scratch_bytes,
-        "kernels": [dataclasses.asdict(step.summary) for step in program.run],
+        "kernels": [dataclasses.asdict(typical(step.summary)) for step in program.run],
     }
 
 
-def _port(port: Port) -> PortEntry:
-    view = port.view
+def _ports(program: Program) -> dict[str, list[PortEntry]]:
+    sides = {"inputs": program.inputs, "outputs": program.outputs}
+    return {side: [_port(port, program.sizes) for port in ports] for side, ports in sides.items()}
+
+
+def _port(port: Port, sizes: OpenSizes) -> PortEntry:
+    view = typical(port.view)
     if view.dtype not in DTYPES:
         raise VoxcError(
             f"{port.name!r} is of type {view.dtype}, which a module cannot take or give; "
             f"export the model with one of {', '.join(DTYPES)} there"
         )
-    return {"name": port.name, "shape": view.shape, "strides": view.strides, "dtype": view.dtype}
+    entry: PortEntry = {"name": port.name, "shape": view.shape, "strides": view.strides, "dtype": view.dtype}
+    if sizes:
+        entry["open_shape"] = open_shape(port.view.shape, sizes)
+    return entry
 
 
 def _objects(program: Program) -> list[bytes]:

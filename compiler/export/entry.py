@@ -7,18 +7,22 @@ from collections.abc import Iterable, Sequence
 
 from voxc_runtime._toolchain import DTYPES
 
-from ..ir.program import Port, Program, Stage, Step
-from .memory import Address, MemoryPlan, scratch_offsets
+from ..ir.program import KernelCode, Port, Program, Stage, Step
+from ..ir.sizes import typical
+from .link import support_source
+from .memory import Address, MemoryPlan, OpenPlan, scratch_offsets
+from .size_table import DESCRIPTION_BYTES, TENSOR_BYTES
 
 EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run")
+OPEN_EXPORTS = (*EXPORTS, "voxc_describe", "voxc_description_bytes")
 
 
 def entry_source(program: Program, plan: MemoryPlan) -> str:
     adapters: dict[str, str] = {}
     prepare = _calls(program.prepare, plan.prepare, adapters)
-    run = _calls(program.run, plan.run, adapters)
+    run = _calls(program.run, plan.open.run if plan.open else plan.run, adapters, plan.open)
     return f"""\
-#include "entry.h"
+{_with_open_sizes(plan.open) if plan.open else '#include "entry.h"'}
 
 {"".join(adapters.values())}\
 static const Program program = {{
@@ -45,30 +49,57 @@ const VoxcDescription voxc_description = {{
 """
 
 
-def _calls(steps: Sequence[Step], addresses: Sequence[Sequence[Address]], adapters: dict[str, str]) -> list[str]:
+def _with_open_sizes(plan: OpenPlan) -> str:
+    table = plan.table
+    return f"""\
+#define VOXC_OPEN_SIZES
+#include "entry.h"
+
+{support_source("sizes.h")}
+_Static_assert(sizeof(VoxcDescription) == {DESCRIPTION_BYTES} && sizeof(DLTensor) == {TENSOR_BYTES}, "the layout");
+
+static const SizeTable size_table = {{
+    .description_bytes = {plan.description_bytes},
+    .values_offset = {table.values_offset},
+    .row_count = {len(table.rows)},
+    .rows = {_table("Row", [f"{{{name}, {a}, {b}}} /* {at} */" for at, (name, a, b) in enumerate(table.rows)])},
+    .ports = {_array("const int32_t", map(str, table.ports))},
+    .arena = {plan.arena},
+}};"""
+
+
+def _calls(
+    steps: Sequence[Step],
+    addresses: Sequence[Sequence[Address]],
+    adapters: dict[str, str],
+    open_plan: OpenPlan | None = None,
+) -> list[str]:
     """A row for each stage that has work. Adds what they call to `adapters`, by symbol."""
     rows = []
     for kernel, (step, arguments) in enumerate(zip(steps, addresses, strict=True)):
         places = _array("const Address", map(_address, arguments))
         for stage in step.code.stages:
             if stage.tasks:
-                adapter = _adapter(stage, len(arguments) + step.code.takes_context)
+                adapter = _adapter(stage, step.code, len(arguments))
                 if adapters.setdefault(stage.symbol, adapter) != adapter:
                     raise AssertionError(f"{stage.symbol} is called with two different lists of arguments")
-                rows.append(f"{{{kernel}, stage_{stage.symbol}, {stage.tasks}, {len(arguments)}, {places}}}")
+                tasks = open_plan.tasks[stage.tasks] if open_plan else stage.tasks
+                rows.append(f"{{{kernel}, stage_{stage.symbol}, {tasks}, {len(arguments)}, {places}}}")
     return rows
 
 
-def _adapter(stage: Stage, argument_count: int) -> str:
-    """Gives a stage the one signature that the tables hold."""
+def _adapter(stage: Stage, code: KernelCode, argument_count: int) -> str:
+    """Gives a stage the one signature that the tables hold. The sizes end the arguments, and the context follows."""
     if not (stage.symbol.isascii() and stage.symbol.isidentifier()):
         raise AssertionError(f"{stage.symbol!r} is not a C identifier")
-    pointers = [f"arguments[{index}]" for index in range(argument_count)]
+    first_size = argument_count - len(code.sizes)
+    pointers = [f"arguments[{index}]" for index in (*range(first_size), *[argument_count] * code.takes_context)]
     pointers += [f"scratch + {offset}" for offset in scratch_offsets(stage)[:-1]]
+    sizes = [f"(intptr_t)arguments[{index}]" for index in range(first_size, argument_count)]
     return f"""\
-int32_t kernel_{stage.symbol}(int64_t{", void *" * len(pointers)}) __asm__("{stage.symbol}");
+int32_t kernel_{stage.symbol}(int64_t{", void *" * len(pointers)}{", int64_t" * len(sizes)}) __asm__("{stage.symbol}");
 static int32_t stage_{stage.symbol}(int64_t task, void *const *arguments, char *scratch) {{
-    return kernel_{stage.symbol}({", ".join(["task", *pointers])});
+    return kernel_{stage.symbol}({", ".join(["task", *pointers, *sizes])});
 }}
 
 """
@@ -80,7 +111,7 @@ def _address(address: Address) -> str:
 
 
 def _tensor(port: Port) -> str:
-    view = port.view
+    view = typical(port.view)
     code, bits = DTYPES[view.dtype]
     shape, strides = (_array("int64_t", map(str, values)) for values in (view.shape, view.strides))
     return f"{{NULL, {{DEVICE, 0}}, {len(view.shape)}, {{{code}, {bits}, 1}}, {shape}, {strides}, 0}}"

@@ -1,10 +1,13 @@
 """Gives every buffer of a program its place."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ir.program import Buffer, Pointer, Program, Stage, Step
+from ..ir.sizes import is_open, typical
+from .size_table import SizeTable, reasons_of
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -20,8 +23,22 @@ class Address:
 
 
 @dataclass(frozen=True)
+class OpenPlan:
+    """The run steps at any size. Offsets, tasks and the arena's bytes are rows of the table."""
+
+    table: SizeTable
+    run: tuple[tuple[Address, ...], ...]  # for each step: reads, writes, workspaces, and sizes in the area "size"
+    tasks: Mapping[int, int]  # by each stage's own count
+    arena: int
+    description_bytes: int  # they lead the arena, before every offset
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
-    """The packed area holds copied constants, then prepare's results, then what only prepare itself needs."""
+    """The packed area holds copied constants, then prepare's results, then what only prepare itself needs.
+
+    Open sizes have their typical values here.
+    """
 
     prepare: tuple[tuple[Address, ...], ...]  # for each step: reads, writes, workspaces
     run: tuple[tuple[Address, ...], ...]
@@ -32,6 +49,7 @@ class MemoryPlan:
     prepare_bytes: int
     arena_bytes: int
     scratch_bytes: int
+    open: OpenPlan | None = None
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -58,7 +76,8 @@ def plan_variants(programs: Sequence[Program]) -> list[MemoryPlan]:
     places = {
         buffer: Address("packed" if each in copied else "weights", offsets[each]) for buffer, each in stored.items()
     }
-    return [_plan(program, places, offsets, copied_bytes, weights_bytes) for program in programs]
+    reasons = reasons_of(programs)
+    return [_plan(program, places, offsets, copied_bytes, weights_bytes, reasons) for program in programs]
 
 
 def _constants(steps: Sequence[Step]) -> list[Buffer]:
@@ -80,7 +99,12 @@ def _stored_constants(programs: Sequence[Program]) -> dict[Buffer, Buffer]:
 
 
 def _plan(
-    program: Program, places: dict[Buffer, Address], constants: dict[Buffer, int], copied_bytes: int, weights_bytes: int
+    program: Program,
+    places: dict[Buffer, Address],
+    constants: dict[Buffer, int],
+    copied_bytes: int,
+    weights_bytes: int,
+    reasons: Sequence[str],
 ) -> MemoryPlan:
     _check_data_flow(program)
     prepare, run = [_arguments(step) for step in program.prepare], [_arguments(step) for step in program.run]
@@ -99,8 +123,9 @@ def _plan(
 
     def address(pointer: Pointer) -> Address:
         place = places[pointer.buffer]
-        return Address(place.area, place.offset + pointer.offset, place.port)
+        return Address(place.area, place.offset + typical(pointer.offset), place.port)
 
+    open_plan = _open_plan(program, run, places, SizeTable(program, reasons)) if program.sizes else None
     stages = [stage for step in program.prepare + program.run for stage in step.code.stages]
     return MemoryPlan(
         prepare=tuple(tuple(map(address, pointers)) for pointers in prepare),
@@ -110,10 +135,38 @@ def _plan(
         copied_bytes=copied_bytes,
         packed_bytes=packed_bytes,
         prepare_bytes=packed_bytes + temporary_bytes,
-        arena_bytes=arena_bytes,
+        arena_bytes=arena_bytes + (open_plan.description_bytes if open_plan else 0),
         # Processors fetch lines in pairs, and two threads must not share a pair.
         scratch_bytes=aligned(max((scratch_offsets(stage)[-1] for stage in stages), default=0), 2 * ALIGNMENT),
+        open=open_plan,
     )
+
+
+def _open_plan(
+    program: Program, run: Sequence[Sequence[Pointer]], places: Mapping[Buffer, Address], table: SizeTable
+) -> OpenPlan:
+    """At every step the live buffers keep their typical order, and each starts where those below it have ended."""
+    lifetimes = {buffer: life for buffer, life in _lifetimes(run).items() if places[buffer].area == "arena"}
+    upwards = sorted(lifetimes, key=lambda buffer: (places[buffer].offset, typical(buffer.size)))
+    tops: dict[int, int] = {}  # at each step, the end of the highest buffer so far
+    starts: dict[Buffer, int] = {}
+    for buffer in upwards:
+        starts[buffer] = table.largest(tops[step] for step in lifetimes[buffer] if step in tops)
+        tops.update(zip(lifetimes[buffer], itertools.repeat(table.after(starts[buffer], aligned(buffer.size)))))
+
+    def address(pointer: Pointer) -> Address:
+        place = places[pointer.buffer]
+        if pointer.buffer in starts:
+            return Address(place.area, table.after(starts[pointer.buffer], pointer.offset))
+        return Address(place.area, table.of(place.offset + pointer.offset), place.port)
+
+    addresses = tuple(
+        (*map(address, pointers), *(Address("size", table.of(size)) for size in step.code.sizes))
+        for step, pointers in zip(program.run, run, strict=True)
+    )
+    tasks = {stage.tasks: table.of(stage.tasks) for step in program.run for stage in step.code.stages}
+    arena = table.largest(tops.values())
+    return OpenPlan(table, addresses, tasks, arena, aligned(table.bytes))
 
 
 def describe_plan(program: Program, plan: MemoryPlan) -> str:
@@ -123,7 +176,7 @@ def describe_plan(program: Program, plan: MemoryPlan) -> str:
             lines.append(f"\n{phase} {index}: {step.summary.name!r}, {step.summary.operator}")
             roles = ["reads"] * len(step.reads) + ["writes"] * len(step.writes) + ["works in"] * len(places)
             for role, pointer, place in zip(roles, _arguments(step), places, strict=False):
-                lines.append(f"    {role:<9}{place!s:<24}of a buffer of {pointer.buffer.size:,} bytes")
+                lines.append(f"    {role:<9}{place!s:<24}of a buffer of {typical(pointer.buffer.size):,} bytes")
     return "\n".join(lines) + "\n"
 
 
@@ -153,21 +206,24 @@ def _overlay(lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
 
     Largest first is usually the tightest, but no order always is.
     """
+    sizes = {buffer: typical(buffer.size) for buffer in lifetimes}
     orders = (
-        sorted(lifetimes, key=lambda buffer: -buffer.size),
-        sorted(lifetimes, key=lambda buffer: -buffer.size * len(lifetimes[buffer])),
-        sorted(lifetimes, key=lambda buffer: (-buffer.size, -lifetimes[buffer].stop)),
+        sorted(lifetimes, key=lambda buffer: -sizes[buffer]),
+        sorted(lifetimes, key=lambda buffer: -sizes[buffer] * len(lifetimes[buffer])),
+        sorted(lifetimes, key=lambda buffer: (-sizes[buffer], -lifetimes[buffer].stop)),
         list(lifetimes),
     )
-    return min((_first_fit(order, lifetimes) for order in orders), key=lambda result: result[1])
+    return min((_first_fit(order, lifetimes, sizes) for order in orders), key=lambda result: result[1])
 
 
-def _first_fit(order: Sequence[Buffer], lifetimes: dict[Buffer, range]) -> tuple[dict[Buffer, int], int]:
+def _first_fit(
+    order: Sequence[Buffer], lifetimes: dict[Buffer, range], sizes: Mapping[Buffer, int]
+) -> tuple[dict[Buffer, int], int]:
     offsets: dict[Buffer, int] = {}
     taken: dict[int, list[tuple[int, int]]] = {}  # at each step
     total = 0
     for buffer in order:
-        offset, size = 0, aligned(buffer.size)
+        offset, size = 0, aligned(sizes[buffer])
         for start, end in sorted({span for step in lifetimes[buffer] for span in taken.get(step, ())}):
             if offset + size <= start:
                 break
@@ -184,6 +240,10 @@ def _check_data_flow(program: Program) -> None:
     ports = [port.buffer for port in program.inputs + program.outputs]
     if len(set(ports)) < len(ports) or any(buffer.data is not None for buffer in ports):
         raise AssertionError("a port's buffer is another port's, or a constant")
+    for step in program.prepare + (() if program.sizes else program.run):
+        sizes = (size for pointer in _arguments(step) for size in (pointer.offset, pointer.buffer.size))
+        if step.code.sizes or is_open((*sizes, *(stage.tasks for stage in step.code.stages))):
+            raise AssertionError(f"step {step.summary.name!r} has an open size that nothing gives it")
     prepared = _written(program.prepare, given=set(), read_only=set(ports))
     given = prepared | {port.buffer for port in program.inputs}
     written = _written(program.run, given=given, read_only=given)

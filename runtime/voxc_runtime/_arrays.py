@@ -18,10 +18,10 @@ Array = npt.NDArray[Any]
 
 @dataclass(frozen=True)
 class Spec:
-    """An input or an output of a module."""
+    """An input or an output of a module. An open size is its name, or a formula of names."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
 
 
@@ -29,6 +29,7 @@ class Port:
     def __init__(self, entry: Mapping[str, Any]) -> None:
         self.name: str = entry["name"]
         self.shape = tuple(entry["shape"])
+        self.open_shape = tuple(entry.get("open_shape", self.shape))
         self.dtype = _numpy_dtype(entry["dtype"])
         self.strides = tuple(stride * self.dtype.itemsize for stride in entry["strides"])
         self._size = math.prod(self.shape) * self.dtype.itemsize
@@ -51,7 +52,7 @@ class Port:
 
     def as_input(self, array: Array) -> Array:
         if array.shape != self.shape:
-            array = self._with_every_axis(array)
+            array = self.with_every_axis(array)
         return array if self.is_ready(array) else self._converted(array)
 
     def check_out(self, array: object) -> None:
@@ -66,18 +67,18 @@ class Port:
     def as_array(self, value: object) -> Array:
         return value if type(value) is np.ndarray else as_array(value, f"input {self.name!r}")
 
-    def _with_every_axis(self, array: Array) -> Array:
+    def with_every_axis(self, array: Array) -> Array:
         """A batch or channel axis of size 1 may be left out, since it can go back in only one way."""
-        for missing in ((0,), (1,), (0, 1)) if len(self.shape) > 2 else ():
-            if (
-                array.ndim + len(missing) == len(self.shape)
-                and (whole := np.expand_dims(array, missing)).shape == self.shape
+        wanted = self.open_shape
+        choices: list[tuple[int, ...]] = [()]
+        if len(wanted) > 2:  # an open batch would take the wrong number of channels for its own size
+            choices += [(0,), (0, 1)] if isinstance(wanted[0], str) else [(0,), (1,), (0, 1)]
+        for missing in choices:
+            if array.ndim + len(missing) == len(wanted) and fits(
+                (whole := np.expand_dims(array, missing)).shape, wanted
             ):
                 return whole
-        raise ArgumentError(
-            f"input {self.name!r} has shape {array.shape}, and the module was compiled for {self.shape}; "
-            "give an array of that shape, or compile the model again with --input-shape"
-        )
+        raise wrong_shape(self.name, array.shape, wanted)
 
     def _converted(self, array: Array) -> Array:
         """Rounding to the module's precision is the only change of value allowed."""
@@ -128,5 +129,19 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def format_shape(shape: Sequence[int]) -> str:
+def fits(shape: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    return len(shape) == len(wanted) and all(isinstance(own, str) or size == own for size, own in zip(shape, wanted))
+
+
+def wrong_shape(name: str, shape: Sequence[int], wanted: Sequence[int | str]) -> ArgumentError:
+    text = f"({', '.join(map(str, wanted))}{',' * (len(wanted) == 1)})"
+    return ArgumentError(
+        f"input {name!r} has shape {tuple(shape)}, and the module was compiled for {text}; "
+        "give an array of that shape, or compile the model again with --input-shape"
+    )
+
+
+def format_shape(shape: Sequence[int | str]) -> str:
+    if any(isinstance(size, str) for size in shape):  # a name may have an x in it
+        return ",".join(map(str, shape))
     return "x".join(map(str, shape)) or "scalar"

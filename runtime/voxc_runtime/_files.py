@@ -125,8 +125,8 @@ class Contents:
 
 
 def _least_format(manifest: Mapping[str, Any]) -> int:
-    """A reader of format 1 would ignore a recipe and every fold but the first, and so give other results."""
-    return 2 if "recipe" in manifest or "folds" in manifest else 1
+    """A reader of format 1 would ignore a recipe, open sizes and every fold but the first."""
+    return 2 if manifest.keys() & {"recipe", "folds", "sizes"} else 1
 
 
 def _members(variant: Mapping[str, Any]) -> list[str]:

@@ -6,11 +6,21 @@ import numpy as np
 
 from ._arrays import Array
 from ._native import Native
+from ._sizes import Probe, Shapes
 
 
 class MeanOfFolds(Native):
     def __init__(self, folds: Sequence[Native], inputs: int) -> None:
-        self._folds, self._inputs = folds, inputs
+        self._folds, self._inputs, self._manifest = folds, inputs, folds[0]._manifest
+
+    def probe(self) -> Probe:
+        return self._folds[0].probe()
+
+    def takes(self, shapes: Shapes) -> bool:
+        return self._folds[0].takes(shapes)
+
+    def at(self, shapes: Shapes) -> Native:
+        return MeanOfFolds([fold.at(shapes) for fold in self._folds], self._inputs)
 
     def run(self, arrays: Sequence[Array], threads: int, stamps: Array | None = None) -> None:
         """`stamps` times the first fold."""

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION, OPEN_INTERFACE_VERSION = 1, 2
 ALIGNMENT = 64
 
 # DLPack's type code, and the bits of an element.
@@ -23,6 +23,7 @@ FAILURES = {
     4: "it refused an output",
     5: "a kernel failed",
 }
+BAD_SIZE = 6
 
 _CPU = 1
 
@@ -55,6 +56,16 @@ class Context(ctypes.Structure):
         ("profile", c_void_p),
         ("profiler", c_void_p),
         ("bundled", POINTER(c_void_p)),
+    )
+
+
+class Description(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint64),
+        *((f"{area}_bytes", c_uint64) for area in ("weights", "prepare", "packed", "arena", "scratch")),
+        *((f"{what}_count", c_int64) for what in ("kernel", "input", "output")),
+        ("inputs", POINTER(DLTensor)),
+        ("outputs", POINTER(DLTensor)),
     )
 
 

@@ -9,6 +9,12 @@ class PortEntry(TypedDict):
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: str
+    open_shape: NotRequired[Sequence[int | str]]  # the others are then the typical ones
+
+
+class SizesEntry(TypedDict):
+    typical: dict[str, int]
+    reasons: list[str]
 
 
 class FileEntry(TypedDict):
@@ -39,6 +45,7 @@ class VariantEntry(Offloading):
     packed_bytes: int
     arena_bytes: int
     scratch_bytes: int
+    description_bytes: NotRequired[int]
     kernels: list[dict[str, Any]]
 
 
@@ -56,6 +63,7 @@ class Manifest(TypedDict):
     files: dict[str, FileEntry]
     folds: NotRequired[list[FoldEntry]]
     recipe: NotRequired[dict[str, Any]]
+    sizes: NotRequired[SizesEntry]
 
 
 class FlatManifest(Manifest, VariantEntry):

@@ -16,6 +16,7 @@ from ._errors import ArgumentError
 from ._files import Contents, FilePath
 from ._folds import MeanOfFolds
 from ._native import Native
+from ._sizes import Shapes
 from ._system.host import default_threads
 
 MAX_THREADS = 1024  # as in the thread pool
@@ -36,6 +37,7 @@ class Module:
         self._inputs = [Port(entry) for entry in self._manifest["inputs"]]
         self._outputs = [Port(entry) for entry in self._manifest["outputs"]]
         self._is_for_gpu = self._manifest["device"] == "cuda"
+        self._is_open = "sizes" in self._manifest
         self._native: Native | None = None
         self._recipe = contents.manifest.get("recipe")
         self._siblings: list[Native] = []  # those folds of its module that are loaded
@@ -46,12 +48,12 @@ class Module:
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
-        """The name, shape and dtype of each input, in order."""
+        """The name, shape and dtype of each input, in order. An open size is its name."""
         return _specs(self._inputs)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
-        """The name, shape and dtype of each output, in order."""
+        """The name, shape and dtype of each output, in order. An open size is a name, or a formula of names."""
         return _specs(self._outputs)
 
     @property
@@ -109,13 +111,13 @@ class Module:
         """Writes the module file whole, or not at all."""
         self._contents.save(path)
 
-    def __reduce__(self) -> tuple[type["Module"], tuple[Contents, int | None]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """The copy chooses its variant and its default threads where it arrives, and loads at its first call."""
         return Module, (self._contents, self._chosen_threads)
 
     def __repr__(self) -> str:
         inputs, outputs = (
-            ", ".join(f"{port.name!r}: {port.dtype}{list(port.shape)}" for port in ports)
+            ", ".join(f"{port.name!r}: {port.dtype}[{', '.join(map(str, port.open_shape))}]" for port in ports)
             for ports in (self._inputs, self._outputs)
         )
         return f"<voxc module for {self._manifest['target']}: ({inputs}) -> ({outputs})>"
@@ -125,6 +127,10 @@ class Module:
         stamps = np.zeros(len(self._manifest["kernels"]) + 1)
         self._execute(self._in_order(inputs), {}, stamps)
         return [float(seconds) for seconds in np.diff(stamps)]
+
+    def _at(self, shapes: Sequence[Sequence[int]]) -> "Module":
+        """With open sizes, a module that is fixed for these inputs, and shares this one's code and packed weights."""
+        return _AtSizes(self, tuple(map(tuple, shapes))) if self._is_open else self
 
     def _folds(self) -> list["Module"]:
         """A module for each fold, with this one's threads."""
@@ -145,11 +151,12 @@ class Module:
     def _execute(
         self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None, threads: int | None = None
     ) -> list[Array]:
-        inputs = [port.as_input(array) for port, array in zip(self._inputs, arrays, strict=True)]
-        native = self._native or self._load()
+        sized = self._sized_for(arrays)
+        given, wanted = sized.ports if sized else (self._inputs, self._outputs)
+        inputs = [port.as_input(array) for port, array in zip(given, arrays, strict=True)]
+        native = sized or self._native or self._load()
         results = [
-            out[port.name] if port.name in out and port.is_ready(out[port.name]) else port.allocate()
-            for port in self._outputs
+            out[port.name] if port.name in out and port.is_ready(out[port.name]) else port.allocate() for port in wanted
         ]
         native.run(inputs + results, threads or self._threads, stamps)
         for index, port in enumerate(self._outputs if out else ()):
@@ -157,6 +164,15 @@ class Module:
                 np.copyto(out[port.name], results[index])
                 results[index] = out[port.name]
         return results
+
+    def _sized_for(self, arrays: Sequence[Array]) -> Native | None:
+        if not self._is_open:
+            return None
+        shapes = tuple(
+            array.shape if array.ndim == len(port.shape) else port.with_every_axis(array).shape
+            for port, array in zip(self._inputs, arrays, strict=True)
+        )
+        return (self._native or self._load()).at(shapes)
 
     def _in_order(self, inputs: Mapping[str, npt.ArrayLike]) -> list[Array]:
         self._check_inputs(inputs)
@@ -170,13 +186,26 @@ class Module:
     def _check_out(self, out: Mapping[str, Array], arrays: Sequence[Array]) -> None:
         _check_names(out, self._outputs, "out", "output")
         in_use = {f"input {port.name!r}": array for port, array in zip(self._inputs, arrays, strict=True)}
-        for port in self._outputs:
+        sized = self._sized_for(arrays)
+        for port in sized.ports[1] if sized else self._outputs:
             if port.name in out:
                 port.check_out(out[port.name])
                 for owner, other in in_use.items():
                     if np.shares_memory(out[port.name], other):
                         raise ArgumentError(f"out[{port.name!r}] shares memory with {owner}; give it its own array")
                 in_use[f"out[{port.name!r}]"] = out[port.name]
+
+
+class _AtSizes(Module):
+    def __init__(self, whole: Module, shapes: Shapes) -> None:
+        vars(self).update(vars(whole))
+        self._whole, self._shapes, self._is_open = whole, shapes, False
+        self._native = whole._load().at(shapes)
+        self._manifest, (self._inputs, self._outputs) = self._native._manifest, self._native.ports
+        self._several_folds = [fold._at(shapes) for fold in whole._several_folds]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _AtSizes, (self._whole, self._shapes)
 
 
 def load(path: FilePath, threads: int | None = None) -> Module:
@@ -193,7 +222,7 @@ def checked_threads(count: object) -> int:
 
 
 def _specs(ports: Sequence[Port]) -> tuple[Spec, ...]:
-    return tuple(Spec(port.name, port.shape, port.dtype.name) for port in ports)
+    return tuple(Spec(port.name, port.open_shape, port.dtype.name) for port in ports)
 
 
 def _names(ports: Sequence[Port]) -> str:

@@ -1,15 +1,18 @@
 """A module's code, loaded and prepared, and the memory of its calls."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-from ._arrays import Array
+from ._arrays import Array, Port
 from ._errors import VoxcError
 from ._files import Contents
-from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, Context, DLTensor, host_tensor
+from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, OPEN_INTERFACE_VERSION, Context, DLTensor, host_tensor
 from ._manifest import FlatManifest
+from ._sizes import Probe, Shapes
 from ._system.affinity import unpinned
 from ._system.host import why_unfit
 from ._system.library import Library
@@ -17,6 +20,7 @@ from ._system.memory import Area, Workspace
 
 # By checksum, so that modules share their threads. A pool is never unloaded, since those are running its code.
 _pools: dict[str, Library] = {}
+_KEPT_SIZES = 256  # each takes a few KB, and saves a call about 0.1 ms
 
 
 class OpenMP(ctypes.Structure):
@@ -47,6 +51,7 @@ class Native:
         self._label = contents.label
         self._manifest = manifest
         self._free_frames: list[_Frame] = []
+        self._sized: dict[Shapes, Native] = {}
         if why_unfit(manifest):
             reasons = "; ".join(f"its code for {each['target']} {why_unfit(each)}" for each in manifest["variants"])
             raise VoxcError(f"cannot run {self._label} here: {reasons}; compile the model for this machine")
@@ -62,9 +67,9 @@ class Native:
         twins = [each._library for each in siblings if each._manifest["library"] == manifest["library"]]
         self._library: Library = twins[0] if twins else Library(code[manifest["library"]], self._label)
         version = ctypes.c_int32.in_dll(self._library.symbols, "voxc_interface_version").value
-        if version != INTERFACE_VERSION:
+        if version != (known := OPEN_INTERFACE_VERSION if "sizes" in manifest else INTERFACE_VERSION):
             raise VoxcError(
-                f"{self._label} has C interface {version}, and this voxc_runtime knows interface {INTERFACE_VERSION}; "
+                f"{self._label} has C interface {version}, and this voxc_runtime knows interface {known}; "
                 "upgrade voxc_runtime"
             )
         pool_checksum = manifest["files"][manifest["pool"]]["sha256"]
@@ -77,6 +82,37 @@ class Native:
         self._arena_bytes: int = -(-manifest["arena_bytes"] // ALIGNMENT) * ALIGNMENT
         self._scratch_bytes: int = manifest["scratch_bytes"]
         self._packed = self._prepare(weights, threads)
+
+    @functools.cached_property
+    def ports(self) -> tuple[list[Port], list[Port]]:
+        """The inputs and the outputs."""
+        return list(map(Port, self._manifest["inputs"])), list(map(Port, self._manifest["outputs"]))
+
+    def probe(self) -> Probe:
+        return Probe(self._library.symbols, self._manifest)
+
+    def takes(self, shapes: Shapes) -> bool:
+        return shapes in self._sized or self.probe().takes(shapes)
+
+    def at(self, shapes: Shapes) -> "Native":
+        """With open sizes, the same code and packed weights as a module fixed for these inputs."""
+        if "sizes" not in self._manifest:
+            return self
+        if (sized := self._sized.get(shapes)) is None:
+            manifest: Any = {**self._manifest, **self.probe().describe(shapes)}
+            del manifest["sizes"]
+            sized = copy.copy(self)
+            vars(sized).pop("ports", None)
+            sized._manifest, sized._arena_bytes, sized._free_frames, sized._sized = (
+                manifest,
+                manifest["arena_bytes"],
+                [],
+                {},
+            )
+            if len(self._sized) >= _KEPT_SIZES:
+                self._sized.clear()  # atomic, as dropping the oldest is not
+            self._sized[shapes] = sized
+        return sized
 
     def run(self, arrays: Sequence[Array], threads: int, stamps: Array | None = None) -> None:
         """`arrays` are the inputs and then the outputs. `stamps` gets the clock before each kernel, and at the end."""
@@ -103,7 +139,7 @@ class Native:
             context.profiler = stamps.ctypes.data
         workspace = Workspace.take()
         try:
-            area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self)
+            area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self._packed)
             context.scratch = area.address + self._arena_bytes
             with unpinned() if may_start_workers else contextlib.nullcontext():
                 status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)

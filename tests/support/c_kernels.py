@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.graphs import build_module
 from voxc.ir.program import Buffer, KernelCode, Pointer, Port, Program, Stage, Step, Summary
+from voxc.ir.sizes import OpenSizes, Requirement, named
 from voxc.ir.view import View
 from voxc.target import CpuTarget
 
@@ -29,14 +30,14 @@ def compile_c(source):
         return output.read_bytes()
 
 
-def kernel(parameters, *stages, workspaces=(), scratch=()):
+def kernel(parameters, *stages, workspaces=(), scratch=(), sizes=()):
     """Each stage is a number of tasks and the body of a function of `task` and the parameters."""
     name = "k" + hashlib.sha256(repr((parameters, stages)).encode()).hexdigest()[:12]
     source = "".join(f"#include <{header}.h>\n" for header in ("math", "stdint", "string", "unistd"))
     for index, (_, body) in enumerate(stages):
         source += f"int {name}_{index}(int64_t task, {parameters}) {{ {body}; return 0; }}\n"
     described = tuple(Stage(f"{name}_{index}", tasks, scratch) for index, (tasks, _) in enumerate(stages))
-    return KernelCode(compile_c(source), described, workspaces)
+    return KernelCode(compile_c(source), described, workspaces, sizes=sizes)
 
 
 def step(code, reads, writes, name="step"):
@@ -52,8 +53,9 @@ def constant(array):
     return Buffer(array.nbytes, array)
 
 
-def module_of(inputs, outputs, run, prepare=(), target=TARGET, **options):
-    return build_module(Program(tuple(inputs), tuple(outputs), tuple(prepare), tuple(run)), target, **options)
+def module_of(inputs, outputs, run, prepare=(), target=TARGET, sizes=None, **options):
+    program = Program(tuple(inputs), tuple(outputs), tuple(prepare), tuple(run), sizes or OpenSizes())
+    return build_module(program, target, **options)
 
 
 def copy_module(shape=SHAPE, dtype="float32", layout=View.planar, names=("x", "y"), **options):
@@ -91,3 +93,43 @@ def network(**options):
         step(add, [flipped, shift], [y.buffer], "shift"),
     ]
     return module_of([x], [y], run, prepare, **options), lambda x: np.flip(x * (np.flip(weight) + bias)) + bias
+
+
+def open_network(factor=3, names="NDHW", **options):
+    """From (N, 2, D, H, W), where 4 divides D and H, to that shape and to half of it. A module, and its formula."""
+    n, d, h, w = (named(name, typical) for name, typical in zip(names, (1, 8, 12, 5)))
+    requirements = [Requirement(size % 4, "zero", "its skip connection would not match") for size in (d, h)]
+    d, h = d // 4 * 4, h // 4 * 4
+    x, y, half = port("x", (n, 2, d, h, w)), port("y", (n, 2, d, h, w)), port("half", (n, 2, d // 2, h, w))
+    count = math.prod(x.view.shape)
+    raw, packed = constant(np.float32([factor])), Buffer(4)
+    scaled, flipped = Buffer(4 * count), Buffer(8 * count)
+    square = kernel("float *a, float *b", (1, "*b = *a * *a"))
+    scale = kernel("float *x, float *by, float *y", (count, "y[task] = x[task] * *by"))
+    reverse = kernel(
+        "float *x, float *y, float *shared, volatile float *own, int64_t count",
+        (count, "*own = x[task]; shared[task] = *own"),
+        (count, "y[task] = shared[count - 1 - task]"),
+        workspaces=(4 * count,),
+        scratch=(4,),
+        sizes=(count,),
+    )
+    add = kernel("float *a, float *b, float *c", (count, "c[task] = a[task] + b[task]"))
+    thin = kernel(
+        "float *x, float *y, int64_t plane",
+        (n * d, "memcpy(y + task * plane, x + 2 * task * plane, 4 * plane)"),
+        sizes=(h * w,),
+    )
+    second_half = Pointer(flipped, 4 * count)
+    run = [
+        step(scale, [x.buffer, packed], [scaled], "scale"),
+        step(reverse, [scaled], [second_half], "flip"),
+        step(add, [second_half, scaled], [y.buffer], "add"),
+        step(thin, [second_half], [half.buffer], "thin"),
+    ]
+    sizes = OpenSizes(dict(zip(names, (n, d, h, w))), tuple(requirements))
+
+    def formula(x):
+        return factor**2 * (x + np.flip(x)), factor**2 * np.flip(x)[:, :, ::2]
+
+    return module_of([x], [y, half], run, [step(square, [raw], [packed])], sizes=sizes, **options), formula
