@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -80,7 +80,8 @@ def _program(name: str, target: CudaTarget) -> Program:
     layers = read_layers(REFERENCE_LAYERS, () if name == "layers" else [name])
     programs = [lower(graph_of(layer.operator, which, target), target) for layer in layers for which in PASSES]
     parts = ("inputs", "outputs", "prepare", "run")  # one program, for one call of nvcc
-    return Program(**{part: sum((getattr(program, part) for program in programs), ()) for part in parts})
+    joined: list[Any] = [sum((getattr(program, part) for program in programs), ()) for part in parts]
+    return Program(*joined)
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ def _share_loads(loop: Any, vector_bytes: int) -> Any:
     if not offsets:
         return loop
     body = tvm_ffi.structural_map(loop.body, (tirx.Broadcast, from_lane))
-    return tirx.For(loop.loop_var, loop.min, _hidden(loop.extent), loop.kind, body)
+    return tirx.For(loop.loop_var, loop.min, hidden(loop.extent), loop.kind, body)
 
 
-def _hidden(extent: Expr) -> Expr:
+def hidden(extent: Expr) -> Expr:
     """LLVM would unroll a short reduction whole, hoist its broadcasts out of the loop around it, and spill them."""
     fenced = tirx.call_llvm_pure_intrin("float64", "llvm.arithmetic.fence", extent.astype("float64"))
     return fenced.astype(str(extent.ty.dtype))

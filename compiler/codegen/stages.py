@@ -7,6 +7,8 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from ..te_ops.open_sizes import size_of
+
 
 def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any]) -> Any:
     """TVM's own pipeline, less the passes for its devices and its calling convention."""
@@ -61,7 +63,10 @@ def bindings(loops: list[Any], number: Any) -> list[Any]:
     """The loops' variables, from the number of an iteration."""
     bound = []
     for loop in reversed(loops):
-        extent = tirx.const(int(loop.extent), str(number.ty.dtype))
+        dtype = str(number.ty.dtype)
+        extent = (
+            tirx.const(int(loop.extent), dtype) if isinstance(loop.extent, tirx.IntImm) else loop.extent.astype(dtype)
+        )
         bound.append(tirx.Bind(loop.loop_var, tirx.Mod(number, extent).astype(str(loop.loop_var.ty.dtype))))
         number = tirx.Div(number, extent)
     return bound
@@ -73,4 +78,4 @@ def on_pointers(buffers: list[Any], statements: list[Any]) -> tuple[list[Any], A
 
 
 def buffer_bytes(buffer: Any) -> int:
-    return math.prod(int(size) for size in buffer.shape) * int(tvm.DataType(str(buffer.dtype)).itemsize)
+    return math.prod(map(size_of, buffer.shape)) * int(tvm.DataType(str(buffer.dtype)).itemsize)

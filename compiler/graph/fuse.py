@@ -10,6 +10,7 @@ from ..codegen.formulas import joined_function
 from ..ir.graph import Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.operators import Convolution, Permute, Reshape
 from ..ir.scalar import Composer, Elementwise
+from ..ir.sizes import typical
 from ..ir.view import View
 from .expand import as_generic, generic
 from .rewriter import rewritten
@@ -166,7 +167,7 @@ def fuse_generic(graph: Graph) -> Graph:
         if not is_plain(group[0]) or len(group) >= _MOST_FUNCTIONS or len(node.outputs) > 1:
             return False
         if isinstance(node.operator, Generic) and node.operator.kind == "reduction":  # it is stored in any case
-            return 4 * node.outputs[0].size <= sum(tensor.size for tensor in node.inputs)
+            return typical(4 * node.outputs[0].size - sum(tensor.size for tensor in node.inputs)) <= 0
         return is_plain(node) or isinstance(node.operator, Viewing)
 
     nodes: list[Node] = []

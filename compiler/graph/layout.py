@@ -11,6 +11,7 @@ from ..ir.kernel import Kernel, item_bytes
 from ..ir.operators import Concat, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
+from ..ir.sizes import is_open, smaller
 from ..ir.view import CHANNELS, WIDTH, Order, View, order_along
 from ..schedules.backend import backend_of
 from ..schedules.choice import contiguous_axes
@@ -158,7 +159,7 @@ class _Planner:
 
     def _followed(self, inputs: Sequence[Tensor], result: Tensor) -> Order:
         peers = [self._view(tensor) for tensor in inputs if len(tensor.shape) == len(result.shape)]
-        volumes = [view for view in peers if math.prod(view.shape[2:]) > 1] or peers
+        volumes = [view for view in peers if math.prod(view.shape[2:]) not in (0, 1)] or peers
         if any(view.is_channels_last and len(view.shape) <= 5 for view in volumes):
             return self._by_channels(result)
         return next((view.order for view in peers if view.shape == result.shape), _along(WIDTH, result))
@@ -197,7 +198,7 @@ class _Planner:
         parts, start, starts = [], 0, []
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
-            is_misplaced = axis > 1 or start % backend_of(self._target).SLICE_MULTIPLE
+            is_misplaced = axis > 1 or start % backend_of(self._target).SLICE_MULTIPLE != 0
             if is_misplaced or part.data is not None or part in self._dense or part in self._slices or part in parts:
                 self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, part.dtype)], node.name))
             parts.append(part)
@@ -240,9 +241,13 @@ def _nearest(view: View) -> int:
 def _staggered(view: View) -> View:
     """Keep large planar channels from all falling on the same sets of the caches."""
     size = item_bytes(view.dtype)
-    if not 3 <= len(view.shape) <= 5 or view.strides[1] * size % _ALIASING_BYTES:
+    if not 3 <= len(view.shape) <= 5:
         return view
-    channel = view.strides[1] + _STAGGER_BYTES // size
+    channel = view.strides[1]
+    is_aliased = 1 - smaller(channel * size % _ALIASING_BYTES, 1)  # at an open size, the call decides
+    if not is_aliased or view.shape[1] == 1 and is_open(channel):
+        return view
+    channel += is_aliased * (_STAGGER_BYTES // size)
     return replace(view, strides=(channel * view.shape[1], channel, *view.strides[2:]))
 
 

@@ -10,6 +10,7 @@ from ..ir.formulas import Pad
 from ..ir.graph import Node, Tensor, Viewing
 from ..ir.operators import Convolution, Norm, Permute, Reshape, TransposedConvolution, in_3d
 from ..ir.scalar import COMMUTATIVE
+from ..ir.sizes import is_open, magnitude
 from .rewriter import Rewriter, Rule
 
 _AFFINE = ("add", "subtract", "multiply")
@@ -23,7 +24,7 @@ def fewer_views(graph: Rewriter, node: Node) -> Tensor | None:
     axes = operator.axes if isinstance(operator, Permute) else tuple(range(len(x.shape)))
     if x.shape == shape and list(axes) == sorted(axes):
         return x
-    if x.data is not None:
+    if x.data is not None and not is_open(shape):
         return Tensor.constant(x.data.reshape(x.shape).transpose(axes).reshape(shape), x.dtype)
     if earlier and isinstance(operator, Reshape) and isinstance(earlier.operator, Reshape):
         return graph.reshape(earlier.inputs[0], shape)
@@ -36,7 +37,7 @@ def operand_second(graph: Rewriter, node: Node) -> Tensor | None:
     """So that the other rules need look for a constant or a broadcast on one side only."""
     if node.function not in COMMUTATIVE:
         return None
-    first, second = ((tensor.size, tensor.data is None) for tensor in node.inputs)
+    first, second = ((magnitude(tensor.size), tensor.data is None) for tensor in node.inputs)
     return graph.apply(node.function, *node.inputs[::-1]) if first < second else None
 
 
@@ -48,6 +49,8 @@ def padding_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
     if fill.data is None or fill.data.any() or x.shape[:2] != padded[:2]:
         return None
     after = [whole - size - first for whole, size, first in zip(padded, x.shape, before)]
+    if is_open((*before, *after)):
+        return None
     before, after = (
         np.add(own, in_3d(more[2:], 0)).tolist() for own, more in ((layer.before, before), (layer.after, after))
     )
@@ -90,7 +93,9 @@ def group_norm(graph: Rewriter, node: Node) -> Tensor | None:
     if not reshape or not isinstance(reshape.operator, Reshape) or not _are_constant(parameters):
         return None
     source, (samples, groups) = reshape.inputs[0], x.shape[:2]
-    if not 3 <= len(source.shape) <= 5 or source.shape[0] != samples or source.shape[1] % groups:
+    if not 3 <= len(source.shape) <= 5 or source.shape[0] != samples or is_open(source.shape[1]):
+        return None
+    if source.shape[1] % groups:
         return None
     repeated = [Tensor.constant(np.repeat(_values(own), source.shape[1] // groups), own.dtype) for own in parameters]
     grouped = replace(norm, groups=None if groups == source.shape[1] else groups)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .operators import Convolution, Norm, NormGradients, Pooling, WeightGradient
 from .scalar import COPY, Elementwise
+from .sizes import is_open
 from .view import View
 
 
@@ -131,7 +132,10 @@ class Kernel:
     def is_level(self) -> bool:
         """Whether a constant input gives a constant channel. All of that channel's voxels then need the same bits,
         since a norm would find no variance but their rounding, and scale that up."""
-        return not any(map(any, self.convolution.border_taps))
+        convolution = self.convolution
+        if is_open(convolution.volume):  # any one axis may be so short that its border is all there is
+            return not all(any(own) for own in convolution.border_taps if len(own) > 1)
+        return not any(map(any, convolution.border_taps))
 
     @property
     def dtype(self) -> str:
@@ -194,7 +198,7 @@ def item_bytes(dtype: str) -> int:
 
 def _as_row(view: View) -> View | None:
     volume, strides = view.shape[2:], view.strides[2:]
-    step = next((stride for size, stride in zip(volume[::-1], strides[::-1]) if size > 1), 1)
+    step = next((stride for size, stride in zip(volume[::-1], strides[::-1]) if size not in (0, 1)), 1)
     even = View(volume, tuple(step * stride for stride in View.planar(volume, view.dtype).strides), view.dtype)
     if not even.same_order(View(volume, strides, view.dtype)):
         return None

@@ -7,6 +7,7 @@ from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import check_unpacked_size
 
 from .graph import Graph
+from .sizes import typical
 
 MAX_ELEMENTS = 1 << 36  # 105 classes at 512 x 512 x 2048 are fewer
 MAX_NODES = 50_000
@@ -41,6 +42,7 @@ def check_node_count(count: int) -> None:
 
 
 def check_shape(shape: Sequence[int], label: str) -> None:
+    shape = typical(tuple(shape))
     if (count := math.prod(max(size, 1) for size in shape)) > MAX_ELEMENTS:
         raise VoxcError(
             f"{label} has shape {tuple(shape)}, which is {count:,} elements, and the limit is {MAX_ELEMENTS:,}; "

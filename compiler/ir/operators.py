@@ -10,7 +10,7 @@ from typing import Literal
 
 from voxc_runtime import ArgumentError
 
-from .sizes import Size, larger, smaller, typical
+from .sizes import Size, bounds, is_open, larger, smaller, typical
 
 Shape = tuple[int, ...]
 
@@ -62,9 +62,14 @@ class Window:
 
     @property
     def border_taps(self) -> list[list[bool]]:
-        """Along each axis, which taps read the padding for some outputs and the volume for others."""
+        """Along each axis, which taps read the padding for some outputs and the volume for others.
+
+        Of an open axis, those that do at every size but the shortest.
+        """
 
         def varies(first: int, outputs: int, stride: int, size: int) -> bool:
+            if is_open((first, outputs, size)):
+                return bounds(first)[1] < 0 or bounds(first + (outputs - 1) * stride - size)[0] >= 0
             skipped = max(-(first // stride), 0)
             return 0 < len(range(first + skipped * stride, min(first + outputs * stride, size), stride)) < outputs
 
@@ -78,10 +83,8 @@ class Window:
         A ragged tile may repeat it. Zeros there would reach the tile's true outputs as rounding.
         """
         axes = zip(self.volume, self.out_volume, self.stride, self.reach, self.before)
-        return [
-            size - 1 if (outputs - 1) * stride + reach - before <= size else None
-            for size, outputs, stride, reach, before in axes
-        ]
+        ends = ((size, (outputs - 1) * stride + reach - before) for size, outputs, stride, reach, before in axes)
+        return [None if bounds(end - size)[0] > 0 else larger(size, end) - 1 for size, end in ends]
 
     @property
     def input_shape(self) -> Shape:
@@ -169,7 +172,8 @@ class Pooling(Window):
         sizes = []
         for size, before, after, reach, stride in zip(self.volume, self.before, self.after, self.reach, self.stride):
             last = -((reach - size - before - after) // stride)
-            sizes.append(last + smaller(larger(size + before - last * stride, 0), 1))
+            starts_inside = 1 if after + stride <= reach else smaller(larger(size + before - last * stride, 0), 1)
+            sizes.append(last + starts_inside)
         return tuple(sizes)
 
 

@@ -203,12 +203,12 @@ def evaluate(size: int, sizes: Mapping[str, int]) -> int:
 
 
 def at_sizes(value: _T, sizes: Mapping[str, int]) -> _T:
-    """With ints for all the sizes in it, through tuples and dataclasses. What has none is given back as it is."""
+    """With ints for all the sizes in it, through tuples, lists and dataclasses. What has none stays as it is."""
     own: Any = value
     if isinstance(own, Size):
         own = evaluate(own, sizes)
-    elif type(own) is tuple:
-        parts = tuple(at_sizes(part, sizes) for part in own)
+    elif type(own) in (tuple, list):
+        parts = type(own)(at_sizes(part, sizes) for part in own)
         own = own if all(a is b for a, b in zip(parts, own)) else parts
     elif dataclasses.is_dataclass(own) and not isinstance(own, type):
         old = {each.name: getattr(own, each.name) for each in dataclasses.fields(own)}
@@ -232,6 +232,24 @@ def atoms(size: int) -> list[Atom]:
     for atom in (atom for monomial in _terms(size) for atom in monomial):
         found += [*atoms(atom.a), *atoms(atom.b), atom] if isinstance(atom, Derived) else [atom]
     return list(dict.fromkeys(found))
+
+
+def magnitude(size: int) -> int:
+    """A key that orders sizes as they are when no open axis is short."""
+    large = {atom.name: atom.typical + (1 << 20) for atom in atoms(size) if isinstance(atom, Named)}
+    return evaluate(size, large)
+
+
+def to_json(size: Size) -> dict[str, Any]:
+    """As `json.dumps` wants its `default`."""
+    return {"terms": [([vars(atom) for atom in own], c) for own, c in size.terms.items()]}
+
+
+def from_json(fields: dict[str, Any]) -> Atom | int:
+    """As `json.loads` wants its `object_hook`."""
+    if "terms" in fields:
+        return _sum(fields["terms"])
+    return Named(**fields) if "name" in fields else Derived(**fields)
 
 
 def _is_whole(value: object) -> bool:
@@ -282,6 +300,8 @@ def _quotient(a: int, b: int) -> int:
     if least == most:
         return whole + int(least)
     varying = {own: c for own, c in _terms(rest).items() if own}
+    if next(iter(varying.values())) < 0:  # so that a quotient that rounds up has one form
+        return whole - (b - 1 - rest) // b
     if (common := math.gcd(b, *varying.values())) > 1:
         return whole + _sum((own, c // common) for own, c in _terms(rest).items()) // (b // common)
     ((inner, *others), coefficient), *more = varying.items()

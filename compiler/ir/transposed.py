@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from .kernel import Phases
 from .operators import Convolution, TransposedConvolution
+from .sizes import bounds, larger
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def _runs(size: int, out_size: int, taps: int, stride: int, dilation: int, crop:
         origin = firsts[0] * dilation - crop  # where input 0 lands through the first tap
         lowest = -((origin + len(firsts) - 1) // stride)
         highest = (out_size - 1 - origin) // stride
-        if highest >= lowest:
+        if bounds(highest)[1] >= lowest:
+            highest = larger(highest, lowest)  # at a size where these phases have no output, one lands outside
             phases = Phases(len(firsts), origin + lowest * stride, stride, own_taps[-1], -tap_step)
             runs.append(_Run(phases, len(own_taps), gap, (len(own_taps) - 1) * gap - lowest, highest - (size - 1)))
     return runs

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from .graph import Graph, Node, Tensor, Windowed
 from .operators import Concat, Convolution, Permute, Pooling, Reshape, Shape, in_3d
 from .scalar import COPY, Elementwise
+from .sizes import typical
 
 
 def verify(graph: Graph, stage: str) -> None:
@@ -29,7 +30,7 @@ def _faults(node: Node) -> Iterator[str]:
     if isinstance(operator, Elementwise):
         fits = _takes(operator, node.inputs, shape) and shape in shapes
     elif isinstance(operator, Reshape):
-        fits = node.inputs[0].size == node.outputs[0].size
+        fits = typical(node.inputs[0].size) == typical(node.outputs[0].size)  # the rest is a requirement
     elif isinstance(operator, Permute):
         fits = sorted(operator.axes) == list(range(len(shapes[0]))) and operator.of(shapes[0]) == shape
     elif isinstance(operator, Concat):

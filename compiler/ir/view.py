@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .operators import Permute, Reshape, Shape, in_3d
+from .sizes import is_open, magnitude
 
 Order = tuple[int, ...]  # a layout: a tensor's axes, from the outermost in memory to the contiguous one
 CHANNELS, WIDTH = 1, -1
@@ -43,14 +44,15 @@ class View:
     def order(self) -> Order:
         """Of a view with no gaps. A unit axis could be anywhere, so the two usual layouts come first."""
         usual = (order_along(axis, len(self.shape)) for axis in (WIDTH, CHANNELS))
-        other = tuple(sorted(range(len(self.shape)), key=lambda axis: (self.shape[axis] > 1, -self.strides[axis])))
+        keys = [(size not in (0, 1), -magnitude(stride)) for size, stride in zip(self.shape, self.strides)]
+        other = tuple(sorted(range(len(keys)), key=keys.__getitem__))
         return next((order for order in usual if self.has_order(order)), other)
 
     @property
     def innermost(self) -> int | None:
         """The axis whose neighbours are nearest."""
-        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
-        return min(axes, key=self.strides.__getitem__, default=None)
+        axes = [axis for axis, size in enumerate(self.shape) if size not in (0, 1)]
+        return min(axes, key=lambda axis: magnitude(self.strides[axis]), default=None)
 
     @property
     def span(self) -> int:
@@ -59,7 +61,7 @@ class View:
 
     @property
     def is_channels_last(self) -> bool:
-        return len(self.shape) > 2 and self.shape[1] > 1 and self.strides[1] == 1
+        return len(self.shape) > 2 and self.shape[1] not in (0, 1) and self.strides[1] == 1
 
     def same_order(self, other: "View") -> bool:
         """Whether both put every element in the same place. The stride of a unit axis says nothing."""
@@ -72,19 +74,34 @@ class View:
         """The same memory as the operator's output, which has that shape, if any strides describe it."""
         if isinstance(operator, Permute):
             return View(shape, operator.of(self.strides), self.dtype)
+        if is_open((self, shape)):
+            return self._reshaped_at_any_size(shape)
         unread = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), self.shape, self.strides)
         try:
             return View(shape, unread.reshape(shape, copy=False).strides, self.dtype)
         except ValueError:
             return None
 
+    def _reshaped_at_any_size(self, shape: Shape) -> "View | None":
+        """Each run of evenly spaced axes must become whole axes. The outermost run has what the others leave."""
+        runs: list[tuple[int, int]] = []  # the elements of each, and their spacing
+        for size, stride in (axis for axis in zip(self.shape, self.strides) if axis[0] != 1):
+            joins = runs and runs[-1][1] == size * stride
+            runs.append(((runs.pop()[0] if joins else 1) * size, stride))
+        strides, taken = [], 1
+        for size in reversed(shape):
+            strides.append(taken * (runs[-1][1] if runs else 1))
+            taken *= size
+            if len(runs) > 1 and taken == runs[-1][0]:
+                runs, taken = runs[:-1], 1
+        return None if len(runs) > 1 else View(shape, tuple(strides[::-1]), self.dtype)
+
     def offset(self, index: Sequence[Any]) -> Any:
-        return sum(
-            at * step for at, size, step in zip(index, self.shape, self.strides, strict=True) if size > 1 and step
-        )
+        axes = zip(index, self.shape, self.strides, strict=True)
+        return sum(at * step for at, size, step in axes if size not in (0, 1) and step)
 
     def broadcast_to(self, shape: Shape) -> "View":
-        strides = tuple(step if size > 1 else 0 for size, step in zip(self.shape, self.strides))
+        strides = tuple(0 if size in (0, 1) else step for size, step in zip(self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
     def in_5d(self) -> "View":

@@ -12,6 +12,7 @@ from ..cache import cached
 from ..ir.graph import Generic
 from ..ir.kernel import Kernel
 from ..ir.program import KernelCode, Stage
+from ..ir.sizes import from_json, to_json
 from ..ir.view import View
 from ..schedules.backend import backend_of
 from ..schedules.packing import PackedFormat
@@ -39,8 +40,9 @@ def _build(kind: str, described: object, schedule: Callable[[], Any], target: De
     def compile_() -> bytes:
         code = backend_of(target).compile_function(schedule(), target, symbol, dump)
         text, stages = base64.b64encode(code.object_code).decode(), [astuple(stage) for stage in code.stages]
-        return json.dumps([text, stages, code.workspaces, code.takes_context]).encode()
+        return json.dumps([text, stages, code.workspaces, code.takes_context, code.sizes], default=to_json).encode()
 
-    text, stages, workspaces, takes_context = json.loads(compile_() if dump else cached("kernel", key, compile_))
+    stored = compile_() if dump else cached("kernel", key, compile_)
+    text, stages, workspaces, takes_context, sizes = json.loads(stored, object_hook=from_json)
     stages = tuple(Stage(name, tasks, tuple(scratch)) for name, tasks, scratch in stages)
-    return KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context)
+    return KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context, tuple(sizes))

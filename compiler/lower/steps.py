@@ -16,6 +16,7 @@ from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
 from ..ir.kernel import Kernel
 from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step
+from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
 from ..records.lookup import Lookup
 from ..schedules.choice import choose
@@ -36,6 +37,7 @@ class _Compiled:
 
 def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Program:
     """The graph is a simplified one."""
+    sizes = _with_no_empty_axis(graph)
     graph, places, calls = as_calls(graph, target, options)
     compiled = _compile_all({call.kernel: call.summary.name for call in calls}, target, options, records)
     prepare: list[Step] = []
@@ -59,7 +61,20 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
         views = {name: graph.port_views.get(name) or port_view(graph, name, own) for name, own in tensors.items()}
         return tuple(Port(name, views[name], places[own].pointer.buffer) for name, own in tensors.items())
 
-    return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run))
+    return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run), sizes)
+
+
+def _with_no_empty_axis(graph: Graph) -> OpenSizes:
+    """In the order of the nodes, so that the first to fail is the cause."""
+    tensors = [(f"the input {name!r}", tensor) for name, tensor in graph.inputs.items()]
+    tensors += [(f"the result of {node.name!r}", tensor) for node in graph.nodes for tensor in node.outputs]
+    filled = [
+        Requirement(size, "positive", f"{label} would be empty")
+        for label, tensor in tensors
+        for size in tensor.shape
+        if isinstance(size, Size) and bounds(size)[0] < 1
+    ]
+    return replace(graph.sizes, requirements=tuple(dict.fromkeys([*graph.sizes.requirements, *filled])))
 
 
 def _compile_all(
@@ -80,7 +95,8 @@ def _compile_all(
             return _Compiled(build_generic(kernel.operator, kernel.views, target, dump), "generic")
         if kernel in options.forced:
             return build(kernel, options.forced[kernel])
-        if recorded := records.find(kernel, target, options.algorithm, default_threads()):
+        recorded = records.find(typical(kernel), target, options.algorithm, default_threads())
+        if recorded and not recorded.refusal(kernel, target):
             try:
                 return build(kernel, recorded, tuned=True)
             except Exception:  # a record of another fusion, or an edited one, was never built for this kernel

@@ -3,6 +3,7 @@
 import functools
 
 from ..ir.kernel import Kernel
+from ..ir.sizes import typical
 from ..target import Device
 from .backend import backend_of
 from .template import Template
@@ -11,13 +12,15 @@ from .template import Template
 @functools.lru_cache(maxsize=1024)
 def choose(kernel: Kernel, target: Device, algorithm: str) -> Template:
     """With its default knobs."""
-    defaults = [template.default(kernel, target) for template in _leading(kernel, target, algorithm)]
-    return min(defaults, key=lambda own: own.cycles(kernel, target))
+    usual = typical(kernel)
+    defaults = [template.default(usual, target) for template in _leading(kernel, target, algorithm)]
+    return min(defaults, key=lambda own: own.cycles(usual, target))
 
 
 def worth_trying(kernel: Kernel, target: Device, algorithm: str = "auto") -> list[type[Template]]:
     allowed = (template for template in backend_of(target).TEMPLATES if template.is_direct or algorithm == "auto")
-    return [own for own in allowed if not own.refusal(kernel, target) and own.suits(kernel, target)]
+    usual = typical(kernel)
+    return [own for own in allowed if not own.refusal(kernel, target) and own.suits(usual, target)]
 
 
 def gathers_statistics(kernel: Kernel, target: Device) -> bool:
@@ -28,9 +31,9 @@ def gathers_statistics(kernel: Kernel, target: Device) -> bool:
 def contiguous_axes(kernel: Kernel, target: Device) -> dict[str, int]:
     """By argument, as the first template that has a wish would have them."""
     templates = (own for own in backend_of(target).TEMPLATES if isinstance(kernel.operator, own.computes))
-    return next((wish for own in templates if (wish := own.layouts(kernel, target)) is not None), {})
+    return next((wish for own in templates if (wish := own.layouts(typical(kernel), target)) is not None), {})
 
 
 def _leading(kernel: Kernel, target: Device, algorithm: str) -> list[type[Template]]:
-    ranks = {template: template.precedence(kernel, target) for template in worth_trying(kernel, target, algorithm)}
+    ranks = {own: own.precedence(typical(kernel), target) for own in worth_trying(kernel, target, algorithm)}
     return [template for template, rank in ranks.items() if rank == max(ranks.values())]

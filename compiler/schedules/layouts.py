@@ -3,6 +3,7 @@
 import math
 
 from ..ir.kernel import Kernel, arithmetic_dtype, item_bytes
+from ..ir.sizes import typical
 from ..ir.view import CHANNELS, WIDTH, View
 from ..target import Device
 
@@ -11,7 +12,7 @@ Layouts = dict[str, int] | None
 
 def is_wide(view: View, target: Device) -> bool:
     """Whether its channels fill a vector."""
-    return view.shape[1] * item_bytes(arithmetic_dtype(view.dtype)) >= target.vector_bytes
+    return typical(view.shape[1]) * item_bytes(arithmetic_dtype(view.dtype)) >= target.vector_bytes
 
 
 def is_narrow(kernel: Kernel, target: Device) -> bool:

@@ -7,7 +7,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
+from ..codegen.any_size import atoms_in
 from ..ir.view import View
+from ..te_ops.open_sizes import variable
 from ..te_ops.stages import Expr, Index, Stage, index
 
 Loops = dict[str, Any]
@@ -17,7 +19,9 @@ CACHE_LINE = 64
 
 class Nest:
     def __init__(self, parameters: Sequence[Stage]) -> None:
-        self.schedule = s_tir.Schedule(te.create_prim_func([stage.tensor for stage in parameters]))
+        function = te.create_prim_func([stage.tensor for stage in parameters])
+        sizes = map(variable, atoms_in(function))  # a schedule allows no free variable
+        self.schedule = s_tir.Schedule(tirx.PrimFunc([*function.params, *sizes], function.body, attrs=function.attrs))
         self._parameters = list(parameters)
         self._loops: dict[Stage, Loops] = {}
         self._deferred: list[Callable[[], Any]] = []
@@ -93,7 +97,8 @@ class Nest:
     def _scheduled(self) -> Any:
         for step in self._deferred:
             step()
-        return self.schedule.mod["main"]
+        function = self.schedule.mod["main"]
+        return tirx.PrimFunc(function.params[: len(self._parameters)], function.body, attrs=function.attrs)
 
     def _with_prefetches(self, function: Any) -> Any:
         def place(owner: Stage, at: Index) -> Any:
@@ -106,8 +111,8 @@ class Nest:
         def prepend(loop: Any) -> Any:
             first = [
                 _prefetch(place(owner, at), element, into_l1)
-                for variable, owner, at, element, into_l1 in self._prefetches
-                if variable.same_as(loop.loop_var)
+                for own, owner, at, element, into_l1 in self._prefetches
+                if own.same_as(loop.loop_var)
             ]
             body = tirx.stmt_seq(*first, loop.body)
             return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if first else loop

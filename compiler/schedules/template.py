@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self
 from typing_extensions import TypeVar
 
 from ..ir.kernel import Kernel, KernelOperator, arithmetic_dtype, item_bytes
+from ..ir.sizes import Size, typical
 from ..target import Device
 from .layouts import Layouts
 from .packing import PackedFormat
@@ -17,7 +18,10 @@ _Device = TypeVar("_Device", bound=Device, default=Any)
 
 
 class Template(abc.ABC, Generic[_Device]):
-    """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it."""
+    """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it.
+
+    Only `refusal`, `schedule` and `packed_format` meet open sizes. The other methods get the typical kernel.
+    """
 
     name: ClassVar[str]
     computes: ClassVar[type[KernelOperator] | UnionType]
@@ -99,6 +103,13 @@ def element_bytes(kernel: Kernel) -> int:
 
 def lanes_of(kernel: Kernel, target: Device) -> int:
     return target.vector_bytes // element_bytes(kernel)
+
+
+def lanes_along(size: int, widest: int) -> int:
+    """An open axis takes half of its typical size at most, since a call that is shorter than a vector is slow."""
+    if isinstance(size, Size):
+        return min(widest, max(1 << typical(size).bit_length() >> 2, 4))
+    return min(widest, size)
 
 
 def ceil_div(size: int, part: int) -> int:

@@ -52,9 +52,15 @@ def size_of(expression: Any) -> int:
         return of_atom(atom)
     if isinstance(expression, tirx.Cast) and str(expression.ty.dtype).startswith("int"):
         return size_of(expression.value)
+    if isinstance(expression, tirx.BitwiseAnd | tirx.RShift) and isinstance(expression.b, tirx.IntImm):
+        size, bits = size_of(expression.a), int(expression.b.value)  # as TVM lowers a division by a power of two
+        if isinstance(expression, tirx.RShift):
+            return size // (1 << bits)
+        if bits > 0 and (bits + 1).bit_count() == 1:
+            return size % (bits + 1)
     if function := _BINARY.get(type(expression)):
-        size: int = function(size_of(expression.a), size_of(expression.b))
-        return size
+        result: int = function(size_of(expression.a), size_of(expression.b))
+        return result
     raise Undecided(f"{expression} is not a size")
 
 

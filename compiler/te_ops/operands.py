@@ -18,7 +18,7 @@ class Array:
 
     def __init__(self, name: str, view: View) -> None:
         self.view = view
-        self.stage = placeholder(name, {"element": max(view.span, 1)}, storage_dtype(view.dtype))
+        self.stage = placeholder(name, {"element": view.span or 1}, storage_dtype(view.dtype))
 
     def load(self, position: Position) -> Expr:
         return self.stage({"element": self.view.offset(position)})

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from ..ir.sizes import Size, smaller
+from ..ir.sizes import Size, bounds, smaller
 from .open_sizes import expression_of
 
 Expr = Any
@@ -28,6 +28,8 @@ def _marker(name: str, effect: Any) -> str:
 GUARDED = _marker("voxc_guarded", tirx.CallEffectKind.Pure)
 # The value of a `Let`. It looks like a load, which TVM's simplifier leaves where it is.
 NAMED = _marker("voxc_named", tirx.CallEffectKind.ReadState)
+# `usually(condition, a, b)`: a select on open sizes alone. A task tests it once, and `b` has slow code of its own.
+USUALLY = _marker("voxc_usually", tirx.CallEffectKind.Pure)
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -115,6 +117,13 @@ def choose(which: Expr, options: Sequence[Expr]) -> Expr:
 
 def guarded(condition: Expr, load: Expr) -> Expr:
     return tirx.call_intrin(str(load.ty.dtype), GUARDED, condition, load)
+
+
+def usually(least: int, size: int, value: Expr, otherwise: Expr) -> Expr:
+    """`value`, where the size is at least `least`."""
+    if bounds(size)[0] >= least:
+        return value
+    return tirx.call_intrin("int64", USUALLY, index(size) >= least, index(value), index(otherwise))
 
 
 def ravel(at: Mapping[str, Expr], axes: Axes) -> Expr:

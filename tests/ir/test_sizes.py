@@ -41,6 +41,7 @@ def test_arithmetic_and_bounds_agree_with_ints():
 def test_equal_sizes_have_one_form():
     assert D // 2 // 4 == D // 8
     assert ((D - 1) // 2 + 1 - 1) // 2 + 1 == (D + 3) // 4
+    assert -(-D // 2) == (D + 1) // 2
     assert (2 * D + 1) // 2 == D
     assert 32 * (D - 2) * (H + 1) // (H + 1) == 32 * D - 64
     assert (16 * assuming(D // 16, 1) + assuming(D % 16, 0, 1)) // 2 == 8 * assuming(D // 16, 1)

@@ -223,7 +223,7 @@ def test_large_tensors_are_shared_among_coarse_tasks(name):
     function, tensors = only_function(net, net.node(name, x))
     target = load_target("x86-avx2")
     scheduled = schedule_generic(function, [View.planar(tensor.shape, tensor.dtype) for tensor in tensors], target)
-    native, stages, _ = codegen.build(scheduled, target, "kernel")
+    native, stages, *_ = codegen.build(scheduled, target, "kernel")
     assert 64 <= max(stage.tasks for stage in stages) <= 4096
     assembly = native.inspect_source("asm")
     assert "%ymm" in assembly

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from voxc.export.link import link_library
+from voxc.ir.sizes import at_sizes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -23,7 +24,12 @@ def fenced(size, at_start=False):
     return memory[start : start + size]
 
 
-def run_guarded(program, target, inputs, at_start=False):
+def run_guarded(program, target, inputs, at_start=False, sizes=None):
+    """`sizes` gives the open ones by name, where they are not typical."""
+
+    def sized(value):
+        return at_sizes(value, sizes or {})
+
     steps = program.prepare + program.run
     objects = list(dict.fromkeys(step.code.object_code for step in steps))
     with tempfile.TemporaryDirectory() as folder:
@@ -33,25 +39,26 @@ def run_guarded(program, target, inputs, at_start=False):
 
     def bytes_of(buffer):
         if buffer not in memory:
-            memory[buffer] = fenced(buffer.size, at_start)
+            memory[buffer] = fenced(sized(buffer.size), at_start)
             if buffer.data is not None:
                 memory[buffer][:] = buffer.data.reshape(-1).view(np.uint8)
         return memory[buffer]
 
     def array(port):
-        flat = bytes_of(port.buffer).view(port.view.dtype)
-        return np.lib.stride_tricks.as_strided(flat, port.view.shape, [s * flat.itemsize for s in port.view.strides])
+        flat, view = bytes_of(port.buffer).view(port.view.dtype), sized(port.view)
+        return np.lib.stride_tricks.as_strided(flat, view.shape, [s * flat.itemsize for s in view.strides])
 
-    def aligned(sizes):
-        return [fenced(-(-size // 64) * 64, at_start) for size in sizes]
+    def aligned(counts):
+        return [fenced(-(-size // 64) * 64, at_start) for size in sized(counts)]
 
     for port, values in zip(program.inputs, inputs, strict=True):
         array(port)[...] = values
     for step in steps:
-        shared = [bytes_of(p.buffer)[p.offset :] for p in step.reads + step.writes] + aligned(step.code.workspaces)
+        shared = [bytes_of(p.buffer)[sized(p.offset) :] for p in step.reads + step.writes]
+        shared += aligned(step.code.workspaces)
         for stage in step.code.stages:
             buffers = shared + aligned(stage.scratch)
             pointers = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
-            for task in reversed(range(stage.tasks)):
-                library[stage.symbol](ctypes.c_int64(task), *pointers)
+            for task in reversed(range(sized(stage.tasks))):
+                library[stage.symbol](ctypes.c_int64(task), *pointers, *map(ctypes.c_int64, sized(step.code.sizes)))
     return [array(port).copy() for port in program.outputs]

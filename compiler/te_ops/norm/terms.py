@@ -11,7 +11,7 @@ from tvm import tirx
 
 from ...ir.operators import Norm, Shape
 from ..functions import let
-from ..stages import Axes, Element, Expr, Index, Stage, choose, compute, reduce
+from ..stages import Axes, Element, Expr, Index, Stage, choose, compute, index, reduce
 
 
 def wide(value: Expr) -> Expr:
@@ -73,11 +73,11 @@ class Sets:
             return partial_sum(at.but(sample=at.sample + at.get("other", 0), channel=channel))
 
         over = {"other": self._shape[0] if self.norm.over_batch else 1, "member": self.members}
-        over = {**parts, **{axis: size for axis, size in over.items() if size > 1}}
+        over = {**parts, **{axis: size for axis, size in over.items() if size != 1}}
         return reduce("totals", {**self.axes, "moment": 2}, over, term)
 
     def average(self, totals: Stage) -> Callable[[Index, int], Expr]:
-        count = real(math.prod(self._shape) // math.prod(self.axes.values()))
+        count = wide(index(math.prod(self._shape) // math.prod(self.axes.values())))
         return lambda at, moment: totals(self.of(at), moment=moment) / count
 
     def deviation(self, moments: Moments, at: Index) -> Expr:

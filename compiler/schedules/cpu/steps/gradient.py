@@ -12,6 +12,7 @@ from typing import Any
 
 from tvm import tirx
 
+from ....ir.sizes import is_open, typical
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, compute, index, reduce, unravel
 from ...nest import Nest
@@ -46,10 +47,12 @@ class Walk:
     def blocks(self) -> int:
         """In one split."""
         count = ceil_div(self.tiles, self.together)
-        return even_part(count, ceil_div(count, self.most_splits))
+        return ceil_div(count, self.splits) if is_open(count) else even_part(count, ceil_div(count, self.most_splits))
 
     @property
     def splits(self) -> int:
+        if is_open(self.tiles):
+            return typical(self).splits
         return ceil_div(self.tiles, self.together * self.blocks)
 
     def place(self, at: Index) -> Index:

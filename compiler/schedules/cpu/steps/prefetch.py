@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....ir.sizes import typical
 from ....ir.view import View
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Expr, Index, Stage, ravel, unravel
@@ -36,7 +37,7 @@ class Rows:
 
 def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop) -> None:
     """An iteration of `outer` picks a row, or a few, and the iterations of `inner` go along it."""
-    if rows.view.span * np.dtype(rows.view.dtype).itemsize < 1 << 20 or not rows.view.is_channels_last:
+    if typical(rows.view.span) * np.dtype(rows.view.dtype).itemsize < 1 << 20 or not rows.view.is_channels_last:
         return
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
     turn = ravel({a: v for stage, loops in outer for a, v in nest.variables(stage, list(loops)).items()}, extents)

@@ -12,7 +12,20 @@ from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import merged_terms, part_moment
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, compute, index, placeholder, reduce, unravel
+from ....te_ops.stages import (
+    Axes,
+    Element,
+    Expr,
+    Index,
+    Stage,
+    at_most,
+    compute,
+    index,
+    placeholder,
+    reduce,
+    unravel,
+    usually,
+)
 from ...nest import Nest
 from ...template import ceil_div, lanes_of
 from .prefetch import Rows, box_after
@@ -24,6 +37,12 @@ COLUMNS = ("group", "part", "panel", "vector", "lane")
 def channel_of(vector: Expr, lane: Expr, channels: int, lanes: int) -> Expr:
     """The last vector overlaps the one before it, since a tail would make the whole loop scalar."""
     return at_most(vector * lanes, channels - lanes) + lane
+
+
+def element_of(vector: Expr, lane: Expr, size: int, lanes: int) -> Expr:
+    """Likewise along an axis that may be open. If it is shorter than a vector, the first lanes repeat its start."""
+    stepped = channel_of(vector, lane, size, lanes)
+    return usually(lanes, size, stepped, tirx.max(index(stepped), index(0)))
 
 
 def vector_of(channel: Expr, channels: int, lanes: int) -> tuple[Expr, Expr]:

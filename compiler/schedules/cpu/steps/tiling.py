@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution, Window
+from ....ir.sizes import is_open, smaller
 from ....te_ops.stages import TAPS, Expr, Index, at_most
 from ...template import ceil_div, even_part
 
@@ -42,18 +43,20 @@ class Tiling:
 
     @property
     def count(self) -> int:
+        if self.spacing == 1:
+            return ceil_div(self.size, self.tile)
         whole, rest = divmod(self.size, self.tile * self.spacing)
-        return whole * self.spacing + min(rest, self.spacing)
+        return whole * self.spacing + smaller(rest, self.spacing)
 
     @property
     def span(self) -> int:
         return int(self.local(self.tile - 1, self.taps - 1)) + 1
 
     def output(self, tile: Expr, at: Expr = 0) -> Expr:
-        if self.may_overlap and self.spacing == 1 and self.tile <= self.size:
+        if self.may_overlap and self.spacing == 1 and not is_open(self.size) and self.tile <= self.size:
             return at_most(tile * self.tile, self.size - self.tile) + at
         # Tiles of one residue come one after another where they are all whole, since they share their halo.
-        if self.size % (self.tile * self.spacing) == 0:
+        if self.size % (self.tile * self.spacing) == 0 and not (self.spacing == 1 and is_open(self.size)):
             run = self.count // self.spacing
             return (tile % run * self.tile + at) * self.spacing + tile // run
         return (tile // self.spacing * self.tile + at) * self.spacing + tile % self.spacing

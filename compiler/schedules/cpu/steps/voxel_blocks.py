@@ -3,12 +3,13 @@
 from tvm import tirx
 
 from ....ir.kernel import Kernel, arithmetic_dtype, item_bytes
+from ....ir.sizes import typical
 from ....ir.view import View
 from ....te_ops.functions import let
 from ....te_ops.stages import Element, Expr, Index, Stage, reduce
 from ...nest import CACHE_LINE, Nest
-from ...template import ceil_div, element_bytes, even_part
-from .result import channel_of, vector_of
+from ...template import ceil_div, element_bytes, even_part, lanes_along
+from .result import channel_of, element_of, vector_of
 
 
 def voxels_in(size: int, kernel: Kernel) -> int:
@@ -28,12 +29,11 @@ class VoxelBlocks:
         batch, self._channels, _, _, self._voxels = view.shape
         self._across = view.is_channels_last
         # A whole cache line at a time, whose sums in float64 are enough registers to hide an addition's latency.
-        self._lanes = min(
-            CACHE_LINE // item_bytes(arithmetic_dtype(view.dtype)), self._channels if self._across else self._voxels
-        )
+        line = CACHE_LINE // item_bytes(arithmetic_dtype(view.dtype))
+        self._lanes = lanes_along(self._channels if self._across else self._voxels, line)
         self._wide = 1 if self._across else self._lanes  # voxels in a step
         self._columns = ceil_div(self._voxels, self._wide)
-        self._steps = even_part(self._columns, voxels // self._wide)
+        self._steps = even_part(typical(self._columns), voxels // self._wide)
         blocks = {"block": ceil_div(self._columns, self._steps)}
         lines = {"line": ceil_div(self._channels, self._lanes) if self._across else self._channels}
         outer = {"sample": batch, **(blocks | lines if self._across else lines | blocks)}
@@ -47,7 +47,7 @@ class VoxelBlocks:
             channel, lane = channel_of(at.line, at.lane, self._channels, self._lanes), 0
         else:
             channel, lane = at.line, at.lane
-        return at.but(channel=channel, voxel=channel_of(self._column(at), lane, self._voxels, self._wide))
+        return at.but(channel=channel, voxel=element_of(self._column(at), lane, self._voxels, self._wide))
 
     def exists(self, at: Index) -> Expr:
         return self._column(at) < self._columns
@@ -57,7 +57,8 @@ class VoxelBlocks:
             position = self.position(at)
             if self.axes["block"] * self._steps * self._wide == self._voxels:
                 return term(position)
-            is_new = position.voxel >= self._column(at) * self._wide
+            voxel = channel_of(self._column(at), 0 if self._across else at.lane, self._voxels, self._wide)
+            is_new = voxel >= self._column(at) * self._wide
             # Loaded outside the select: inside it, the simplifier would drop the clamp that keeps the load in bounds.
             return let(term(position), lambda value: tirx.Select(is_new, value, tirx.const(0, "float64")))
 

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import bounds
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, within
@@ -161,5 +162,6 @@ def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dic
 def _needs_slab(kernel: Kernel) -> bool:
     assert kernel.source
     window = kernel.convolution
-    is_plain = not kernel.prologue and max(window.before + window.after) <= 0 and not kernel.dtype.endswith("float16")
+    is_padded = any(bounds(size)[1] > 0 for size in window.before + window.after)
+    is_plain = not kernel.prologue and not is_padded and not kernel.dtype.endswith("float16")
     return not (is_plain and kernel.source.is_channels_last)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Copy, Kernel
+from ....ir.sizes import typical
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Index, at_most, compute
-from ...template import Template, ceil_div, element_bytes, even_part, lanes_of
-from ..steps.result import Result, channel_of
+from ...template import Template, ceil_div, element_bytes, even_part, lanes_along, lanes_of
+from ..steps.result import Result, element_of
 
 _SHORT_ROW, _MOST_SHORT_ROWS = 1024, 1024  # handing out a task takes as long as mapping such a row
 _MOST_LANES = 16  # a transposed tile has the square of this
@@ -50,16 +51,17 @@ class Map(Template[CpuTarget]):
         batch, channels, depth, height, width = kernel.result.shape
         reads_channels, writes_channels = layouts = _channels_last(kernel)
         # A tile is one vector, or a square of them where the layout changes.
-        high, wide = min(widest, channels) if any(layouts) else 1, 1 if all(layouts) else min(widest, width)
+        high = lanes_along(channels, widest) if any(layouts) else 1
+        wide = 1 if all(layouts) else lanes_along(width, widest)
         lines, columns = ceil_div(channels, high), ceil_div(width, wide)
-        in_block = even_part(columns, self.voxels // wide)
+        in_block = even_part(typical(columns), self.voxels // wide)
         row = {"d": depth, "h": height, "block": ceil_div(columns, in_block)}
         task = {"sample": batch, **row} if any(layouts) else {"sample": batch, "line": lines, **row}
         axes = {**task, "line": lines, "column": in_block, "c": high, "w": wide}
 
         def position(at: Index) -> Position:
             column = at_most(at.block * in_block + at.column, columns - 1)
-            channel, w = channel_of(at.line, at.c, channels, high), channel_of(column, at.w, width, wide)
+            channel, w = element_of(at.line, at.c, channels, high), element_of(column, at.w, width, wide)
             return at.sample, channel, at.d, at.h, w
 
         tile = compute("tile", axes, lambda at: operands.read(position(at)))

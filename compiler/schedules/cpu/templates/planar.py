@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import is_open
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, reduce, within
@@ -155,6 +156,6 @@ def column(at: Index) -> Index:
 
 
 def exists(kernel: Kernel, voxel: Sequence[Expr], volume: Sequence[int]) -> Expr:
-    """Along the width only a phase can fall outside, and its stores are scalar anyway."""
-    checked = 3 if kernel.phases[2].count > 1 else 2
+    """Along the width of a fixed size, only a phase can fall outside, and its stores are scalar anyway."""
+    checked = 3 if kernel.phases[2].count > 1 or is_open((volume[2], kernel.convolution.out_volume[2])) else 2
     return within(voxel[:checked], volume[:checked])

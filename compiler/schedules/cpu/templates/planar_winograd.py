@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import typical
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import Expr, Index, Stage, compute, reduce
@@ -89,7 +90,8 @@ class PlanarWinograd(Transforming, AlongWidth):
         convolution, operands, columns = kernel.convolution, Operands(kernel), scalar_columns(kernel, self.filters)
         boxes, strips = self._boxes(kernel), Strips.of(self.width, self.vectors, kernel, target)
         (of_depth, of_height), points = algorithms(boxes[:2]).values(), _points(boxes)
-        channels, volume, band = convolution.group_channels, kernel.result.shape[2:], even_part(boxes[1].count, _BAND)
+        channels, volume = convolution.group_channels, kernel.result.shape[2:]
+        band = even_part(typical(boxes[1].count), _BAND)
         task = {"sample": convolution.batch, "group": convolution.groups, "band": ceil_div(boxes[1].count, band)}
         task |= {"box_d": boxes[0].count, "in_band": band, "box_w": boxes[2].count}
         weights = self.packed_format(kernel, target).placeholder()

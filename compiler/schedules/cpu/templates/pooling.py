@@ -14,8 +14,8 @@ from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
 from ....te_ops.stages import TAPS, Expr, Index, index, reduce
 from ...layouts import as_the_source
-from ...template import Template, ceil_div, even_part, lanes_of
-from ..steps.result import Result, channel_of
+from ...template import Template, ceil_div, even_part, lanes_along, lanes_of
+from ..steps.result import Result, element_of
 
 _UNROLLED_TAPS = 27
 
@@ -46,7 +46,7 @@ class Pool(Template[CpuTarget]):
         window, operands = kernel.pooling, Operands(kernel)
         (depth, height, width), channels = window.out_volume, window.channels
         across_channels = kernel.source.is_channels_last
-        lanes = min(lanes_of(kernel, target), channels if across_channels else width)
+        lanes = lanes_along(channels if across_channels else width, lanes_of(kernel, target))
         rows = {"d": depth, "block": ceil_div(height, self.rows)}
         if across_channels:
             task, row = {"sample": window.batch, **rows}, {"w": width, "channel": ceil_div(channels, lanes)}
@@ -56,8 +56,8 @@ class Pool(Template[CpuTarget]):
         def position(at: Index) -> Position:
             h = tirx.min(at.block * self.rows + at.h, index(height - 1))
             if across_channels:
-                return at.sample, channel_of(at.channel, at.lane, channels, lanes), at.d, h, at.w
-            return at.sample, at.channel, at.d, h, channel_of(at.w, at.lane, width, lanes)
+                return at.sample, element_of(at.channel, at.lane, channels, lanes), at.d, h, at.w
+            return at.sample, at.channel, at.d, h, element_of(at.w, at.lane, width, lanes)
 
         def tap(at: Index) -> Expr:
             return pooling.tap(operands, position(at), at.on(TAPS), lanes_differ=not across_channels)

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import typical
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
@@ -162,7 +163,7 @@ class _Plan:
 
     def __init__(self, knobs: RowWinograd, kernel: Kernel, target: CpuTarget) -> None:
         convolution, piece = kernel.convolution, knobs.strips * knobs.rows
-        self.pieces = even_part(tilings(convolution, (*knobs.tile, piece))[2].count, knobs.pieces)
+        self.pieces = even_part(tilings(typical(convolution), (*knobs.tile, piece))[2].count, knobs.pieces)
         self.boxes = winograd_tilings(kernel, (*knobs.tile, self.pieces * piece), transformed=2)
         self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import typical
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
 from ...template import ceil_div, element_bytes, even_part
@@ -110,6 +111,6 @@ class StagedWinograd(Transforming):
         return self._plan(kernel, target).packed_format()
 
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
-        strips = even_part(ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows), self.strips)
+        strips = even_part(ceil_div(typical(math.prod(tile_grid(kernel, self.tile))), self.rows), self.strips)
         panels = ceil_div(filter_vectors(kernel, target), self.vectors)
         return Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
