@@ -9,7 +9,10 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, sym, tirx
 
+from ..ir.sizes import Undecided, typical
+from ..te_ops.open_sizes import atom_of, size_of
 from ..te_ops.stages import Expr, index
+from .affine import Leaf, affine
 
 _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or)
 # Computing an element twice costs about as much as writing it to memory and reading it back.
@@ -22,6 +25,7 @@ _MOST_COPIED_NODES = 600
 class Axis:
     variable: Expr
     extent: int
+    stop: Expr = None  # of a reduced axis that may end before its extent, in terms of the spatial ones
 
     @classmethod
     def new(cls, name: str, extent: int) -> "Axis":
@@ -71,10 +75,18 @@ def uses(expression: Expr, axis: Axis) -> bool:
     return any(variable.same_as(axis.variable) for variable in find(expression, tvm.ir.Var))
 
 
+def has_open_sizes(expression: Expr) -> bool:
+    return any(map(atom_of, find(expression, tvm.ir.Var)))
+
+
 def step(offset: Expr, axis: Axis) -> int | None:
-    """How far an offset moves with each step along an axis, if that is constant."""
+    """How far an offset moves with each step along an axis, if that is the same everywhere."""
     if not uses(offset, axis):
         return 0
+    if has_open_sizes(offset):
+        terms = dict(affine(offset, {}).terms)
+        distance = terms.pop(Leaf(axis.variable), 0)
+        return None if any(uses(term.expression, axis) for term in terms) else distance
     moved = sym.Analyzer().simplify(substitute(offset, {axis.variable: axis.variable + 1}) - offset)
     return int(moved) if isinstance(moved, tirx.IntImm) else None
 
@@ -96,7 +108,10 @@ def read_formulas(function: Any) -> list[Formula] | None:
     for nest in _nests(root):
         while isinstance(nest, tirx.For):
             nest = nest.body
-        formula = _read_block(nest) if isinstance(nest, s_tir.SBlockRealize) else None
+        try:
+            formula = _read_block(nest) if isinstance(nest, s_tir.SBlockRealize) else None
+        except Undecided:  # the bounds of a loop depend on another, or on the data
+            return None
         if formula is None or any(formula.target.same_as(earlier.target) for earlier in formulas):
             return None
         formulas.append(formula)
@@ -112,16 +127,13 @@ def _read_block(realize: Any) -> Formula | None:
     reduced: list[Axis] = []
     renamed = {}
     for iterator in block.iter_vars:
-        first, extent = iterator.dom.min, iterator.dom.extent
-        if not isinstance(first, tirx.IntImm) or not isinstance(extent, tirx.IntImm):
-            return None
-        axis = Axis.new(iterator.var.name, int(extent))
-        renamed[iterator.var] = index(int(first)) + (0 if axis.extent == 1 else axis.variable)
+        axis = Axis.new(iterator.var.name, size_of(iterator.dom.extent))
+        renamed[iterator.var] = index(size_of(iterator.dom.min)) + (0 if axis.extent == 1 else axis.variable)
         if axis.extent != 1:
             (reduced if iterator.iter_type == tirx.IterVar.CommReduce else spatial).append(axis)
 
     indices = tuple(renamed.get(at, at) for at in store.indices)
-    written = [(at, int(size)) for at, size in zip(indices, store.buffer.shape) if int(size) != 1]
+    written = [(at, size) for at, size in zip(indices, map(size_of, store.buffer.shape)) if size != 1]
     if len(written) != len(spatial) or not all(
         at.same_as(axis.variable) and size == axis.extent for (at, size), axis in zip(written, spatial)
     ):
@@ -151,8 +163,8 @@ def _unbounded(identity: Expr, reducer: Any) -> Expr:
 def _kept_inside(load: Expr) -> Expr:
     """An index that comes from the data is clamped, so that no input can make a kernel read outside a tensor."""
     indices = [
-        tirx.max(tirx.min(at.astype("int64"), index(int(size) - 1)), index(0)) if find(at, tvm.ir.TensorLoad) else at
-        for at, size in zip(load.indices, load.source.shape)
+        tirx.max(tirx.min(at.astype("int64"), index(size - 1)), index(0)) if find(at, tvm.ir.TensorLoad) else at
+        for at, size in zip(load.indices, map(size_of, load.source.shape))
     ]
     return tirx.BufferLoad(load.source, indices)
 
@@ -178,10 +190,10 @@ def _worth_inlining(producer: Formula, consumers: list[Formula]) -> bool:
         if loads and (_spoils(producer, consumer) or _spoils(consumer, producer)):
             return False
         copies += len(loads)
-        evaluations += len(distinct) * points(consumer.spatial + consumer.reduced)
+        evaluations += len(distinct) * typical(points(consumer.spatial + consumer.reduced))
     if (copies - 1) * len(find(producer.value, tvm.ir.Expr)) > _MOST_COPIED_NODES:
         return False
-    return free or evaluations <= _MOST_EVALUATIONS * points(producer.spatial)
+    return free or evaluations <= _MOST_EVALUATIONS * typical(points(producer.spatial))
 
 
 def _spoils(guarded: Formula, other: Formula) -> bool:
@@ -206,11 +218,18 @@ def joined_function(calls: Sequence[tuple[Any, Sequence[Hashable]]], parameters:
     buffers: dict[Hashable, Any] = {}
     nests = []
     for function, keys in calls:
-        function = s_tir.renew_defs(function)
+        function = _renewed(function)
         shared = {own: buffers.setdefault(key, own) for own, key in zip(function.params, keys, strict=True)}
         nests += _nests(tvm_ffi.structural_map(function.body, (tvm.ir.Var, lambda own, new=shared: new.get(own, own))))
     root = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*nests))
     return tirx.PrimFunc([buffers[key] for key in parameters], s_tir.SBlockRealize([], True, root))
+
+
+def _renewed(function: Any) -> Any:
+    """With variables and buffers of its own, but for the open sizes, which all functions share."""
+    sizes = {own.name: own for own in find(function, tvm.ir.Var) if atom_of(own)}
+    function = s_tir.renew_defs(function)
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, lambda own: sizes.get(own.name, own))) if sizes else function
 
 
 def _nests(root: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from ..ir.graph import Generic, Node, Operator, Tensor
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Convolution, Norm, Permute, Shape, Statistics
 from ..ir.scalar import Elementwise
+from ..ir.sizes import is_open, typical
 from ..ir.text import describe
 from ..te_ops.formulas import as_function, formula
 from ..te_ops.norm import plain  # noqa: F401
@@ -51,7 +52,8 @@ def linear_as_convolution(graph: Rewriter, node: Node) -> Tensor | None:
     if not isinstance(node.operator, Linear):
         return None
     (rows, features), terms, dtype = node.outputs[0].shape, node.inputs[0].shape[1], node.outputs[0].dtype
-    if rows < (_VARYING_ROWS if node.inputs[1].data is None else _CONSTANT_ROWS) or features < _FEATURES or not terms:
+    enough = _VARYING_ROWS if node.inputs[1].data is None else _CONSTANT_ROWS
+    if is_open((features, terms)) or typical(rows) < enough or features < _FEATURES or not terms:
         return None
     cast, swap = Elementwise.of("cast", [dtype]), Permute((0, 2, 1))
     x, weights, *bias = (own if own.dtype == dtype else graph.emit(cast, [own], dtype=dtype) for own in node.inputs)
@@ -68,7 +70,7 @@ def norm_in_two(graph: Rewriter, node: Node) -> Tensor | None:
     if not isinstance(norm := node.operator, Norm) or norm.over_batch:
         return None
     x, dtypes = node.inputs[0], {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
-    if not 3 <= len(x.shape) <= 5 or len(dtypes) > 1 or "float" not in x.dtype:
+    if not 3 <= len(x.shape) <= 5 or is_open(x.shape[1]) or len(dtypes) > 1 or "float" not in x.dtype:
         return None
     terms = [Tensor((*x.shape[:2], *[1] * len(x.shape[2:])), arithmetic_dtype(x.dtype)) for _ in range(3)]
     return graph.emit(_NORMALISE, [x, *graph.add(Node(Statistics(norm), node.inputs, terms, node.name))])

@@ -1,17 +1,22 @@
 """Puts one of TVM's functions on flat memory with any strides, for a back end to make its loops."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import sym, tirx
+from tvm import s_tir, sym, tirx
 
-from ..codegen.formulas import Axis, Formula, find, inline, read_formulas, step, substitute, uses
+from ..codegen.affine import Leaf, affine
+from ..codegen.formulas import Axis, Formula, find, has_open_sizes, inline, read_formulas, step, substitute, uses
 from ..codegen.safety import with_own_functions
+from ..codegen.stages import buffer_bytes
+from ..ir.sizes import Size, is_open, typical
 from ..ir.view import View
+from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import Expr, index
 
 
@@ -32,7 +37,7 @@ def on_views(
             (tirx.AttrStmt, _without_pragma),
             (tirx.For, as_written),
         ]
-        statements = [tvm_ffi.structural_map(function.body, rules)]
+        statements = _with_workspaces(tvm_ffi.structural_map(function.body, rules))
     else:
         memory, statements = {own: _buffer(own, [index(view.span)]) for own, view in layouts.items()}, []
         for formula in inline(formulas, function.params):
@@ -50,6 +55,13 @@ def _buffer(like: Any, shape: Sequence[Expr]) -> Any:
     return tirx.decl_buffer(shape, like.dtype, like.name, data_alignment=tvm.DataType(str(like.dtype)).itemsize)
 
 
+def _with_workspaces(root: Any) -> list[Any]:
+    """An intermediate of open size is allocated outside all blocks, from where TVM does not move it into a task."""
+    if not isinstance(root, s_tir.SBlockRealize) or not is_open(tuple(map(buffer_bytes, root.block.alloc_buffers))):
+        return [root]
+    return [*map(tirx.AllocBuffer, root.block.alloc_buffers), root.block.body]
+
+
 def _without_pragma(attribute: Any) -> Any:
     return attribute.body if attribute.attr_key == "pragma_scope" else attribute  # TVM warns that it is unknown
 
@@ -59,9 +71,9 @@ def _strides_in_largest_input(formula: Formula, layouts: dict[Any, View]) -> dic
     axes, loads = formula.spatial + formula.reduced, find(formula.value, tvm.ir.TensorLoad)
     if not loads:
         return dict.fromkeys(axes, math.inf)
-    largest = max(loads, key=lambda load: (sum(uses(load, axis) for axis in axes), layouts[load.source].span))
+    largest = max(loads, key=lambda load: (sum(uses(load, axis) for axis in axes), typical(layouts[load.source].span)))
     view = layouts[largest.source]
-    moves = [(at, stride) for at, size, stride in zip(largest.indices, view.shape, view.strides) if size > 1]
+    moves = [(at, typical(stride)) for at, size, stride in zip(largest.indices, view.shape, view.strides) if size != 1]
     return {axis: min((stride for at, stride in moves if uses(at, axis)), default=math.inf) for axis in axes}
 
 
@@ -73,7 +85,7 @@ def _intermediate_view(formula: Formula, layouts: dict[Any, View]) -> View:
         order.sort(key=lambda axis: -followed[axis])
     dtype = str(formula.target.dtype)
     strides = dict(zip((axis.variable for axis in order), View.planar([axis.extent for axis in order], dtype).strides))
-    return View(tuple(map(int, formula.target.shape)), tuple(strides.get(at, 0) for at in formula.indices), dtype)
+    return View(tuple(map(size_of, formula.target.shape)), tuple(strides.get(at, 0) for at in formula.indices), dtype)
 
 
 def _on_memory(formula: Formula, layouts: dict[Any, View], memory: dict[Any, Any]) -> Formula:
@@ -83,20 +95,54 @@ def _on_memory(formula: Formula, layouts: dict[Any, View], memory: dict[Any, Any
         analyzer.bind(axis.variable, tvm.ir.Range(index(0), index(axis.extent)))
 
     def offset(buffer: Any, indices: Sequence[Expr]) -> Expr:
-        return analyzer.simplify(index(0) + layouts[buffer].offset([at.astype("int64") for at in indices]))
+        flat = index(0) + layouts[buffer].offset([at.astype("int64") for at in indices])
+        return flat if has_open_sizes(flat) else analyzer.simplify(flat)
 
     def flat_load(load: Expr) -> Expr:
         return tirx.BufferLoad(memory[load.source], [offset(load.source, load.indices)])
 
     written, followed = offset(formula.target, formula.indices), _strides_in_largest_input(formula, layouts)
-    return replace(
+    flat = replace(
         formula,
         target=memory[formula.target],
         indices=(written,),
         value=tvm_ffi.structural_map(formula.value, (tvm.ir.TensorLoad, flat_load)),
-        spatial=tuple(sorted(formula.spatial, key=lambda axis: -(step(written, axis) or 0))),
+        spatial=tuple(sorted(formula.spatial, key=lambda axis: -typical(step(written, axis) or 0))),
         reduced=tuple(sorted(formula.reduced, key=lambda axis: -followed[axis])),
     )
+    return _without_divisions(flat) if has_open_sizes(flat.value) else flat
+
+
+def _without_divisions(formula: Formula) -> Formula:
+    """A reshape divides its indices by open sizes. That cancels, or else does once an axis is split in two."""
+    extents = {axis.variable: axis.extent for axis in formula.spatial + formula.reduced}
+    factors: dict[Axis, int] = {}
+
+    def simplified(load: Expr) -> Expr:
+        offset = affine(load.indices[0], extents)
+        for division, axis in itertools.product(offset.divisions(), formula.spatial + formula.reduced):
+            stride = division.dividend.terms.get(Leaf(axis.variable))
+            if stride and isinstance(division.divisor, Size) and division.divisor % stride == 0:
+                factor = division.divisor // stride
+                if typical(stride) > 0 and factor not in (1, axis.extent) and axis.extent % factor == 0:
+                    factors.setdefault(axis, factor)
+        return tirx.BufferLoad(load.source, [offset.expression])
+
+    formula = replace(formula, value=tvm_ffi.structural_map(formula.value, (tvm.ir.TensorLoad, simplified)))
+    for axis, factor in factors.items():
+        outer, inner = Axis.new(axis.variable.name, axis.extent // factor), Axis.new(axis.variable.name, factor)
+        formula = _with_axes(
+            formula, {axis: (outer, inner)}, {axis.variable: outer.variable * index(factor) + inner.variable}
+        )
+    return _without_divisions(formula) if factors else formula
+
+
+def _with_axes(formula: Formula, new: Mapping[Axis, Sequence[Axis]], place: Mapping[Expr, Expr]) -> Formula:
+    spatial, reduced = (
+        tuple(own for axis in group for own in new.get(axis, [axis])) for group in (formula.spatial, formula.reduced)
+    )
+    indices, value = (substitute(formula.indices[0], place),), substitute(formula.value, place)
+    return replace(formula, indices=indices, value=value, spatial=spatial, reduced=reduced)
 
 
 def _merge_axes(formula: Formula) -> Formula:
@@ -106,12 +152,7 @@ def _merge_axes(formula: Formula) -> Formula:
             if _walked_as_one(formula, outer, inner):
                 joined = Axis.new(inner.variable.name, outer.extent * inner.extent)
                 place = {outer.variable: index(0), inner.variable: joined.variable}
-                spatial, reduced = (
-                    tuple(joined if axis is inner else axis for axis in group if axis is not outer)
-                    for group in (formula.spatial, formula.reduced)
-                )
-                indices, value = (substitute(formula.indices[0], place),), substitute(formula.value, place)
-                return _merge_axes(replace(formula, indices=indices, value=value, spatial=spatial, reduced=reduced))
+                return _merge_axes(_with_axes(formula, {outer: (), inner: (joined,)}, place))
     return formula
 
 

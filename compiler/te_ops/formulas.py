@@ -17,6 +17,7 @@ from ..ir.formulas import ChannelSums, Linear, Pad, ScaledSum, Zeros
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Permute, Reshape, Shape
 from ..ir.scalar import Elementwise
+from ..ir.sizes import is_open
 from .functions import dtype_of, is_float, narrow, storage_dtype, widen
 from .scalars import evaluate
 from .stages import (
@@ -84,7 +85,7 @@ class Result(Logical):
         return compute("result", self.axes, lambda at: narrow(element(at), self.dtype))
 
     def sum(self, over: Axes, term: Element) -> Stage:
-        if math.prod(over.values()) <= _MOST_UNROLLED:
+        if not is_open(terms := math.prod(over.values())) and terms <= _MOST_UNROLLED:
             points = [dict(zip(over, map(index, point))) for point in itertools.product(*map(range, over.values()))]
             return self(lambda at: functools.reduce(operator.add, (term(at.but(**point)) for point in points)))
         if self.dtype == self.arithmetic:

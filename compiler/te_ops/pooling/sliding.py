@@ -11,6 +11,7 @@ from ...ir.operators import Window
 from ..formulas import Input, Logical, Result, divided, for_long_sum, formula, or_zero
 from ..functions import is_float
 from ..stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, index, ravel, reduce
+from .window import ends, may_exceed
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class _Axis:
     gap: int
     before: int
     after: int
+    end: int  # no window reaches it
 
     def tap(self, output: Expr, tap: Expr) -> tuple[Expr, list[Expr]]:
-        last = (self.outputs - 1) * self.stride + (self.taps - 1) * self.gap - self.before
-        return _within(output * self.stride + tap * self.gap - self.before, -self.before, last, self.size)
+        return _within(output * self.stride + tap * self.gap - self.before, -self.before, self.end - 1, self.size)
 
     @property
     def readers(self) -> int:
@@ -50,7 +51,7 @@ class _Axis:
 
     def counted(self, output: Expr, count_padding: bool) -> Expr:
         low, high = (-self.before, self.size + self.after) if count_padding else (0, self.size)
-        if low == -self.before and (self.outputs - 1) * self.stride - self.before + self.taps <= high:
+        if low == -self.before and not may_exceed(self.end, high):
             return index(self.taps)
         start = output * self.stride - self.before
         return tirx.min(start + self.taps, index(high)) - tirx.max(start, index(low))
@@ -58,17 +59,17 @@ class _Axis:
 
 def _within(at: Expr, lowest: int, highest: int, size: int) -> tuple[Expr, list[Expr]]:
     clamped, conditions = at, []
-    if lowest < 0:
+    if may_exceed(0, lowest):
         clamped, conditions = tirx.max(clamped, index(0)), [at >= 0]
-    if highest >= size:
-        clamped, conditions = tirx.min(clamped, index(size - 1)), [*conditions, at < size]
+    if may_exceed(highest + 1, size):
+        clamped, conditions = tirx.min(clamped, index(size - 1)), [*conditions, at < index(size)]
     return clamped, conditions
 
 
 def _axes(window: Window, volume: Logical) -> dict[str, _Axis]:
     """Those that the volume has."""
     sizes = (window.volume, window.out_volume, window.kernel)
-    axes = zip(VOXEL, *sizes, window.stride, window.dilation, window.before, window.after)
+    axes = zip(VOXEL, *sizes, window.stride, window.dilation, window.before, window.after, ends(window))
     return {name: _Axis(*facts) for name, *facts in axes if name in volume.axes}
 
 
@@ -114,7 +115,8 @@ def col2vol(operator: Col2Vol, result: Result, columns: Input) -> Stage:
 @formula.register
 def max_indices(operator: MaxIndices, result: Result, x: Input, maxima: Input) -> Stage:
     """As in PyTorch, a window's last NaN or else its first maximum. A window of padding alone gives -1."""
-    axes, dtype = _axes(operator.window, x), "int32" if math.prod(operator.window.volume) < 2**30 else "int64"
+    axes = _axes(operator.window, x)
+    dtype = "int64" if may_exceed(math.prod(operator.window.volume) + 1, 2**30) else "int32"
     nothing = tirx.const(int(np.iinfo(dtype).max), dtype)
 
     def rank(at: Index) -> Expr:

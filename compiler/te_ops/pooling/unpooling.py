@@ -22,7 +22,7 @@ _CLEARED = 4096  # elements for each step of clearing
 
 def _loop(extent: Expr, body: Callable[[Expr], Any], kind: Any = tirx.ForKind.SERIAL) -> Any:
     at = tirx.Var("at", "int64")
-    return tirx.For(at, index(0), index(extent) if isinstance(extent, int) else extent, kind, body(at))
+    return tirx.For(at, index(0), index(extent), kind, body(at))
 
 
 @formula.register
@@ -48,7 +48,9 @@ def unpool(operator: Unpool, result: Result, gradient: Input, indices: Input) ->
             voxel = places[index(0) + chosen.offset((sample, channel, output))].astype("int64")
             value = widen(values[index(0) + pooled.offset((sample, channel, output))], gradient.dtype)
             at = index(0) + whole.offset((sample, channel, voxel))
-            is_inside = tirx.all(voxel >= 0, voxel < voxels)  # a saved module gets indices that nothing has checked
+            is_inside = tirx.all(
+                voxel >= 0, voxel < index(voxels)
+            )  # a saved module gets indices that nothing has checked
             return tirx.IfThenElse(is_inside, tirx.BufferStore(sums, sums[at] + value, [at]), None)
 
         def task(number: Expr) -> Any:
@@ -60,8 +62,8 @@ def unpool(operator: Unpool, result: Result, gradient: Input, indices: Input) ->
         if not whole.is_channels_last:
             return tasks
         clears = _loop(
-            math.ceil(size / _CLEARED),
-            lambda part: clear(part * _CLEARED, tirx.min(index(_CLEARED), size - part * _CLEARED)),
+            (size + _CLEARED - 1) // _CLEARED,
+            lambda part: clear(part * _CLEARED, tirx.min(index(_CLEARED), index(size) - part * _CLEARED)),
             tirx.ForKind.PARALLEL,
         )
         return tirx.stmt_seq(clears, tasks)

@@ -6,7 +6,8 @@ from typing import Any
 
 from tvm import te, tirx
 
-from ...ir.operators import Pooling
+from ...ir.operators import Pooling, Window
+from ...ir.sizes import bounds, is_open
 from ..functions import is_float, lowest, maximum
 from ..operands import Operands, Position
 from ..stages import Expr, index
@@ -46,15 +47,31 @@ def value(operands: Operands, total: Expr, output: Position) -> Expr:
     return (total.astype(dtype) / count.astype(dtype)).astype(operands.dtype)
 
 
+def may_exceed(a: int, b: int) -> bool:
+    return bounds(a - b)[1] > 0
+
+
+def ends(window: Window) -> list[int]:
+    """Along each axis, a position that no window reaches. It is the first such, if the axis is fixed."""
+
+    def end(axis: int) -> int:
+        exact = (window.out_volume[axis] - 1) * window.stride[axis] - window.before[axis] + window.reach[axis]
+        if not is_open(exact) or (isinstance(window, Pooling) and window.ceil_mode):
+            return exact
+        padded = window.volume[axis] + window.after[axis]
+        return padded if may_exceed(exact, padded) else exact
+
+    return [end(axis) for axis in range(3)]
+
+
 def _is_ragged(window: Pooling) -> bool:
     """Whether its divisors differ. In float32 each would then round a constant in its own way."""
     return not all(isinstance(_taps_counted(window, axis, index(0)), int) for axis in range(3))
 
 
 def _leaves(window: Pooling, axis: int, low: int, high: int) -> bool:
-    """Whether some window reaches outside [low, high)."""
-    end = (window.out_volume[axis] - 1) * window.stride[axis] - window.before[axis] + window.reach[axis]
-    return -window.before[axis] < low or end > high
+    """Whether some window may reach outside [low, high)."""
+    return may_exceed(low, -window.before[axis]) or may_exceed(ends(window)[axis], high)
 
 
 def _taps_counted(window: Pooling, axis: int, at: Expr) -> Expr:
@@ -64,6 +81,6 @@ def _taps_counted(window: Pooling, axis: int, at: Expr) -> Expr:
     if not _leaves(window, axis, low, high):
         return window.kernel[axis]
     start, gap = at * window.stride[axis] - window.before[axis], window.dilation[axis]
-    first = tirx.max((low - start + gap - 1) // gap, index(0))
-    last = tirx.min((high - 1 - start) // gap, index(window.kernel[axis] - 1))
+    first = tirx.max((index(low) - start + gap - 1) // gap, index(0))
+    last = tirx.min((index(high - 1) - start) // gap, index(window.kernel[axis] - 1))
     return tirx.max(last - first + 1, index(0))
