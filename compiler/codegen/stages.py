@@ -7,11 +7,17 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from ..ir.sizes import is_open
 from ..te_ops.open_sizes import size_of
 
 
 def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any]) -> Any:
     """TVM's own pipeline, less the passes for its devices and its calling convention."""
+    # TVM would shrink a workspace to bounds that are no open size, so it passes for a parameter meanwhile.
+    count, statements = len(function.params), _flatten(function.body)
+    if kept := [own for own in statements if isinstance(own, tirx.AllocBuffer) and is_open(buffer_bytes(own.buffer))]:
+        rest = tirx.stmt_seq(*(own for own in statements if not any(map(own.same_as, kept))))
+        function = tirx.PrimFunc([*function.params, *(own.buffer for own in kept)], rest, attrs=function.attrs)
     module = tvm.IRModule({"main": function})
     for step in (
         s_tir.transform.CanonicalizeLoop(),
@@ -29,7 +35,9 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
         tirx.transform.ConvertSSA(),
     ):
         module = step(module)
-    return module["main"]
+    function = module["main"]
+    body = tirx.stmt_seq(*map(tirx.AllocBuffer, function.params[count:]), function.body)
+    return tirx.PrimFunc(function.params[:count], body, attrs=function.attrs) if kept else function
 
 
 def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:

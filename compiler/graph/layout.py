@@ -173,6 +173,7 @@ class _Planner:
             elif insist and not self._pinned[tensor].has_order(order):
                 outputs[number] = Tensor(tensor.shape, tensor.dtype)
                 self._views[outputs[number]] = _in_order(tensor, order)
+                self._dense.update([outputs[number]] if _is_opaque(node) else [])
                 copies.append(Node(COPY, [outputs[number]], [tensor], node.name))
         operands = tuple(self._copies.get((tensor, orders[0]), tensor) for tensor in node.epilogue.operands)
         epilogue = Fused(node.epilogue.expression, operands)
