@@ -21,6 +21,7 @@ from .layer_file import REFERENCE_LAYERS, read_layers
 from .layers import benchmark_layer
 from .measure import PEERS, Result, Settings
 from .models import benchmark_model, benchmark_network
+from .modern import MODERN
 from .scaling import benchmark_scaling
 from .training import benchmark_training
 from .whole_scan import benchmark_whole_scan
@@ -59,7 +60,7 @@ def networks(
     peers: Peers = None,
     as_json: options.Json = False,
 ) -> None:
-    """The reference networks: unet, r3d18, c3d and separable. By name, MONAI's dynunet, segresnet, monai_unet, vnet."""
+    """The reference networks: unet, r3d18, c3d and separable. By name, the others that README.md lists."""
     settings = _settings(threads, rounds, algorithm, peers)
     _print((benchmark_network(name, settings) for name in _network_names(names)), settings, as_json)
 
@@ -209,7 +210,7 @@ def _settings(threads: int | None, rounds: int, algorithm: str, peers: list[str]
 
 def _network_names(names: list[str] | None) -> list[str]:
     known = list(reference_networks.NETWORKS)
-    _require_known(names or [], [*known, *zoo.TIMED])
+    _require_known(names or [], [*known, *zoo.TIMED, *MODERN])
     return names or known
 
 

@@ -122,8 +122,12 @@ NETWORKS: dict[str, Entry] = {
 
 def build(name: str, volume: tuple[int, ...] | None = None) -> tuple[nn.Module, Tensor]:
     """Return the network in eval mode and an input for it, of its usual volume unless another is given."""
-    from .zoo import TIMED, TIMED_VOLUME  # it builds on this file
+    from .modern import MODERN, with_values  # both build on this file
+    from .zoo import TIMED, TIMED_VOLUME
 
+    if name in MODERN:
+        make, shape = MODERN[name]
+        return with_values(make, shape[:2] + (volume or shape[2:]))
     make, shape = NETWORKS.get(name) or TIMED[name]
     return seeded(make, shape[:2] + (volume or (TIMED_VOLUME if name in TIMED else shape[2:])))
 

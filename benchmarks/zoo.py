@@ -38,11 +38,11 @@ class SqueezeAndExcite(nn.Module):
         return torch.mul(x, self.gate(x))
 
 
-def x3d(widths: tuple[int, ...] = (24, 48, 96), depth: int = 2) -> nn.Module:
+def x3d(widths: tuple[int, ...] = (24, 48, 96), depths: tuple[int, ...] = (2, 2, 2), head: int = 0) -> nn.Module:
     """A stem that is split in space and time, then depthwise bottlenecks, every other with squeeze-and-excite."""
     layers = [nn.Conv3d(3, 24, (1, 3, 3), (1, 2, 2), (0, 1, 1), bias=False), batch_block(24, 24, (5, 1, 1), groups=24)]
     layers, before = [*layers, nn.ReLU()], 24
-    for width in widths:
+    for width, depth in zip(widths, depths, strict=True):
         for index in range(depth):
             inner, stride = width * 9 // 4, (1, 1, 1) if index else (1, 2, 2)
             body = nn.Sequential(
@@ -53,7 +53,8 @@ def x3d(widths: tuple[int, ...] = (24, 48, 96), depth: int = 2) -> nn.Module:
             )  # fmt: skip
             layers.append(Residual(body, before, width, 1 if index else stride))
             before = width
-    return nn.Sequential(*layers, *classifier(before))
+    layers += [nn.Conv3d(before, head, 1), nn.ReLU()] if head else []
+    return nn.Sequential(*layers, *classifier(head or before))
 
 
 def r2plus1d(widths: tuple[int, ...] = (64, 128, 256)) -> nn.Module:
