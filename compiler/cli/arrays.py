@@ -76,8 +76,9 @@ def read_inputs_and_grids(texts: Sequence[str], module: Module) -> tuple[dict[st
             "give -i NAME=FILE.npy for each, or one .npz file with those names"
         )
     named.update(zip(left, unnamed))
+    sized = module._at([port.with_every_axis(named[port.name]).shape for port in module._inputs])
     # Converted here, so that an original of another dtype is freed before the run.
-    return {port.name: port.as_input(named[port.name]) for port in module._inputs}, grids
+    return {port.name: port.as_input(named[port.name]) for port in sized._inputs}, grids
 
 
 def shared_grid(grids: Sequence[Grid]) -> Grid | None:

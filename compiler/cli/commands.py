@@ -40,8 +40,8 @@ from .arrays import (
     split_name,
     write_outputs,
 )
-from .shapes import input_names, parse_input_shapes
-from .summary import print_offloading, print_summary, summarize
+from .shapes import at_shapes, model_shapes
+from .summary import print_offloading, print_open_sizes, print_summary, summarize
 from .timing import print_timing, time_module
 from .verification import compare, onnx_runtime_outputs
 
@@ -71,6 +71,7 @@ def compile_command(
         str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
     ] = "host",
     input_shapes: options.InputShapes = None,
+    typical_shapes: options.TypicalShapes = None,
     folds: Annotated[
         str | None, typer.Option(metavar="0,1", help="Which folds of an nnU-Net to average. By default, every one.")
     ] = None,
@@ -94,18 +95,22 @@ def compile_command(
     """Compile an ONNX model or an nnU-Net folder into a module."""
     start = time.perf_counter()
     model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
-    shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
+    shapes, typical = model_shapes(model, input_shapes, typical_shapes)
     check_module_destination(output, model)
     check_destinations([output], model.glob("fold_*/*.pth"))  # they are zips, as modules are
     with compile_progress() as progress:
         settings = Options(target, records, algorithm, dump, cc, dpu_library, progress)
-        module = compile_model(model, shapes, settings, folds=folds, checkpoint=checkpoint, recipe=recipe)
+        module = compile_model(
+            model, shapes, settings, typical_shapes=typical or None, folds=folds, checkpoint=checkpoint, recipe=recipe
+        )
     module.save(output)
     manifest = module._manifest
     built_for = " and ".join(variant["target"] for variant in manifest["variants"])
     seconds = time.perf_counter() - start
     of_folds = f" and {len(manifest['folds'])} fold(s)" if "folds" in manifest else ""
     say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s){of_folds} in {seconds:.1f} s")
+    if "sizes" in manifest:
+        print_open_sizes(manifest)
     print_offloading(manifest)
 
 
@@ -127,6 +132,7 @@ def run(
     sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
     check_destinations([path for path, _ in plan], [user_path(module_file), *sources])
     arrays, grids = read_inputs_and_grids(inputs, module)
+    module = module._at([array.shape for array in arrays.values()])
     volumes = {path: names[0] for path, names in plan if is_nifti(path)}
     grid = shared_grid(grids) if volumes else None
     for path, name in volumes.items():
@@ -152,10 +158,17 @@ add_segment_command(app, _compile_folder)
 
 
 @app.command()
-def verify(module_file: options.ModuleFile, model: options.Model, inputs: options.OptionalInputs = None) -> None:
+def verify(
+    module_file: options.ModuleFile,
+    model: options.Model,
+    inputs: options.OptionalInputs = None,
+    input_shapes: options.CallShapes = None,
+) -> None:
     """Check a module against ONNX Runtime."""
+    if inputs and input_shapes:
+        raise typer.BadParameter("it is for random inputs; leave it out with --input", param_hint="--input-shape")
     module = voxc_runtime.load(module_file)
-    arrays = read_inputs(inputs, module) if inputs else random_inputs(module)
+    arrays = read_inputs(inputs, module) if inputs else random_inputs(at_shapes(module, input_shapes))
     references = onnx_runtime_outputs(user_path(model), module, arrays)
     if not compare(module.run(arrays), references, "ONNX Runtime"):
         raise VoxcError(
@@ -167,13 +180,18 @@ def verify(module_file: options.ModuleFile, model: options.Model, inputs: option
 @app.command()
 def bench(
     module_file: options.ModuleFile,
+    input_shapes: options.CallShapes = None,
     threads: options.Threads = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Time a module on random input."""
     module = voxc_runtime.load(module_file, threads)
-    report = time_module(module, random_inputs(module), profile)
+    sized = at_shapes(module, input_shapes)
+    report = time_module(sized, random_inputs(sized), profile)
+    if module._is_open:
+        shapes = {spec.name: spec.shape for spec in sized.inputs}
+        report |= {"input_shapes": shapes, "arena_bytes": sized._manifest["arena_bytes"]}
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -19,7 +19,19 @@ OptionalInputs = Annotated[
 ]
 InputShapes = Annotated[
     list[str] | None,
-    typer.Option("--input-shape", metavar="NAME=SHAPE", help="Fix an input's shape, as in x=1x1x96x96x96. Repeatable."),
+    typer.Option(
+        "--input-shape",
+        metavar="NAME=SHAPE",
+        help="As in x=1x1x96x96x96, or x=N,1,D,H,W to leave sizes open. Repeatable.",
+    ),
+]
+TypicalShapes = Annotated[
+    list[str] | None,
+    typer.Option("--typical-shape", metavar="NAME=SHAPE", help="With open sizes, the shape to be fastest at."),
+]
+CallShapes = Annotated[
+    list[str] | None,
+    typer.Option("--input-shape", metavar="NAME=SHAPE", help="With open sizes, in place of the typical shape."),
 ]
 Algorithm = Annotated[
     Literal["auto", "direct"], typer.Option(case_sensitive=False, help="direct never uses Winograd's algorithm.")

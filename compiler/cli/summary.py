@@ -19,7 +19,7 @@ def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {key: manifest[key] for key in _FACTS} | {
         **{key: manifest[key] for key in _DPU_FACTS if key in manifest},
         **({"folds": _folds(manifest)} if "folds" in manifest else {}),
-        **({"recipe": manifest["recipe"]} if "recipe" in manifest else {}),
+        **{key: manifest[key] for key in ("recipe", "sizes") if key in manifest},
         "runs_here": not why_unfit(manifest),
         "variants": _variants(manifest),
     }
@@ -36,7 +36,10 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
     say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))
     for role in ("input", "output"):
         for port in manifest[role + "s"]:
-            say(f"{role.title()} {port['name']}: {format_shape(port['shape'])} {port['dtype']}")
+            say(f"{role.title()} {port['name']}: {format_shape(port.get('open_shape', port['shape']))} {port['dtype']}")
+    if "sizes" in manifest:
+        print_open_sizes(manifest)
+        say("The arena above and the kernels below are at those sizes.")
     if "recipe" in manifest:
         say("Recipe:")
         for name, text in Recipe.from_json(manifest["recipe"]).describe():
@@ -60,6 +63,11 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
         places = ([own["name"], own["operator"], own["device"], own["reason"] or ""] for own in manifest["placement"])
         print_table(["name", "operator", "runs on", "why"], places)
         print_offloading(manifest)
+
+
+def print_open_sizes(manifest: Mapping[str, Any]) -> None:
+    sizes = manifest["sizes"]["typical"]
+    say(f"Open sizes, and their typical values: {', '.join(f'{name}={size}' for name, size in sizes.items())}")
 
 
 def print_offloading(manifest: Mapping[str, Any]) -> None:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from voxc_runtime import Module
 from voxc_runtime._toolchain import Array, format_shape, print_table, processor_name, say
 
+from .summary import format_bytes
+
 _T = TypeVar("_T")
 
 _LEAST_RUNS, _MOST_RUNS = 3, 1000
@@ -57,6 +59,9 @@ def print_timing(report: Mapping[str, Any]) -> None:
         numeric = ["ms", "share", "GFLOP/s"]
         print_table(["kernel", "operator", "shape", "template", *numeric], rows, numeric)
         say()
+    if "input_shapes" in report:
+        shapes = " ".join(f"{name}={format_shape(shape)}" for name, shape in report["input_shapes"].items())
+        say(f"At {shapes}, with an arena of {format_bytes(report['arena_bytes'])}")
     rate = f", {report['flops'] / report['best_ms'] / 1e6:.1f} GFLOP/s" if report["flops"] else ""
     say(f"Best {report['best_ms']:.3f} ms{rate}; median {report['median_ms']:.3f} ms of {report['runs']} runs")
     say(f"{report['processor']}, {report['target']}, threads: {report['threads']}")

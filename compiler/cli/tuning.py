@@ -11,7 +11,7 @@ import typer
 from voxc_runtime._toolchain import format_shape, print_table, say, unpinned, user_path
 
 from . import options
-from .shapes import input_names, parse_input_shapes
+from .shapes import model_shapes
 
 _TRACKER = typer.Option("--tracker", metavar="HOST:PORT", help="TVM's RPC tracker.")
 _KEY = typer.Option("--key", metavar="KEY", help="The name that like machines share at the tracker.")
@@ -27,6 +27,7 @@ def tune(
         str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
     ] = "host",
     input_shapes: options.InputShapes = None,
+    typical_shapes: options.TypicalShapes = None,
     threads: options.Threads = None,
     trials: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="In all, the file's included. 32 a kernel by default.")
@@ -42,11 +43,12 @@ def tune(
     from ..autotune import session
 
     model = user_path(model)
-    shapes = parse_input_shapes(input_shapes or (), lambda: input_names(model))
-    budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
+    shapes, typical = model_shapes(model, input_shapes, typical_shapes)
+    settings: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
+    settings |= {"typical_shapes": typical or None, "plot": plot, "tracker": tracker, "key": key}
     try:
         with unpinned():  # XGBoost's OpenMP may have pinned this thread
-            results = session.tune(model, output, target, shapes, **budget, plot=plot, tracker=tracker, key=key)
+            results = session.tune(model, output, target, shapes, **settings)
     except KeyboardInterrupt:
         print(f"Stopped. What was measured is in {output}; the same command goes on from there.", file=sys.stderr)
         raise
@@ -55,6 +57,7 @@ def tune(
         if not any(row["trials"] for row in results) and trials != 0:
             say("No candidate was tried. The same command goes on from here, and a longer --time-limit goes further.")
         same = ["--target", target] * (target != "host") + [f"--input-shape={text}" for text in input_shapes or ()]
+        same += [f"--typical-shape={text}" for text in typical_shapes or ()]
         command = ["voxc", "compile", str(model), "-o", f"{model.stem}.voxc", *same, "--records", str(output)]
         say(f"Apply the records with: {shlex.join(command)}")
     else:

@@ -52,6 +52,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             files[library] = link_library(_objects(program), source, target, cc, OPEN_EXPORTS if plan.open else EXPORTS)
         if plan.open:
             entry["description_bytes"] = plan.open.description_bytes
+            for kernel, words in zip(entry["kernels"], plan.open.table.kernel_words, strict=True):
+                kernel["words"] = words
         files |= bundled
         described.append(entry)
     files["pool.so"] = pool_library(variants[0].target, cc)

@@ -63,6 +63,9 @@ def _header(manifest: Manifest) -> str:
 static const char *const voxc_input_names[] = {_strings(port["name"] for port in manifest["inputs"])};
 static const char *const voxc_output_names[] = {_strings(port["name"] for port in manifest["outputs"])};
 
+/* Why a module with open sizes may refuse some, by the number that voxc_describe gives. */
+static const char *const voxc_size_reasons[] = {_strings(manifest["sizes"]["reasons"] if "sizes" in manifest else ())};
+
 {lists}static const VoxcVariant voxc_variants[] = {{
 {rows}}};
 

@@ -60,6 +60,11 @@ class SizeTable:
             self._row("AT_MOST", self._all("MULTIPLY", map(self.of, shape), 1), self.of(MAX_ELEMENTS))
         self.ports = [self._side_by_side((*view.shape, *view.strides)) for view in views]
         self.values_offset = DESCRIPTION_BYTES + TENSOR_BYTES * len(views)
+        # For a profile: which 64-bit words of a description hold each kernel's flops and shape.
+        self.kernel_words = [
+            [self.values_offset // 8 + self.of(size) for size in (step.summary.flops, *step.summary.shape)]
+            for step in program.run
+        ]
 
     @property
     def bytes(self) -> int:

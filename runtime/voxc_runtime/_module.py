@@ -203,6 +203,7 @@ class _AtSizes(Module):
         self._native = whole._load().at(shapes)
         self._manifest, (self._inputs, self._outputs) = self._native._manifest, self._native.ports
         self._several_folds = [fold._at(shapes) for fold in whole._several_folds]
+        self._manifest = {**self._manifest, "kernels": whole._load().probe().kernels(shapes)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _AtSizes, (self._whole, self._shapes)

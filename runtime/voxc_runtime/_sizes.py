@@ -22,6 +22,7 @@ class Probe:
 
     def __init__(self, symbols: Any, manifest: FlatManifest) -> None:
         self._inputs, self._outputs = manifest["inputs"], manifest["outputs"]
+        self._kernels = manifest["kernels"]
         self._typical, self._reasons = manifest["sizes"]["typical"], manifest["sizes"]["reasons"]
         self._describe, self._bytes = symbols.voxc_describe, ctypes.c_uint64(manifest["description_bytes"])
         self._memory, self._unmet = (ctypes.c_int64 * (self._bytes.value // 8))(), (ctypes.c_int64 * 1)()
@@ -45,6 +46,11 @@ class Probe:
             "outputs": _entries(self._outputs, described.outputs),
             "arena_bytes": described.arena_bytes,
         }
+
+    def kernels(self, shapes: Shapes) -> list[dict[str, Any]]:
+        self.describe(shapes)
+        values = ([self._memory[word] for word in kernel["words"]] for kernel in self._kernels)
+        return [{**kernel, "flops": flops, "shape": shape} for kernel, (flops, *shape) in zip(self._kernels, values)]
 
     def takes(self, shapes: Shapes) -> bool:
         try:

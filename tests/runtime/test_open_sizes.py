@@ -18,6 +18,8 @@ from voxc.ir.program import Buffer, KernelCode, Program
 from voxc.ir.sizes import Named, OpenSizes, Requirement, evaluate, larger, named, of_atom, smaller
 from voxc.ir.view import View
 from voxc_runtime import ArgumentError, load
+from voxc_runtime._interface import DLTensor, host_tensor
+from voxc_runtime._system.memory import Area
 
 SHAPES = [(1, 2, 8, 12, 5), (1, 2, 4, 4, 1), (3, 2, 16, 8, 7), (2, 2, 4, 20, 3)]
 A, B = named("A", 6), named("B", 4)
@@ -218,3 +220,25 @@ def test_the_arena_is_as_small_as_a_fixed_modules():
         (fixed,) = plan_variants([Program((x,), (), (), tuple(steps))])
         described = native.at(((a,),))._manifest
         assert described["arena_bytes"] - described["description_bytes"] == fixed.arena_bytes
+
+
+def test_the_library_checks_for_itself(module):
+    """A caller in C may skip voxc_describe."""
+    native, x = module._load(), np.zeros((3, 2, 16, 8, 7), np.float32)
+    small, large = native.at((SHAPES[1],))._manifest, native.at((x.shape,))._manifest
+    outputs = [np.full_like(x, 7), np.full_like(x, 7)]
+
+    def status(inputs=large, results=large, arena=large["arena_bytes"]):
+        context, area = native._context(), Area(arena, "the arena")
+        scratch = Area(context.scratch_bytes, "scratch")
+        context.threads, context.scratch = 1, scratch.address
+        given, wanted = (
+            (DLTensor * 2)(*(host_tensor(a.ctypes.data, p["shape"], p["strides"], "float32") for a, p in zip(*side)))
+            for side in (([x], inputs["inputs"]), (outputs, results["outputs"]))
+        )
+        return native._run(context, native._packed.tensor, area.tensor, given, wanted)
+
+    odd = {"inputs": [large["inputs"][0] | {"shape": (3, 2, 15, 8, 7)}]}
+    assert (status(arena=large["arena_bytes"] - 1), status(arena=8), status(results=small), status(odd)) == (2, 2, 4, 6)
+    assert (outputs[0] == 7).all()
+    assert status() == 0 and not outputs[0].any()

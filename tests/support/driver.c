@@ -1,5 +1,6 @@
 /* Runs the module that is unpacked in the current folder, from input0.bin... to output0.bin..., on two threads.
- * Each area has a protected page after it, or before it if the first argument is 1. Bundled libraries follow. */
+ * Each area has a protected page after it, or before it if the first argument is 1. Bundled libraries follow.
+ * With open sizes, the inputs' shapes are read from shapes.bin. With LAYOUTS set, it only prints each port's. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,6 +53,25 @@ static DLTensor *ports(const DLTensor *described, int64_t count) {
     return tensors;
 }
 
+static const VoxcDescription *sized(void *model, const VoxcDescription *typical) {
+    __typeof__(voxc_describe) *describe = dlsym(model, "voxc_describe");
+    __typeof__(voxc_description_bytes) *bytes = dlsym(model, "voxc_description_bytes");
+    DLTensor *inputs = calloc(typical->input_count, sizeof *inputs);
+    FILE *file = fopen("shapes.bin", "rb");
+    for (int port = 0; port < typical->input_count; port++) {
+        size_t rank = inputs[port].ndim = typical->inputs[port].ndim;
+        CHECK(fread(inputs[port].shape = calloc(rank + 1, 8), 8, rank, file) == rank);
+    }
+    VoxcDescription *module = fenced(bytes());
+    CHECK(describe(inputs, module, bytes(), NULL) == VOXC_OK);
+    return module;
+}
+
+static void print_layouts(const DLTensor *tensors, int64_t count) {
+    for (const DLTensor *each = tensors; each < tensors + count; each++, puts(""))
+        for (int axis = 0; axis < each->ndim; axis++) printf("%ld %ld ", each->shape[axis], each->strides[axis]);
+}
+
 static void *open_library(const char *path) {
     void *library = dlopen(path, RTLD_NOW);
     if (!library) fprintf(stderr, "%s\n", dlerror()), exit(1);
@@ -64,6 +84,12 @@ int main(int count, char **arguments) {
     for (int index = 2; index < count; index++) bundled[index - 2] = open_library(arguments[index]);
     void *model = open_library("./model.so"), *pool = open_library("./pool.so");
     const VoxcDescription *module = dlsym(model, "voxc_description");
+    if (dlsym(model, "voxc_describe")) module = sized(model, module);
+    if (getenv("LAYOUTS")) {
+        print_layouts(module->inputs, module->input_count);
+        print_layouts(module->outputs, module->output_count);
+        return 0;
+    }
     __typeof__(voxc_prepare) *prepare = dlsym(model, "voxc_prepare");
     __typeof__(voxc_run) *run = dlsym(model, "voxc_run");
 

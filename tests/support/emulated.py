@@ -1,6 +1,7 @@
 """Runs whole modules through their C interface, in a process of their own: under QEMU if they are for ARM."""
 
 import functools
+import os
 import platform
 import shutil
 import subprocess
@@ -51,14 +52,26 @@ def run_module(module, inputs, at_start=False, cpu="cortex-a53"):
         folder = Path(name)
         for member in manifest["files"]:
             (folder / member).write_bytes(module._contents.read(member))
-        for number, (port, values) in enumerate(zip(manifest["inputs"], inputs, strict=True)):
-            flat = np.empty(values.size, port["dtype"])
-            laid_out(flat, port)[...] = values
-            flat.tofile(folder / f"input{number}.bin")
         (folder / "driver").write_bytes(_driver(variant["architecture"]))
         (folder / "driver").chmod(0o700)
         command = [*emulator, "./driver", str(int(at_start)), *(f"./{member}" for member in variant["bundled"])]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, f"status {result.returncode}: {result.stderr}"
-        ports = enumerate(manifest["outputs"])
+
+        def run(**variables):
+            environment = os.environ | variables
+            result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
+            assert result.returncode == 0, f"status {result.returncode}: {result.stderr}"
+            return result.stdout
+
+        ports = manifest["inputs"] + manifest["outputs"]
+        if "sizes" in manifest:
+            np.int64([size for values in inputs for size in values.shape]).tofile(folder / "shapes.bin")
+            rows = [list(map(int, line.split())) for line in run(LAYOUTS="1").splitlines()]
+            ports = [port | {"shape": row[::2], "strides": row[1::2]} for port, row in zip(ports, rows, strict=True)]
+        given, results = ports[: len(manifest["inputs"])], ports[len(manifest["inputs"]) :]
+        for number, (port, values) in enumerate(zip(given, inputs, strict=True)):
+            flat = np.empty(values.size, port["dtype"])
+            laid_out(flat, port)[...] = values
+            flat.tofile(folder / f"input{number}.bin")
+        run()
+        ports = enumerate(results)
         return [laid_out(np.fromfile(folder / f"output{number}.bin", port["dtype"]), port) for number, port in ports]

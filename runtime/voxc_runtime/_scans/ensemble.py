@@ -8,19 +8,36 @@ import numpy as np
 from .._arrays import Array, Port
 from .._errors import ArgumentError
 from .._module import Module
+from .fitting import Window, at_window, scores_port
 
 
 class Ensemble:
-    """Windows have three axes. With `slices`, a 2D module serves too, and its window is one slice deep."""
+    """Windows have three axes. With `slices`, a 2D module serves too, and its window is one slice deep.
+
+    Where its sizes are open and `window` gives none, the window holds the `volume`.
+    """
 
     def __init__(
-        self, modules: Module | Sequence[Module], mirror: Sequence[int], threads: int | None, slices: bool = False
+        self,
+        modules: Module | Sequence[Module],
+        mirror: Sequence[int],
+        threads: int | None,
+        slices: bool = False,
+        window: Window | None = None,
+        volume: Sequence[int] | None = None,
     ) -> None:
         members = list(modules) if isinstance(modules, list | tuple) else [modules]
         self._modules = [member for member in members if isinstance(member, Module)]
         if not members or len(self._modules) < len(members):
             raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
-        self._outputs = [_scores_port(module, slices) for module in self._modules]
+        for module in self._modules:
+            scores_port(module, slices)
+        self.is_whole = not isinstance(window, tuple) and all(
+            isinstance(size, str) for module in self._modules for size in module._inputs[0].open_shape[2:]
+        )
+        if window or any(module._is_open for module in self._modules):
+            self._modules = at_window(self._modules, window, volume)
+        self._outputs = [scores_port(module, slices) for module in self._modules]
         shapes = [(module.inputs[0].shape, output.shape) for module, output in zip(self._modules, self._outputs)]
         if len(set(shapes)) > 1:
             listed = ", ".join(f"{given} -> {result}" for given, result in shapes)
@@ -58,21 +75,3 @@ class Ensemble:
         if key not in self._buffers:
             self._buffers[key] = port.allocate()
         return self._buffers[key]
-
-
-def _scores_port(module: Module, slices: bool) -> Port:
-    """A model trained with deep supervision has further outputs, which are smaller."""
-    if len(module.inputs) != 1 or len(module.inputs[0].shape) not in (5, 5 - slices) or 0 in module.inputs[0].shape:
-        raise ArgumentError(f"sliding windows need a module with one input of shape (N, C, D, H, W), not {module!r}")
-    batch, _, *window = module.inputs[0].shape
-    fitting = [
-        port
-        for port in module._outputs
-        if (*port.shape[:1], *port.shape[2:]) == (batch, *window) and port.shape[1] and port.dtype.kind not in "biu"
-    ]
-    if len(fitting) != 1:
-        raise ArgumentError(
-            f"sliding windows need one output of floating-point scores as large as the window, and {module!r} has "
-            f"{len(fitting)}; export the model with only its scores as the output, before any argmax"
-        )
-    return fitting[0]

@@ -12,6 +12,7 @@ from .._errors import ArgumentError, VoxcError
 from .._module import Module, checked_threads
 from .blend import Blender, sharing
 from .ensemble import Ensemble
+from .fitting import checked_window, has_open_window
 from .labels import Argmax, Regions, Scores
 from .orientation import Turn
 from .preparation import Prepared, StageProgress, prepare
@@ -48,10 +49,13 @@ class Predictor:
         axes: str | None = None,
         orient: str | None = None,
         regions: str | Sequence[int] | None = None,
+        window: str | Sequence[int] | None = None,
         threads: int | None = None,
     ) -> None:
         self._folds = folds
-        ensemble = Ensemble(folds, (), None if threads is None else checked_threads(threads), slices=True)
+        recipes = recipe.window if any(map(has_open_window, folds)) else None
+        self._window = recipes if window is None else checked_window(window)
+        ensemble = Ensemble(folds, (), None if threads is None else checked_threads(threads), True, self._window)
         self.channels, self._classes, self._threads = ensemble.channels, ensemble.classes, threads
         self._most_threads = ensemble.most_threads
         recipe.check_fits(folds[0].inputs[0].shape, self._classes)
@@ -104,13 +108,14 @@ class Predictor:
         self, collector: Argmax | Regions | Scores, prepared: Prepared, progress: StageProgress | None
     ) -> Array:
         """Scores are resampled and dropped as soon as their last window is done."""
-        ensemble = Ensemble(self._folds, self._mirror, self._threads, slices=True)
-        shape, window = prepared.volume.shape[1:], ensemble.window
+        shape = prepared.volume.shape[1:]
+        ensemble = Ensemble(self._folds, self._mirror, self._threads, True, self._window, shape)
+        window = ensemble.window
         starts = [
             list(range(length)) if size == 1 else self._convention.starts(length, size, self._overlap)
             for length, size in zip(shape, window)
         ]
-        weights = self._convention.gaussian(window) if self._blend == "gaussian" else None
+        weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None
         blender = Blender(shape, window, starts, weights, margins=True)
         restorer = Restorer(prepared.back, self._recipe.activation, collector)
         report = None if progress is None else functools.partial(progress, "windows")

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._arrays import fits
 from .._errors import ArgumentError
 from .orientation import checked_orientation
 from .windows import CONVENTIONS
@@ -197,9 +198,10 @@ class Recipe:
         _, channels, *window = input_shape
         if len(self.channels) not in (0, 1, channels):
             raise ArgumentError(f"the recipe has {len(self.channels)} channels, and the model takes {channels}")
-        if self.window not in (None, tuple(window)):
+        if self.window and not fits(self.window, [size if isinstance(size, int) else str(size) for size in window]):
+            own = " x ".join(map(str, window))
             raise ArgumentError(
-                f"the recipe's window is {_sizes(self.window or ())}, and the model is compiled for {_sizes(window)}"
+                f"the recipe's window is {_sizes(self.window or ())}, and the model is compiled for {own}"
             )
         if max(self.mirror, default=0) >= len(window):
             raise ArgumentError(f"the recipe mirrors axis {max(self.mirror)}, and a 2D model has the axes 0 and 1")

@@ -14,6 +14,7 @@ from .._errors import ArgumentError
 from .._module import Module, checked_threads
 from .blend import Blender, Corner, sharing
 from .ensemble import Ensemble
+from .fitting import checked_window
 from .labels import Argmax, Regions, Scores
 from .orientation import Turn, checked_orientation, turn_to
 from .windows import CONVENTIONS
@@ -44,6 +45,7 @@ def sliding_window(
     affine: npt.ArrayLike | None = None,
     regions: str | Sequence[int] | None = None,
     scores: bool | None = None,
+    window: str | Sequence[int] | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Array:
@@ -63,11 +65,15 @@ def sliding_window(
         regions: Gives labels: one for each channel of a sigmoid model, painted in order where its probability is
             over 0.5.
         scores: False gives labels, with no need of memory for all the scores.
+        window: For a module with open sizes, such as (96, 96, 96). By default it takes the volume whole, padded to the
+            nearest size that works.
         threads: In place of each module's own.
         progress: Called with the windows done, and their total.
     """
     scores = regions is None if scores is None else scores
-    slider = Slider(module, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads)
+    slider = Slider(
+        module, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads, window
+    )
     return slider(volume, affine, progress)
 
 
@@ -87,6 +93,7 @@ class Slider:
         regions: str | Sequence[int] | None,
         scores: bool,
         threads: int | None,
+        window: str | Sequence[int] | None,
     ) -> None:
         self._modules = modules
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
@@ -100,8 +107,9 @@ class Slider:
         self._orient = None if orient is None else checked_orientation(orient)
         self._threads = None if threads is None else checked_threads(threads)
         self._scores = scores
-        ensemble = Ensemble(modules, (), None)
-        self.channels, self._classes, self._window = ensemble.channels, ensemble.classes, ensemble.window
+        self._window = None if window is None else checked_window(window)
+        ensemble = Ensemble(modules, (), None, window=self._window)
+        self.channels, self._classes = ensemble.channels, ensemble.classes
         self._regions = [1] if self._classes == 1 else []
         if regions is not None:
             if scores:
@@ -114,13 +122,14 @@ class Slider:
         turn = self._turn(axes, affine)
         collector = self._collector((len(array), self._classes, *array.shape[2:]), turn)
         mirror = sorted({axes.index(axis) if axis in axes else int(axis) for axis in self._mirror})
-        ensemble = Ensemble(self._modules, mirror, self._threads)
 
         array = turn(array)
         shape = array.shape[2:]
-        starts = [self._convention.starts(length, size, self._overlap) for length, size in zip(shape, self._window)]
-        weights = self._convention.gaussian(self._window) if self._blend == "gaussian" else None
-        blender = Blender(shape, self._window, starts, weights)
+        ensemble = Ensemble(self._modules, mirror, self._threads, window=self._window, volume=shape)
+        window = ensemble.window
+        starts = [self._convention.starts(length, size, self._overlap) for length, size in zip(shape, window)]
+        weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None
+        blender = Blender(shape, window, starts, weights)
         with sharing(ensemble.most_threads) as share:
             for sample, number, scores in scored_windows(ensemble, array, blender.corners, self._pad_mode, progress):
                 blender.add(number, scores, functools.partial(collector.put, sample), share)

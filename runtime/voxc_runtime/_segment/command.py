@@ -72,7 +72,10 @@ def segment(
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")
     ] = None,
-    window: Annotated[str | None, typer.Option(metavar="96x96x96", help="Must be the module's.")] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(metavar="96x96x96|whole", help="For a module with open sizes. By default the recipe's, or whole."),
+    ] = None,
     report: Annotated[str | None, typer.Option(metavar="FILE", help="Write each label's volume in mL as CSV.")] = None,
     preview: Annotated[
         str | None, typer.Option(metavar="FILE|DIR", help="Draw three slices with their labels as PNG.")

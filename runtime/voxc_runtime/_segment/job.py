@@ -69,7 +69,7 @@ def segment(
         module: A module, or the path of one. A list is an ensemble.
         scan: A NIfTI, NRRD, MHA or NumPy file, the folder of a DICOM series, or a folder of those. A list is channels.
         output: A NIfTI, NRRD, MHA or .npy file, or a folder. For a folder of scans, results that exist are kept.
-        window: Must be the module's.
+        window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
         report: A CSV file that gets the volume of each label.
         preview: A PNG file that gets three slices with their labels. For a folder of scans, a folder.
         scheduler: The address of a Dask scheduler, whose workers see the same files.

@@ -1,6 +1,5 @@
 """The three stages of one scan: reading and preparing it, the network, and writing the results."""
 
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from .._errors import ArgumentError, VoxcError
 from .._formats.grid import Grid
 from .._formats.volumes import check_output, read_volume, write_volume
 from .._module import Module
+from .._scans.fitting import scores_port
 from .._scans.recipe import HIGHEST_LABEL, Recipe
 from .._scans.sliding import Slider, checked_regions
 from .._terminal.destinations import check_destinations
@@ -50,7 +50,7 @@ class Segmenter:
         self.modules, self.options, self.measures = modules, options, measures
         self.recipe = _shared_recipe(modules)
         folds = [fold for module in modules for fold in module._folds()]
-        settings: dict[str, Any] = {name: value for name, value in vars(options).items() if name != "window"}
+        settings: dict[str, Any] = dict(vars(options))
         if isinstance(options.mirror, str) and options.mirror.strip().lower() == "none":
             settings["mirror"] = ()
         self._slider = self._predictor = None
@@ -65,7 +65,6 @@ class Segmenter:
             self._slider = Slider(folds, **settings)
         self._input = modules[0].inputs[0]
         self.channels: int = self._input.shape[1]
-        _check_window(options.window, self._input.shape[2:])
         self.names = self._label_names()
 
     def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work:
@@ -154,10 +153,7 @@ class Segmenter:
             warn(f"the pixdim and the sform of {grid.path} give different spacings; pixdim is taken, as by nnU-Net")
 
     def _label_names(self) -> dict[int, str]:
-        window = self._input.shape[2:]
-        classes = next(
-            spec.shape[1] for spec in self.modules[0].outputs if spec.shape[2:] == window and "float" in spec.dtype
-        )
+        classes = scores_port(self.modules[0], slices=True).shape[1]
         named, regions = (self.recipe.labels, self.recipe.regions) if self.recipe else ((), ())
         if self.options.regions is not None:
             painted = tuple(checked_regions(self.options.regions, classes))
@@ -187,20 +183,6 @@ def _shared_recipe(modules: Sequence[Module]) -> Recipe | None:
             "the modules of an ensemble need the same recipe, or none, and these differ; `voxc inspect` shows each"
         )
     return recipes.pop()
-
-
-def _check_window(asked: object, window: Sequence[int]) -> None:
-    if asked is None:
-        return
-    text = asked if isinstance(asked, str) else " ".join(map(str, np.ravel(np.array(asked, object))))
-    sizes = re.findall(r"[^\s,()\[\]xX×*]+", text)
-    if not all(size.isdecimal() and len(size) < 9 for size in sizes) or len(sizes) not in (2, 3):
-        raise ArgumentError(f"window must be its sizes, as in 96x96x96, not {asked!r}")
-    if [1, *map(int, sizes)][-3:] != [1, *window][-3:]:
-        raise ArgumentError(
-            f"the module was compiled for a window of {format_shape(window)}, not {'x'.join(sizes)}; "
-            "compile the model for that shape, or leave the window out"
-        )
 
 
 def _one_volume(array: Array) -> Array:
