@@ -32,10 +32,11 @@ __all__ = ["VoxcError", "compile", "compile_op", "ops", "tune"]
 
 def compile(
     model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
-    target: str | os.PathLike[str] = "host",
+    target: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "host",
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     records: str | os.PathLike[str] | None = None,
     *,
+    system: str | Sequence[str] | None = None,
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
     example_inputs: Sequence[Any] | None = None,
     folds: Sequence[int | str] | int | str | None = None,
@@ -51,7 +52,8 @@ def compile(
     Args:
         model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX file, of a trained nnU-Net folder or of an
             operator's TOML file.
-        target: "host", a name that `voxc targets` lists, or the path of a target's TOML.
+        target: "host", a name that `voxc targets` lists, or the path of a target's TOML. Or a list of processors.
+        system: What the module runs on: "linux", "windows", "macos", or a list of those. By default, this one.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
             A name in place of a size, as in ("N", 1, "D", "H", "W"), leaves it open until the call. One name is one
             size.
@@ -65,14 +67,14 @@ def compile(
         recipe: For any other model, a TOML file that says how `voxc_runtime.segment` prepares a scan for it.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
-        cc: The C compiler that links the module.
+        cc: A C compiler that links the module, in place of the one that comes with voxc.
         dpu_library: For a DPU target, your build of its routines, a .a or a .so. By default, a functional model.
     """
     if example_inputs is not None:
         from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, example_inputs), None
-    options = _Options(target, records, algorithm, dump, cc, dpu_library)
+    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
     return pipeline.compile_model(
         model, input_shapes, options, typical_shapes=typical_shapes, folds=folds, checkpoint=checkpoint, recipe=recipe
     )
@@ -141,7 +143,8 @@ def compile_op(
     name: str,
     /,
     *args: Any,
-    target: str | os.PathLike[str] = "host",
+    target: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = "host",
+    system: str | Sequence[str] | None = None,
     dtype: str = "float32",
     records: str | os.PathLike[str] | None = None,
     algorithm: str = "auto",
@@ -156,4 +159,5 @@ def compile_op(
     planar array of `dtype`. The other options are those of `compile`.
     """
     build = _find_operator(name).apply(args, kwargs, dtype)
-    return pipeline.compile_graph(build.graph(), _Options(target, records, algorithm, dump, cc, dpu_library))
+    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
+    return pipeline.compile_graph(build.graph(), options)

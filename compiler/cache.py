@@ -33,9 +33,13 @@ _OWN_NAMES = (r"[0-9a-f]{16}", "|".join(get_args(Kind)), r"[0-9a-f]{64}(\.lock)?
 _room: Counter[Path] = Counter()  # what this process may write to each folder before it prunes again
 
 
+def cache_folder() -> Path:
+    return user_path(os.environ.get("VOXC_CACHE_DIR") or platformdirs.user_cache_dir("voxc", appauthor=False))
+
+
 def cached(kind: Kind, key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, or gave for this kind and key. A cache that cannot be used costs only time."""
-    folder = user_path(os.environ.get("VOXC_CACHE_DIR") or platformdirs.user_cache_dir("voxc"))
+    folder = cache_folder()
     name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()
     entry = folder / _compiler_hash() / kind / name
     if (value := _read(entry)) is not None:

@@ -1,7 +1,7 @@
 """All that a compile may be told."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import whole_file
 
 from .ir.kernel import Kernel
-from .target import Target
+from .systems import Targets
 
 if TYPE_CHECKING:
     from .schedules.template import Template
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Options:
     """As `voxc.compile` describes them."""
 
-    target: str | os.PathLike[str] | Target = "host"
+    target: Targets = "host"
     records: str | os.PathLike[str] | None = None
     algorithm: str = "auto"
     dump: str | os.PathLike[str] | None = None
@@ -28,6 +28,7 @@ class Options:
     dpu_library: str | os.PathLike[str] | None = None
     progress: Callable[[int, int], None] = lambda done, total: None  # counts kernels
     forced: Mapping[Kernel, "Template"] = field(default_factory=dict)  # in place of a record or the default
+    system: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "direct"):

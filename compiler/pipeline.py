@@ -13,7 +13,7 @@ from voxc_runtime._toolchain import Offloading, Recipe, read_recipe, unpinned
 
 from .dpu.library import read_library
 from .export import Variant, build_variants, join_folds
-from .export.link import find_compiler
+from .export.tools import check_compilers
 from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
 from .frontend.open_shapes import InputShapes, TypicalShapes
 from .ir.graph import Graph
@@ -21,7 +21,8 @@ from .ir.limits import check_graph
 from .options import Options
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
-from .target import DpuTarget, Target, device_of, load_targets
+from .systems import choose_targets, system_for
+from .target import DpuTarget, device_of
 
 
 def compile_model(
@@ -79,13 +80,13 @@ def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: 
 
 def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list[Variant]:
     """A program for each of the targets. Importing a model and TVM takes seconds, so each waits for the checks."""
-    records, target = options.records, options.target
+    records = options.records
     no_records = isinstance(records, str) and records.strip().lower() == "none"
     lookup = Lookup(
         [] if records is None or no_records else read_records(records_path(records)), shipped=not no_records
     )
-    targets = [target] if isinstance(target, Target) else load_targets(os.fspath(target))
-    find_compiler(options.cc, targets[0])
+    targets = choose_targets(options.target, options.system)
+    check_compilers(options.cc, targets)
     library, folder = read_library(options.dpu_library, targets[0]), options.dump_folder()
     check_graph(graph := graph if isinstance(graph, Graph) else graph())
 
@@ -94,7 +95,8 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
 
     graph, variants = simplified(graph, options), []
     for target in targets:
-        own = replace(options, dump=Path(folder, target.name)) if folder and len(targets) > 1 else options
+        name = target.name + f"-{system_for(target)}" * (system_for(target) != system_for(targets[0]))
+        own = replace(options, dump=Path(folder, name)) if folder and len(targets) > 1 else options
         share, facts = graph, Offloading()
         if isinstance(target, DpuTarget):
             from .dpu.partition import partition
@@ -105,9 +107,9 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
             program = lower(share, device_of(target), own, lookup)
         variants.append(Variant(program, target, own, facts, library.bundled))
     if records is not None and not no_records and not lookup.own_matches:
+        names = " or ".join(dict.fromkeys(each.name for each in targets))
         warnings.warn(
-            f"{records} has no record for this model's kernels on {' or '.join(each.name for each in targets)}; "
-            "tune with the same target and input shapes",
+            f"{records} has no record for this model's kernels on {names}; tune with the same target and input shapes",
             stacklevel=5,
         )
     return variants

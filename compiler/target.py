@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import platform
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import cpu_features, gpus, user_path
+from voxc_runtime._toolchain import architecture, cpu_features, gpus, user_path
 
 
 @dataclass(frozen=True)
@@ -140,10 +139,16 @@ def device_of(target: Target) -> Device:
     return target.host if isinstance(target, DpuTarget) else target
 
 
+def architecture_of(target: Target) -> str:
+    """As Linux names it."""
+    return target.triple.partition("-")[0].replace("arm64", "aarch64")
+
+
 def runs_here(target: Target) -> bool:
+    """Whether this machine has the processor, whatever the system."""
     if isinstance(target, CudaTarget):
         return any(gpu.capability >= target.capability for gpu in gpus()[:1])
-    return target.triple.partition("-")[0] == platform.machine() and cpu_features().issuperset(target.features)
+    return architecture_of(target) == architecture() and cpu_features().issuperset(target.features)
 
 
 class _UnknownHost(VoxcError):
@@ -176,10 +181,10 @@ def _host_target() -> CpuTarget:
     shipped = [_processor(file, _read_facts(file)) for file in _shipped_files().values() if _is_processor(file)]
     usable = [target for target in shipped if runs_here(target)]
     if not usable:
-        plainest = min(shipped, key=lambda own: (not own.triple.startswith(platform.machine()), len(own.features)))
+        plainest = min(shipped, key=lambda own: (not own.triple.startswith(architecture()), len(own.features)))
         missing = ", ".join(sorted(set(plainest.features) - cpu_features()))
         raise _UnknownHost(
-            f"no shipped target runs on this {platform.machine()} processor ({plainest.name} needs "
+            f"no shipped target runs on this {architecture()} processor ({plainest.name} needs "
             f"{missing or plainest.triple}); to compile for another machine, name its target: "
             + ", ".join(target.name for target in shipped)
         )
@@ -227,7 +232,7 @@ def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:
     own = ("description", "capability", "multiprocessors", "multiply_adds_per_cycle", "shared_bytes", "l2_bytes")
     _refuse(file, _problems(facts, (*own, "device_bytes_per_cycle")))
     bandwidth = facts.pop("device_bytes_per_cycle")
-    host = f"{platform.machine()}-linux-gnu"
+    host = f"{architecture()}-linux-gnu"
     return CudaTarget(Path(file.name).stem, memory_bytes_per_cycle=bandwidth, triple=host, **facts)
 
 

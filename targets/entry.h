@@ -15,6 +15,13 @@
 #define COPY(to, from, bytes, context) (memcpy(to, from, bytes), 0)
 #endif
 
+/* A kernel's name in the object code. macOS writes an underscore before each. */
+#ifdef __APPLE__
+#define LABEL(symbol) __asm__("_" #symbol)
+#else
+#define LABEL(symbol) __asm__(#symbol)
+#endif
+
 /* SIZE starts at 0, so that a stage gets an open size where it would get an address. */
 enum Area { SIZE, WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
 

@@ -1,19 +1,6 @@
 /* The thread pool. Each launch in progress has a team of workers to itself, so concurrent callers never wait for
  * each other. A thread starts on its own range of tasks, and then helps with the others'. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
-
+#include "system.h"
 #include "voxc.h"
 
 #define MAX_THREADS 1024
@@ -28,6 +15,7 @@ typedef struct {
     _Alignas(LINE_PAIR) _Atomic int64_t next;
     int64_t end;
     _Alignas(LINE_PAIR) _Atomic uint32_t state;
+    Bed bed;
     int32_t index;
     struct Team *team;
 } Member;
@@ -43,8 +31,7 @@ typedef struct Team {
     Member *members[MAX_THREADS]; /* the first is the caller */
 } Team;
 
-static pthread_mutex_t free_teams_lock = PTHREAD_MUTEX_INITIALIZER;
-static Team *free_teams;
+static Team *free_teams; /* under the lock */
 
 /* Workers round and flush subnormals as the caller does, or a result would depend on who did the task. */
 #if defined(__x86_64__)
@@ -63,17 +50,11 @@ static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 #error "the thread pool is written for x86-64 and AArch64"
 #endif
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 static int change(Member *member, uint32_t from, uint32_t to) {
     return atomic_compare_exchange_strong(&member->state, &from, to);
 }
 
-static void wake(Member *member) { syscall(SYS_futex, &member->state, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0); }
+static void wake(Member *member) { wake_from(&member->bed, &member->state); }
 
 /* Returns once the state has left `state`. A long wait sleeps, and shows that with the state `sleeping`. */
 static void wait_while(Member *member, uint32_t state, uint32_t sleeping) {
@@ -82,11 +63,9 @@ static void wait_while(Member *member, uint32_t state, uint32_t sleeping) {
             if (atomic_load(&member->state) != state) return;
             relax();
         }
-        if (waited > YIELD_SECONDS) sched_yield();
+        if (waited > YIELD_SECONDS) yield_core();
     }
-    if (!change(member, state, sleeping)) return;
-    while (atomic_load(&member->state) == sleeping)
-        syscall(SYS_futex, &member->state, FUTEX_WAIT_PRIVATE, sleeping, NULL, NULL, 0);
+    if (change(member, state, sleeping)) sleep_while(&member->bed, &member->state, sleeping);
 }
 
 static void do_tasks(Team *team, int32_t thread) {
@@ -100,7 +79,7 @@ static void do_tasks(Team *team, int32_t thread) {
     }
 }
 
-static void *work(void *opaque) {
+static ThreadResult work(void *opaque) {
     Member *self = opaque;
     for (;;) {
         wait_while(self, IDLE, ASLEEP);
@@ -109,91 +88,27 @@ static void *work(void *opaque) {
         do_tasks(self->team, self->index);
         if (atomic_exchange(&self->state, IDLE) == AWAITED) wake(self);
     }
-    return NULL;
-}
-
-/* If the OpenMP runtime at `path` has pinned the caller to its first place, widens `allowed` to all its places. */
-static void add_places(const char *path, const cpu_set_t *own, cpu_set_t *allowed) {
-    void *openmp = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    if (!openmp) return;
-    int (*places)(void) = dlsym(openmp, "omp_get_num_places"), (*processors)(void) = dlsym(openmp, "omp_get_num_procs");
-    int (*size)(int) = dlsym(openmp, "omp_get_place_num_procs");
-    void (*members)(int, int *) = dlsym(openmp, "omp_get_place_proc_ids");
-    cpu_set_t all;
-    CPU_ZERO(&all);
-    int numbers[CPU_SETSIZE], is_pinned = 0, count = places && processors && size && members ? places() : 0;
-    for (int place = 0; place < count && size(place) <= CPU_SETSIZE; place++) {
-        members(place, numbers);
-        for (int index = size(place); index--;) CPU_SET(numbers[index], &all);
-        if (place == 0) is_pinned = CPU_EQUAL(&all, own);
-    }
-    if (is_pinned && sched_setaffinity(0, sizeof all, &all) == 0) {
-        sched_getaffinity(0, sizeof all, &all); /* less what a cpuset forbids */
-        sched_setaffinity(0, sizeof *own, own);
-        /* GOMP_CPU_AFFINITY may list more processors than taskset gave the process. */
-        if (CPU_COUNT(&all) <= processors() && CPU_COUNT(&all) > CPU_COUNT(allowed)) *allowed = all;
-    }
-    dlclose(openmp);
-}
-
-/* A worker would inherit the one place to which OpenMP has pinned the caller. voxc_runtime has the same rule. */
-static int allowed_processors(cpu_set_t *allowed) {
-    if (!getenv("OMP_PROC_BIND") && !getenv("OMP_PLACES") && !getenv("GOMP_CPU_AFFINITY") && !getenv("KMP_AFFINITY"))
-        return 0;
-    cpu_set_t own;
-    FILE *maps = sched_getaffinity(0, sizeof own, &own) == 0 ? fopen("/proc/self/maps", "re") : NULL;
-    if (!maps) return 0;
-    *allowed = own;
-    for (char line[4352], *path; fgets(line, sizeof line, maps);) {
-        line[strcspn(line, "\n")] = 0;
-        if (!(path = strchr(line, '/')) || !strstr(line, " r-xp ")) continue;
-        const char *name = strrchr(path, '/');
-        if (strstr(name, "/libgomp") || strstr(name, "/libiomp") || strstr(name, "/libomp")) add_places(path, &own, allowed);
-    }
-    fclose(maps);
-    return 1;
-}
-
-static int start_worker(Member *member, const cpu_set_t *processors) {
-    /* Signals such as Ctrl-C belong to the program's own threads. */
-    sigset_t blocked, previous;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    sigdelset(&blocked, SIGILL);
-    sigdelset(&blocked, SIGPROF);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    pthread_t thread;
-    int started = pthread_create(&thread, NULL, work, member) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    if (started) {
-        if (processors) pthread_setaffinity_np(thread, sizeof *processors, processors);
-        pthread_setname_np(thread, "voxc");
-        pthread_detach(thread);
-    }
-    return started;
+    return 0;
 }
 
 /* Where the system gives no more threads, the team stays smaller and the result is the same. */
 static void grow(Team *team, int32_t size) {
-    cpu_set_t allowed;
-    const cpu_set_t *processors = team->size < size && allowed_processors(&allowed) ? &allowed : NULL;
+    if (team->size >= size) return;
+    Places places;
+    find_places(&places);
     while (team->size < size) {
-        Member *member = aligned_alloc(LINE_PAIR, sizeof(Member));
+        Member *member = allocate_aligned(LINE_PAIR, sizeof(Member));
         if (!member) return;
         memset(member, 0, sizeof(Member));
         member->index = team->size;
         member->team = team;
-        if (member->index > 0 && !start_worker(member, processors)) {
-            free(member);
+        if (member->index > 0 && !(make_bed(&member->bed) && start_thread(work, member, &places, member->index))) {
+            free_aligned(member);
             return;
         }
         team->members[team->size++] = member;
     }
 }
-
-static void lock(void) { pthread_mutex_lock(&free_teams_lock); }
-static void unlock(void) { pthread_mutex_unlock(&free_teams_lock); }
 
 static Team *take_team(void) {
     lock();
@@ -210,12 +125,14 @@ static void return_team(Team *team) {
     unlock();
 }
 
+#ifdef HAS_FORK
 static void forget_teams(void) {
     free_teams = NULL; /* fork copies no threads */
     unlock();
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, forget_teams); }
+#endif
 
 static int32_t launch_alone(VoxcTask task, void *closure, int64_t tasks) {
     int32_t status = 0;

@@ -16,7 +16,7 @@ AVX2 = resources.files("voxc.targets").joinpath("x86-avx2.toml").read_text(encod
 
 def pretend(monkeypatch, features, machine="x86_64"):
     monkeypatch.setattr(target_module, "cpu_features", lambda: frozenset(features))
-    monkeypatch.setattr(target_module.platform, "machine", lambda: machine)
+    monkeypatch.setattr(target_module, "architecture", lambda: machine)
 
 
 def with_line(key, line):

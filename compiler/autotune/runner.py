@@ -4,9 +4,7 @@ import hashlib
 import json
 import os
 import pickle
-import platform
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -15,7 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from voxc_runtime._toolchain import Job, cpu_features, default_threads, gpus
+from voxc_runtime._toolchain import (
+    SHIELDED,
+    Job,
+    architecture,
+    cpu_features,
+    crash_of,
+    default_threads,
+    gpus,
+    this_system,
+)
 
 from ..records.file import this_processor
 from ..target import CudaTarget, Target
@@ -33,6 +40,7 @@ class Machine:
     architecture: str
     features: frozenset[str]
     gpu: str = ""
+    system: str = "linux"
 
     def name_for(self, target: Target) -> str:
         """Of what runs the target's kernels."""
@@ -62,7 +70,7 @@ class LocalRunner:
     def __init__(self, folder: Path) -> None:
         gpu, capability = next(iter(gpus()), ("", 0))
         features = cpu_features() | {f"sm_{older}" for older in range(1, capability + 1)}
-        self.machine = Machine(this_processor(), default_threads(), platform.machine(), features, gpu)
+        self.machine = Machine(this_processor(), default_threads(), architecture(), features, gpu, this_system())
         self._folder = folder
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[int, list[Result]]]:
@@ -97,19 +105,19 @@ def _call(action: str, job: Job, folder: Path, limit: float, deadline: float) ->
     command = [sys.executable, "-P", "-m", Job.__module__, action, str(folder), str(seconds)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle threads would spin beside the kernel's
     try:
-        # In a session of its own, Ctrl-C reaches only the tuner, and is not taken for the candidate's crash.
+        # Ctrl-C reaches only the tuner, and is not taken for the candidate's crash.
         ended = subprocess.run(
             command,
             input=pickle.dumps(job),
             capture_output=True,
             timeout=seconds,
             env=environment,
-            start_new_session=True,
+            **SHIELDED,
         )
     except subprocess.TimeoutExpired:
         raise _Failed(f"hang: no result in {limit:.0f} s" if seconds == limit else OUT_OF_TIME) from None
-    if ended.returncode < 0:
-        raise _Failed(f"crash: {signal.strsignal(-ended.returncode)}")
+    if crash := crash_of(ended.returncode):
+        raise _Failed(f"crash: {crash}")
     if ended.returncode or not ended.stdout:
         raise _Failed("crash: " + ended.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200])
     return json.loads(ended.stdout)

@@ -29,6 +29,8 @@ from .runner import LocalRunner
 def serve(tracker: Address, key: str, host: str, announce: Callable[[str], None]) -> None:
     """Until it is interrupted."""
     check_key(key)
+    if "fork" not in multiprocessing.get_all_start_methods():
+        raise VoxcError("a server needs fork, which this system lacks; run `voxc tune` on this machine itself")
     try:
         own, theirs = (ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0]) for name in (host, tracker[0]))
     except (OSError, UnicodeError) as error:

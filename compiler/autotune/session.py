@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import MAX_THREADS
 
-from ..export.link import find_compiler
+from ..export.tools import check_compilers
 from ..ir.graph import Graph
 from ..records.file import append_records, read_records, records_path
-from ..target import DpuTarget, Target, load_target
+from ..systems import fits, on_system
+from ..target import DpuTarget, Target, architecture_of, load_target
 from .fleet import FleetRunner, parse_address
 from .plot import check_plot, plot_curve
 from .progress import live_progress
@@ -54,7 +55,7 @@ def tune(
     processor, path = load_target(os.fspath(target)), records_path(output)
     if isinstance(processor, DpuTarget):
         raise ArgumentError(f"a DPU has no knobs; tune for its host, {processor.host.name}, whose records it uses")
-    find_compiler(None, processor)
+    check_compilers(None, [processor])
     if path.exists() and not path.is_file():
         raise VoxcError(f"{path} is not a regular file; name a .jsonl file for the records")
     records = read_records(path) if path.exists() else []
@@ -66,6 +67,7 @@ def tune(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True)))
         runner: Runner = FleetRunner(address, key or "") if address else LocalRunner(folder)
         _check_machine(runner.machine, processor)
+        processor = on_system(processor, runner.machine.system)
 
         # Importing TVM takes seconds, so it waits until the arguments are known to be good.
         from ..frontend.models import import_model
@@ -99,7 +101,8 @@ def _check_numbers(threads: object, trials: object, time_limit: object) -> None:
 
 
 def _check_machine(machine: Machine, target: Target) -> None:
-    if machine.architecture != target.triple.partition("-")[0] or not machine.features.issuperset(target.features):
+    has_processor = machine.architecture == architecture_of(target) and machine.features.issuperset(target.features)
+    if not has_processor or not fits(target, machine.system):
         raise VoxcError(
             f"{machine.processor} cannot run code for {target.name}, and tuning must run it; "
             "name that processor's own target, or measure on other machines with --tracker and --key"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from voxc_runtime import ArgumentError, VoxcError
 
-from ..export.link import C_REMEDY, CompilerFailure, find_compiler, run_compiler, support_source
+from ..export.link import support_source
+from ..export.tools import C_REMEDY, CompilerFailure, find_compiler, run_compiler
 from ..target import DpuTarget, Target
 
 _ARCHIVE, _ELF, _SHARED_TYPE = b"!<arch>\n", b"\x7fELF", 3

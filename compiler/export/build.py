@@ -14,7 +14,8 @@ from voxc_runtime._toolchain import DTYPES, Contents, Offloading, PortEntry, Rec
 from ..ir.program import Port, Program
 from ..ir.sizes import OpenSizes, typical
 from ..options import Options
-from ..target import CudaTarget, Target
+from ..systems import KNOWN, system_for
+from ..target import CudaTarget, Target, architecture_of
 from .cuda import kernel_source, link_for_gpu
 from .entry import EXPORTS, OPEN_EXPORTS, entry_source
 from .link import link_library, pool_library
@@ -31,7 +32,7 @@ class Variant(NamedTuple):
 
 
 def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) -> Module:
-    """One network for several processors of one architecture. It loads no code, so none need be this one."""
+    """One network for several processors and systems. It loads no code, so none need be this one."""
     programs = [variant.program for variant in variants]
     ports, *others = map(_ports, programs)
     if any(other != ports for other in others):
@@ -42,8 +43,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
         source = entry_source(program, plan)
         options.write_dump("entry.c", source)
         options.write_dump("memory-plan.txt", partial(describe_plan, program, plan))
-        library = f"model-{target.name}.so" if others else "model.so"
-        entry: VariantEntry = {**_describe(program, target, plan, library), "bundled": list(bundled), **facts}
+        library, pool = _library_names(target, [variant.target for variant in variants])
+        entry: VariantEntry = {**_describe(program, target, plan, library, pool), "bundled": list(bundled), **facts}
         if isinstance(target, CudaTarget):
             options.write_dump("kernels.cu", kernel_source(_objects(program)))
             files[library] = link_for_gpu(_objects(program), source, target, cc)
@@ -55,8 +56,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             for kernel, words in zip(entry["kernels"], plan.open.table.kernel_words, strict=True):
                 kernel["words"] = words
         files |= bundled
+        files[pool] = pool_library(target, cc)
         described.append(entry)
-    files["pool.so"] = pool_library(variants[0].target, cc)
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
     manifest: dict[str, Any] = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
@@ -66,14 +67,24 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
     return Module(Contents.in_memory(manifest | ({"recipe": recipe.to_json()} if recipe else {}), files))
 
 
-def _describe(program: Program, target: Target, plan: MemoryPlan, library: str) -> VariantEntry:
+def _library_names(target: Target, targets: Sequence[Target]) -> tuple[str, str]:
+    """Of the model's and of the pool's, with no more in them than tells the variants apart."""
+    system = system_for(target)
+    beside, suffix = [each for each in targets if system_for(each) == system], KNOWN[system].suffix
+    model = f"model-{target.name}" if len(beside) > 1 else "model"
+    pool = f"pool-{architecture_of(target)}" if len(set(map(architecture_of, beside))) > 1 else "pool"
+    return model + suffix, pool + suffix
+
+
+def _describe(program: Program, target: Target, plan: MemoryPlan, library: str, pool: str) -> VariantEntry:
     return {
         "target": target.name,
-        "architecture": target.triple.partition("-")[0],
+        "system": system_for(target),
+        "architecture": architecture_of(target),
         "device": "cpu",
         "features": target.features,
         "library": library,
-        "pool": "pool.so",
+        "pool": pool,
         "bundled": [],
         "weights": "weights.bin",
         "weights_bytes": plan.weights_bytes,

@@ -8,7 +8,8 @@ from voxc_runtime import VoxcError
 
 from ..target import CudaTarget
 from .entry import EXPORTS
-from .link import CompilerFailure, find_compiler, find_nvcc, run_compiler, support_source
+from .link import support_source
+from .tools import CompilerFailure, find_compiler, find_nvcc, run_compiler
 
 _HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h")
 _FLAGS = (

@@ -96,8 +96,9 @@ def _adapter(stage: Stage, code: KernelCode, argument_count: int) -> str:
     pointers = [f"arguments[{index}]" for index in (*range(first_size), *[argument_count] * code.takes_context)]
     pointers += [f"scratch + {offset}" for offset in scratch_offsets(stage)[:-1]]
     sizes = [f"(intptr_t)arguments[{index}]" for index in range(first_size, argument_count)]
+    label = f"LABEL({stage.symbol})"
     return f"""\
-int32_t kernel_{stage.symbol}(int64_t{", void *" * len(pointers)}{", int64_t" * len(sizes)}) __asm__("{stage.symbol}");
+int32_t kernel_{stage.symbol}(int64_t{", void *" * len(pointers)}{", int64_t" * len(sizes)}) {label};
 static int32_t stage_{stage.symbol}(int64_t task, void *const *arguments, char *scratch) {{
     return kernel_{stage.symbol}({", ".join(["task", *pointers, *sizes])});
 }}

@@ -7,7 +7,6 @@ import json
 import operator
 import os
 import stat
-import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,8 @@ from typing import IO, Any, BinaryIO
 
 from ._errors import ArgumentError, VoxcError
 from ._manifest import FlatManifest, Manifest
-from ._system.host import why_unfit
+from ._system.files import HeldFile, copy_mode, file_to_be_named, replace_file, write_remedy
+from ._system.host import system_of, why_unfit
 
 FORMAT_VERSION = 2
 MAX_UNPACKED_BYTES = 16 << 30
@@ -29,7 +29,6 @@ _MANIFEST = "manifest.json"
 _MANIFEST_CHECKSUM = "manifest.sha256"
 _MAX_MANIFEST_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
-_DESCRIPTORS = "/proc/self/fd"
 # What zipfile and json raise, between them, on bytes that have been altered.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError)
 
@@ -125,8 +124,9 @@ class Contents:
 
 
 def _least_format(manifest: Mapping[str, Any]) -> int:
-    """A reader of format 1 would ignore a recipe, open sizes and every fold but the first."""
-    return 2 if manifest.keys() & {"recipe", "folds", "sizes"} else 1
+    """A reader of format 1 would ignore a recipe, open sizes and every fold but the first, and knows only Linux."""
+    systems = set(map(system_of, manifest["variants"]))
+    return 2 if manifest.keys() & {"recipe", "folds", "sizes"} or systems != {"linux"} else 1
 
 
 def _members(variant: Mapping[str, Any]) -> list[str]:
@@ -154,7 +154,7 @@ def whole_file(path: FilePath) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only if the block ends well."""
     label = _path_text(path)
     try:
-        if label.endswith(os.sep) or (os.path.exists(label) and not os.path.isfile(label)):
+        if label.endswith((os.sep, "/")) or (os.path.exists(label) and not os.path.isfile(label)):
             with open(label, "wb") as file:  # a pipe or a device must not be replaced, and a folder is an error
                 yield file
             return
@@ -163,33 +163,18 @@ def whole_file(path: FilePath) -> Iterator[BinaryIO]:
             os.close(os.open(final, os.O_WRONLY))  # a rename would override a file's write protection
         partial = os.path.join(os.path.dirname(final), f".voxc-{os.urandom(8).hex()}.partial")
         try:
-            with _file_to_be_named(partial) as file:
+            with file_to_be_named(partial) as file:
                 with contextlib.suppress(OSError):  # no such file yet, or a file system without modes
-                    os.chmod(file.fileno(), stat.S_IMODE(os.stat(final).st_mode))
+                    copy_mode(final, file)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, final)
+            replace_file(partial, final)
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
     except OSError as error:
-        raise VoxcError(
-            f"cannot write {label}: {error.strerror or error}; name a file in a writable folder that has room"
-        ) from error
-
-
-@contextlib.contextmanager
-def _file_to_be_named(path: str) -> Iterator[BinaryIO]:
-    """Where the file system allows, it gets its name only when the block ends, so that no signal leaves it behind."""
-    unnamed = None
-    if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
-        with contextlib.suppress(OSError):
-            unnamed = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with open(path, "xb") if unnamed is None else open(unnamed, "wb") as file:
-        yield file
-        if unnamed is not None:  # only with a descriptor, which goes unused, does Python follow the link
-            os.link(f"{_DESCRIPTORS}/{unnamed}", path, src_dir_fd=unnamed)
+        raise VoxcError(f"cannot write {label}: {error.strerror or error}; {write_remedy(error)}") from error
 
 
 def user_path(path: FilePath) -> Path:
@@ -212,36 +197,6 @@ def _member(name: str, size: int = 0) -> zipfile.ZipInfo:
     return member
 
 
-class _ForkSafeFile(io.RawIOBase):
-    """Keeps its own position, since a forked child shares the system's with its parent."""
-
-    _descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self._descriptor, self._position = os.open(path, os.O_RDONLY), 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, os.fstat(self._descriptor).st_size)[whence]
-        if position < 0:
-            raise OSError("an offset lies before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(os.fstat(self._descriptor).st_size - self._position, 0)
-        data = os.pread(self._descriptor, left if size < 0 else min(size, left), self._position)
-        self._position += len(data)
-        return data
-
-    def close(self) -> None:
-        if self._descriptor >= 0 and not self.closed:
-            os.close(self._descriptor)
-        super().close()
-
-
 def _open_archive(path: str) -> zipfile.ZipFile:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -258,7 +213,7 @@ def _open_archive(path: str) -> zipfile.ZipFile:
         kinds = {".onnx": "an ONNX model", ".pt": _CHECKPOINT, ".pth": _CHECKPOINT}
         raise VoxcError(_not_a_module(path, kinds.get(os.path.splitext(path)[1].lower(), "some other kind of file")))
     with _reading(path):
-        archive = zipfile.ZipFile(_ForkSafeFile(path) if hasattr(os, "fork") else path)
+        archive = zipfile.ZipFile(HeldFile(path))
     if _MANIFEST not in archive.namelist():
         is_checkpoint = any(name.endswith("data.pkl") for name in archive.namelist())
         raise VoxcError(_not_a_module(path, _CHECKPOINT if is_checkpoint else f"a zip archive with no {_MANIFEST}"))

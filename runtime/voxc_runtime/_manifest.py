@@ -32,6 +32,7 @@ class VariantEntry(Offloading):
     """The code for one target."""
 
     target: str
+    system: NotRequired[str]  # Linux, in modules that are older than the key
     architecture: str
     device: str
     features: Sequence[str]

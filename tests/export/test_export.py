@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from c_kernels import TARGET, constant, copy_module, kernel, module_of, network, port, step, whole_numbers
 
-from voxc.export.link import find_compiler, link_library, support_source
+from voxc.export.link import link_library, support_source
 from voxc.export.memory import plan_variants
+from voxc.export.tools import find_compiler
 from voxc.ir.program import Buffer, KernelCode, Pointer, Program
 from voxc_runtime import VoxcError
 from voxc_runtime._system.library import Library
@@ -206,6 +207,14 @@ def test_a_repeated_module_runs_no_compiler(tmp_path, monkeypatch):
     for _ in range(2):
         np.testing.assert_array_equal(copy_module(cc="./my cc")(X), X)
         assert log.read_text().split() == ["run", "run"]  # the model and the pool
+
+
+def test_no_c_compiler_and_no_usable_cache_is_needed(tmp_path, monkeypatch):
+    y, code = port("y", (1,)), kernel("float *y", (1, "*y = 7"))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("VOXC_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert module_of([], [y], [step(code, [], [y.buffer])])() == 7
 
 
 def test_a_missing_or_broken_compiler(tmp_path, monkeypatch):

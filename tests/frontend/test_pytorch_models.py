@@ -15,7 +15,7 @@ import voxc
 from benchmarks import networks, zoo
 from benchmarks.coverage import compile_exported, vary_norms
 from voxc.codegen import llvm as codegen
-from voxc.export import link
+from voxc.export import tools
 from voxc.torch import _backend, _kept
 
 SHAPE = (1, 2, 4, 6, 6)
@@ -171,7 +171,7 @@ def test_the_backend_follows_the_weights_without_compiling_again():
     ]
     with (
         mock.patch.object(codegen, "build", side_effect=AssertionError),
-        mock.patch.object(link, "_run_compiler", side_effect=AssertionError),
+        mock.patch.object(tools, "_run_compiler", side_effect=AssertionError),
         mock.patch("torch.export.export", side_effect=AssertionError),
     ):
         for change in changes:

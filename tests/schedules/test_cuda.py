@@ -18,7 +18,7 @@ import voxc
 import voxc_runtime
 from benchmarks.graphs import build_module, kernels_of
 from voxc.export.cuda import SpillWarning
-from voxc.export.link import find_nvcc
+from voxc.export.tools import find_nvcc
 from voxc.ir.operators import Concat, Pooling, TransposedConvolution
 from voxc.ir.scalar import Elementwise
 from voxc.schedules.cuda.cost import Cost

@@ -8,7 +8,7 @@ import pytest
 from cases import LIMITS, assert_close
 
 from benchmarks.graphs import build_module
-from voxc.export.link import find_nvcc
+from voxc.export.tools import find_nvcc
 from voxc.target import load_target
 from voxc_runtime import VoxcError
 

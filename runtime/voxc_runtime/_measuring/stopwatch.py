@@ -3,8 +3,6 @@
 import json
 import math
 import pickle
-import resource
-import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -20,6 +18,7 @@ from .._files import Contents, whole_file
 from .._manifest import Manifest
 from .._module import Module
 from .._system.memory import Area
+from .._system.process import expect_trouble
 from .accuracy import relative_error
 
 _PERIOD = 65537  # seeded values repeat, since drawing a whole volume takes longer than timing a kernel on it
@@ -146,8 +145,7 @@ def _allocate(spec: Spec) -> Array:
 
 def _main() -> None:
     action, folder, seconds = sys.argv[1:]
-    signal.alarm(math.ceil(float(seconds)) + 1)  # a hang ends even if the tuner was killed
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    expect_trouble(float(seconds) + 1)  # a hang ends even if the tuner was killed
     job = pickle.load(sys.stdin.buffer)
     try:
         print(json.dumps((save_reference if action == "reference" else measure)(job, Path(folder))))

@@ -1,1 +1,1 @@
-"""What the runtime asks of the operating system."""
+"""What the runtime asks of the operating system. Nothing outside this folder knows which one it is on."""

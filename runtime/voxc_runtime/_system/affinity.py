@@ -1,4 +1,4 @@
-"""The processors that this process may use, where OpenMP has pinned the calling thread. pool.c has the same rule."""
+"""The processors that this process may use, where OpenMP has pinned the calling thread. system.h has the same rule."""
 
 import contextlib
 import ctypes
@@ -8,6 +8,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+if sys.platform == "win32":
+    from .windows import processor_count
+else:
+    from os import cpu_count as processor_count
+
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _RUNTIMES = re.compile(rb"/.*/lib(?:g|i|)omp[^/\n]*$", re.MULTILINE)  # GNU's, Intel's and LLVM's
 
@@ -15,7 +20,7 @@ _RUNTIMES = re.compile(rb"/.*/lib(?:g|i|)omp[^/\n]*$", re.MULTILINE)  # GNU's, I
 def allowed_processors() -> set[int]:
     """The caller's affinity, unless that is just OpenMP's first place: then all of its places."""
     if sys.platform != "linux":
-        return set(range(os.cpu_count() or 1))
+        return set(range(processor_count() or 1))
     own = os.sched_getaffinity(0)
     if any(name in os.environ for name in _BINDING_VARIABLES):
         with contextlib.suppress(OSError):

@@ -6,15 +6,47 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import macos
 from .affinity import allowed_processors
+
+if sys.platform == "win32":
+    from . import windows
+
+SYSTEMS = {"linux": "Linux", "windows": "Windows", "macos": "macOS"}
 
 _CPUINFO = Path("/proc/cpuinfo")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def this_system() -> str:
+    return {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
+
+
+def architecture() -> str:
+    """Of this process, as Linux names it. Windows may be emulating it on another processor."""
+    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def system_of(variant: Mapping[str, Any]) -> str:
+    return str(variant.get("system", "linux"))
+
+
+def variant_names(variants: Sequence[Mapping[str, Any]]) -> list[str]:
+    """With their systems, unless all are for this one."""
+    if all(system_of(variant) == this_system() for variant in variants):
+        return [variant["target"] for variant in variants]
+    return [f"{variant['target']} ({SYSTEMS.get(name := system_of(variant), name)})" for variant in variants]
+
+
+def _platform_name(system: str, architecture: str) -> str:
+    return f"{SYSTEMS.get(system, system)} on {architecture}"
 
 
 def cpu_features() -> frozenset[str]:
@@ -22,7 +54,7 @@ def cpu_features() -> frozenset[str]:
 
 
 def processor_name() -> str:
-    return cpuinfo().get("model name") or platform.machine()
+    return cpuinfo().get("model name") or architecture()
 
 
 def default_threads() -> int:
@@ -36,8 +68,8 @@ def why_unfit(variant: Mapping[str, Any]) -> str | None:
     """What keeps this machine from running one variant of a module, if anything does."""
     if variant["device"] not in ("cpu", "cuda"):  # a GPU is checked at load, since asking starts its driver
         return f"needs the device {variant['device']!r}, which this version of voxc_runtime does not support"
-    if sys.platform != "linux" or variant["architecture"] != platform.machine():
-        return f"is for Linux on {variant['architecture']}, and this is {platform.system()} on {platform.machine()}"
+    if (wanted := (system_of(variant), variant["architecture"])) != (here := (this_system(), architecture())):
+        return f"is for {_platform_name(*wanted)}, and this is {_platform_name(*here)}"
     if missing := sorted(set(variant["features"]) - cpu_features()):
         return f"needs {', '.join(missing)}, which this processor ({processor_name()}) lacks"
     return None
@@ -45,6 +77,10 @@ def why_unfit(variant: Mapping[str, Any]) -> str | None:
 
 @functools.cache
 def cpuinfo() -> dict[str, str]:
+    if sys.platform == "win32":
+        return windows.cpuinfo()
+    if sys.platform == "darwin":
+        return macos.cpuinfo(architecture())
     first_processor = _text(_CPUINFO).partition("\n\n")[0]
     fields = (line.partition(":") for line in first_processor.splitlines())
     return {key.strip(): value.strip() for key, _, value in fields}

@@ -1,40 +1,86 @@
 """Loads shared libraries from memory."""
 
+import contextlib
 import ctypes
+import functools
 import os
+import sys
+import tempfile
+import time
 import weakref
+from pathlib import Path
 
 from .._errors import VoxcError
+from .host import architecture
+
+if sys.platform == "win32":
+    from .windows import unload as _unload
+else:
+
+    def _unload(handle: int) -> None:
+        c_library().dlclose(ctypes.c_void_p(handle))
+
 
 _MFD_CLOEXEC = 1
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}  # by number, since glibc has had the function only since 2.27
+_PREFIX = "voxc-library-"
+_LOADING_SECONDS = 60  # a younger file may be one that another process is about to load
 
 
 class Library:
     """Unloaded when it is collected, so hold it for as long as any of its symbols."""
 
     def __init__(self, code: bytes, label: str) -> None:
-        process = ctypes.CDLL(None, use_errno=True)
         try:
-            # A file in memory needs no folder that is both writable and executable.
-            descriptor = process.memfd_create(b"voxc", _MFD_CLOEXEC)
-            if descriptor < 0:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            with open(descriptor, "wb") as file:
-                file.write(code)
-                file.flush()
-                self.symbols = ctypes.CDLL(_unique_path(descriptor))
+            self.symbols, file = _load(code)
         except OSError as error:
             reason = error.strerror or str(error).split(": ", 1)[-1]
-            raise VoxcError(
-                f"cannot load the code of {label}: {reason}; "
+            remedy = (
                 "if it was compiled on a system with a newer C library, compile it again on this one"
-            ) from error
+                if _has_files_in_memory()
+                else f"check that {tempfile.gettempdir()} has room and may hold code, or name another folder in TMPDIR"
+            )
+            raise VoxcError(f"cannot load the code of {label}: {reason}; {remedy}") from error
         self.handle: int = self.symbols._handle
         # Not at exit, when a daemon thread may still be inside it.
-        weakref.finalize(self, process.dlclose, ctypes.c_void_p(self.handle)).atexit = False
+        weakref.finalize(self, _release, self.handle, file).atexit = False
 
     def address(self, symbol: str) -> int | None:
         return ctypes.cast(self.symbols[symbol], ctypes.c_void_p).value
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None, use_errno=True)
+
+
+def _load(code: bytes) -> tuple[ctypes.CDLL, Path | None]:
+    """The library, and any file that must be deleted after it."""
+    return (_from_memory(code), None) if _has_files_in_memory() else _from_temporary_file(code)
+
+
+def _file_in_memory() -> int:
+    number = ctypes.c_long(_MEMFD_CREATE.get(architecture(), -1))
+    if (descriptor := c_library().syscall(number, b"voxc", ctypes.c_long(_MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
+
+
+def _has_files_in_memory() -> bool:
+    """An old kernel has none, and a sandbox may forbid them or lack /proc."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.close(_file_in_memory())
+            return os.path.isdir("/proc/self/fd")
+    return False
+
+
+def _from_memory(code: bytes) -> ctypes.CDLL:
+    """It needs no folder that is both writable and executable."""
+    with open(_file_in_memory(), "wb") as file:
+        file.write(code)
+        file.flush()
+        return ctypes.CDLL(_unique_path(file.fileno()))
 
 
 def _unique_path(descriptor: int) -> str:
@@ -44,3 +90,38 @@ def _unique_path(descriptor: int) -> str:
     """
     bits = f"{int.from_bytes(os.urandom(8)):064b}"
     return f"/proc/self/fd/{bits.replace('0', '/').replace('1', './')}{descriptor}"
+
+
+def _from_temporary_file(code: bytes) -> tuple[ctypes.CDLL, Path | None]:
+    if sys.platform == "win32":
+        _delete_leftovers()
+    # Windows would add an extension to a name that had none.
+    descriptor, name = tempfile.mkstemp(f"{os.urandom(8).hex()}.bin", _PREFIX)
+    path = Path(name)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(code)
+        library = ctypes.CDLL(name)
+    finally:
+        _delete(path)  # Windows refuses while it is loaded
+    return library, path if path.exists() else None
+
+
+@functools.cache
+def _delete_leftovers() -> None:
+    """Those of processes that ended with a library loaded. One that is still in use cannot be deleted."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*.bin"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < time.time() - _LOADING_SECONDS:
+                path.unlink()
+
+
+def _release(handle: int, file: Path | None) -> None:
+    _unload(handle)
+    if file:
+        _delete(file)
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

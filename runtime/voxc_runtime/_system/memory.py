@@ -2,8 +2,9 @@
 
 import contextlib
 import mmap
+import sys
 import weakref
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .._interface import host_tensor
 _HUGE_PAGE = 2 << 20
 # From about the size of an L2 cache, scattered small pages cost TLB misses and conflicts in that cache.
 _LARGE = 512 << 10
+_PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS}
 
 
 def out_of_memory(size: int, purpose: str, remedy: str = "compile the model for a smaller input") -> VoxcError:
@@ -28,12 +30,12 @@ class Area:
         page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
         length = max(1, -(-size // page)) * page
         try:
-            self._mapping = mmap.mmap(-1, length + page - mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            self._mapping = mmap.mmap(-1, length + page - mmap.PAGESIZE, **_PRIVATE)
         except (OSError, OverflowError) as error:
             raise out_of_memory(size, purpose) from error
         whole = np.frombuffer(self._mapping, np.uint8)
         self._start = -whole.ctypes.data % page
-        if page == _HUGE_PAGE:
+        if sys.platform == "linux" and page == _HUGE_PAGE:
             with contextlib.suppress(OSError):  # a kernel built without huge pages
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
         self.size = size
@@ -45,7 +47,7 @@ class Area:
         """Returns the pages after the first `size` bytes to the system."""
         page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
         end = self._start + -(-size // page) * page
-        if end < len(self._mapping):
+        if sys.platform != "win32" and end < len(self._mapping):  # there they are only paged out
             with contextlib.suppress(OSError):  # a process that has locked its memory
                 self._mapping.madvise(mmap.MADV_DONTNEED, end)
 

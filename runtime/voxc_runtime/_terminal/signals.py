@@ -5,10 +5,12 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from .._system.process import TERMINATIONS
+
 
 @contextlib.contextmanager
 def unwinding_on_termination() -> Iterator[None]:
-    """SIGTERM and SIGHUP interrupt the block, and then end the process as they would have."""
+    """SIGTERM and its like interrupt the block, and then end the process as they would have."""
     received: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -16,7 +18,7 @@ def unwinding_on_termination() -> Iterator[None]:
         if len(received) == 1:  # `timeout` sends two, and the second must not stop the cleaning up
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    numbers = TERMINATIONS if threading.current_thread() is threading.main_thread() else ()
     taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]  # nohup ignores SIGHUP
     try:
         for number in taken:
