@@ -23,6 +23,7 @@ from .measure import PEERS, Result, Settings
 from .models import benchmark_model, benchmark_network
 from .modern import MODERN
 from .scaling import benchmark_scaling
+from .sizes import VOLUMES, benchmark_sizes
 from .training import benchmark_training
 from .whole_scan import benchmark_whole_scan
 
@@ -135,6 +136,21 @@ def scaling(
     settings = _settings(threads, rounds, algorithm, None)
     results = [benchmark_scaling(name, settings) for name in names or ("unet_32", "unet")]
     print(report.growth(results, settings, as_json))
+
+
+@app.command()
+def sizes(
+    names: Names = None,
+    count: Annotated[int, typer.Option(min=10, max=5000, help="How many new sizes to call each network at.")] = 500,
+    threads: options.Threads = None,
+    rounds: Rounds = Settings.rounds,
+    algorithm: options.Algorithm = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """A module with open sizes against fixed ones, on unet, r3d18, c3d and separable."""
+    _require_known(names or [], list(VOLUMES))
+    settings = _settings(threads, rounds, algorithm, None)
+    print(report.open_sizes([benchmark_sizes(name, settings, count) for name in names or VOLUMES], settings, as_json))
 
 
 @app.command()

@@ -12,6 +12,7 @@ import numpy as np
 
 import voxc_runtime
 from voxc.cli.arrays import random_inputs, read_inputs, write_npz
+from voxc.cli.shapes import at_shapes
 from voxc_runtime import VoxcError
 from voxc_runtime._arrays import Array
 from voxc_runtime._measuring.accuracy import network_limit
@@ -30,9 +31,9 @@ sys.exit(status)"""
 
 
 def benchmark_network(name: str, settings: Settings) -> Result:
-    sides, errors, compile_seconds = checked_network(name, settings)
+    sides, errors, seconds = checked_network(name, settings)
     timings = time_in_turns(sides, errors, settings.rounds)
-    return Result(name, "networks", "float64", timings, {"compile_seconds": compile_seconds})
+    return Result(name, "networks", "float64", timings, {"compile_seconds": seconds})
 
 
 def checked_network(
@@ -44,22 +45,24 @@ def checked_network(
     with tempfile.TemporaryDirectory() as folder:
         model, module_file = Path(folder, f"{name}.onnx"), Path(folder, f"{name}.voxc")
         networks.export(network, x, model)
-        compile_seconds = _compile(model, module_file, settings)
+        seconds = compile_seconds(model, module_file, settings)
         sides = [voxc_side(voxc_runtime.load(module_file, threads=settings.threads), inputs)]
         sides += _onnx_peers(model, inputs, settings)
     if PYTORCH in settings.peers:
         sides += pytorch_network_sides(network, x)
-    return sides, check(name, sides, [float64.reference(network, x)], network_limit("float32")), compile_seconds
+    return sides, check(name, sides, [float64.reference(network, x)], network_limit("float32")), seconds
 
 
 def benchmark_model(model: Path, files: Sequence[str], shapes: Sequence[str], settings: Settings) -> Result:
     """Any ONNX file. It has no float64 reference, so ONNX Runtime's result stands for one."""
     with tempfile.TemporaryDirectory() as folder:
         module_file = Path(folder, "model.voxc")
-        facts = {"compile_seconds": _compile(model, module_file, settings, shapes)}
+        facts = {
+            "compile_seconds": compile_seconds(model, module_file, settings, [f"--input-shape={s}" for s in shapes])
+        }
         module = voxc_runtime.load(module_file, threads=settings.threads)
-        inputs = read_inputs(files, module) if files else random_inputs(module)
-        facts["peak_bytes"] = _peak_bytes(module_file, inputs, settings.threads)
+        inputs = read_inputs(files, module) if files else random_inputs(at_shapes(module, ()))
+        facts["peak_bytes"] = peak_bytes_of_run(module_file, inputs, settings.threads)
     reference = onnx_runtime_side(model, inputs, settings.threads).call()
     sides = [voxc_side(module, inputs), *_onnx_peers(model, inputs, settings)]
     errors = check(model.stem, sides, reference, max(network_limit(array.dtype) for array in reference))
@@ -81,16 +84,16 @@ def _onnx_peers(model: Path, inputs: Mapping[str, Array], settings: Settings) ->
     return sides
 
 
-def _compile(model: Path, module_file: Path, settings: Settings, shapes: Sequence[str] = ()) -> float:
+def compile_seconds(model: Path, module_file: Path, settings: Settings, more: Sequence[str] = ()) -> float:
     """The seconds that the whole command takes with an empty cache."""
-    options = ["--records", "none", "--algorithm", settings.algorithm, *(f"--input-shape={text}" for text in shapes)]
+    options = ["--records", "none", "--algorithm", settings.algorithm, *more]
     with tempfile.TemporaryDirectory() as cache:
         start = time.perf_counter()
-        _as_a_user([*_VOXC, "compile", str(model), "-o", str(module_file), *options], VOXC_CACHE_DIR=cache)
+        as_a_user([*_VOXC, "compile", str(model), "-o", str(module_file), *options], VOXC_CACHE_DIR=cache)
         return time.perf_counter() - start
 
 
-def _peak_bytes(module_file: Path, inputs: Mapping[str, Array], threads: int) -> int:
+def peak_bytes_of_run(module_file: Path, inputs: Mapping[str, Array], threads: int) -> int:
     """The peak resident memory of `voxc run`."""
     source, result = module_file.with_name("in.npz"), module_file.with_name("out.npz")
     with source.open("wb") as file:
@@ -100,10 +103,10 @@ def _peak_bytes(module_file: Path, inputs: Mapping[str, Array], threads: int) ->
 
 
 def peak_bytes_of(command: Sequence[str]) -> int:
-    return 1024 * int(_as_a_user([sys.executable, "-c", _PRINT_PEAK, *command]))
+    return 1024 * int(as_a_user([sys.executable, "-c", _PRINT_PEAK, *command]))
 
 
-def _as_a_user(command: Sequence[str], **variables: str) -> str:
+def as_a_user(command: Sequence[str], **variables: str) -> str:
     """Run a command without the benchmarks' malloc settings, and return what it prints."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -14,7 +14,7 @@ from voxc_runtime import VoxcError
 from voxc_runtime._system.host import processor_name
 
 from . import nnunet_folders
-from .models import _PRINT_PEAK, _VOXC, _as_a_user
+from .models import _PRINT_PEAK, _VOXC, as_a_user
 from .report import _table
 
 LEAST_AGREEMENT = 0.997  # nnU-Net sums its windows in float16
@@ -66,7 +66,7 @@ def benchmark_nnunet(job: Job, threads: int) -> str:
 def _measured(command: list[object], **variables: str) -> tuple[float, int]:
     """The seconds from a process's start to its end, and its peak memory in bytes."""
     start = time.perf_counter()
-    kib = _as_a_user([sys.executable, "-c", _PRINT_PEAK, *map(str, command)], **variables)
+    kib = as_a_user([sys.executable, "-c", _PRINT_PEAK, *map(str, command)], **variables)
     return time.perf_counter() - start, 1024 * int(kib)
 
 

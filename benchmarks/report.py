@@ -13,6 +13,7 @@ from voxc_runtime._toolchain import format_shape
 
 from .measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
 from .scaling import Scaling
+from .sizes import OpenAgainstFixed
 
 _DISTRIBUTIONS = {VOXC: "voxc", PYTORCH: "torch", ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino"}
 _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -68,6 +69,27 @@ def growth(results: Sequence[Scaling], settings: Settings, as_json: bool) -> str
         rows.append([result.name, *sizes, f"{result.ratio:.1f}x", f"{result.error:.1e}"])
     legend = "The ratio is of the times at exactly ten times the voxels, and the error is against float64."
     return "\n".join([_heading(machine), legend, "", _table(rows)])
+
+
+def open_sizes(results: Sequence[OpenAgainstFixed], settings: Settings, as_json: bool) -> str:
+    machine = _machine(settings, [VOXC])
+    if as_json:
+        return json.dumps({**machine, "results": [asdict(result) for result in results]}, indent=2)
+
+    def pair(values: Sequence[float], unit: float = 1) -> list[str]:
+        return [" / ".join(_ms(value / unit) for value in values), f"{values[1] / values[0]:.2f}x"]
+
+    rows = [["name", "volume", "ms", "ratio", "peak, MB", "ratio", "compile, s", "ratio", "error"]]
+    costs = [["name", "sizes", "median, ms", "95th percentile, ms", "growth of memory, MB"]]
+    for result in results:
+        for each in result.comparisons:
+            pairs = [*pair(each.ms), *pair(each.peak_bytes, 1e6), *pair(each.compile_seconds)]
+            rows.append([result.name, format_shape(each.volume), *pairs, f"{each.error:.1e}"])
+        count, median, high, grown = result.new_sizes.values()
+        costs.append([result.name, str(count), f"{median:.2f}", f"{high:.2f}", f"{grown / 1e6:.1f}"])
+    legend = "Each pair is fixed / open, and a network's first volume is the typical one. The error is against PyTorch."
+    second = "What the first call at a size takes more than the next, and how much memory grows after the largest size:"
+    return "\n".join([_heading(machine), legend, "", _table(rows), "", second, "", _table(costs)])
 
 
 def details(result: Result) -> str:

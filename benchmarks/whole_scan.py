@@ -13,7 +13,7 @@ import voxc
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._system.host import processor_name
 
-from .models import _PRINT_PEAK, _VOXC, _as_a_user
+from .models import _PRINT_PEAK, _VOXC, as_a_user
 
 SCAN, WINDOW, CLASSES = (512, 512, 300), (96, 96, 96), 105
 
@@ -27,7 +27,7 @@ def benchmark_whole_scan(convention: str, threads: int) -> str:
         nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), scan)  # type: ignore[no-untyped-call]
         options = ["--convention", convention, "--threads", str(threads)]
         start = time.perf_counter()
-        kib = _as_a_user(
+        kib = as_a_user(
             [sys.executable, "-c", _PRINT_PEAK, *_VOXC, "segment", module, "-i", scan, "-o", labels, *options]
         )
         seconds = time.perf_counter() - start

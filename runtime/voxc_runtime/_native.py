@@ -51,6 +51,7 @@ class Native:
         self._label = contents.label
         self._manifest = manifest
         self._free_frames: list[_Frame] = []
+        self._varies = "sizes" in manifest
         self._sized: dict[Shapes, Native] = {}
         if why_unfit(manifest):
             reasons = "; ".join(f"its code for {each['target']} {why_unfit(each)}" for each in manifest["variants"])
@@ -139,7 +140,7 @@ class Native:
             context.profiler = stamps.ctypes.data
         workspace = Workspace.take()
         try:
-            area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self._packed)
+            area = workspace.area(self._arena_bytes + threads * self._scratch_bytes, self._packed, self._varies)
             context.scratch = area.address + self._arena_bytes
             with unpinned() if may_start_workers else contextlib.nullcontext():
                 status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)

@@ -19,7 +19,7 @@ from voxc.ir.sizes import Named, OpenSizes, Requirement, evaluate, larger, named
 from voxc.ir.view import View
 from voxc_runtime import ArgumentError, load
 from voxc_runtime._interface import DLTensor, host_tensor
-from voxc_runtime._system.memory import Area
+from voxc_runtime._system import memory
 
 SHAPES = [(1, 2, 8, 12, 5), (1, 2, 4, 4, 1), (3, 2, 16, 8, 7), (2, 2, 4, 20, 3)]
 A, B = named("A", 6), named("B", 4)
@@ -229,8 +229,8 @@ def test_the_library_checks_for_itself(module):
     outputs = [np.full_like(x, 7), np.full_like(x, 7)]
 
     def status(inputs=large, results=large, arena=large["arena_bytes"]):
-        context, area = native._context(), Area(arena, "the arena")
-        scratch = Area(context.scratch_bytes, "scratch")
+        context, area = native._context(), memory.Area(arena, "the arena")
+        scratch = memory.Area(context.scratch_bytes, "scratch")
         context.threads, context.scratch = 1, scratch.address
         given, wanted = (
             (DLTensor * 2)(*(host_tensor(a.ctypes.data, p["shape"], p["strides"], "float32") for a, p in zip(*side)))
@@ -242,3 +242,14 @@ def test_the_library_checks_for_itself(module):
     assert (status(arena=large["arena_bytes"] - 1), status(arena=8), status(results=small), status(odd)) == (2, 2, 4, 6)
     assert (outputs[0] == 7).all()
     assert status() == 0 and not outputs[0].any()
+
+
+def test_a_workspace_grows_in_place_and_goes_with_its_largest_user(monkeypatch):
+    monkeypatch.setattr(memory, "_untouched_pages_are_free", lambda: True)
+    workspace, first, second = memory.Workspace(), Buffer(0), Buffer(0)
+    workspace.area(1 << 20, first, may_grow=True).bytes[5] = 77
+    assert workspace.area(9 << 20, second, may_grow=True).bytes[5] == 77
+    del first
+    assert workspace.area(1, second).bytes[5] == 77
+    del second
+    assert workspace.area(1 << 20, workspace).size == 1 << 20

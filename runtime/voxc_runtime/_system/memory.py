@@ -11,6 +11,7 @@ import numpy as np
 from .._errors import VoxcError
 from .._interface import host_tensor
 
+_ROOM_TO_GROW = 16
 _HUGE_PAGE = 2 << 20
 # From about the size of an L2 cache, scattered small pages cost TLB misses and conflicts in that cache.
 _LARGE = 512 << 10
@@ -56,12 +57,14 @@ class Workspace:
     """Where one call at a time keeps its arena and scratch, whatever its module.
 
     It grows to the largest call that has used it, and is released along with that call's module.
+    For a module whose calls vary, it reserves addresses to grow into, so that only the new pages are faulted in.
     """
 
     _free: ClassVar[list["Workspace"]] = []  # popping is atomic, so there is no lock for a fork to copy
 
     def __init__(self) -> None:
         self._area: Area | None = None
+        self._used = 0
         self._largest_user: weakref.ref[object] | None = None
 
     @classmethod
@@ -74,14 +77,36 @@ class Workspace:
     def give_back(self) -> None:
         self._free.append(self)
 
-    def area(self, size: int, user: object) -> Area:
+    def area(self, size: int, user: object, may_grow: bool = False) -> Area:
         """Hold the result during the call: the workspace may let go of it at any moment."""
         area = self._area
+        if area is None or self._used < size:
+            self._largest_user, self._used = weakref.ref(user, self._release), size
         if area is None or area.size < size:
             area = self._area = None  # before its successor is mapped
-            self._largest_user = weakref.ref(user, self._release)
-            area = self._area = Area(size, "the module's intermediate results")
+            area = self._area = _reserved(size, _ROOM_TO_GROW if may_grow and _untouched_pages_are_free() else 1)
         return area
 
     def _release(self, _: object) -> None:
         self._area = None
+
+
+def _reserved(size: int, room: int) -> Area:
+    while room > 1:
+        with contextlib.suppress(VoxcError):  # more than the machine has
+            return Area(room * size, "")
+        room //= 2
+    return Area(size, "the module's intermediate results")
+
+
+def _untouched_pages_are_free() -> bool:
+    """Windows charges for them, and so do `ulimit -v` and Linux's strict accounting."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    with contextlib.suppress(OSError), open("/proc/sys/vm/overcommit_memory") as mode:
+        if mode.read().strip() == "2":
+            return False
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    return all(resource.getrlimit(limit)[0] == resource.RLIM_INFINITY for limit in limits)
