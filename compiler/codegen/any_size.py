@@ -26,6 +26,10 @@ def with_rare_sizes_apart(function: Any) -> Any:
     def side(number: int, statement: Any) -> Any:
         return tvm_ffi.structural_map(statement, (tvm.ir.Call, lambda own: own.args[number] if _is_usual(own) else own))
 
+    def plain(loop: Any) -> Any:
+        is_unaffected = not any(_uses(call, loop.loop_var) for call in find(loop, tvm.ir.Call) if _is_usual(call))
+        return loop if loop.kind == tirx.ForKind.VECTORIZED and is_unaffected else _rolled(loop)
+
     def in_two(nest: Any) -> Any:
         if nest.kind == tirx.ForKind.PARALLEL and isinstance(nest.body, tirx.For):
             return _like(nest, in_two(nest.body))
@@ -34,7 +38,7 @@ def with_rare_sizes_apart(function: Any) -> Any:
         conditions = {str(call.args[0]): call.args[0] for call in find(body, tvm.ir.Call) if _is_usual(call)}
         if not conditions:
             return nest
-        slow = tvm_ffi.structural_map(side(2, body), (tirx.For, _rolled))
+        slow = side(2, tvm_ffi.structural_map(body, (tirx.For, plain)))
         both = tirx.IfThenElse(functools.reduce(tirx.And, conditions.values()), side(1, body), slow)
         return _like(nest, both) if is_task else both
 
@@ -50,11 +54,28 @@ def with_tails_apart(function: Any) -> Any:
         if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(guard, tirx.IfThenElse) or guard.else_case:
             return loop
         lane, terms = loop.loop_var, _terms(guard.condition)
-        by_lane = [term for term in terms if any(map(lane.same_as, find(term, tvm.ir.Var)))]
+        by_lane = [term for term in terms if _uses(term, lane)]
         if not by_lane or not all(_is_linear(term, lane) for term in by_lane):
             return loop
         first, last = (substitute(guard.condition, {lane: end}) for end in (index(0), loop.extent - 1))
-        return tirx.IfThenElse(tirx.And(first, last), _like(loop, guard.then_case), _rolled(loop))
+        return tirx.IfThenElse(tirx.And(first, last), _like(loop, guard.then_case), tail(loop))
+
+    def tail(loop: Any) -> Any:
+        """It reads copies, since an index that varies would keep the accumulators out of the registers."""
+        copies = []
+
+        def copied(load: Expr) -> Expr:
+            if not any(map(load.source.same_as, allocated)) or not _uses(load, loop.loop_var):
+                return load
+            copy = tirx.decl_buffer([loop.extent], load.source.dtype, "tail", scope="local")
+            copies.extend([tirx.AllocBuffer(copy), _like(loop, tirx.BufferStore(copy, load, [loop.loop_var]))])
+            return tirx.BufferLoad(copy, [loop.loop_var])
+
+        body = tvm_ffi.structural_map(loop.body, (tvm.ir.TensorLoad, copied))
+        return tirx.stmt_seq(*copies, _rolled(_like(loop, body)))
+
+    # Only these may be read outside the condition.
+    allocated = [own.buffer for own in find(function.body, tirx.AllocBuffer)]
 
     changed = tvm_ffi.structural_map(function, (tirx.For, split))
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": changed}))["main"]
@@ -81,6 +102,10 @@ def without_divisions(function: Any) -> Any:
 def _is_of_sizes(expression: Expr) -> bool:
     variables = find(expression, tvm.ir.Var)
     return bool(variables) and all(map(atom_of, variables))
+
+
+def _uses(expression: Expr, variable: Expr) -> bool:
+    return any(map(variable.same_as, find(expression, tvm.ir.Var)))
 
 
 def _is_usual(call: Expr) -> bool:

@@ -1,6 +1,6 @@
 """Scheduling steps that call loops by the names of their axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -8,11 +8,13 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from ..codegen.any_size import atoms_in
+from ..ir.sizes import Size
 from ..ir.view import View
 from ..te_ops.open_sizes import variable
-from ..te_ops.stages import Expr, Index, Stage, index
+from ..te_ops.stages import Expr, Index, Stage, index, opaque
 
 Loops = dict[str, Any]
+Limits = Callable[[Index], Iterable[tuple[Expr, int]]]  # of a point: values, and the size that each must be below
 
 CACHE_LINE = 64
 
@@ -20,12 +22,14 @@ CACHE_LINE = 64
 class Nest:
     def __init__(self, parameters: Sequence[Stage]) -> None:
         function = te.create_prim_func([stage.tensor for stage in parameters])
-        sizes = map(variable, atoms_in(function))  # a schedule allows no free variable
+        sizes = list(map(variable, atoms_in(function)))  # a schedule allows no free variable
+        self._has_open_sizes = bool(sizes)
         self.schedule = s_tir.Schedule(tirx.PrimFunc([*function.params, *sizes], function.body, attrs=function.attrs))
         self._parameters = list(parameters)
         self._loops: dict[Stage, Loops] = {}
         self._deferred: list[Callable[[], Any]] = []
         self._prefetches: list[tuple[Any, Stage, Index, Expr, bool]] = []
+        self._conditions: list[tuple[Any, Expr]] = []
 
     def block(self, stage: Stage) -> Any:
         return self.schedule.get_sblock(stage.name)
@@ -91,8 +95,20 @@ class Nest:
         loop = self.variables(stage, [axis])[axis]
         self._prefetches += [(loop, owner, at, element, False) for element in elements]
 
+    def only_within(self, stage: Stage, axis: str, limits: Limits, outer: Mapping[str, Expr] | None = None) -> None:
+        """Skip the iterations over `axis` that are past an open size. Nothing that is kept may depend on them.
+
+        `limits` sees the stage's own loops, and in their place the `outer` ones of the stage that it is computed in.
+        """
+        if not self._has_open_sizes:
+            return
+        own = self.variables(stage, list(self.loops(stage)))
+        for value, size in limits(Index({**own, **(outer or {})})):
+            if isinstance(size, Size):
+                self._conditions.append((own[axis], opaque(index(value) < size)))
+
     def function(self) -> Any:
-        return self._with_prefetches(self._scheduled())
+        return self._with_additions(self._scheduled())
 
     def _scheduled(self) -> Any:
         for step in self._deferred:
@@ -100,7 +116,7 @@ class Nest:
         function = self.schedule.mod["main"]
         return tirx.PrimFunc(function.params[: len(self._parameters)], function.body, attrs=function.attrs)
 
-    def _with_prefetches(self, function: Any) -> Any:
+    def _with_additions(self, function: Any) -> Any:
         def place(owner: Stage, at: Index) -> Any:
             if owner in self._parameters:
                 buffer = function.params[self._parameters.index(owner)]
@@ -114,10 +130,14 @@ class Nest:
                 for own, owner, at, element, into_l1 in self._prefetches
                 if own.same_as(loop.loop_var)
             ]
+            conditions = [condition for own, condition in self._conditions if own.same_as(loop.loop_var)]
             body = tirx.stmt_seq(*first, loop.body)
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if first else loop
+            body = tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if first or conditions else loop
 
-        return tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prefetches else function
+        return (
+            tvm_ffi.structural_map(function, (tirx.For, prepend)) if self._prefetches + self._conditions else function
+        )
 
     def scattered(
         self,
@@ -159,7 +179,7 @@ class Nest:
         rules = [(tirx.BufferStore, store), (tvm.ir.TensorLoad, load), (tvm.ir.TensorRegion, region)]
         parameters = [new if at == number else parameter for at, parameter in enumerate(function.params)]
         body = tvm_ffi.structural_map(function.body, rules)
-        return self._with_prefetches(tirx.PrimFunc(parameters[: -1 if twin else None], body, attrs=function.attrs))
+        return self._with_additions(tirx.PrimFunc(parameters[: -1 if twin else None], body, attrs=function.attrs))
 
 
 def _prefetch(start: Any, element: Expr, into_l1: bool) -> Any:

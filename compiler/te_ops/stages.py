@@ -126,6 +126,11 @@ def usually(least: int, size: int, value: Expr, otherwise: Expr) -> Expr:
     return tirx.call_intrin("int64", USUALLY, index(size) >= least, index(value), index(otherwise))
 
 
+def opaque(condition: Expr) -> Expr:
+    """Hidden from TVM, which would else shrink the buffers behind it to an open size."""
+    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, ALWAYS)
+
+
 def ravel(at: Mapping[str, Expr], axes: Axes) -> Expr:
     """The row-major offset of a point. An axis that `at` leaves out counts as 0."""
     flat: Expr = 0

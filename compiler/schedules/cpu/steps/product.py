@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ....ir.kernel import item_bytes
 from ....target import CpuTarget
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel, reduce
-from ...nest import CACHE_LINE, Nest
+from ...nest import CACHE_LINE, Limits, Nest
 from ...template import ceil_div, divisor
 from .panels import Panels
 from .prefetch import Rows, prefetch_rows
@@ -89,6 +89,11 @@ class Product:
                 [(consumer, {axis: self._task[axis] for axis in over}), (holder, outer)],
                 (self._partial, inner),
             )
+
+    def skip_strips(self, nest: Nest, limits: Limits, task: Index | None = None) -> None:
+        """Of what is stored. The consumer skips its own."""
+        if self._stored:
+            nest.only_within(self._stored, "strip", limits, task)
 
     def _storage_order(self) -> list[str]:
         """What one tile's inverse transform reads is together."""

@@ -13,6 +13,7 @@ from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import merged_terms, part_moment
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import (
+    ALWAYS,
     Axes,
     Element,
     Expr,
@@ -122,6 +123,7 @@ class Result:
     """`locate` gives the true position of a point in tile space, and whether it exists.
 
     Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
+    `is_summed` is false of the parts that the schedule skips.
     """
 
     def __init__(
@@ -133,8 +135,9 @@ class Result:
         columns: Columns | None = None,
         summed: Sequence[str] = (),
         summed_at: str = "part",
+        is_summed: Element = lambda at: ALWAYS,
     ) -> None:
-        self._operands, self._locate = operands, locate
+        self._operands, self._locate, self._is_summed = operands, locate, is_summed
         self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
         self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
@@ -163,7 +166,12 @@ class Result:
         self._sums, self._summed_at = (run, sums), summed_at
         parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
         parts["phase"] = kernel.phase_count
-        return merged_terms(self._operands, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
+
+        def part_sum(at: Index) -> Expr:
+            own, condition = sums(at, **columns.find(at.channel, at.phase)), self._is_summed(at)
+            return own if condition is ALWAYS else tirx.if_then_else(condition, own, tirx.const(0, "float64"))
+
+        return merged_terms(self._operands, parts, part_sum)
 
     def nest(self, weights: Stage | None = None) -> Nest:
         parameters = self._operands.parameters(weights=weights, result=self.stage, **self._terms)

@@ -7,7 +7,7 @@ from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, compute,
 from ....te_ops.toom_cook import Matrix
 from ...nest import Nest
 from ...template import ceil_div, divisor
-from .tiling import Tiling, box_input
+from .tiling import BOXES, Tiling, box_input
 from .transform import Transform
 
 # Adds the sample and the box to a point of a stage whose axes do not name them.
@@ -23,6 +23,8 @@ def as_named(at: Index) -> Index:
 class _Slab:
     """Along an axis that has a matrix it holds Winograd's points, which are read as the taps of the first voxel."""
 
+    _line_inputs = 1  # along the width, where that is cut into lines
+
     def __init__(self, axes: Axes, padded: Element, matrices: Mapping[str, Matrix] | None) -> None:
         self._matrices = matrices or {}
         axes = {**axes, **{axis: len(matrix) for axis, matrix in self._matrices.items()}}
@@ -35,6 +37,16 @@ class _Slab:
             self._transform.schedule(nest, self.stage, outer)
         else:
             nest.arrange(self.stage)
+
+    def skip_the_excess(self, nest: Nest, boxes: Sequence[Tiling], task: Index, strip: int) -> None:
+        """The inputs that no output reads, nor the `strip` that runs past the last one."""
+        for number, (name, box) in enumerate(zip(VOXEL, boxes)):
+            loop, step = ("line", self._line_inputs) if name not in self.stage.axes else (name, 1)
+            if name not in self._matrices:
+                outputs = box.size + (strip - 1) * box.spacing * (name == "w")
+                first, end = box.output(task[BOXES[number]]) * box.stride, (outputs - 1) * box.stride + box.reach
+                limit = first + nest.variables(self.stage, [loop])[loop] * step * box.gap, end
+                nest.only_within(self.stage, loop, lambda _, limit=limit: [limit])  # type: ignore[misc]
 
 
 class ChannelSlab(_Slab):
@@ -97,6 +109,8 @@ class WidthSlab(_Slab):
         width, channels = boxes[2], operands.kernel.convolution.group_channels
         self._boxes, self._lanes, self._phases = boxes, lanes, width.stride if width.in_lanes else 1
 
+        self._line_inputs = lanes * self._phases
+
         def padded(at: Index) -> Expr:
             at = place(at)
             voxel = box_input(boxes, at, (at.d, at.h, (at.line * lanes + at.lane) * self._phases + at.phase))
@@ -144,3 +158,6 @@ class ScalarSlab:
     def schedule(self, nest: Nest, consumer: Stage, axis: str) -> None:
         nest.compute_at(self._slab.stage, consumer, axis)
         self._slab.schedule(nest)
+
+    def skip_the_excess(self, nest: Nest, boxes: Sequence[Tiling], task: Index, strip: int) -> None:
+        self._slab.skip_the_excess(nest, boxes, task, strip)

@@ -49,6 +49,10 @@ class Tiling:
         return whole * self.spacing + smaller(rest, self.spacing)
 
     @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
     def span(self) -> int:
         return int(self.local(self.tile - 1, self.taps - 1)) + 1
 
@@ -107,6 +111,10 @@ def box_axes(window: Window, boxes: Sequence[Tiling]) -> dict[str, int]:
 
 def box_voxel(boxes: Sequence[Tiling], at: Index, voxel: Sequence[Expr]) -> list[Expr]:
     return [axis.output(box, own) for axis, box, own in zip(boxes, at.on(BOXES), voxel)]
+
+
+def box_limits(boxes: Sequence[Tiling], at: Index, voxel: Sequence[Expr]) -> list[tuple[Expr, int]]:
+    return list(zip(box_voxel(boxes, at, voxel), (axis.size for axis in boxes)))
 
 
 def box_input(boxes: Sequence[Tiling], at: Index, local: Sequence[Expr]) -> list[Expr]:

@@ -17,7 +17,17 @@ from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Columns, Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
-from ..steps.tiling import Tiling, box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels, sum_axes
+from ..steps.tiling import (
+    BOXES,
+    Tiling,
+    box_axes,
+    box_limits,
+    box_sizes,
+    box_voxel,
+    direct_boxes,
+    slab_voxels,
+    sum_axes,
+)
 
 _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
@@ -107,6 +117,8 @@ class Depthwise(LaneWise):
         nest.compute_at(slab.stage, result.stage, "vector")
         slab.schedule(nest)
         nest.parallel(result.stage, list(task)[:-2])
+        nest.only_within(result.stage, "strip", lambda at: box_limits(boxes, at, voxel(at.but(row=0))))
+        slab.skip_the_excess(nest, boxes, nest.variables(result.stage, BOXES), self.rows)
 
         # A pass over one vector of channels would wait for a line of memory at every voxel.
         at = nest.variables(result.stage, list(task)[:-3])

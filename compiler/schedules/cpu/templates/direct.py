@@ -10,10 +10,10 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....ir.sizes import bounds
+from ....ir.sizes import bounds, is_open, typical
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
-from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, within
+from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, usually, within
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
 from ..steps.panels import Panels, panels
@@ -21,7 +21,7 @@ from ..steps.prefetch import next_box
 from ..steps.product import Product
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
-from ..steps.tiling import box_axes, box_sizes, box_voxel, direct_boxes, slab_voxels
+from ..steps.tiling import box_axes, box_limits, box_sizes, box_voxel, direct_boxes, slab_voxels
 
 _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
 
@@ -99,19 +99,33 @@ class Direct(EstimatedTemplate):
             """Within the box. Rows past its end repeat its last voxel."""
             return unravel(at_most(at.strip * self.rows + at.row, voxels - 1), self.box)
 
+        def limits(at: Index) -> list[tuple[Expr, int]]:
+            """Of a strip's first voxel. One that goes on into the next row may come back inside."""
+            outermost = next((axis for axis, size in enumerate(self.box) if size > 1), 2)
+            return box_limits(boxes, at, voxel(at.but(row=0)))[: outermost + 1 if self.box[2] % self.rows else 3]
+
+        slab = None if self._reads_in_place(kernel) else ScalarSlab(operands, boxes, place, widest)
+
+        def output(at: Index) -> list[Expr]:
+            if slab or not is_open(width := boxes[2].size):
+                return box_voxel(boxes, at, voxel(at))
+            # The last strip steps back, since an address for each row would make LLVM spill.
+            d, h, w = box_voxel(boxes, at, voxel(at.but(row=0)))
+            w = at_most(w, width - self.rows) + at.row
+            return [d, h, usually(self.rows, width, w, tirx.max(index(w), index(0)))]
+
         def locate(at: Index) -> tuple[Position, Expr]:
-            landed = destination(kernel, box_voxel(boxes, at, voxel(at)), columns.phase(at))
+            landed = destination(kernel, output(at), columns.phase(at))
             inside = tirx.all(index(at.strip * self.rows + at.row) < voxels, within(landed, volume))
             return (at.sample, columns.channel(at), *landed), inside
-
-        slab = ScalarSlab(operands, boxes, place, widest) if _needs_slab(kernel) else None
 
         def left(at: Index) -> Expr:
             channel = at.run * steps["channel"] + at.channel
             if slab:
                 return slab(at, channel, voxel(at), at.on(TAPS))
-            output = [at_most(own, axis.size - 1) for axis, own in zip(boxes, box_voxel(boxes, at, voxel(at)))]
-            source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, output, at.on(TAPS))]
+            clamped = [at_most(own, axis.size - 1) for axis, own in zip(boxes, output(at))]
+            clamped[2] = output(at)[2] if is_open(boxes[2].size) else clamped[2]
+            source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, clamped, at.on(TAPS))]
             return operands.read((at.sample, at.group * channels + channel, *source))
 
         product = Product(self.packed_format(kernel, target), task, {}, strips, self.rows, runs, steps, left)
@@ -128,8 +142,20 @@ class Direct(EstimatedTemplate):
         result.sum_statistics(nest)
         if slab:
             slab.schedule(nest, result.stage, "part")
+            slab.skip_the_excess(nest, boxes, at, self.rows)
+        product.skip_strips(nest, limits, at)
+        nest.only_within(result.stage, "strip", limits)
         nest.parallel(result.stage, list(task))
         return result.function(nest)
+
+    def _reads_in_place(self, kernel: Kernel) -> bool:
+        assert kernel.source
+        window = kernel.convolution
+        is_padded = any(bounds(size)[1] > 0 for size in window.before + window.after)
+        if kernel.prologue or is_padded or kernel.dtype.endswith("float16") or not kernel.source.is_channels_last:
+            return False
+        width, is_even = window.out_volume[2], self.box[2] % self.rows == 0 and window.dilation[2] == 1
+        return not is_open(window.out_volume) or is_even and not kernel.norm and typical(width) >= 2 * self.rows
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         runs, steps = reduction(kernel.convolution)
@@ -157,11 +183,3 @@ def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dic
         # Unrolled taps along the width would share their broadcasts between rows, and keep too many registers busy.
         steps = {"tap_w": steps["tap_w"], "channel": channels, **steps}
     return runs, steps
-
-
-def _needs_slab(kernel: Kernel) -> bool:
-    assert kernel.source
-    window = kernel.convolution
-    is_padded = any(bounds(size)[1] > 0 for size in window.before + window.after)
-    is_plain = not kernel.prologue and not is_padded and not kernel.dtype.endswith("float16")
-    return not (is_plain and kernel.source.is_channels_last)

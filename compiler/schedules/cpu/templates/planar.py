@@ -19,8 +19,10 @@ from ..steps.panels import Panels, panels
 from ..steps.result import Columns, Result
 from ..steps.slabs import WidthSlab
 from ..steps.tiling import (
+    BOXES,
     Tiling,
     box_axes,
+    box_limits,
     box_sizes,
     box_voxel,
     direct_boxes,
@@ -103,6 +105,8 @@ class Planar(AlongWidth):
         nest.compute_at(slab.stage, result.stage, "group")
         slab.schedule(nest)
         nest.parallel(result.stage, list(task))
+        nest.only_within(result.stage, "strip", lambda at: box_limits(boxes, at, voxel(at.but(vector=0, lane=0))))
+        slab.skip_the_excess(nest, boxes, nest.variables(result.stage, BOXES), strips.vectors * strips.lanes)
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:

@@ -25,7 +25,7 @@ from ..steps.prefetch import next_box
 from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
-from ..steps.tiling import box_axes, box_voxel, tilings, winograd_tilings
+from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
 from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
 from .direct import reduction
 
@@ -151,6 +151,13 @@ class RowWinograd(EstimatedTemplate):
         product.schedule(nest, result.stage, ahead, over=["part", "piece"])
         slab.schedule(nest, result.stage, "group")
         nest.parallel(result.stage, list(task))
+
+        def limits(at: Index) -> list[tuple[Expr, int]]:
+            return box_limits(boxes, at, (0, 0, along_row(at.but(row=0))))[2:]
+
+        product.skip_strips(nest, limits, nest.variables(result.stage, list(piece)))
+        nest.only_within(result.stage, "strip", limits)
+        slab.skip_the_excess(nest, boxes, at, self.rows)
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:

@@ -105,6 +105,7 @@ class StagedWinograd(Transforming):
         stages.forward.schedule(nest, tiles, ["tile", "line"])
         nest.parallel(tiles, ["group", *plan.blocks, "tile"])
         nest.pad(tiles, "w")
+        stages.skip_the_excess(nest, None)
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:

@@ -111,6 +111,7 @@ class Winograd(Transforming):
         stages.forward.schedule(nest, tiles, ["tile", "line"])
         nest.parallel(result.stage, list(block))
         nest.pad(tiles, "w")
+        stages.skip_the_excess(nest, nest.variables(result.stage, list(block)))
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
