@@ -11,6 +11,7 @@ from ..graph.passes import as_calls, simplified
 from ..ir.graph import Graph
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.program import Summary
+from ..ir.sizes import typical
 from ..options import Options
 from ..records.file import Record
 from ..records.knobs import Space, Unusable
@@ -83,11 +84,11 @@ class Task:
 
 
 def extract_tasks(graph: Graph, target: Device) -> list[Task]:
-    """Generic kernels have no knobs, and are left out."""
+    """Generic kernels have no knobs, and are left out. Open sizes are tuned at their typical values."""
     _, _, every_call = as_calls(simplified(graph, Options()), target, Options())
-    calls = [(call.kernel, call) for call in every_call if isinstance(call.kernel, Kernel)]
+    calls = [(typical(call.kernel), call) for call in every_call if isinstance(call.kernel, Kernel)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
-    tasks = [Task(first[kernel].summary, count, Space(kernel, target)) for kernel, count in counts.items()]
+    tasks = [Task(typical(first[kernel].summary), count, Space(kernel, target)) for kernel, count in counts.items()]
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
     # Only a processor's caches are swept before a run.
     if isinstance(target, CpuTarget) and sum(task.calls for task in constant) > 1:
