@@ -8,9 +8,24 @@
  *
  *     cat small.raw large.raw | ./run_module exported 4 1x1x32x32x32 1x1x64x96x160 > outputs.raw
  */
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
+
+#ifdef _WIN32 /* there, leave out -ldl */
+#include <fcntl.h>
+#include <io.h>
+#include <windows.h>
+#define dlopen(path, flags) ((void *)LoadLibraryA(path))
+#define dlsym(library, name) ((void *)GetProcAddress((HMODULE)(library), name))
+#define dlerror() "a library of the module"
+#define aligned_alloc(alignment, bytes) _aligned_malloc(bytes, alignment)
+#define release _aligned_free
+#define SEPARATOR "\\"
+#else
+#include <dlfcn.h>
+#define release free
+#define SEPARATOR "/"
+#endif
 
 #include "voxc_model.h"
 
@@ -53,8 +68,8 @@ static DLTensor *allocate_like(const DLTensor *described, int64_t count) {
 }
 
 static void free_tensors(DLTensor *tensors, int64_t count) {
-    for (int64_t index = 0; index < count; index++) free(tensors[index].data);
-    free(tensors);
+    for (int64_t index = 0; index < count; index++) release(tensors[index].data);
+    release(tensors);
 }
 
 /* The outputs' shapes and the arena's bytes, for inputs of the shapes in `text`. */
@@ -82,8 +97,8 @@ static VoxcDescription *describe_at(void *library, const VoxcDescription *module
     int32_t status = describe(inputs, description, bytes, &unmet);
     if (status == VOXC_BAD_SIZE) require(0, "the network cannot take that size, since ", voxc_size_reasons[unmet]);
     require(status == VOXC_OK, status == VOXC_TOO_LARGE ? "too large: " : "the module does not take ", text);
-    free(sizes);
-    free(inputs);
+    release(sizes);
+    release(inputs);
     return description;
 }
 
@@ -106,12 +121,12 @@ static void call(Run run, const VoxcContext *context, const DLTensor *packed, co
     }
     free_tensors(inputs, module->input_count);
     free_tensors(outputs, module->output_count);
-    free(arena.data);
+    release(arena.data);
 }
 
 static const char *join(const char *folder, const char *name) {
     static char path[4096];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
+    snprintf(path, sizeof path, "%s" SEPARATOR "%s", folder, name);
     return path;
 }
 
@@ -123,9 +138,13 @@ static void *open_library(const char *folder, const char *name) {
 
 int main(int count, char **arguments) {
     require(count >= 3 && atoi(arguments[2]) > 0, "usage: run_module FOLDER THREADS [SHAPES...] < IN > OUT", NULL);
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     const char *folder = arguments[1];
     const VoxcVariant *variant = voxc_choose_variant();
-    require(variant != NULL, "this processor cannot run the module; compile it for another target", NULL);
+    require(variant != NULL, "this machine cannot run the module; compile it for another target or system", NULL);
 
     void *bundled[16];
     for (int index = 0; index < 16 && variant->bundled[index]; index++)
@@ -155,14 +174,14 @@ int main(int count, char **arguments) {
             "cannot read the module's ", variant->weights);
     fclose(file);
     require(prepare(&context, &weights, &packed) == VOXC_OK, "voxc_prepare failed", NULL);
-    free(weights.data);
+    release(weights.data);
 
     /* With no shapes, open sizes have their typical values. */
     if (count == 3) call(run, &context, &packed, module, 1);
     for (int index = 3; index < count; index++) {
         VoxcDescription *sized = describe_at(library, module, arguments[index]);
         call(run, &context, &packed, sized, index + 1 == count);
-        free(sized);
+        release(sized);
     }
     return 0;
 }

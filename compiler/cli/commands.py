@@ -24,6 +24,7 @@ from voxc_runtime._toolchain import (
     read_manifest,
     say,
     user_path,
+    variant_names,
 )
 
 from ..export.for_c import export_module
@@ -68,8 +69,15 @@ def compile_command(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", readable=False, help="The .voxc to write.")],
     target: Annotated[
-        str, typer.Option("--target", metavar="TARGET", help="host, a name from 'voxc targets', or a TOML file.")
-    ] = "host",
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="host, a name from 'voxc targets', or a TOML file. Repeatable."
+        ),
+    ] = None,
+    system: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="linux, windows or macos. By default, this one. Repeatable."),
+    ] = None,
     input_shapes: options.InputShapes = None,
     typical_shapes: options.TypicalShapes = None,
     folds: Annotated[
@@ -87,7 +95,7 @@ def compile_command(
     ] = None,
     algorithm: options.Algorithm = "auto",
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler here.")] = None,
-    cc: Annotated[str | None, typer.Option(metavar="PATH", help="The C compiler that links the module.")] = None,
+    cc: Annotated[str | None, typer.Option(metavar="PATH", help="A C compiler to link with, if not voxc's.")] = None,
     dpu_library: Annotated[
         str | None, typer.Option(metavar="PATH", help="Your build of the DPU's routines, a .a or a .so.")
     ] = None,
@@ -99,13 +107,13 @@ def compile_command(
     check_module_destination(output, model)
     check_destinations([output], model.glob("fold_*/*.pth"))  # they are zips, as modules are
     with compile_progress() as progress:
-        settings = Options(target, records, algorithm, dump, cc, dpu_library, progress)
+        settings = Options(target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system)
         module = compile_model(
             model, shapes, settings, typical_shapes=typical or None, folds=folds, checkpoint=checkpoint, recipe=recipe
         )
     module.save(output)
     manifest = module._manifest
-    built_for = " and ".join(variant["target"] for variant in manifest["variants"])
+    built_for = " and ".join(variant_names(manifest["variants"]))
     seconds = time.perf_counter() - start
     of_folds = f" and {len(manifest['folds'])} fold(s)" if "folds" in manifest else ""
     say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s){of_folds} in {seconds:.1f} s")

@@ -17,12 +17,17 @@ from .verification import compare
 
 
 def run_demo() -> None:
+    # Windows may keep a folder until the last of its files is closed, so this one outlives the module.
+    with tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True) as folder:
+        _demonstrate(Path(folder, "unet.voxc"))
+
+
+def _demonstrate(path: Path) -> None:
     volume = synthetic_volume(48)
     say(f"Building a 3D U-Net with random weights, and a synthetic volume of {format_shape(volume.shape[2:])}")
     model, reference = small_unet(volume)
     start = time.perf_counter()
-    with compile_progress() as progress, tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "unet.voxc")
+    with compile_progress() as progress:
         compile_model(model, None, Options(progress=progress)).save(path)
         size = path.stat().st_size
         module = voxc_runtime.load(path)

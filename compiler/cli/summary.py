@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from voxc_runtime._toolchain import Recipe, format_shape, print_table, say, why_unfit
+from voxc_runtime._toolchain import Recipe, format_shape, print_table, say, system_of, variant_names, why_unfit
 
 _SIZES = {
     "weights_bytes": "weights",
@@ -21,7 +21,9 @@ def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
         **({"folds": _folds(manifest)} if "folds" in manifest else {}),
         **{key: manifest[key] for key in ("recipe", "sizes") if key in manifest},
         "runs_here": not why_unfit(manifest),
-        "variants": _variants(manifest),
+        "system": system_of(manifest),
+        "variants": [variant["target"] for variant in manifest["variants"]],
+        "variant_systems": list(map(system_of, manifest["variants"])),
     }
 
 
@@ -29,8 +31,8 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
     unfit = why_unfit(manifest)
     say(f"Module format {manifest['format_version']}, compiled by voxc {manifest['compiler_version']}")
     say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
-    if len(names := _variants(manifest)) > 1:
-        say(f"Variants: {', '.join(names)}; the first that the processor runs is loaded")
+    if len(names := variant_names(manifest["variants"])) > 1:
+        say(f"Variants: {', '.join(names)}; the first that the machine runs is loaded")
     if folds := _folds(manifest):
         say(f"Folds: {', '.join(folds)}" + "; they are averaged, and each has the weights below" * (len(folds) > 1))
     say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))
@@ -83,10 +85,6 @@ def print_offloading(manifest: Mapping[str, Any]) -> None:
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
-
-
-def _variants(manifest: Mapping[str, Any]) -> list[str]:
-    return [variant["target"] for variant in manifest["variants"]]
 
 
 def _folds(manifest: Mapping[str, Any]) -> list[str]:

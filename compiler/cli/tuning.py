@@ -1,6 +1,5 @@
 """`voxc tune` and `voxc serve`."""
 
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from voxc_runtime._toolchain import format_shape, print_table, say, unpinned, user_path
+from voxc_runtime._toolchain import format_shape, joined_command, print_table, say, unpinned, user_path
 
 from . import options
 from .shapes import model_shapes
@@ -59,7 +58,7 @@ def tune(
         same = ["--target", target] * (target != "host") + [f"--input-shape={text}" for text in input_shapes or ()]
         same += [f"--typical-shape={text}" for text in typical_shapes or ()]
         command = ["voxc", "compile", str(model), "-o", f"{model.stem}.voxc", *same, "--records", str(output)]
-        say(f"Apply the records with: {shlex.join(command)}")
+        say(f"Apply the records with: {joined_command(command)}")
     else:
         say(f"{model} has no kernel with knobs to tune.")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import Contents, Manifest, whole_file
+from voxc_runtime._toolchain import Contents, Manifest, system_of, whole_file
 
 from .link import support_source
 
@@ -51,7 +51,8 @@ def _header(manifest: Manifest) -> str:
     )
     rows = "".join(
         f"    {{{', '.join(_string(variant[key]) for key in ('target', 'library', 'pool', 'weights'))}, "
-        f"voxc_features_{number}, voxc_bundled_{number}}},\n"
+        f"voxc_features_{number}, voxc_bundled_{number}, "
+        f"{_string(system_of(variant))}, {_string(variant['architecture'])}}},\n"
         for number, variant in enumerate(variants)
     )
     return f"""\
@@ -69,7 +70,7 @@ static const char *const voxc_size_reasons[] = {_strings(manifest["sizes"]["reas
 {lists}static const VoxcVariant voxc_variants[] = {{
 {rows}}};
 
-/* The best variant that this processor runs, or NULL if it runs none. */
+/* The best variant that this machine runs, or NULL if it runs none. */
 static inline const VoxcVariant *voxc_choose_variant(void) {{
     for (size_t index = 0; index < sizeof voxc_variants / sizeof *voxc_variants; index++)
         if (voxc_runs_here(&voxc_variants[index])) return &voxc_variants[index];

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from voxc_runtime import ArgumentError, Module
-from voxc_runtime._toolchain import OpenMP
+from voxc_runtime._toolchain import OpenMP, c_library
 
 from ..ir import graph as ir
 from ..ir.view import CHANNELS, View, order_along
@@ -130,7 +130,7 @@ def _openmp() -> OpenMP | None:
     """The runtime that PyTorch's calls reach: a preloaded one comes before the one that it was linked with."""
     if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
         return None
-    for library in (ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)):
+    for library in (c_library(), ctypes.CDLL(torch._C.__file__)):
         if hasattr(library, "GOMP_parallel"):
             functions = (library.GOMP_parallel, library.omp_get_thread_num)
             return OpenMP(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))

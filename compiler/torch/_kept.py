@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from voxc_runtime import Module
+from voxc_runtime._toolchain import c_library
 
 from ._calls import Call, resolved
 
 _MOST_FOR_A_GRAPH = 16  # sets of weights, for each shape of the inputs
 _MOST_BYTES = psutil.virtual_memory().total // 4
 
-_memcmp = ctypes.CDLL(None).memcmp
+_memcmp = c_library()["memcmp"]
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -75,6 +76,7 @@ def test_a_tensor_on_another_device_is_explained():
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_checkpoint_is_named_for_what_it_is(zipped):
     torch.save({"weight": torch.ones(1)}, "model.pth", _use_new_zipfile_serialization=zipped)
+    nibabel.save(nibabel.Nifti1Image(X[0, 0], np.eye(4)), "x.nii")
     assert "PyTorch checkpoint" in failure("segment", "model.pth", "-i", "x.nii", "-o", "y.nii")
     assert "PyTorch checkpoint" in failure("compile", "model.pth", "-o", "m.voxc")
 
