@@ -6,13 +6,16 @@ from functools import partial
 import pytest
 import test_gradient_templates as gradients
 from cases import OPERANDS, TARGETS, builder, concat, runnable, up
-from open_cases import check_open
+from open_cases import check_open, opened
 from test_templates import CHANNELS, check_convolution, random_convolution, templates_used
 
 from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
+from voxc.options import Options
+from voxc.pipeline import compile_graph
 from voxc.schedules.cpu.templates.elementwise import Map
 from voxc.schedules.cpu.templates.pooling import Pool
 from voxc.schedules.cpu.templates.statistics import Statistics
+from voxc_runtime import ArgumentError
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 2))))
 
@@ -73,3 +76,11 @@ def test_a_concatenation_costs_no_more_copies():
     program = check_open(b, [y], runnable(TARGETS[0]), most=(3, 5, 6, 20))
     fixed = b.lower([y], runnable(TARGETS[0]))
     assert [step.summary.operator for step in program.run] == [step.summary.operator for step in fixed.run]
+
+
+@pytest.mark.parametrize("target", ["cuda-sm90", "dpu"])
+def test_an_accelerator_refuses_open_sizes_by_name(target):
+    b = builder("refused")
+    graph = opened(b.finished([b.conv(b.input(b.normal((1, 3, 4, 4, 8))), 16)]), "--DH-")
+    with pytest.raises(ArgumentError, match=f"{target} takes only fixed shapes, and the sizes D, H are open"):
+        compile_graph(graph, Options(target))
