@@ -70,9 +70,7 @@ def compile_command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", readable=False, help="The .voxc to write.")],
     target: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME", help="host, a name from 'voxc targets', or a TOML file. Repeatable."
-        ),
+        typer.Option(metavar="NAME", help="host, a name from 'voxc targets', or a TOML file. Repeatable."),
     ] = None,
     system: Annotated[
         list[str] | None,

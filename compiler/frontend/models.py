@@ -13,13 +13,13 @@ from voxc_runtime import ArgumentError
 
 from ..ir.graph import Graph, Tensor
 from ..ir.limits import check_node_count, check_shape
-from ..ir.sizes import OpenSizes, Requirement, typical
+from ..ir.sizes import Requirement, is_open
 from .definitions.operator_file import import_operator
 from .nnunet.folder import TrainedFolder, is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
-from .open_shapes import InputShapes, TypicalShapes, open_names, with_sizes
+from .open_shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,18 +71,17 @@ def import_onnx(
     names = open_names(declared.shapes, typical_shapes)
     inputs = {name: Tensor(with_sizes(shape, names), declared.dtypes[name]) for name, shape in declared.shapes.items()}
     for name, tensor in inputs.items():
-        check_shape(typical(tensor.shape), f"the input {name!r}")
-    check_constants(proto, {name: typical(tensor) for name, tensor in inputs.items()})
+        check_shape(tensor.shape, f"the input {name!r}")
+    check_constants(proto, {name: tensor for name, tensor in inputs.items() if not is_open(tensor.shape)})
 
-    from .onnx.importer import Importer
+    from .onnx.open_import import import_relax
     from .onnx.relax_graph import legalize, read_graph
 
-    importer = Importer(proto, inputs)
-    imported = importer.to_relax()
+    imported = import_relax(proto, declared, given_sizes(declared.shapes, typical_shapes), requirements)
     if dump:
         dump.mkdir(parents=True, exist_ok=True)
-        (dump / "relax-imported.py").write_text(imported.script(), encoding="utf-8")
-    legalized = legalize(imported, importer)
+        (dump / "relax-imported.py").write_text(imported.module.script(), encoding="utf-8")
+    legalized = legalize(imported.module, imported.importer)
     if dump:
         (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
-    return replace(read_graph(legalized, importer, inputs), sizes=OpenSizes(names, tuple(requirements)))
+    return replace(read_graph(legalized, imported.importer, imported.inputs), sizes=imported.sizes)

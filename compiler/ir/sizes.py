@@ -13,6 +13,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 _T = TypeVar("_T")
@@ -179,13 +180,7 @@ def larger(a: int, b: int) -> int:
 
 def bounds(size: int) -> tuple[float, float]:
     """No value lies outside them, though they may not be reached."""
-    least = most = 0.0
-    for monomial, coefficient in _terms(size).items():
-        ends: list[float] = [coefficient]
-        for atom in monomial:
-            ends = [end and own and end * own for end in (min(ends), max(ends)) for own in (atom.least, atom.most)]
-        least, most = least + min(ends), most + max(ends)
-    return least, most
+    return _bounds(size) if isinstance(size, Size) else (float(size), float(size))
 
 
 def evaluate(size: int, sizes: Mapping[str, int]) -> int:
@@ -273,6 +268,39 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> int:
     size = Size()
     size.terms = {monomial: total[monomial] for monomial in order}
     return size
+
+
+@functools.lru_cache(maxsize=4096)
+def _bounds(size: Size) -> tuple[float, float]:
+    """Term by term, D - 2 * (D // 2) could be anything. With the quotient as D / 2 less its rounding, it is 0 or 1."""
+    unrounded: dict[Monomial, Fraction] = {}
+    roundings = [Fraction(), Fraction()]  # the most that they take away, and add
+
+    def add(own: int, factor: Fraction) -> None:
+        for monomial, coefficient in _terms(own).items():
+            atom, share = monomial[0] if len(monomial) == 1 else None, factor * coefficient
+            if isinstance(atom, Derived) and atom.function == "//" and not isinstance(atom.b, Size) and atom.b > 1:
+                add(atom.a, share / atom.b)
+                roundings[share < 0] -= share * (atom.b - 1) / atom.b
+            else:
+                unrounded[monomial] = unrounded.get(monomial, Fraction()) + share
+
+    add(size, Fraction(1))
+    (least, most), (low, high) = _by_terms(size.terms), _by_terms(unrounded)
+    low = low if math.isinf(low) else math.ceil(low + roundings[0])
+    high = high if math.isinf(high) else math.floor(high + roundings[1])
+    return float(max(least, low)), float(min(most, high))
+
+
+def _by_terms(terms: Mapping[Monomial, Any]) -> tuple[Any, Any]:
+    least = most = 0
+    for monomial, coefficient in terms.items():
+        ends = [coefficient]
+        for atom in monomial:
+            own_ends = [own if math.isinf(own) else int(own) for own in (atom.least, atom.most)]
+            ends = [end and own and end * own for end in (min(ends), max(ends)) for own in own_ends]
+        least, most = least + min(ends), most + max(ends)
+    return least, most
 
 
 def _is_negative(size: int) -> bool:

@@ -136,7 +136,7 @@ def with_arrays(model, feeds, change):
     return copy, feeds
 
 
-def _on_onnx_runtime(case, model, feeds):
+def on_onnx_runtime(case, model, feeds):
     for stand_in in (case.dtype, *_STAND_INS[np.dtype(case.dtype).kind]):
         try:
             results = reference(*with_arrays(model, feeds, lambda x, to=stand_in: _recast(x, case.dtype, to)))
@@ -164,7 +164,7 @@ def draw(generator, operator, opset, seed):
         names = generator(case)
         names = [names] if isinstance(names, str) else names
         model = case.model(*names)
-        run = functools.partial(_on_onnx_runtime, case)
+        run = functools.partial(on_onnx_runtime, case)
         try:
             with np.errstate(all="ignore"):
                 results = case.oracle(run, model, case.feeds) if case.oracle else run(model, case.feeds)
@@ -214,11 +214,11 @@ def _findings(cases):
         yield from _findings([case for case in cases if case not in named])
         return
     for case in cases:
-        if problems := [problem for name in case.expected if (problem := _difference(case, name, results[name]))]:
+        if problems := [problem for name in case.expected if (problem := difference(case, name, results[name]))]:
             yield case, problems[0]
 
 
-def _difference(case, name, actual):
+def difference(case, name, actual):
     expected = case.expected[name]
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"{name} is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"

@@ -83,7 +83,7 @@ class _Survey:
         elif operator == "Constant" and node.attribute[0].HasField("t"):
             self._store(node.output[0], node.attribute[0].t)
         elif operator in ("Shape", "Size") and (shape := _shape(self.types[names[0]])) is not None:
-            self._know(node.output[0], measure(node, shape))
+            self._know(node.output[0], np.array(measure(node, shape), np.int64))
         else:
             results = _infer(node, self._opset, {name: self.types[name] for name in names}, arrays)
             self.types |= results

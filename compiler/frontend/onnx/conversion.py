@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
 import tvm
-from tvm import relax, te
+from tvm import relax, te, tirx
 
 from ...ir.graph import Operator
 from ...ir.limits import ConstantBudget
-from ...ir.operators import Shape
+from ...ir.operators import Reshape, Shape
+from ...ir.sizes import Requirement, Size, is_open
+from ...te_ops.open_sizes import size_of
 from ...te_ops.stages import index
+from ..size_forms import is_certain
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
+from .size_arithmetic import Inexact, Ratio, SizeArray
 
 Value = Any  # a Relax variable or constant
 
@@ -25,6 +29,37 @@ class Emitter:
 
     builder: Any
     claims: dict[str, Operator] = field(default_factory=dict)  # voxc's own, which TVM leaves alone, by their symbols
+    requirements: list[Requirement] = field(default_factory=list)
+    size_arrays: dict[Value, SizeArray] = field(default_factory=dict)  # what a tensor of open sizes holds
+    of_sizes: set[Value] = field(default_factory=set)  # those, and what kernels compute from them and constants
+
+    def require(self, size: int, kind: Literal["zero", "positive"], reason: str) -> None:
+        if not is_certain(requirement := Requirement(size, kind, reason)):
+            self.requirements.append(requirement)
+
+    def as_data(self, sizes: SizeArray) -> Value:
+        """A tensor that a kernel fills in at each call. Most are read only as settings, and are never computed."""
+
+        def number(own: Any) -> Any:
+            if isinstance(own, Ratio):
+                return (index(own.above).astype("float64") / index(own.below).astype("float64")).astype(sizes.dtype)
+            return index(own).astype(sizes.dtype) if isinstance(own, Size) else tirx.const(own, sizes.dtype)
+
+        def element(elements: Any, at: Sequence[Any]) -> Any:
+            if not at:
+                return number(elements)
+            *earlier, chosen = (element(own, at[1:]) for own in elements)
+            for position, own in enumerate(earlier):
+                chosen = tirx.Select(at[0].equal(position), own, chosen)
+            return chosen
+
+        def filled() -> Any:
+            return compute("sizes", sizes.shape, lambda *at: element(sizes.elements.tolist(), at))
+
+        value = self.builder.emit_te(filled, primfunc_name_hint="sizes")
+        self.size_arrays[value] = sizes
+        self.of_sizes.add(value)
+        return value
 
 
 @dataclass(frozen=True)
@@ -47,12 +82,83 @@ class Site:
         value = self.input(position)
         if value is None:
             return self.attributes.get(name, default)
+        if value in self.emitter.of_sizes:
+            raise self.cannot_be_open(f"its {name}")
         if not is_constant(value):
             raise Refusal(
                 f"takes its {name} from the data, and voxc needs fixed shapes; export it as a constant",
                 Limitation.SETTING_FROM_DATA,
             )
         return array_of(value).tolist()
+
+    def sizes(self, position: int, name: str, default: Any = None) -> Any:
+        """A setting whose integers may be open."""
+        own = self.emitter.size_arrays.get(self.input(position))
+        return own.elements.tolist() if own and "int" in own.dtype else self.setting(position, name, default)
+
+    def whole(self, position: int) -> int:
+        """A scalar that is a whole number or a size, whatever its type."""
+        own = self.emitter.size_arrays.get(self.input(position))
+        value: Any = (own.elements if own else array_of(self.input(position))).item()
+        if isinstance(value, Ratio | float):
+            try:
+                value = Ratio.of(value, dtype_of(self.input(position)))
+                return value.floor() if value.below == 1 else self._refuse_fraction()
+            except Inexact:
+                return self._refuse_fraction()
+        size: int = value
+        return size
+
+    def _refuse_fraction(self) -> int:
+        raise self.cannot_be_open("fractions")
+
+    def cannot_be_open(self, what: str) -> Refusal:
+        return Refusal(
+            f"cannot have an open size in {what}; give that axis of the model's input a number with --input-shape",
+            Limitation.OPEN_SIZE,
+        )
+
+    def require(self, size: int, kind: Literal["zero", "positive"], problem: str) -> None:
+        """`problem` says what the node would do otherwise."""
+        self.emitter.require(size, kind, f"{self.operator} node '{self.name}' would {problem}")
+
+    def common(self, *sizes: int) -> int:
+        """The simplest of some sizes that must be equal. Whether fixed ones are is left to the caller."""
+        simplest = min(sizes, key=lambda size: (isinstance(size, Size), len(repr(size))))
+        for size in filter(is_open, sizes):
+            self.require(size - simplest, "zero", "get shapes that do not match")
+        return simplest
+
+    def relabelled(self, value: Value, sizes: dict[int, int]) -> Value:
+        """With these on its open axes, which `common` has made equal to them."""
+        shape = list(shape_of(value))
+        for axis, size in sizes.items():
+            shape[axis] = size if is_open(shape[axis]) else shape[axis]
+        return self.reshape(value, shape)
+
+    def matched(self, values: Sequence[Value], axes: Sequence[int], broadcast: bool = False) -> list[Value]:
+        """With one size on each of these axes, which count from the end. An open size never broadcasts."""
+        shapes = list(map(shape_of, values))
+        if not is_open(shapes):
+            return list(values)
+        along = {axis: [shape[axis] for shape in shapes if -axis <= len(shape)] for axis in axes}
+        along = {axis: [size for size in own if size != 1 or not broadcast] for axis, own in along.items()}
+        sizes = {axis: self.common(*own) for axis, own in along.items() if own}
+        return [
+            self.relabelled(value, {axis: size for axis, size in sizes.items() if -axis <= len(shape)})
+            for value, shape in zip(values, shapes)
+        ]
+
+    def broadcastable(self, values: Sequence[Value]) -> list[Value]:
+        return self.matched(values, range(-max(len(shape_of(value)) for value in values), 0), broadcast=True)
+
+    def number(self, sizes: Sequence[int] | int, dtype: str = "int64") -> Value:
+        """A constant, unless it is open."""
+        return (
+            self.emitter.as_data(SizeArray(np.array(sizes, object), dtype))
+            if is_open(sizes)
+            else constant(sizes, dtype)
+        )
 
     def text(self, name: str, default: str) -> str:
         return str(self.attributes.get(name, default.encode()).decode())
@@ -73,7 +179,7 @@ class Site:
         first = self.widened(first)
         operands = [first, *(self.widened(x) if is_tensor(x) else constant(x, dtype_of(first)) for x in others)]
         shapes = list(map(shape_of, operands))
-        shape = np.broadcast_shapes(*shapes)
+        shape = broadcast_shape(*shapes)
 
         def at(own: Shape, place: Sequence[Any]) -> list[Any]:
             axes = zip(own, shape[len(shape) - len(own) :], place[len(shape) - len(own) :])
@@ -97,8 +203,10 @@ class Site:
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         if shape_of(value) == tuple(shape):
             return value
-        if is_constant(value):
+        if is_constant(value) and not is_open(list(shape)):
             return constant(array_of(value).reshape(shape))
+        if is_open((shape_of(value), list(shape))):  # Relax would compare their sizes, which a requirement makes equal
+            return self.claim(Reshape(), [value], tuple(shape))
         return self.emit(relax.op.reshape(value, list(shape)))
 
     def cast(self, value: Value, dtype: str) -> Value:
@@ -119,7 +227,8 @@ class Site:
             )
         symbol = f"voxc.{len(self.emitter.claims)}.{self.operator}"
         self.emitter.claims[symbol] = operator
-        return self.emit(relax.call_dps_packed(symbol, list(inputs), relax.TensorType(shape, dtype or dtypes[0])))
+        result = relax.TensorType(list(map(index, shape)), dtype or dtypes[0])
+        return self.emit(relax.call_dps_packed(symbol, list(inputs), result))
 
 
 Converter = Callable[[Site], Value | list[Value] | None]  # None leaves the node to TVM
@@ -147,7 +256,20 @@ def array_of(value: Value) -> npt.NDArray[Any]:
 
 
 def shape_of(value: Value) -> Shape:
-    return tuple(int(size) for size in value.ty.shape.values)
+    return tuple(map(size_of, value.ty.shape.values))
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """As NumPy's, with open sizes."""
+    rank = max(map(len, shapes))
+    axes = [set(sizes) - {1} or {1} for sizes in zip(*((1,) * (rank - len(own)) + own for own in shapes))]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise ValueError(f"the shapes {' and '.join(map(shape_text, shapes))} do not broadcast")
+    return tuple(sizes.pop() for sizes in axes)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return f"({', '.join(map(str, shape))})" if is_open(list(shape)) else str(tuple(shape))
 
 
 def dtype_of(value: Value) -> str:
@@ -162,5 +284,5 @@ def fits_template(value: Value) -> bool:
 def axis_of(axis: int, value: Value) -> int:
     rank = len(shape_of(value))
     if not -rank <= axis < rank:
-        raise Refusal(f"names axis {axis} of a tensor of shape {shape_of(value)}; check the model")
+        raise Refusal(f"names axis {axis} of a tensor of shape {shape_text(shape_of(value))}; check the model")
     return axis % rank

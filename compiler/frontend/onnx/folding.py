@@ -30,11 +30,11 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values}
 
 
-def measure(node: onnx.NodeProto, shape: tuple[int, ...]) -> Array:
+def measure(node: onnx.NodeProto, shape: tuple[int, ...]) -> tuple[int, ...] | int:
     """The result of `Shape` or `Size`."""
     attributes = attributes_of(node)
     sizes = shape[attributes.get("start") : attributes.get("end")]
-    return np.array(math.prod(shape) if node.op_type == "Size" else sizes, np.int64)
+    return math.prod(shape) if node.op_type == "Size" else sizes
 
 
 def can_fold(node: onnx.NodeProto, arrays: Mapping[str, Array]) -> bool:

@@ -1,7 +1,7 @@
 """TVM's ONNX importer, with voxc's converters in front of its own and a message for each failure."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,20 @@ from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from voxc_runtime import VoxcError
+from voxc_runtime import ArgumentError, VoxcError
 
 from ...failures import REMEDY, cause
 from ...ir.graph import Tensor
 from ...ir.limits import check_shape
+from ...ir.sizes import Requirement, is_open
+from ...te_ops.stages import index
+from ..size_forms import names_in
+from . import size_arithmetic
 from .constant_sizes import budget_of, charge
-from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of
+from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of, shape_text
 from .converters import (
     elementwise,
+    generated,
     indexing,
     linear,
     normalization,
@@ -36,6 +41,8 @@ from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
 from .graph import STANDARD_DOMAINS, all_graphs, needed_names, node_label, node_name, standard_opset
 from .input_shapes import DTYPES, dtype_name
 from .refusals import Limitation, Refusal, Unsupported
+from .size_arithmetic import SizeArray
+from .traced import is_sound, opened_names
 
 _OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 _NEWEST_OPSET = 29  # that the converters were written against
@@ -43,7 +50,7 @@ _CONVERTERS = {
     operator: converter
     for group in (
         *(windows, elementwise, pointwise, normalization, resize, sampling),
-        *(indexing, reshaping, reductions, linear, quantization, sequences),
+        *(indexing, reshaping, reductions, linear, quantization, sequences, generated),
     )
     for operator, converter in group.CONVERTERS.items()
 }
@@ -60,14 +67,22 @@ _ONLY_ON_CONSTANTS = {
     "ConstantOfShape": ("takes its sizes from the data, and voxc needs fixed shapes", Limitation.SETTING_FROM_DATA),
     "TopK": ("needs the sorting routines of TVM's runtime, which a module does not carry", Limitation.SORT),
 }
+_ONLY_FIXED = {"Col2Im", "GatherND", "MatMulInteger", "MaxRoiPool", "MaxUnpool", "RoiAlign"}
+_ONLY_FIXED |= {"Scatter", "ScatterElements", "ScatterND"}
+_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Sum", "Mean", "Max", "Min", "Where"}
+_BROADCASTING |= {"And", "Or", "Xor", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
+_BROADCASTING |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _TAKE_EMPTY = ("Concat", "Resize", "Identity", *sequences.CONVERTERS)
 # These gain nothing from float32 arithmetic.
 _KEEP_FLOAT16 = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
-    def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor], traced: Mapping[str, int]) -> None:
+        """`traced` has the size that the file fixes, for each name that opens such an axis."""
         super().__init__({}, {})
+        self._traced, self.refuses_traced = traced, False
+        self._as_data: dict[SizeArray, Value] = {}
         self.opset = standard_opset(model)
         self.emitter = Emitter(self.bb)
         self.producers: dict[Value, onnx.NodeProto] = {}
@@ -75,7 +90,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         self._graph, self._read, self._budget = model.graph, needed_names(model.graph), budget_of(model)
         self._nodes: dict[str, Any] = {}  # a constant stays an array until a converter needs it
         for name, tensor in inputs.items():  # under one name, since a kernel's key in the cache has its arguments'
-            self._nodes[name] = self._new_var("input", list(tensor.shape), tensor.dtype)
+            self._nodes[name] = self._new_var("input", list(map(index, tensor.shape)), tensor.dtype)
         self._parameters = list(self._nodes.values())
 
     def to_relax(self) -> Any:
@@ -151,7 +166,13 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                 raise VoxcError(f"{label} ran out of memory at compile time; free some, or {REMEDY}") from None
             except Exception as error:  # TVM's converters raise every kind
                 values = [self._nodes.get(name) for name in node.input]
-                shapes = ", ".join(str(_shape(value)) for value in values if _is_data(value))
+                shapes = ", ".join(shape_text(_shape(value)) for value in values if _is_data(value))
+                if any(map(_has_open_size, values)):
+                    raise Unsupported(
+                        f"{label} cannot take open sizes, and its inputs have the shapes {shapes}; "
+                        "give those axes of the model's input numbers with --input-shape",
+                        Limitation.OPEN_SIZE,
+                    ) from error
                 raise VoxcError(
                     f"cannot import {label} with inputs of shape {shapes}: {cause(error)}; "
                     f"check --input-shape, or {REMEDY}"
@@ -163,7 +184,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if (results := self._at_compile_time(node)) is not None:
             return results
         operator, inputs = node.op_type, [self._value(name) if name else None for name in node.input]
-        if operator in _ONLY_ON_CONSTANTS:
+        reads_sizes = not self.emitter.of_sizes.isdisjoint(inputs)
+        is_of_sizes = reads_sizes and all(x is None or is_constant(x) or x in self.emitter.of_sizes for x in inputs)
+        if operator in _ONLY_ON_CONSTANTS and not (is_of_sizes and operator in generated.CONVERTERS):
             reason, limitation = _ONLY_ON_CONSTANTS[operator]
             raise Refusal(f"{reason}; {REMEDY}", limitation)
         if operator not in _TAKE_EMPTY and any(map(_is_empty_data, inputs)):
@@ -174,6 +197,36 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         count = max(number for number, name in enumerate(node.output, 1) if name)
         used = tuple(name in self._read for name in node.output[:count])
         site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes_of(node), used, self._stock)
+        if not reads_sizes and not any(map(_has_open_size, inputs)):
+            return self._converted(site)
+        if operator in _ONLY_FIXED and any(map(_has_open_size, inputs)):
+            raise site.cannot_be_open("its inputs")
+        earlier = len(self.emitter.requirements)
+        results = self._converted(
+            replace(site, inputs=site.broadcastable(inputs)) if operator in _BROADCASTING else site
+        )
+        results = [site.emit(value) if isinstance(value, relax.Expr) else value for value in results]
+        self.emitter.of_sizes.update(filter(is_tensor, results) if is_of_sizes else ())
+        self._check_traced(site, results, self.emitter.requirements[earlier:])
+        return results
+
+    def _check_traced(self, site: Site, results: Sequence[Value], requirements: Sequence[Requirement]) -> None:
+        if not (names := opened_names(site, self._traced)):
+            return
+        is_bound = any(each.kind == "zero" and names & names_in(each.size) for each in requirements)
+        is_bound &= site.operator not in ("Concat", *_BROADCASTING) or any(
+            is_constant(value) for value in site.inputs
+        )  # rather than matching two tensors that are both open
+        if is_bound or not is_sound(site, [shape_of(value) for value in results if is_tensor(value)], self._traced):
+            self.refuses_traced = True
+            fixed = " and ".join(f"'{name}' at {self._traced[name]}" for name in sorted(names))
+            raise ArgumentError(
+                f"the model fixes {fixed}, and {site.operator} node '{site.name}' may have been made for that size; "
+                "keep that size, or export the model with that axis dynamic"
+            )
+
+    def _converted(self, site: Site) -> Sequence[Value]:
+        operator, inputs = site.operator, site.inputs
         result = _CONVERTERS[operator](site) if operator in _CONVERTERS else None
         if result is not None:
             return result if isinstance(result, list) else [result]
@@ -195,13 +248,14 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if operator == "Constant" and "sparse_value" in attributes:
             raise Refusal("is sparse; export it as dense", Limitation.TYPE)
         if operator in ("Shape", "Size"):
-            return [measure(node, _shape(first))]
-        if operator == "CastLike" and _is_known(first):
+            return [size_arithmetic.of_sizes(measure(node, _shape(first)))]
+        if operator == "CastLike" and (_is_known(first) or isinstance(first, SizeArray)):
             like = values[node.input[1]]
-            code = helper.np_dtype_to_tensor_dtype(
-                like.dtype if isinstance(like, np.ndarray) else np.dtype(dtype_of(like))
-            )
+            code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(like) if is_tensor(like) else like.dtype))
             return self._at_compile_time(helper.make_node("Cast", node.input[:1], node.output, node.name, to=code))
+        others = {name: value for name, value in values.items() if not isinstance(value, SizeArray)}
+        if len(others) < len(values) and all(map(_is_known, others.values())):
+            return size_arithmetic.evaluate(node, self.opset, values | {name: _array(x) for name, x in others.items()})
         if operator not in FOLDED or not all(map(_is_known, values.values())):
             return None
         arrays = {name: _array(value) for name, value in values.items()}
@@ -211,6 +265,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return fold(node, self.opset, arrays)
 
     def _value(self, name: str) -> Value:
+        if isinstance(sizes := self._nodes[name], SizeArray):
+            if sizes not in self._as_data:
+                self._as_data[sizes] = self.emitter.as_data(sizes)
+            return self._as_data[sizes]
         if isinstance(self._nodes[name], np.ndarray):
             self._nodes[name] = constant(self._nodes[name])
         return self._nodes[name]
@@ -220,6 +278,11 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return self._convert_operator(site.operator, onnx_frontend.onnx_input(site.inputs), attributes, self.opset)
 
     def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
+        if isinstance(condition, SizeArray):
+            raise Refusal(
+                "is control flow that depends on an open size; give that axis a number with --input-shape",
+                Limitation.OPEN_SIZE,
+            )
         if not _is_known(condition):
             raise Refusal(
                 f"is control flow that depends on the data, which is not supported; {REMEDY}", Limitation.BRANCH
@@ -233,7 +296,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _settled(self, value: Value, node: onnx.NodeProto) -> Value:
         """A converter's result as a constant, or as a variable of fixed shape."""
-        if isinstance(value, tuple) or value is sequences.EMPTY_OPTIONAL:
+        if isinstance(value, tuple | SizeArray) or value is sequences.EMPTY_OPTIONAL:
+            for part in value if isinstance(value, tuple) else ():
+                self._require_elements(part, node)
             return value
         is_array = isinstance(value, np.ndarray)
         value = value if is_array else self.bb.normalize(value)
@@ -244,10 +309,15 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             return value
         if 0 in shape_of(value):
             return np.zeros(shape_of(value), dtype)
+        self._require_elements(value, node)
         if not isinstance(value, relax.Var):
             value = self.bb.emit(value)
         self.producers.setdefault(value, node)
         return value
+
+    def _require_elements(self, value: Value, node: onnx.NodeProto) -> None:
+        for size in filter(is_open, shape_of(value)):
+            self.emitter.require(size, "positive", f"{node_label(node)} would have an empty result")
 
     def _output(self, declared: onnx.ValueInfoProto) -> Value:
         if declared.name not in self._nodes:
@@ -290,7 +360,11 @@ def _is_known(value: Value) -> bool:
 
 
 def _is_data(value: Value) -> bool:
-    return isinstance(value, np.ndarray) or is_tensor(value)
+    return isinstance(value, np.ndarray | SizeArray) or is_tensor(value)
+
+
+def _has_open_size(value: Value) -> bool:
+    return isinstance(value, SizeArray) or (is_tensor(value) and is_open(shape_of(value)))
 
 
 def _array(value: Value) -> Array:
@@ -298,7 +372,7 @@ def _array(value: Value) -> Array:
 
 
 def _shape(value: Value) -> tuple[int, ...]:
-    return value.shape if isinstance(value, np.ndarray) else shape_of(value)
+    return value.shape if isinstance(value, np.ndarray | SizeArray) else shape_of(value)
 
 
 def _is_empty_data(value: Value) -> bool:

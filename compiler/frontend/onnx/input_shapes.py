@@ -32,6 +32,7 @@ class Inputs:
 
     shapes: dict[str, NamedShape]
     dtypes: dict[str, str]
+    chosen: frozenset[str]  # the names that the user gave
     traced: dict[str, int]  # the size that the file fixes, for each name that opens such an axis
 
 
@@ -50,7 +51,7 @@ def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool =
     traced: dict[str, int] = {}
     shapes = {name: _checked(name, declared[name], shape, bound, traced) for name, shape in given.items()}
     taken = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
-    rest: dict[str, Declared] = {}
+    chosen, rest = frozenset(taken), dict[str, Declared]()
     for name in (name for name in inputs if name not in shapes):
         if (dimensions := declared[name]) is None:
             raise ArgumentError(f"input '{name}' has no shape in the model; give it with --input-shape {name}=SHAPE")
@@ -79,7 +80,7 @@ def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool =
                     stacklevel=2,
                 )
         shapes[name] = tuple(shape)
-    return Inputs({name: shapes[name] for name in inputs}, dtypes, traced)
+    return Inputs({name: shapes[name] for name in inputs}, dtypes, chosen, traced)
 
 
 def _new_name(declared: str, axis: int, rank: int, taken: set[str]) -> str:

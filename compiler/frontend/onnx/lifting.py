@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ...codegen.formulas import inline, intrinsic, is_guard, read_formulas
 from ...ir.scalar import Elementwise, Step
+from ...te_ops.open_sizes import size_of
 from ...te_ops.scalars import CALLS, NODES
 from .input_shapes import FLOATS
 
@@ -24,7 +25,7 @@ def scalar_expression(name: str, function: Any) -> Elementwise | None:
     """Its inputs are the function's, which broadcast as in NumPy. Integers are left to the generic schedule."""
     *inputs, result = function.params
     formulas = inline(read_formulas(function) or [], function.params)
-    shapes = [tuple(map(int, buffer.shape)) for buffer in function.params]
+    shapes = [tuple(map(size_of, buffer.shape)) for buffer in function.params]
     if len(formulas) != 1 or (formula := formulas[0]).reducer or shapes[-1] not in shapes[:-1]:
         return None
     steps: dict[Step, int] = {}
@@ -40,7 +41,7 @@ def scalar_expression(name: str, function: Any) -> Elementwise | None:
         if isinstance(value, tvm.ir.TensorLoad) and len(value.indices) <= len(formula.indices):
             axes = zip(value.indices[::-1], formula.indices[::-1], value.source.shape[::-1], result.shape[::-1])
             if all(
-                int(size) == 1 or (int(size) == int(whole) and tvm_ffi.structural_equal(*at))
+                size_of(size) == 1 or (size_of(size) == size_of(whole) and tvm_ffi.structural_equal(*at))
                 for *at, size, whole in axes
             ):
                 read.add(position := next(n for n, buffer in enumerate(inputs) if buffer.same_as(value.source)))

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-from tvm import relax, topi
+import tvm_ffi
+from tvm import relax, tirx, topi
 
 from voxc_runtime import VoxcError
 
@@ -15,7 +16,9 @@ from ...graph.expand import generic
 from ...ir.graph import Graph, Node, Operator, Tensor
 from ...ir.operators import Permute, Reshape
 from ...ir.scalar import Elementwise
-from .conversion import array_of, dtype_of, is_constant, shape_of
+from ...te_ops.open_sizes import size_of
+from ...te_ops.stages import index
+from .conversion import array_of, dtype_of, is_constant, is_tensor, shape_of
 from .graph import node_label, node_name
 from .importer import Importer
 from .input_shapes import FLOATS
@@ -74,6 +77,27 @@ def _culprit(module: Any, importer: Importer) -> str:
     return "the model"
 
 
+def _sizes_of_call(function: Any, call: Any) -> tuple[tuple[Any, int], ...]:
+    """Relax gives a function variables of its own. Each is an axis of a tensor there, or else is an argument."""
+    types = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
+    sizes = {}
+    for parameter, given in zip(function.params, [*call.args[1].fields, *types], strict=True):
+        if tvm.ir.is_prim_expr(given):
+            sizes[parameter] = size_of(given)
+            continue
+        axes = zip(parameter.shape, (given if isinstance(given, relax.TensorType) else given.ty).shape.values)
+        sizes |= {own: size_of(size) for own, size in axes if isinstance(own, tvm.ir.Var)}
+    return tuple(sizes.items())
+
+
+def _with_sizes(function: Any, sizes: dict[Any, int]) -> Any:
+    """With only tensors as its parameters, and with open sizes as the free variables that the rest of voxc knows."""
+    if not sizes:
+        return function
+    tensors = tirx.PrimFunc([own for own in function.params if own not in sizes], function.body, attrs=function.attrs)
+    return tvm_ffi.structural_map(tensors, (tvm.ir.Var, lambda own: index(sizes[own]) if own in sizes else own))
+
+
 def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Graph:
     main = module["main"]
     values: dict[Any, Any] = dict(zip(main.params, inputs.values()))  # a Tensor, or a list of them
@@ -93,8 +117,8 @@ def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Gr
         return values[expression]
 
     @functools.cache
-    def legalized(name: str) -> Operator:
-        function = module[name]
+    def legalized(name: str, sizes: tuple[tuple[Any, int], ...]) -> Operator:
+        function = _with_sizes(module[name], dict(sizes))
         if any("packed" in intrinsic(call) for call in find(function.body, tvm.ir.Call)):
             raise VoxcError(f"the model needs {name}, which works only inside TVM's runtime; {REMEDY}")
         return scalar_expression(name, function) or generic(name.rstrip("0123456789"), function)
@@ -102,7 +126,8 @@ def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Gr
     def read_call(call: Any) -> Any:
         kind, several = intrinsic(call), isinstance(call.ty, relax.TupleType)
         if kind == "call_tir":
-            operator, arguments = legalized(call.args[0].name_hint), read(call.args[1])
+            name, arguments = call.args[0].name_hint, [read(x) for x in call.args[1].fields if is_tensor(x)]
+            operator = legalized(name, _sizes_of_call(module[name], call))
         elif kind == "call_dps_packed" and call.args[0].global_symbol in importer.emitter.claims:
             operator, arguments = importer.emitter.claims[call.args[0].global_symbol], read(call.args[1])
         elif own := _own_operator(call):
@@ -112,7 +137,7 @@ def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Gr
                 f"the model needs {kind or 'a packed call'}, which works only inside TVM's runtime; {REMEDY}"
             )
         types = call.ty.fields if several else [call.ty]
-        outputs = [Tensor(tuple(int(size) for size in ty.shape.values), str(ty.dtype.dtype)) for ty in types]
+        outputs = [Tensor(tuple(map(size_of, ty.shape.values)), str(ty.dtype.dtype)) for ty in types]
         if isinstance(operator, Elementwise):
             arguments = [in_rank(tensor, len(outputs[0].shape)) for tensor in arguments]
         nodes.append(Node(operator, arguments, outputs))

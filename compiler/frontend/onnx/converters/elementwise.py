@@ -16,11 +16,13 @@ from ..conversion import (
     Value,
     array_of,
     axis_of,
+    broadcast_shape,
     constant,
     dtype_of,
     fits_template,
     is_constant,
     shape_of,
+    shape_text,
 )
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
@@ -68,7 +70,7 @@ def gelu(site: Site) -> Value:
 
 def prelu(site: Site) -> Value:
     x, slope = site.inputs
-    if np.broadcast_shapes(shape_of(x), shape_of(slope)) != shape_of(x):
+    if broadcast_shape(shape_of(x), shape_of(slope)) != shape_of(x):
         raise Refusal(f"has a slope of shape {shape_of(slope)} for an input of {shape_of(x)}; check the model")
     if dtype_of(x) in FLOATS:
         return site.claim(Elementwise.of("prelu"), [x, slope], shape_of(x))
@@ -78,11 +80,11 @@ def prelu(site: Site) -> Value:
 def arithmetic(operator: Callable[[Value, Value], Value]) -> Converter:
     def convert(site: Site) -> Value:
         try:
-            np.broadcast_shapes(*map(shape_of, site.inputs))
+            broadcast_shape(*map(shape_of, site.inputs))
         except ValueError:
             raise Refusal(
-                f"has inputs of shapes {' and '.join(str(shape_of(x)) for x in site.inputs)}, which do not match; "
-                "give --input-shape a size that the model takes"
+                f"has inputs of shapes {' and '.join(shape_text(shape_of(x)) for x in site.inputs)}, which do not "
+                "match; give --input-shape a size that the model takes"
             ) from None
         return functools.reduce(operator, site.inputs)
 
@@ -92,10 +94,12 @@ def arithmetic(operator: Callable[[Value, Value], Value]) -> Converter:
 def concat(site: Site) -> Value:
     parts = [part for part in site.inputs if 0 not in shape_of(part)]
     axis = axis_of(site.attributes["axis"], parts[0])
+    rank = len(shape_of(parts[0]))
+    parts = site.matched(parts, [other - rank for other in range(rank) if other != axis])
     shapes = [shape_of(part) for part in parts]
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
         raise Refusal(
-            f"joins the shapes {', '.join(map(str, shapes))}, which differ on an axis other than {axis}; "
+            f"joins the shapes {', '.join(map(shape_text, shapes))}, which differ on an axis other than {axis}; "
             "give --input-shape a size that the model takes, such as a multiple of its total stride"
         )
     if len(parts) == 1:
@@ -111,7 +115,9 @@ def dropout(site: Site) -> list[Value]:
     if training is not None and (not is_constant(training) or array_of(training).any()):
         raise Refusal("is in training mode, where it is random; call model.eval() before exporting", Limitation.RANDOM)
     x = site.input(0)
-    return [x, relax.op.ones(shape_of(x), "bool" if site.opset >= 10 else dtype_of(x))] if any(site.used[1:]) else [x]
+    if not any(site.used[1:]):
+        return [x]
+    return [x, relax.op.ones(x.ty.shape, "bool" if site.opset >= 10 else dtype_of(x))]
 
 
 def _unary(site: Site, operator: Elementwise) -> Value:

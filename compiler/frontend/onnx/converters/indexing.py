@@ -4,23 +4,34 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from ....ir.formulas import Pad
+from ....ir.limits import MAX_ELEMENTS
+from ....ir.sizes import is_open, larger, smaller
 from ....ir.view import View
 from ....te_ops.stages import index
 from ..conversion import Converter, Site, Value, array_of, axis_of, compute, constant, dtype_of, is_constant, shape_of
 from ..input_shapes import DTYPES, dtype_name
 from ..refusals import Limitation, Refusal
+from ..size_arithmetic import is_less
+
+
+class _Run(NamedTuple):
+    """The elements that a slice takes along one axis."""
+
+    start: int
+    length: int
+    step: int = 1
 
 
 def pad(site: Site) -> Value:
     x, mode = site.input(0), site.text("mode", "constant")
     shape = shape_of(x)
-    pads, axes = site.setting(1, "pads"), site.setting(3, "axes", range(len(shape)))
+    pads, axes = site.sizes(1, "pads"), site.setting(3, "axes", range(len(shape)))
     if len(pads) != 2 * len(axes):
         raise Refusal(f"has {len(pads)} pads for {len(axes)} axes; check the model")
     if mode not in ("constant", "reflect", "edge", "wrap"):
@@ -28,65 +39,113 @@ def pad(site: Site) -> Value:
     before, after = [0] * len(shape), [0] * len(shape)
     for axis, first, last in zip(axes, pads, pads[len(axes) :]):
         before[axis_of(axis, x)], after[axis_of(axis, x)] = first, last
-    kept = [(max(0, -first), size - max(0, -last)) for size, first, last in zip(shape, before, after)]
-    if any(start >= end for start, end in kept):
+    kept = [(larger(0, -first), size - larger(0, -last)) for size, first, last in zip(shape, before, after)]
+    if any(not is_open(end - start) and start >= end for start, end in kept):
         raise Refusal(
             f"crops all of its input of shape {shape}; give --input-shape a larger size", Limitation.CROP_TO_NOTHING
         )
-    if min(pads, default=0) < 0:
+    padded = tuple(size + first + last for size, first, last in zip(shape, before, after))
+    if is_open((shape, pads)):
+        for start, end in kept:
+            site.require(end - start, "positive", "crop all of its input")
+        x = _sliced(site, x, [_Run(start, end - start) for start, end in kept])
+    elif min(pads, default=0) < 0:
         x = site.emit(relax.op.strided_slice(x, list(range(len(shape))), *map(list, zip(*kept))))
-    margins = [(max(0, first), max(0, last)) for first, last in zip(before, after)]
+    margins = [(larger(0, first), larger(0, last)) for first, last in zip(before, after)]
     if mode != "constant":
         for axis, (size, margin) in enumerate(zip(shape_of(x), margins)):
-            if any(margin):
+            if any(margin) and is_open((size, margin)):
+                x = _extended(site, x, axis, margin, padded[axis])
+            elif any(margin):
                 site.check_table(size + sum(margin))
                 places = np.pad(np.arange(size), margin, mode)  # type: ignore[call-overload]
                 x = site.emit(relax.op.take(x, constant(places), axis, mode="clip"))
         return x
-    if max(pads, default=0) <= 0:
+    if not any(map(any, margins)):
         return x
     fill = site.input(2)
     fill = constant(site.attributes.get("value", 0), dtype_of(x)) if fill is None else site.reshape(fill, ())
-
-    padded = tuple(size + sum(margin) for size, margin in zip(shape_of(x), margins))
     return site.claim(Pad(tuple(first for first, _ in margins)), [x, fill], padded)
 
 
+def _extended(site: Site, x: Value, axis: int, margin: tuple[int, int], padded: int) -> Value:
+    """Along an open axis, with elements of its own."""
+    shape, mode = shape_of(x), site.text("mode", "")
+    last = index(shape[axis] - 1)
+    for own in margin if mode == "reflect" else ():
+        site.require(shape[axis] - own, "positive", "reflect more elements than its input has")
+
+    def inside(at: Any) -> Any:
+        if mode == "wrap":
+            return tirx.floormod(at, index(shape[axis]))
+        if mode == "reflect":
+            at = tirx.min(tirx.max(at, -at), 2 * last - at)
+        return tirx.max(tirx.min(at, last), index(0))
+
+    def extended(source: Any) -> Any:
+        def element(*at: Any) -> Any:
+            return source(*at[:axis], inside(at[axis] - index(margin[0])), *at[axis + 1 :])
+
+        return compute("extended", (*shape[:axis], padded, *shape[axis + 1 :]), element)
+
+    return site.compute(extended, x)
+
+
 def slice_(site: Site) -> Value:
-    """Python's slices clamp as ONNX's do."""
     x = site.input(0)
     shape = shape_of(x)
-    starts, ends = site.setting(1, "starts"), site.setting(2, "ends")
+    starts, ends = site.sizes(1, "starts"), site.sizes(2, "ends")
     axes, steps = site.setting(3, "axes", range(len(starts))), site.setting(4, "steps", [1] * len(starts))
-    ranges = [range(size) for size in shape]
+    runs = [_Run(0, size) for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = shape[axis_of(axis, x)]
-        ranges[axis] = range(size)[max(start, -size) : end : step]
-    return _sliced(site, x, ranges)
+        runs[axis] = _run(shape[axis_of(axis, x)], start, end, step)
+    return _sliced(site, x, runs)
+
+
+def _run(size: int, start: int, end: int, step: int) -> _Run:
+    if not is_open((size, start, end)):
+        kept = range(size)[max(start, -size) : end : step]  # Python's slices clamp as ONNX's do
+        return _Run(kept.start, len(kept), kept.step)
+
+    def from_start(place: int) -> int:
+        if not is_open(place) and abs(place) >= MAX_ELEMENTS:  # as exporters write an end that is left out
+            return size if place > 0 else -1
+        return place + size * is_less(place, 0)
+
+    # An open axis is never empty, so the clamps that could only make it so are left out.
+    start, end = larger(from_start(start), 0), from_start(end)
+    start, end = (start, smaller(end, size)) if step > 0 else (smaller(start, size - 1), larger(end, -1))
+    length = -((start - end) // step)
+    return _Run(start, length if is_open(length) else max(length, 0), step)
 
 
 def pieces(site: Site, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    whole = list(map(range, shape_of(x)))
-    if sum(sizes) != len(whole[axis]) or min(sizes) < 0:
+    whole = [_Run(0, size) for size in shape_of(x)]
+    if is_open(excess := sum(sizes) - whole[axis].length):
+        site.require(excess, "zero", "get an axis that is not as long as its pieces")
+    elif excess or any(size < 0 for size in sizes if not is_open(size)):
         raise Refusal(f"cuts axis {axis} of {shape_of(x)} into {list(sizes)}; check the model and --input-shape")
-    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return [_sliced(site, x, [*whole[:axis], range(*pair), *whole[axis + 1 :]]) for pair in ends]
+    for size in filter(is_open, sizes):
+        site.require(size, "positive", "have an empty piece")
+    runs = map(_Run, [0, *itertools.accumulate(sizes)], sizes)
+    return [_sliced(site, x, [*whole[:axis], run, *whole[axis + 1 :]]) for run in runs]
 
 
-def _sliced(site: Site, x: Value, ranges: list[range]) -> Value:
-    shape = shape_of(x)
-    if ranges == [range(size) for size in shape]:
+def _sliced(site: Site, x: Value, runs: list[_Run]) -> Value:
+    shape, lengths = shape_of(x), [run.length for run in runs]
+    if all(run == (0, size, 1) or run.length == size == 1 for run, size in zip(runs, shape)):
         return x
-    if not all(ranges):
-        return constant(np.zeros([len(kept) for kept in ranges]), dtype_of(x))
-    if is_constant(x):
-        return constant(array_of(x)[np.ix_(*ranges)])
+    if not all(lengths):
+        return constant(np.zeros(lengths), dtype_of(x))
+    if is_constant(x) and not is_open(list(map(tuple, runs))):
+        return constant(array_of(x)[np.ix_(*(start + step * np.arange(length) for start, length, step in runs))])
 
     def sliced(source: Any) -> Any:
-        def element(*index: Any) -> Any:
-            return source(*(kept.start + at * (kept.step if len(kept) > 1 else 0) for kept, at in zip(ranges, index)))
+        def element(*at: Any) -> Any:
+            steps = (run.step if run.length != 1 else 0 for run in runs)
+            return source(*(index(run.start) + own * step for run, own, step in zip(runs, at, steps)))
 
-        return te.compute([tirx.const(len(kept), "int64") for kept in ranges], element, name="sliced")
+        return compute("sliced", lengths, element)
 
     return site.compute(sliced, x)
 
@@ -98,10 +157,22 @@ def indexed(site: Site) -> Value:
     if site.operator.endswith("ND"):
         sizes = np.array(shape[site.attributes.get("batch_dims", 0) :][: shape_of(indices)[-1]])
     else:
-        sizes = np.array(shape[axis_of(site.attributes.get("axis", 0), x)])
-    if not is_constant(indices):
-        forward = relax.op.where(relax.op.less(indices, constant(0)), indices + constant(sizes), indices)
-        indices = site.emit(relax.op.minimum(relax.op.maximum(forward, constant(0)), constant(sizes - 1)))
+        sizes = np.array(shape[axis := axis_of(site.attributes.get("axis", 0), x)])
+    if site.operator == "GatherElements":
+        for number, (part, whole) in enumerate(zip(shape_of(indices), shape)):
+            if number != axis and is_open((part, whole)):
+                site.require(
+                    whole - part + 1, "positive", "have more indices along an axis than its input has elements"
+                )
+    if is_constant(indices) and is_open(size := sizes.tolist()):
+        lowest, highest = int(array_of(indices).min()), int(array_of(indices).max())
+        site.require(size - max(highest, -lowest - 1), "positive", "have an index outside its input")
+        if lowest < 0:
+            indices = site.emit(indices + site.cast(constant(array_of(indices) < 0), "int64") * site.number(size))
+    elif not is_constant(indices):
+        whole, last = (site.number(np.asarray(sizes - less).tolist()) for less in (0, 1))
+        forward = relax.op.where(relax.op.less(indices, constant(0)), indices + whole, indices)
+        indices = site.emit(relax.op.minimum(relax.op.maximum(forward, constant(0)), last))
     elif ((-sizes <= array_of(indices)) & (array_of(indices) < sizes)).all():
         indices = constant(array_of(indices) % sizes)
     else:

@@ -10,6 +10,7 @@ from tvm import relax, te, tirx
 
 from ....failures import REMEDY
 from ....ir.operators import Norm
+from ....ir.sizes import is_open
 from ....te_ops.formulas import or_zero
 from ....te_ops.stages import index
 from ..conversion import (
@@ -23,8 +24,10 @@ from ..conversion import (
     dtype_of,
     is_constant,
     shape_of,
+    shape_text,
 )
 from ..refusals import Limitation, Refusal
+from .windows import open_channels
 
 
 def instance_norm(site: Site) -> Value:
@@ -36,6 +39,7 @@ def instance_norm(site: Site) -> Value:
 def group_norm(site: Site) -> Value:
     x, scale, bias = site.inputs
     channels, groups = shape_of(x)[1], site.attributes["num_groups"]
+    _check_channels(x, [])
     if groups < 1 or channels % groups:
         raise Refusal(f"has {groups} groups, which do not divide its {channels} channels; check the model")
     if not (site.opset < 21 and shape_of(scale) == shape_of(bias) == (groups,)):  # one scale for each group
@@ -108,6 +112,7 @@ def _by_running_statistics(site: Site, x: Value, parameters: Sequence[Value]) ->
 
 def layer_norm(site: Site) -> list[Value]:
     """TVM's converter gives zeros for the statistics, and takes its axes from the shape of the scale."""
+    site = replace(site, inputs=site.broadcastable([value for value in site.inputs if value is not None]))
     x = site.widened(site.input(0))
     dtype, wide = dtype_of(site.input(0)), dtype_of(x)
     axes = list(range(axis_of(site.attributes.get("axis", -1), x), len(shape_of(x))))
@@ -121,7 +126,7 @@ def layer_norm(site: Site) -> list[Value]:
 
 
 def rms_norm(site: Site) -> Value:
-    x, scale = map(site.widened, site.inputs)
+    x, scale = map(site.widened, site.broadcastable(site.inputs))
     axes = list(range(axis_of(site.attributes.get("axis", -1), x), len(shape_of(x))))
     power = relax.op.mean(relax.op.square(x), axes, keepdims=True) + constant(_epsilon(site), dtype_of(x))
     return site.cast(site.emit(x * relax.op.rsqrt(power) * site.cast(scale, dtype_of(x))), dtype_of(site.input(1)))
@@ -167,11 +172,13 @@ def _by_channel(site: Site, values: Value, x: Value) -> Value:
 
 
 def _check_channels(x: Value, parameters: Sequence[Value]) -> None:
+    if is_open(shape_of(x)[1:2]):
+        raise open_channels(x)
     for values in parameters:
         if len(shape_of(x)) < 2 or shape_of(values) != shape_of(x)[1:2]:
             raise Refusal(
                 f"has parameters of shape {shape_of(values)}, which do not fit the channels of its input "
-                f"{shape_of(x)}; check the model and --input-shape"
+                f"{shape_text(shape_of(x))}; check the model and --input-shape"
             )
 
 

@@ -44,7 +44,7 @@ def reduction(site: Site) -> Value:
             result = relax.op.log(total) + site.reshape(shift, shape_of(total))
         case "Mean" if not is_float:
             x = site.cast(x, "uint64" if dtype_of(x).startswith("u") else "int64")
-            result = over_axes(relax.op.sum, x) / constant(math.prod(shape[axis] for axis in axes), dtype_of(x))
+            result = over_axes(relax.op.sum, x) / site.number(math.prod(shape[axis] for axis in axes), dtype_of(x))
         case _:
             result = over_axes(_PLAIN[kind], site.cast(x, "uint8") if dtype_of(x) == "bool" else x)
     return site.cast(site.emit(result), dtype_of(site.input(0)))

@@ -14,12 +14,24 @@ import numpy as np
 import numpy.typing as npt
 from tvm import te, tirx
 
+from ....ir.sizes import is_open, typical
+from ....te_ops.stages import index
 from ..conversion import Converter, Site, Value, axis_of, constant, dtype_of, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
+from ..size_arithmetic import Inexact, Ratio
+from .open_resize import OpenAxis
 
 Array = npt.NDArray[Any]
 
+_MODES = [
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "half_pixel",
+    "pytorch_half_pixel",
+    "half_pixel_symmetric",
+    "align_corners",
+]
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -32,7 +44,12 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 class _Axis:
     size: int
     resized: int
-    scale: float
+    scale: float  # at the typical sizes, if it varies
+    varies: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return is_open((self.size, self.resized))
 
 
 def resize(site: Site) -> Value:
@@ -47,7 +64,8 @@ def resize(site: Site) -> Value:
     axes = _resized_axes(site)
     if not axes:
         return x
-    if min(axis.resized for axis in axes.values()) < 1:
+    fixed = {number: axis for number, axis in axes.items() if not axis.is_open}
+    if any(axis.resized < 1 for axis in axes.values() if not is_open(axis.resized)):
         raise Refusal(
             f"shrinks its input of shape {shape_of(x)} to nothing; give --input-shape a larger size",
             Limitation.CROP_TO_NOTHING,
@@ -57,24 +75,39 @@ def resize(site: Site) -> Value:
             axis.resized
             if mode == "nearest"
             else 8 * max(axis.resized, axis.size * site.attributes.get("antialias", 0))
-            for axis in axes.values()
+            for axis in fixed.values()
         )
     )
+    opened = {number: _as_open(site, axis) for number, axis in axes.items() if axis.is_open}
     if mode == "nearest":
-        tables = [constant(_nearest(site, axis), "int64") for axis in axes.values()]
-        return site.compute(lambda source, *positions: _pick(source, dict(zip(axes, positions))), x, *tables)
+
+        def pick(source: Any, *tables: Any) -> Any:
+            positions = dict(zip(fixed, tables))
+            for number, axis in opened.items():
+                rounding = _rounding(site, axes[number])
+                repeats = axis.repeats(rounding)
+                positions[number] = (lambda at, repeats=repeats: at // repeats) if repeats else axis.nearest(rounding)
+            return _pick(source, positions, {number: axis.resized for number, axis in axes.items()})
+
+        return site.compute(pick, x, *(constant(_nearest(site, axis), "int64") for axis in fixed.values()))
+    if opened and site.attributes.get("antialias", 0):
+        raise site.cannot_be_open("an axis that it antialiases")
 
     # The last axis is the dearest to interpolate, so it goes while the tensor is smallest.
     shrinks = math.prod(axis.scale for axis in axes.values()) < 1
     order = sorted(axes, reverse=not shrinks)
     wide = "float64" if dtype_of(x) == "float64" else "float32"
-    tables = []
-    for number in order:
+    tables, stored = [], [number for number in order if number in fixed]
+    for number in stored:
         positions, weights = _taps(site, axes[number], cubic=mode == "cubic")
         tables += [constant(positions, "int64"), constant(weights, wide)]
 
     def interpolate(source: Any, *taps: Any) -> Any:
-        passes = [{number: pair} for number, *pair in zip(order, taps[::2], taps[1::2])]
+        pairs = {number: pair for number, *pair in zip(stored, taps[::2], taps[1::2])}
+        cubic = site.attributes.get("cubic_coeff_a", -0.75) if mode == "cubic" else None
+        for number, axis in opened.items():
+            pairs[number] = axis.taps(wide, cubic, bool(site.attributes.get("exclude_outside", 0)))
+        passes = [{number: pairs[number]} for number in order]
         if mode == "linear" and len(passes) > 2 and min(axis.scale for axis in axes.values()) > 1:
             passes[-2:] = [passes[-2] | passes[-1]]  # four taps from the cache cost less than a large tensor in between
         return functools.reduce(_blend, passes, source)
@@ -87,36 +120,63 @@ def _is_early(site: Site) -> bool:
     return site.operator == "Upsample" or site.opset < 11
 
 
+def _mode(site: Site) -> str:
+    mode = "asymmetric" if _is_early(site) else site.text("coordinate_transformation_mode", "half_pixel")
+    if mode not in _MODES:
+        raise Refusal(f"has the unknown coordinate_transformation_mode '{mode}'; use half_pixel")
+    return mode
+
+
+def _as_open(site: Site, axis: _Axis) -> OpenAxis:
+    return OpenAxis(axis.size, axis.resized, None if axis.varies else axis.scale, _mode(site))
+
+
+def _scaled(site: Site, size: int, scale: float) -> int:
+    """In float32, where 0.7 times 10 is 7."""
+    if not is_open(size):
+        return int(np.float32(scale) * np.float32(size))
+    try:
+        return (Ratio.of(size, "float32") * Ratio.of(scale, "float32")).floor()
+    except Inexact:
+        raise site.cannot_be_open(f"an axis that it scales by {scale:.7g}, which floats round unevenly") from None
+
+
 def _resized_axes(site: Site) -> dict[int, _Axis]:
     x = site.input(0)
     shape = shape_of(x)
     numbers = [axis_of(axis, x) for axis in site.attributes.get("axes", range(len(shape)))]
-    scales, sizes = site.setting(1 if _is_early(site) else 2, "scales"), site.setting(3, "sizes")
+    scales, sizes = site.setting(1 if _is_early(site) else 2, "scales"), site.sizes(3, "sizes")
     if site.text("coordinate_transformation_mode", "") == "tf_crop_and_resize":
         raise Refusal(
             "uses tf_crop_and_resize, which is not supported; crop with Slice, then resize", Limitation.CROP_AND_RESIZE
         )
     if len(sizes or scales or ()) != len(numbers):
         raise Refusal(f"needs one scale or size for each of {len(numbers)} axes; check the model")
+    varying = set()
     if sizes:
-        scales = [size / shape[number] for size, number in zip(sizes, numbers)]
+        scales = [typical(size) / max(typical(shape[number]), 1) for size, number in zip(sizes, numbers)]
+        varying = {number for size, number in zip(sizes, numbers) if not _is_in_proportion(size, shape[number])}
         policy = site.text("keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
+            if is_open((sizes, [shape[number] for number in numbers])):
+                raise site.cannot_be_open("an axis whose aspect ratio it keeps")
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(numbers)
             sizes = [int(scale * shape[number] + 0.5) for scale, number in zip(scales, numbers)]
     else:
-        # In float32, where 0.7 times 10 is 7.
-        sizes = [int(np.float32(scale) * np.float32(shape[number])) for scale, number in zip(scales, numbers)]
-    axes = {number: _Axis(shape[number], size, scale) for number, size, scale in zip(numbers, sizes, scales)}
-    return {number: axis for number, axis in axes.items() if axis.scale != 1}
+        sizes = [_scaled(site, shape[number], scale) for scale, number in zip(scales, numbers)]
+    axes = {n: _Axis(shape[n], size, scale, n in varying) for n, size, scale in zip(numbers, sizes, scales)}
+    return {number: axis for number, axis in axes.items() if axis.scale != 1 or axis.varies}
+
+
+def _is_in_proportion(a: int, b: int) -> bool:
+    return min(typical(a), typical(b)) > 0 and a * typical(b) == b * typical(a) or not is_open((a, b))
 
 
 def _coordinates(site: Site, axis: _Axis, real: type[np.floating[Any]]) -> Array:
     """Where each output element lies in the input."""
-    mode = "asymmetric" if _is_early(site) else site.text("coordinate_transformation_mode", "half_pixel")
     at: Array = np.arange(axis.resized, dtype=real)
     scale = axis.scale  # NumPy rounds a Python float to the array's type
-    match mode:
+    match _mode(site):
         case "asymmetric":
             return at / scale
         case "tf_half_pixel_for_nn":
@@ -127,19 +187,23 @@ def _coordinates(site: Site, axis: _Axis, real: type[np.floating[Any]]) -> Array
             return (at + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
             return axis.size / 2 * (1 - axis.resized / (axis.scale * axis.size)) + (at + 0.5) / scale - 0.5
-        case "align_corners":  # of the whole size, as the specification says, though ONNX's own tests keep a fraction
-            return np.asarray(at * (axis.size - 1) / max(1, axis.resized - 1))
-    raise Refusal(f"has the unknown coordinate_transformation_mode '{mode}'; use half_pixel")
+    # The corners of the whole size, as the specification says, though ONNX's own tests keep a fraction.
+    return np.asarray(at * (axis.size - 1) / max(1, axis.resized - 1))
 
 
-def _nearest(site: Site, axis: _Axis) -> Array:
+def _rounding(site: Site, axis: _Axis) -> str:
     rounding = site.text("nearest_mode", "round_prefer_floor")
     if _is_early(site):
         rounding = "ceil" if axis.scale < 1 else "floor"
     if rounding not in _ROUNDINGS:
         raise Refusal(f"has the unknown nearest_mode '{rounding}'; use one of {', '.join(_ROUNDINGS)}")
-    # A coordinate on a boundary falls to the side on which ONNX Runtime's float32 puts it.
-    return np.asarray(np.clip(_ROUNDINGS[rounding](_coordinates(site, axis, np.float32)), 0, axis.size - 1))
+    return rounding
+
+
+def _nearest(site: Site, axis: _Axis) -> Array:
+    """A coordinate on a boundary falls to the side on which ONNX Runtime's float32 puts it."""
+    places = _ROUNDINGS[_rounding(site, axis)](_coordinates(site, axis, np.float32))
+    return np.asarray(np.clip(places, 0, axis.size - 1))
 
 
 def _taps(site: Site, axis: _Axis, *, cubic: bool) -> tuple[Array, Array]:
@@ -160,11 +224,11 @@ def _taps(site: Site, axis: _Axis, *, cubic: bool) -> tuple[Array, Array]:
     return np.clip(positions, 0, axis.size - 1), weights / weights.sum(axis=0)
 
 
-def _pick(source: Any, positions: dict[int, Any]) -> Any:
+def _pick(source: Any, positions: dict[int, Any], sizes: dict[int, int]) -> Any:
     def element(*index: Any) -> Any:
-        return source(*(positions[axis][at] if axis in positions else at for axis, at in enumerate(index)))
+        return source(*(positions[axis](at) if axis in positions else at for axis, at in enumerate(index)))
 
-    shape = [positions[axis].shape[0] if axis in positions else size for axis, size in enumerate(source.shape)]
+    shape = [index(sizes[axis]) if axis in sizes else size for axis, size in enumerate(source.shape)]
     return te.compute(shape, element, name="nearest")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import relax, tirx
 
+from ....ir.sizes import is_open
 from ....te_ops.functions import like
 from ....te_ops.stages import index
 from ..conversion import Converter, Site, Value, compute, constant, dtype_of, shape_of
@@ -15,7 +16,9 @@ from ..refusals import Limitation, Refusal
 
 
 def affine_grid(site: Site) -> Value:
-    theta, (samples, _, *volume) = site.widened(site.input(0)), site.setting(1, "size")
+    theta, (samples, _, *volume) = site.widened(site.input(0)), site.sizes(1, "size")
+    samples = site.common(samples, shape_of(theta)[0])
+    theta = site.relabelled(theta, {0: samples})
     rank, aligned = len(volume), site.attributes.get("align_corners", 0)
     if shape_of(theta) != (samples, rank, rank + 1):
         raise Refusal(f"has matrices of shape {shape_of(theta)} for {samples} grid(s) of {volume}; check the model")
@@ -24,8 +27,11 @@ def affine_grid(site: Site) -> Value:
             "aligns the corners of an axis of size 1, where runtimes differ; use align_corners=0", Limitation.UNIT_GRID
         )
 
+    for size in filter(is_open, volume if aligned else ()):
+        site.require(size - 1, "positive", "align the corners of an axis of size 1")
+
     def coordinate(at: Any, size: int) -> Any:
-        return (2 * at + (1 - size)).astype(dtype_of(theta)) / tirx.const(size - bool(aligned), dtype_of(theta))
+        return (2 * at + (1 - size)).astype(dtype_of(theta)) / index(size - bool(aligned)).astype(dtype_of(theta))
 
     def grid(matrices: Any) -> Any:
         def element(sample: Any, *rest: Any) -> Any:
@@ -46,9 +52,12 @@ def grid_sample(site: Site) -> Value:
     if dtype_of(x) not in FLOATS and mode != "nearest":
         raise Refusal(f"interpolates {dtype_of(x)}; cast to float32 first", Limitation.INTEGER_INTERPOLATION)
     x, grid = site.widened(x) if dtype_of(x) in FLOATS else site.cast(x, "float64"), site.widened(site.input(1))
+    x, grid = site.matched([x, grid], [-len(shape)])
+    grid = site.relabelled(grid, {-1: site.common(shape_of(grid)[-1], len(shape) - 2)})
     if site.attributes.get("align_corners") and site.text("padding_mode", "") == "reflection" and 1 in shape[2:]:
         # TVM would divide by the distance between the corners.
-        x = site.emit(relax.op.broadcast_to(x, (*shape[:2], *(max(size, 2) for size in shape[2:]))))
+        wider = (*shape_of(x)[:2], *(2 if size == 1 else size for size in shape[2:]))
+        x = site.emit(relax.op.broadcast_to(x, list(map(index, wider))))
     result = site.as_operator("GridSample", [x, site.cast(grid, dtype_of(x))], **site.attributes)
     return site.cast(result, dtype_of(site.input(0)))
 

@@ -10,11 +10,20 @@ from tvm import relax
 
 from ....ir.formulas import Col2Vol, MaxIndices
 from ....ir.operators import Convolution, Pooling, Shape, TransposedConvolution, Window, in_3d
-from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of
+from ....ir.sizes import is_open, larger
+from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of, shape_text
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 
 _CHECK = "check the model and --input-shape"
+
+
+def open_channels(x: Value) -> Refusal:
+    return Refusal(
+        f"has an input of shape {shape_text(shape_of(x))}, whose channels are open, and channels must be fixed; "
+        "give that axis of the model's input a number with --input-shape",
+        Limitation.OPEN_SIZE,
+    )
 
 
 def convolution(site: Site) -> Value:
@@ -33,6 +42,8 @@ def transposed_convolution(site: Site) -> Value:
     uncropped = [(size - 1) * stride + (taps - 1) * gap + 1 + more for size, stride, taps, gap, more in axes]
     wanted = None
     if "output_shape" in site.attributes:
+        if is_open(window["volume"]):
+            raise site.cannot_be_open("its input, since it has an output_shape")
         wanted = in_3d(site.attributes["output_shape"][-rank:])
     elif mode.startswith("SAME"):
         wanted = tuple(size * stride for size, stride in zip(window["volume"], window["stride"]))
@@ -54,9 +65,8 @@ def pooling(site: Site) -> Value:
         ceil_mode=bool(site.attributes.get("ceil_mode", 0)),
         count_padding=bool(site.attributes.get("count_include_pad", 0)),
     )
-    if any(
-        max(before, after) >= reach for before, after, reach in zip(operator.before, operator.after, operator.reach)
-    ):
+    margins = zip((*operator.before, *operator.after), operator.reach * 2)
+    if any(not is_open(margin) and margin >= reach for margin, reach in margins):  # those of auto_pad are smaller
         raise Refusal(
             "has padding as large as its kernel, so that a window would hold no input; use less padding",
             Limitation.WINDOW_IN_PADDING,
@@ -71,6 +81,8 @@ def pooling(site: Site) -> Value:
 def _indices(site: Site, operator: Pooling, x: Value, maxima: Value) -> Value:
     """ONNX counts through the whole tensor, and with `storage_order` takes the volume's first axis as the fastest."""
     samples, channels, *volume = shape_of(x)
+    if is_open(shape_of(x)):
+        raise site.cannot_be_open("its input, since its indices are in use")
     places = site.claim(MaxIndices(operator), [x, maxima], shape_of(maxima), "int64")
     if site.attributes.get("storage_order", 0):
         along = [relax.op.floor_divide(places, constant(math.prod(volume[axis + 1 :]))) for axis in range(len(volume))]
@@ -118,6 +130,10 @@ def _window(site: Site, kernel: Shape, shape: Shape | None = None) -> dict[str, 
         raise Refusal(
             f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}", Limitation.WINDOW_RANK
         )
+    if is_open(shape[1]):
+        raise open_channels(site.input(0))
+    if is_open([shape_of(value) for value in site.inputs[1:] if value is not None]):
+        raise site.cannot_be_open("its weights")
     if len(kernel) != rank or tuple(site.attributes.get("kernel_shape", kernel)) != tuple(kernel):
         raise Refusal(f"has a kernel of {kernel}, which does not fit its input {shape} or its kernel_shape; {_CHECK}")
     volume, kernel = in_3d(shape[2:]), in_3d(kernel)
@@ -132,7 +148,7 @@ def _window(site: Site, kernel: Shape, shape: Shape | None = None) -> dict[str, 
     before, after = in_3d(pads[:rank], 0), in_3d(pads[rank:], 0)
     if mode.startswith("SAME") and min(stride) > 0:
         axes = zip(volume, stride, kernel, dilation)
-        totals = [max(0, (size - 1) // step * step + (taps - 1) * gap + 1 - size) for size, step, taps, gap in axes]
+        totals = [larger(0, (size - 1) // step * step + (taps - 1) * gap + 1 - size) for size, step, taps, gap in axes]
         before = tuple(_leading(total, upper=mode == "SAME_UPPER") for total in totals)
         after = tuple(total - first for total, first in zip(totals, before))
     return {
@@ -156,7 +172,7 @@ def _per_axis(site: Site, name: str, rank: int, default: int) -> Shape:
 
 def _leading(total: int, *, upper: bool) -> int:
     """The part of the padding that comes first. `upper` puts an odd element at the end."""
-    return max(0, total // 2 if upper else total - total // 2)
+    return larger(0, total // 2 if upper else total - total // 2)
 
 
 def _output_shape(operator: Window, x: Value) -> Shape:
@@ -169,7 +185,7 @@ def _with_bias(site: Site, operator: Convolution, x: Value, weights: Value) -> V
     if shape_of(weights)[:2] != operator.weight_shape[:2]:
         raise Refusal(
             f"has weights of shape {shape_of(weights)} in {operator.groups} group(s), which do not fit the "
-            f"{operator.channels} channels of its input {shape_of(x)}; {_CHECK}"
+            f"{operator.channels} channels of its input {shape_text(shape_of(x))}; {_CHECK}"
         )
     shape = _output_shape(operator, x)
     result, bias = site.claim(operator, [x, weights], shape), site.input(2)

@@ -1,0 +1,92 @@
+"""The positions and weights of a resize along an open axis, as stages that the kernel computes at each call."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ....te_ops.functions import like
+from ....te_ops.stages import index
+from ..conversion import compute
+
+Expr = Any
+
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: tirx.ceil(at - like(at, 0.5)),
+    "round_prefer_ceil": lambda at: tirx.floor(at + like(at, 0.5)),
+    "floor": tirx.floor,
+    "ceil": tirx.ceil,
+}
+
+
+@dataclass(frozen=True)
+class OpenAxis:
+    size: int
+    resized: int
+    scale: float | None  # None where it is the ratio of the two
+    mode: str  # of the coordinates
+
+    def repeats(self, rounding: str) -> int | None:
+        """How many times nearest sampling takes each element, if that is the same for all."""
+        is_centred = self.mode in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+        is_plain = is_centred or (self.mode, rounding) == ("asymmetric", "floor")
+        return int(self.scale) if is_plain and self.scale and self.scale % 1 == 0 else None
+
+    def nearest(self, rounding: str) -> Any:
+        """In float32, as for a fixed axis."""
+
+        def position(at: Expr) -> Expr:
+            return self._clamped(_ROUNDINGS[rounding](self._coordinate(at, "float32")))
+
+        return compute("positions", [self.resized], position)
+
+    def taps(self, dtype: str, cubic: float | None, exclude_outside: bool) -> list[Any]:
+        """Positions and weights, each of shape (taps, resized). `cubic` is that kernel's coefficient."""
+        radius = 1 if cubic is None else 2
+
+        def place(tap: Expr, at: Expr) -> Expr:
+            return tirx.floor(self._coordinate(at, "float64")) + (tap + 1 - radius).astype("float64")
+
+        def weight(tap: Expr, at: Expr) -> Expr:
+            own = place(tap, at)
+            distance = tirx.abs(own - self._coordinate(at, "float64"))
+            if cubic is None:  # leaving out what is outside gives the same as repeating the edge
+                return like(own, 1) - distance
+            near, far = (
+                functools.reduce(lambda total, term: total * distance + term, (like(own, c) for c in coefficients))
+                for coefficients in ([cubic + 2, -cubic - 3, 0, 1], [cubic * c for c in (1, -5, 8, -4)])
+            )
+            value = tirx.Select(distance <= like(own, 1), near, far)
+            is_inside = tirx.all(own >= like(own, 0), own < index(self.size).astype("float64"))
+            return tirx.Select(is_inside, value, like(own, 0)) if exclude_outside else value
+
+        def normalised(tap: Expr, at: Expr) -> Expr:
+            if cubic is None or not exclude_outside:
+                return weight(tap, at)
+            return weight(tap, at) / functools.reduce(operator.add, (weight(index(own), at) for own in range(4)))
+
+        shape = (2 * radius, self.resized)
+        return [
+            compute("positions", shape, lambda tap, at: self._clamped(place(tap, at))),
+            compute("weights", shape, lambda tap, at: normalised(tap, at).astype(dtype)),
+        ]
+
+    def _clamped(self, place: Expr) -> Expr:
+        return tirx.max(tirx.min(place.astype("int64"), index(self.size - 1)), index(0))
+
+    def _coordinate(self, along: Expr, dtype: str) -> Expr:
+        at, size, resized = (index(own).astype(dtype) for own in (along, self.size, self.resized))
+        half, one = like(at, 0.5), like(at, 1)
+        scale = resized / size if self.scale is None else like(at, self.scale)
+        centred = (at + half) / scale - half
+        coordinates = {
+            "asymmetric": at / scale,
+            "tf_half_pixel_for_nn": tirx.Select(scale.equal(one), at, (at + half) / scale),
+            "half_pixel": centred,
+            "pytorch_half_pixel": tirx.Select(resized.equal(one), at, centred),
+            "half_pixel_symmetric": size * half * (one - resized / (scale * size)) + (at + half) / scale - half,
+            "align_corners": at * (size - one) / tirx.max(resized - one, one),
+        }
+        return coordinates[self.mode]

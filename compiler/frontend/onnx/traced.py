@@ -1,0 +1,45 @@
+"""Whether an axis that a file fixes may be opened. Its exporter may have turned that axis's size into constants.
+
+It may if each node along the way has a meaning at any size, and no setting that could have come from the size.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ...ir.operators import Shape
+from ...ir.sizes import at_sizes
+from ..size_forms import names_in
+from .conversion import Site, is_tensor, shape_of
+
+_SIZE_FREE = {"Concat", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "ArgMax", "ArgMin"}
+_SIZE_FREE |= {"ReduceMean", "ReduceMax", "ReduceMin"}  # a sum may be followed by a division by the count
+_LARGEST_POOL = 3  # an adaptive pooling is exported as one whose kernel follows from the size
+
+
+def opened_names(site: Site, traced: Mapping[str, int]) -> set[str]:
+    shapes = (shape_of(value) for value in site.inputs if is_tensor(value))
+    return {name for shape in shapes for size in shape for name in names_in(size)} & traced.keys()
+
+
+def is_sound(site: Site, results: Sequence[Shape], traced: Mapping[str, int]) -> bool:
+    def opened(shape: Shape) -> Counter[int]:
+        return Counter(size for size in shape if not names_in(size).isdisjoint(traced))
+
+    inputs = [shape_of(value) for value in site.inputs if is_tensor(value)]
+    if site.operator in _SIZE_FREE or any(value in site.emitter.size_arrays for value in site.inputs[1:]):
+        return True
+    if all(opened(shape) in map(opened, inputs) for shape in results):
+        return True
+    pads, result = site.attributes.get("pads", ()), results[0]
+    is_even = pads[: len(pads) // 2] == pads[len(pads) // 2 :]  # uneven ones are chosen for a size
+    match site.operator:
+        case "Conv" | "ConvTranspose":
+            return is_even
+        case "MaxPool" | "AveragePool":
+            is_global = 1 in at_sizes(list(opened(result[2:])), traced)
+            return is_even and not is_global and max(site.attributes["kernel_shape"]) <= _LARGEST_POOL
+        case "Resize" | "Upsample":
+            return site.input(3) is None
+        case "Reshape":  # into features or groups, with the batch kept
+            return len(result) <= 3 and result[0] == inputs[0][0] and site.setting(1, "shape")[-1] == -1
+    return False
