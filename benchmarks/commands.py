@@ -2,9 +2,10 @@
 
 import json
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import typer
@@ -15,14 +16,18 @@ from voxc_runtime._toolchain import new_app
 
 from . import networks as reference_networks
 from . import report, zoo
+from .against import OTHER, THIS, compare, compile_layers, compile_networks
+from .checkouts import Checkout
 from .coverage import check_network
-from .gradients import benchmark_gradients
-from .layer_file import REFERENCE_LAYERS, read_layers
+from .drawn_layers import draw_layers
+from .gradients import GRADIENTS, benchmark_gradients
+from .layer_file import REFERENCE_LAYERS, Layer, chosen_layers, read_layers
 from .layers import benchmark_layer
 from .measure import PEERS, Result, Settings
 from .models import benchmark_model, benchmark_network
 from .modern import MODERN
 from .scaling import benchmark_scaling
+from .sides import LAYOUTS
 from .sizes import VOLUMES, benchmark_sizes
 from .training import benchmark_training
 from .whole_scan import benchmark_whole_scan
@@ -31,6 +36,8 @@ app = new_app("Time voxc beside PyTorch, ONNX Runtime and OpenVINO, after checki
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default=False)]
 Rounds = Annotated[int, typer.Option(min=1, help="How many turns each side gets.")]
+LayerFile = Annotated[Path | None, typer.Option("--file", help="Your own layers, written as in layers.toml.")]
+Seed = Annotated[int | None, typer.Option(help="In place of layers.toml, 40 layers that this seed draws.")]
 Peers = Annotated[
     list[str] | None,
     typer.Option("--peer", help="Only this peer: pytorch, onnxruntime, openvino or none. Repeatable."),
@@ -40,7 +47,8 @@ Peers = Annotated[
 @app.command()
 def layers(
     names: Names = None,
-    file: Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")] = REFERENCE_LAYERS,
+    file: LayerFile = None,
+    seed: Seed = None,
     threads: options.Threads = None,
     rounds: Rounds = Settings.rounds,
     algorithm: options.Algorithm = "auto",
@@ -49,7 +57,7 @@ def layers(
 ) -> None:
     """Single layers, chosen by name or by group; all of them by default."""
     settings = _settings(threads, rounds, algorithm, peers)
-    _print((benchmark_layer(layer, settings) for layer in read_layers(file, names or ())), settings, as_json)
+    _print((benchmark_layer(layer, settings) for layer in _layers(names, file, seed)), settings, as_json)
 
 
 @app.command()
@@ -98,7 +106,8 @@ def coverage(
 @app.command()
 def gradients(
     names: Names = None,
-    file: Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")] = REFERENCE_LAYERS,
+    file: LayerFile = None,
+    seed: Seed = None,
     threads: options.Threads = None,
     rounds: Rounds = Settings.rounds,
     algorithm: options.Algorithm = "auto",
@@ -106,8 +115,53 @@ def gradients(
 ) -> None:
     """Input and weight gradients of single layers, beside PyTorch; all layers by default."""
     settings = _settings(threads, rounds, algorithm, ["pytorch"])
-    chosen = read_layers(file, names or ())
+    chosen = _layers(names, file, seed)
     _print((result for layer in chosen for result in benchmark_gradients(layer, settings)), settings, as_json)
+
+
+@app.command()
+def against(
+    other: Annotated[Path, typer.Argument(help="Another checkout of voxc, with its own .venv.")],
+    workload: Annotated[Literal["networks", "layers", "gradients"], typer.Argument()] = "networks",
+    names: Names = None,
+    file: LayerFile = None,
+    seed: Seed = None,
+    layout: Annotated[
+        Literal["planar", "channels-last"] | None, typer.Option(help="Only this one, for layers.")
+    ] = None,
+    keep: Annotated[Path | None, typer.Option(help="A folder that keeps both sides' modules for later runs.")] = None,
+    compile_times: Annotated[bool, typer.Option(help="Compile twice, from an empty and a warm cache.")] = True,
+    python: Annotated[Path | None, typer.Option(help="The other checkout's, if it is not in .venv.")] = None,
+    threads: options.Threads = None,
+    rounds: Annotated[int, typer.Option(min=0, help="How many turns each side gets; 0 only compiles.")] = 3,
+    algorithm: options.Algorithm = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """This checkout against another, on networks, layers or gradients, chosen as in those commands."""
+    if workload == "networks" and (file or layout or seed is not None):
+        raise typer.BadParameter("--file, --seed and --layout are for layers and gradients; name one of those")
+    if not rounds and not keep:
+        raise typer.BadParameter("--rounds 0 only compiles, so give --keep a folder for the modules")
+    settings = _settings(threads, rounds, algorithm, ["none"])
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = keep or Path(temporary)
+        sides = {
+            OTHER: Checkout(other, python or other / ".venv" / "bin" / "python", folder, compile_times),
+            THIS: Checkout(Path(__file__).parents[1], Path(sys.executable), folder, compile_times),
+        }
+        if workload == "networks":
+            cases = compile_networks(_network_names(names), sides, folder, algorithm)
+        else:
+            wanted = GRADIENTS if workload == "gradients" else [None]
+            cases = compile_layers(
+                _layers(names, file, seed), wanted, [layout] if layout else [*LAYOUTS], sides, algorithm
+            )
+        results = []
+        for case in cases if rounds else ():
+            results.append(compare(case, sides, settings))
+            print(report.details(results[-1]), file=sys.stderr)
+    if results:
+        print(report.two_checkouts(results, {side: str(each.root) for side, each in sides.items()}, settings, as_json))
 
 
 @app.command()
@@ -222,6 +276,14 @@ def _settings(threads: int | None, rounds: int, algorithm: str, peers: list[str]
     threads = threads or default_threads()
     torch.set_num_threads(threads)
     return Settings(threads, rounds, algorithm, tuple(peer for key, peer in by_option.items() if key in chosen))
+
+
+def _layers(names: list[str] | None, file: Path | None, seed: int | None) -> list[Layer]:
+    if seed is None:
+        return read_layers(file or REFERENCE_LAYERS, names or ())
+    if file:
+        raise typer.BadParameter("--seed draws layers in place of those of --file; give one of the two")
+    return chosen_layers(draw_layers(seed), names or (), f"the draw of seed {seed}")
 
 
 def _network_names(names: list[str] | None) -> list[str]:

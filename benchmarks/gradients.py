@@ -35,7 +35,9 @@ def benchmark_gradients(layer: Layer, settings: Settings) -> Iterator[Result]:
             sides.append(Side(VOXC, variant, _voxc(operator, gradient, settings, *arrays)))
         name = f"{layer.name} {gradient}"
         timings = time_in_turns(sides, check(name, sides, [reference], OPERATOR_LIMIT), settings.rounds)
-        yield Result(name, f"{layer.group} {gradient}", "float64", timings, {"gflop": operator.flops / 1e9})
+        yield Result(
+            name, f"{layer.group} {gradient}", "float64", timings, {"gflop": operator.flops / 1e9}, layer.shape
+        )
 
 
 def float64_gradients(operator: Convolution, x: Tensor, weight: Tensor, dy: Tensor) -> list[Array]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime import VoxcError
+from voxc_runtime._toolchain import format_shape
 
 REFERENCE_LAYERS = Path(__file__).with_name("layers.toml")
 _DEFAULTS = {"channels": None, "size": None, "kernel": 3, "stride": 1, "dilation": 1, "groups": 1, "transposed": False}
@@ -18,6 +19,16 @@ class Layer:
     name: str
     group: str
     operator: Convolution
+
+    @property
+    def shape(self) -> str:
+        """All that tells it from another layer, as "32>64 3x3x3 stride 2x2x2 on 64x64x64"."""
+        operator = self.operator
+        words = ["transposed"] * isinstance(operator, TransposedConvolution)
+        words += [f"{operator.channels}>{operator.filters}", format_shape(operator.kernel)]
+        steps = {"stride": operator.stride, "dilation": operator.dilation, "groups": (operator.groups,)}
+        words += [f"{name} {format_shape(values)}" for name, values in steps.items() if max(values) > 1]
+        return " ".join([*words, "on", format_shape(operator.volume)])
 
 
 def read_layers(path: Path, names: Sequence[str] = ()) -> list[Layer]:
@@ -32,19 +43,22 @@ def read_layers(path: Path, names: Sequence[str] = ()) -> list[Layer]:
             raise VoxcError(f"in {path}, '{group}' is not a [group] of layers; follow {REFERENCE_LAYERS}")
         for name, entry in entries.items():
             try:
-                layers.append(Layer(name, group, _operator(entry)))
+                layers.append(Layer(name, group, operator_of(entry)))
             except ValueError as error:
                 raise VoxcError(f"in {path}, the layer '{name}' is wrong: {error}") from error
-    known = [*groups, *(layer.name for layer in layers)]
-    if unknown := [name for name in names if name not in known]:
-        raise VoxcError(f"{path} has no layer or group '{unknown[0]}'; choose from {', '.join(known)}")
-    chosen = [layer for layer in layers if not names or layer.name in names or layer.group in names]
-    if not chosen:
+    if not layers:
         raise VoxcError(f"{path} has no layers to time; follow {REFERENCE_LAYERS}")
-    return chosen
+    return chosen_layers(layers, names, str(path))
 
 
-def _operator(entry: dict[str, Any]) -> Convolution:
+def chosen_layers(layers: Sequence[Layer], names: Sequence[str], source: str) -> list[Layer]:
+    known = [*dict.fromkeys(layer.group for layer in layers), *(layer.name for layer in layers)]
+    if unknown := [name for name in names if name not in known]:
+        raise VoxcError(f"{source} has no layer or group '{unknown[0]}'; choose from {', '.join(known)}")
+    return [layer for layer in layers if not names or layer.name in names or layer.group in names]
+
+
+def operator_of(entry: dict[str, Any]) -> Convolution:
     if unknown := sorted(entry.keys() - _DEFAULTS.keys()):
         raise ValueError(f"the key '{unknown[0]}' is unknown; the keys are {', '.join(_DEFAULTS)}")
     entry = _DEFAULTS | entry

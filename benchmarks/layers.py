@@ -23,7 +23,7 @@ from .sides import LAYOUTS, onnx_runtime_side, openvino_side, pytorch_layer_side
 def benchmark_layer(layer: Layer, settings: Settings) -> Result:
     sides, errors = checked_layer(layer, settings)
     timings = time_in_turns(sides, errors, settings.rounds)
-    return Result(layer.name, layer.group, "float64", timings, {"gflop": layer.operator.flops / 1e9})
+    return Result(layer.name, layer.group, "float64", timings, {"gflop": layer.operator.flops / 1e9}, layer.shape)
 
 
 def checked_layer(layer: Layer, settings: Settings) -> tuple[list[Side], list[float]]:

@@ -51,6 +51,7 @@ class Result:
     reference: str  # what the errors are against
     timings: list[Timing]
     facts: dict[str, float] = field(default_factory=dict)
+    shape: str = ""  # a layer's
 
     def best(self, *libraries: str) -> Timing | None:
         chosen = (timing for timing in self.timings if timing.library in libraries)
@@ -78,16 +79,18 @@ def check(name: str, sides: Sequence[Side], reference: Sequence[Array], limit: f
     return errors
 
 
-def time_in_turns(sides: Sequence[Side], errors: Sequence[float], rounds: int) -> list[Timing]:
-    by_round = [[1000 * _fastest_call(side) for side in sides] for _ in range(rounds)]
+def time_in_turns(
+    sides: Sequence[Side], errors: Sequence[float], rounds: int, pause: float | None = None
+) -> list[Timing]:
+    by_round = [[1000 * _fastest_call(side, pause or PAUSE) for side in sides] for _ in range(rounds)]
     return [
         Timing(side.library, side.variant, error, min(ms), list(ms))
         for side, error, ms in zip(sides, errors, zip(*by_round), strict=True)
     ]
 
 
-def _fastest_call(side: Side) -> float:
-    time.sleep(PAUSE)
+def _fastest_call(side: Side, pause: float) -> float:
+    time.sleep(pause)
     seconds: list[float] = []
     while len(seconds) < CALLS or sum(seconds) < TURN:
         start = time.perf_counter()

@@ -106,10 +106,10 @@ def peak_bytes_of(command: Sequence[str]) -> int:
     return 1024 * int(as_a_user([sys.executable, "-c", _PRINT_PEAK, *command]))
 
 
-def as_a_user(command: Sequence[str], **variables: str) -> str:
+def as_a_user(command: Sequence[str], folder: Path | None = None, /, **variables: str) -> str:
     """Run a command without the benchmarks' malloc settings, and return what it prints."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | variables
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise VoxcError(done.stderr.strip().removeprefix("error: ") or f"voxc ended with status {done.returncode}")
     return done.stdout

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -11,6 +11,7 @@ from voxc.target import load_target
 from voxc_runtime._system.host import processor_name
 from voxc_runtime._toolchain import format_shape
 
+from .against import OTHER, THIS, Comparison
 from .measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
 from .scaling import Scaling
 from .sizes import OpenAgainstFixed
@@ -28,14 +29,8 @@ _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
 def comparison(results: Sequence[Result], settings: Settings, as_json: bool) -> str:
     libraries = [library for library in (*PEERS, VOXC) if results[0].best(library)]
     machine = _machine(settings, libraries)
-    groups: dict[str, list[float]] = {}
-    for result in results:
-        if result.ratio:
-            groups.setdefault(result.group, []).append(result.ratio)
-    means = {group: statistics.geometric_mean(ratios) for group, ratios in groups.items()}
     if as_json:
-        entries = [asdict(result) | {"ratio": result.ratio} for result in results]
-        return json.dumps({**machine, "results": entries, "geometric_means": means}, indent=2)
+        return _ratios_as_json(machine, results)
 
     facts = list(results[0].facts)
     rows = [["name", *libraries, "ratio", "error", *(_FACTS[fact][0] for fact in facts)]]
@@ -51,12 +46,22 @@ def comparison(results: Sequence[Result], settings: Settings, as_json: bool) -> 
             ]
         )
     legend = f"Times are in ms. The ratio is to the fastest peer, and voxc's error is against {results[0].reference}."
-    summaries = [
-        f"- {group}: geometric mean {means[group]:.2f}x over {len(ratios)}, lowest {min(ratios):.2f}x"
-        for group, ratios in groups.items()
-        if len(ratios) > 1
-    ]
-    return "\n".join([_heading(machine), legend, "", _table(rows), "", *summaries]).rstrip()
+    return _ratios_as_markdown(machine, legend, rows, results)
+
+
+def two_checkouts(results: Sequence[Comparison], roots: Mapping[str, str], settings: Settings, as_json: bool) -> str:
+    machine = _machine(settings, [VOXC])
+    if as_json:
+        return _ratios_as_json(machine | {"checkouts": roots}, results)
+    caches = ["empty cache, s", "warm cache, s"] if results[0].compile_seconds[THIS] else []
+    rows = [["name", OTHER, THIS, "ratio", "difference", *caches]]
+    for result in results:
+        times = [_ms(result.ms(OTHER)), _ms(result.ms(THIS)), f"{result.ratio:.2f}x"]
+        pairs = zip(result.compile_seconds[OTHER], result.compile_seconds[THIS], strict=True)
+        difference = max(timing.error for timing in result.timings)
+        rows.append([result.name, *times, f"{difference:.1e}", *(f"{other:.1f} / {this:.1f}" for other, this in pairs)])
+    legend = f"Times are in ms. The ratio is how many times faster this ({roots[THIS]}) is than other ({roots[OTHER]})."
+    return _ratios_as_markdown(machine, legend + " Compile times are other / this." * bool(caches), rows, results)
 
 
 def growth(results: Sequence[Scaling], settings: Settings, as_json: bool) -> str:
@@ -92,10 +97,37 @@ def open_sizes(results: Sequence[OpenAgainstFixed], settings: Settings, as_json:
     return "\n".join([_heading(machine), legend, "", _table(rows), "", second, "", _table(costs)])
 
 
-def details(result: Result) -> str:
+def details(result: Result | Comparison) -> str:
     """Every variant's time, for the person who waits."""
     times = "; ".join(f"{timing.library} ({timing.variant}) {_ms(timing.ms)}" for timing in result.timings)
     return f"{result.name}: " + (f"{result.ratio:.2f}x; " if result.ratio else "") + times
+
+
+def _ratios_by_group(results: Sequence[Result | Comparison]) -> dict[str, list[float]]:
+    groups: dict[str, list[float]] = {}
+    for result in results:
+        if result.ratio:
+            groups.setdefault(result.group, []).append(result.ratio)
+    return groups
+
+
+def _ratios_as_json(machine: dict[str, Any], results: Sequence[Result | Comparison]) -> str:
+    entries = [asdict(result) | {"ratio": result.ratio} for result in results]
+    means = {group: statistics.geometric_mean(ratios) for group, ratios in _ratios_by_group(results).items()}
+    return json.dumps({**machine, "results": entries, "geometric_means": means}, indent=2)
+
+
+def _ratios_as_markdown(
+    machine: dict[str, Any], legend: str, rows: list[list[str]], results: Sequence[Result | Comparison]
+) -> str:
+    if results[0].shape:
+        rows = [[*row, shape] for row, shape in zip(rows, ["layer", *(each.shape for each in results)], strict=True)]
+    summaries = [
+        f"- {group}: geometric mean {statistics.geometric_mean(each):.2f}x over {len(each)}, lowest {min(each):.2f}x"
+        for group, each in _ratios_by_group(results).items()
+        if len(each) > 1
+    ]
+    return "\n".join([_heading(machine), legend, "", _table(rows), "", *summaries]).rstrip()
 
 
 def _machine(settings: Settings, libraries: Sequence[str]) -> dict[str, Any]:

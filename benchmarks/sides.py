@@ -20,12 +20,12 @@ from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, VOXC, Side
 LAYOUTS = {"planar": torch.contiguous_format, "channels-last": torch.channels_last_3d}
 
 
-def voxc_side(module: Module, inputs: Mapping[str, Array], variant: str = "planar") -> Side:
+def voxc_side(module: Module, inputs: Mapping[str, Array], variant: str = "planar", library: str = VOXC) -> Side:
     def call() -> list[Array]:
         outputs = module.run(inputs)
         return [outputs[spec.name] for spec in module.outputs]
 
-    return Side(VOXC, variant, call)
+    return Side(library, variant, call)
 
 
 def pytorch_network_sides(network: nn.Module, x: Tensor) -> list[Side]:
