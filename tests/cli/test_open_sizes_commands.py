@@ -2,15 +2,19 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from c_kernels import network, open_network, whole_numbers
 from command_line import failure, voxc
 from emulated import run_module
+from tuning import layer
 
 from voxc.cli.shapes import parse_input_shapes
+from voxc.records.file import append_records, parse_records
 
 ROOT = Path(__file__).parents[2]
 SMALL, LARGE = whole_numbers(0, (1, 2, 4, 4, 1)), whole_numbers(1, (3, 2, 16, 8, 7))
@@ -85,3 +89,28 @@ def test_a_call_stays_within_the_memory_that_it_asks_for(at_start):
     for x in (SMALL, LARGE):
         for result, expected in zip(run_module(module, [x], at_start), formula(x), strict=True):
             np.testing.assert_array_equal(result, expected)
+
+
+def test_a_model_is_tuned_compiled_verified_and_profiled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("voxc.cli.timing._SECONDS", 0)
+    model = layer(size=(2, 4, 8), kernel=1)[0]
+    for value in (*model.graph.input, *model.graph.output):
+        for axis, name in zip(value.type.tensor_type.shape.dim[2:], "DHW"):
+            axis.dim_param = name
+    onnx.save(model, "m.onnx")
+    shapes = ["--input-shape", "1,16,D,H,W", "--typical-shape", "1x16x2x4x8"]
+    assert "--typical-shape=1x16x2x4x8" in voxc("tune", "m.onnx", "-o", "r.jsonl", "--trials", "1", *shapes).out
+
+    # Which candidate wins is up to the clock, so the records are made to agree on one.
+    records = parse_records(Path("r.jsonl").read_bytes(), "r.jsonl")[0]
+    Path("r.jsonl").unlink()
+    append_records(Path("r.jsonl"), [replace(own, gain=None, seconds=1.0 if own.default else 0.1) for own in records])
+    assert "D=2, H=4, W=8" in voxc("compile", "m.onnx", "-o", "m.voxc", "--records", "r.jsonl", *shapes).out
+    assert any(kernel["tuned"] for kernel in json.loads(voxc("inspect", "m.voxc", "--json").out)["kernels"])
+
+    assert "ok" in voxc("verify", "m.voxc", "m.onnx").out
+    assert "ok" in voxc("verify", "m.voxc", "m.onnx", "--input-shape", "1x16x3x1x19").out
+    report = json.loads(voxc("bench", "m.voxc", "--input-shape", "1x16x3x1x19", "--profile", "--json").out)
+    assert report["flops"] == 2 * 16 * 16 * 3 * 19
+    assert report["kernels"][-1]["shape"] == [1, 16, 3, 1, 19]
