@@ -43,7 +43,7 @@ from .arrays import (
 )
 from .shapes import at_shapes, model_shapes
 from .summary import print_offloading, print_open_sizes, print_summary, summarize
-from .timing import print_timing, time_module
+from .timing import print_timing, time_module, with_shares_of_peak
 from .verification import compare, onnx_runtime_outputs
 
 app = new_app("Compile volumetric networks into fast native modules, and run them.")
@@ -188,13 +188,15 @@ def bench(
     module_file: options.ModuleFile,
     input_shapes: options.CallShapes = None,
     threads: options.Threads = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel, against the peaks.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Time a module on random input."""
     module = voxc_runtime.load(module_file, threads)
     sized = at_shapes(module, input_shapes)
     report = time_module(sized, random_inputs(sized), profile)
+    if profile:
+        report = with_shares_of_peak(report, module)
     if module._is_open:
         shapes = {spec.name: spec.shape for spec in sized.inputs}
         report |= {"input_shapes": shapes, "arena_bytes": sized._manifest["arena_bytes"]}

@@ -2,18 +2,22 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any, TypeVar
 
-from voxc_runtime import Module
+from voxc_runtime import Module, VoxcError
 from voxc_runtime._toolchain import Array, format_shape, print_table, processor_name, say
 
+from .peaks import Peaks, measure_peaks
 from .summary import format_bytes
 
 _T = TypeVar("_T")
 
 _LEAST_RUNS, _MOST_RUNS = 3, 1000
 _SECONDS = 1.0
+_SHARES = {"arithmetic_share": "arithmetic", "bandwidth_share": "bandwidth"}
 
 
 def time_module(module: Module, inputs: Mapping[str, Array], by_kernel: bool) -> dict[str, Any]:
@@ -41,9 +45,28 @@ def time_module(module: Module, inputs: Mapping[str, Array], by_kernel: bool) ->
     return report
 
 
+def with_shares_of_peak(report: Mapping[str, Any], module: Module) -> dict[str, Any]:
+    """The report is one by kernel. A share is None where the kernel has no count, or the peak is not known."""
+    moved = [(kernel.get("read_bytes", 0), kernel.get("written_bytes", 0)) for kernel in report["kernels"]]
+    peaks: Peaks | None = None
+    if any(map(any, moved)) and module._manifest["device"] == "cpu":
+        try:
+            peaks = measure_peaks(module.threads, max(map(sum, moved)))
+        except VoxcError as error:
+            warnings.warn(f"the machine's peaks are not measured: {error}", stacklevel=2)
+
+    kernels = []
+    for kernel, own in zip(report["kernels"], moved):
+        least = (peaks.arithmetic_ms(kernel["done_flops"]), peaks.memory_ms(*own)) if peaks else (0, 0)
+        shares = (ms / kernel["ms"] if ms and kernel["ms"] else None for ms in least)
+        kernels.append(kernel | dict(zip(_SHARES, shares)))
+    return {**report, "kernels": kernels, "peaks": asdict(peaks) if peaks else None}
+
+
 def print_timing(report: Mapping[str, Any]) -> None:
     if "kernels" in report:
         total = sum(kernel["ms"] for kernel in report["kernels"])
+        shares = _SHARES if "peaks" in report else {}
         rows = (
             [
                 kernel["name"],
@@ -53,12 +76,16 @@ def print_timing(report: Mapping[str, Any]) -> None:
                 f"{kernel['ms']:.3f}",
                 f"{kernel['ms'] / total:.1%}" if total else "",
                 f"{kernel['flops'] / kernel['ms'] / 1e6:.0f}" if kernel["flops"] and kernel["ms"] else "",
+                *(f"{kernel[share]:.0%}" if kernel[share] else "" for share in shares),
             ]
             for kernel in report["kernels"]
         )
-        numeric = ["ms", "share", "GFLOP/s"]
+        numeric = ["ms", "share", "GFLOP/s", *shares.values()]
         print_table(["kernel", "operator", "shape", "template", *numeric], rows, numeric)
         say()
+    if peaks := report.get("peaks"):
+        largest = f"{peaks['copy_gb_per_s'][-1]:.0f} GB/s in one of {format_bytes(peaks['working_set_bytes'][-1])}"
+        say(f"Peaks: {peaks['gflops']:.0f} GFLOP/s; {max(peaks['copy_gb_per_s']):.0f} GB/s in a copy, and {largest}")
     if "input_shapes" in report:
         shapes = " ".join(f"{name}={format_shape(shape)}" for name, shape in report["input_shapes"].items())
         say(f"At {shapes}, with an arena of {format_bytes(report['arena_bytes'])}")

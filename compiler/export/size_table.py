@@ -60,10 +60,13 @@ class SizeTable:
             self._row("AT_MOST", self._all("MULTIPLY", map(self.of, shape), 1), self.of(MAX_ELEMENTS))
         self.ports = [self._side_by_side((*view.shape, *view.strides)) for view in views]
         self.values_offset = DESCRIPTION_BYTES + TENSOR_BYTES * len(views)
-        # For a profile: which 64-bit words of a description hold each kernel's flops and shape.
+        # For a profile: which 64-bit words of a description hold each kernel's flops, bytes and shape.
         self.kernel_words = [
-            [self.values_offset // 8 + self.of(size) for size in (step.summary.flops, *step.summary.shape)]
-            for step in program.run
+            [
+                self.values_offset // 8 + self.of(size)
+                for size in (own.flops, own.read_bytes, own.written_bytes, *own.shape)
+            ]
+            for own in (step.summary for step in program.run)
         ]
 
     @property

@@ -58,6 +58,9 @@ class Summary:
     knobs: dict[str, Any]
     flops: int  # of the plain formula; 0 where there is no useful count
     tuned: bool = False  # the template and its knobs came from a record
+    done_flops: int = 0  # in its product, as `Template.done_flops` counts them; at the typical sizes
+    read_bytes: int = 0  # those that it must, each once; both are 0 for an accelerator's routine
+    written_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,10 @@ class Template(abc.ABC, Generic[_Device]):
         """Good enough to rank knobs and templates. It is 0 for one that has no rival."""
         return 0
 
+    def done_flops(self, kernel: Kernel, target: _Device) -> int:
+        """Two for each multiply-add that its product performs, wasted ones included. It is 0 where that is unknown."""
+        return kernel.flops if self.is_direct else 0
+
     @abc.abstractmethod
     def schedule(self, kernel: Kernel, target: _Device) -> Any:
         """The scheduled function."""

@@ -49,8 +49,13 @@ class Probe:
 
     def kernels(self, shapes: Shapes) -> list[dict[str, Any]]:
         self.describe(shapes)
-        values = ([self._memory[word] for word in kernel["words"]] for kernel in self._kernels)
-        return [{**kernel, "flops": flops, "shape": shape} for kernel, (flops, *shape) in zip(self._kernels, values)]
+        kernels = []
+        for kernel in self._kernels:
+            flops, read, written, *shape = (self._memory[word] for word in kernel["words"])
+            done = kernel["done_flops"] * flops // max(kernel["flops"], 1)  # as if its tiles were as full as typically
+            counts = {"flops": flops, "done_flops": done, "read_bytes": read, "written_bytes": written}
+            kernels.append({**kernel, **counts, "shape": shape})
+        return kernels
 
     def takes(self, shapes: Shapes) -> bool:
         try:

@@ -37,6 +37,14 @@ class EstimatedTemplate(Template[CpuTarget]):
     def cycles(self, kernel: Kernel, target: CpuTarget) -> float:
         return self.estimate(kernel, target).cycles
 
+    def done_flops(self, kernel: Kernel, target: CpuTarget) -> int:
+        if not kernel.flops:
+            return 0
+        convolution = kernel.convolution
+        filters = self.packed_format(kernel, target).axes.get("lane", 1) if kernel.weights else convolution.filters
+        lanes = min(filters if filters > 1 else convolution.out_volume[2], lanes_of(kernel, target))
+        return round(2 * self.estimate(kernel, target).multiply_adds * lanes)
+
     def features(self, kernel: Kernel, target: CpuTarget) -> dict[str, float]:
         estimate = self.estimate(kernel, target)
         plain = max(kernel.flops / 2 / lanes_of(kernel, target), 1)
