@@ -18,6 +18,7 @@ from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
 from .frontend.open_shapes import InputShapes, TypicalShapes
 from .ir.graph import Graph
 from .ir.limits import check_graph
+from .ir.sizes import typical
 from .options import Options
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
@@ -60,18 +61,17 @@ def compile_model(
 
 
 def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:
-    shapes = [tensor.shape for tensor in graph.inputs.values()]
+    shapes = [typical(tensor.shape) for tensor in graph.inputs.values()]
     if len(shapes) != 1 or len(shapes[0]) not in (4, 5):
         raise ArgumentError(f"a recipe is for a model with one input, a volume or a slice, and this one takes {shapes}")
-    scores = [
-        each.shape for each in graph.outputs.values() if each.shape[2:] == shapes[0][2:] and "float" in each.dtype
-    ]
+    results = [typical(tensor.shape) for tensor in graph.outputs.values() if "float" in tensor.dtype]
+    scores = [shape for shape in results if shape[2:] == shapes[0][2:]]
     if len(scores) != 1:
         raise ArgumentError(
             f"a recipe is for a model with one output of scores as large as its input, and this one has {len(scores)}; "
             "export the model with only its scores as the output, before any argmax"
         )
-    recipe.check_fits(shapes[0], scores[0][1])
+    recipe.check_fits(next(iter(graph.inputs.values())).shape, scores[0][1])
 
 
 def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: Recipe | None = None) -> Module:

@@ -44,6 +44,8 @@ class _Frame:
 
 
 class Native:
+    _ports: tuple[list[Port], list[Port]] | None = None
+
     def __init__(
         self, contents: Contents, manifest: FlatManifest, threads: int, siblings: Sequence["Native"] = ()
     ) -> None:
@@ -84,10 +86,12 @@ class Native:
         self._scratch_bytes: int = manifest["scratch_bytes"]
         self._packed = self._prepare(weights, threads)
 
-    @functools.cached_property
+    @property
     def ports(self) -> tuple[list[Port], list[Port]]:
-        """The inputs and the outputs."""
-        return list(map(Port, self._manifest["inputs"])), list(map(Port, self._manifest["outputs"]))
+        """The inputs and the outputs. A cached_property would hold a lock that a fork could copy."""
+        if self._ports is None:
+            self._ports = list(map(Port, self._manifest["inputs"])), list(map(Port, self._manifest["outputs"]))
+        return self._ports
 
     def probe(self) -> Probe:
         return Probe(self._library.symbols, self._manifest)
@@ -103,13 +107,8 @@ class Native:
             manifest: Any = {**self._manifest, **self.probe().describe(shapes)}
             del manifest["sizes"]
             sized = copy.copy(self)
-            vars(sized).pop("ports", None)
-            sized._manifest, sized._arena_bytes, sized._free_frames, sized._sized = (
-                manifest,
-                manifest["arena_bytes"],
-                [],
-                {},
-            )
+            sized._manifest, sized._arena_bytes = manifest, manifest["arena_bytes"]
+            sized._ports, sized._free_frames, sized._sized = None, [], {}
             if len(self._sized) >= _KEPT_SIZES:
                 self._sized.clear()  # atomic, as dropping the oldest is not
             self._sized[shapes] = sized

@@ -41,7 +41,13 @@ def at_window(modules: Sequence[Module], window: Window | None, volume: Sequence
                 "names, as in --input-shape N,1,D,H,W"
             )
         window = _holding(modules, volume)
-    return [module._at([_input_shape(module, window)]) for module in modules]
+    sized = [module._at([_input_shape(module, window)]) for module in modules]
+    own = sized[0]._inputs[0].shape[2:]
+    if any(map(has_open_window, modules)) and (larger := _holding(modules, own)) != own:
+        raise ArgumentError(
+            f"for a window of {format_shape(own)} the network gives scores of another size; use {format_shape(larger)}"
+        )
+    return sized
 
 
 def scores_port(module: Module, slices: bool) -> Port:

@@ -11,7 +11,7 @@ import numpy as np
 from .._errors import VoxcError
 from .._interface import host_tensor
 
-_ROOM_TO_GROW = 16
+_INTERMEDIATES = "the module's intermediate results"
 _HUGE_PAGE = 2 << 20
 # From about the size of an L2 cache, scattered small pages cost TLB misses and conflicts in that cache.
 _LARGE = 512 << 10
@@ -84,19 +84,18 @@ class Workspace:
             self._largest_user, self._used = weakref.ref(user, self._release), size
         if area is None or area.size < size:
             area = self._area = None  # before its successor is mapped
-            area = self._area = _reserved(size, _ROOM_TO_GROW if may_grow and _untouched_pages_are_free() else 1)
+            area = self._area = _with_room(size) if may_grow else Area(size, _INTERMEDIATES)
         return area
 
     def _release(self, _: object) -> None:
         self._area = None
 
 
-def _reserved(size: int, room: int) -> Area:
-    while room > 1:
+def _with_room(size: int) -> Area:
+    for room in (16, 4, 1) if _untouched_pages_are_free() else (1,):
         with contextlib.suppress(VoxcError):  # more than the machine has
-            return Area(room * size, "")
-        room //= 2
-    return Area(size, "the module's intermediate results")
+            return Area(room * size, _INTERMEDIATES)
+    raise out_of_memory(size, _INTERMEDIATES, "give a smaller input, as `voxc segment --window` does")
 
 
 def _untouched_pages_are_free() -> bool:

@@ -11,7 +11,9 @@ from command_line import failure, voxc
 from scan_files import VOXELS, save_nifti
 from window_modules import noise, scorer
 
+from voxc.ir.graph import Graph, Tensor
 from voxc.ir.sizes import OpenSizes, Requirement, named
+from voxc.pipeline import _check_takes_recipe
 from voxc_runtime import ArgumentError, Module, segment, sliding_window
 from voxc_runtime._toolchain import Contents, Recipe
 
@@ -67,6 +69,8 @@ def test_an_ensemble_agrees_on_one_size_and_fixed_axes_slide():
 def test_a_window_that_cannot_be_is_refused():
     with pytest.raises(ArgumentError, match="is 6, and the nearest sizes that work are 4 and 8"):
         sliding_window(ramp(), VOLUME, window="6x8x8")
+    with pytest.raises(ArgumentError, match="scores of another size; use 8x8x8"):
+        sliding_window(ramp(refuses=False), VOLUME, window="6x8x8")
     with pytest.raises(ArgumentError, match="window of D,8,8, not 4x4x8"):
         sliding_window(ramp((1, 1, "D", 8, 8)), VOLUME, window=(4, 4, 8))
     with pytest.raises(ArgumentError, match="only a module with open sizes takes a volume whole"):
@@ -100,3 +104,12 @@ def test_the_command_labels_scans_of_different_sizes(tmp_path, monkeypatch):
     for (_, voxels), path in zip(scans.items(), sorted(tmp_path.glob("labels/*")), strict=True):
         np.testing.assert_array_equal(nibabel.load(path).dataobj, sliding_window(ramp(), voxels)[0].argmax(0))
     assert "work are 8 and 12" in failure("segment", "m.voxc", "-i", "scans", "-o", "other", "--window", "9x8x8")
+
+
+def test_a_recipe_suits_a_model_whose_scores_match_its_input_at_some_sizes():
+    size = named("D", 8)
+    x, y = Tensor((1, 1, size, 4, 4), "float32"), Tensor((1, 3, size // 2 * 2, 4, 4), "float32")
+    graph = Graph({"x": x}, {"y": y}, [])
+    _check_takes_recipe(graph, Recipe(window=(6, 4, 4)))
+    with pytest.raises(ArgumentError, match="compiled for D x 4 x 4"):
+        _check_takes_recipe(graph, Recipe(window=(6, 4, 8)))
