@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench dist windows
 
 demo: .venv/voxc-installed
 	$(BIN)/voxc demo
@@ -24,11 +24,29 @@ bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks networks
 	$(BIN)/python -m benchmarks scaling
 
+# Both wheels, each from its source archive.
+dist: .venv/dist-installed
+	rm -rf dist
+	$(BIN)/python -m build --quiet --outdir dist .
+	$(BIN)/python -m build --quiet --outdir dist runtime
+	$(BIN)/twine check --strict dist/*
+
+# Windows' Python, for the tests that run under Wine.
+windows: .venv/windows-installed
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/voxc-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dist-installed: | $(BIN)/pip
+	$(BIN)/pip install --quiet "build>=1.4" twine
+	touch $@
+
+.venv/windows-installed: pyproject.toml tests/support/wine.py | $(BIN)/pip
+	$(BIN)/python tests/support/wine.py
 	touch $@
 
 # nnU-Net would bring a second PyTorch through torchvision, so the dev extra lists what it needs instead.

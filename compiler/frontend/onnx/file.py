@@ -76,7 +76,7 @@ def _load_weights(tensor: onnx.TensorProto, path: Path) -> None:
     """Unlike onnx's loader this follows a symbolic link, which is how download caches store their files."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = Path(entries.get("location", ""))
-    if location.is_absolute() or ".." in location.parts:
+    if location.anchor or ".." in location.parts:
         raise Unsupported(
             f"{path} keeps weights outside its folder, in {location}; save it with its weights beside it",
             Limitation.OUTSIDE_WEIGHTS,
