@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import architecture, cpu_features, gpus, user_path
+from voxc_runtime._toolchain import architecture, cpu_features, gpus, this_system, user_path
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ def architecture_of(target: Target) -> str:
 
 
 def runs_here(target: Target) -> bool:
-    """Whether this machine has the processor, whatever the system."""
+    if not isinstance(target, CpuTarget) and this_system() != "linux":
+        return False
     if isinstance(target, CudaTarget):
         return any(gpu.capability >= target.capability for gpu in gpus()[:1])
     return architecture_of(target) == architecture() and cpu_features().issuperset(target.features)

@@ -192,6 +192,7 @@ def _path_text(path: FilePath) -> str:
 
 def _member(name: str, size: int = 0) -> zipfile.ZipInfo:
     member = zipfile.ZipInfo(name)  # stored, and dated 1980, so that one module is always the same bytes
+    member.create_system = 3  # Unix, wherever it is written
     member.external_attr = (stat.S_IFREG | 0o644) << 16
     member.file_size = size  # decides whether it needs zip64
     return member

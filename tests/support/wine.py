@@ -17,7 +17,7 @@ _VERSION = "3.12"
 
 def run(*command, cwd=None, feed=b"", check=True, **settings):
     """With pipes, since Python under Wine cannot start on other streams."""
-    overrides = "ucrtbase=n,b;mscoree=;mshtml=;winemenubuilder.exe="  # Microsoft's C library, and no installers
+    overrides = "ucrtbase,msvcp140=n,b;mscoree,mshtml,winemenubuilder.exe="  # Microsoft's libraries, and no installers
     own = {"WINEPREFIX": str(HOME / "prefix"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": overrides, "LC_ALL": "C.UTF-8"}
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "VOXC_"))}
     environment = inherited | own | {"DISPLAY": "", "TMPDIR": "/tmp"} | settings

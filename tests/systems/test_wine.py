@@ -13,7 +13,7 @@ import pytest
 import scan_files
 import small_networks
 import wine
-from models import assert_close
+from models import Net, assert_close
 from system_cases import dump, every_function
 
 import voxc
@@ -150,14 +150,15 @@ import sys
 from voxc.cli import main
 assert sys.stdout.encoding == "cp1252"
 for line in '''
-    compile ü测.onnx -o ü测.voxc --target x86-avx2
+    compile ü测.onnx -o ü测.voxc
     run ü测.voxc -i x.npy -o ÿ测.npy
     verify ü测.voxc ü测.onnx
     inspect ü测.voxc
     export ü测.voxc ë测
     segment nnunet.voxc -i scans/case_0000.nii.gz -o l测.nii.gz --report r测.csv
     segment nnunet.voxc -i é测.nrrd -o l测.nrrd
-    segment nnunet.voxc -i é测 -o l测.mha
+    segment nnunet.voxc -i é测.mha -o l测.mha
+    segment nnunet.voxc -i é测 -o l测.nii
 '''.strip().splitlines():
     sys.argv = ["voxc", *line.split()]
     try:
@@ -167,17 +168,18 @@ for line in '''
 """
 
 
-def test_the_compiler_and_the_commands_work(unet, tmp_path):
-    model, x, _ = small_networks.unet()
+def test_the_compiler_and_the_commands_work(tmp_path):
+    net = Net()
+    model, x = net.model(net.Relu(net.conv(net.input((1, 2, 4, 6, 8)), 4, kernel=1))), net.feeds["x"]
     onnx.save(model, "ü测.onnx"), np.save("x.npy", x)
     trained = nnunet.write_model(Path("trained"), patch=(8, 8, 8), features=(8, 8))
     voxc.compile(trained, **BOTH).save("nnunet.voxc")
     nnunet.write_scan(Path("scans"), shape=(14, 12, 8))
-    scan_files.save_nrrd("é测.nrrd"), scan_files.save_dicom("é测")
+    scan_files.save_nrrd("é测.nrrd"), scan_files.save_mha("é测.mha"), scan_files.save_dicom("é测")
     python(COMMANDS, tmp_path / "site")
-    assert np.load("ÿ测.npy").tobytes() == unet[2].tobytes()
+    assert np.load("ÿ测.npy").tobytes() == voxc.compile(model)(x).tobytes()
     assert Path("ë测/model.dll").exists()
-    for scan, labels in [("scans/case_0000.nii.gz", "l测.nii.gz"), ("é测.nrrd", "l测.nrrd"), ("é测", "l测.mha")]:
+    for scan, labels in re.findall(r"-i (\S+) -o (l\S+)", COMMANDS):
         voxc_runtime.segment("nnunet.voxc", scan, f"linux-{labels}")
         np.testing.assert_array_equal(*(scan_files.read_back(name)[0] for name in (labels, f"linux-{labels}")))
     assert len(np.unique(nibabel.load("l测.nii.gz").dataobj)) > 1

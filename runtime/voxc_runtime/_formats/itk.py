@@ -14,6 +14,7 @@ import numpy as np
 
 from .._arrays import Array, format_shape
 from .._errors import VoxcError
+from .._system.files import utf8_paths
 from .grid import Grid
 from .nifti import scan_bytes
 
@@ -56,7 +57,8 @@ def read_itk(path: Path) -> tuple[Array, Grid]:
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
     start = scan_bytes(path, _HEADER_BYTES)
     try:
-        image = itk_reader(path, _READERS[path.suffix.lower()]).Execute()
+        with utf8_paths():
+            image = itk_reader(path, _READERS[path.suffix.lower()]).Execute()
     except RuntimeError as error:
         raise unreadable(path, "NRRD" if is_nrrd else "MetaImage", error) from None
     if not is_nrrd:
@@ -118,7 +120,7 @@ def write_itk(file: BinaryIO, path: Path, array: Array, grid: Grid, fields: Mapp
         image.SetOrigin(origin.tolist())
         for key, value in fields.items():
             image.SetMetaData(key, value)
-        with tempfile.TemporaryDirectory(prefix="voxc-") as folder:  # ITK writes only to a name
+        with tempfile.TemporaryDirectory(prefix="voxc-") as folder, utf8_paths():  # ITK writes only to a name
             written = Path(folder, "result" + path.suffix.lower())
             library.WriteImage(image, str(written), True, 1)
             library.ReadImage(str(written))  # its writers can miss a full disk

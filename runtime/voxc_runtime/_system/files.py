@@ -1,4 +1,4 @@
-"""Files that are replaced while they are open."""
+"""Files that are replaced while they are open, and paths for libraries in C."""
 
 import contextlib
 import io
@@ -12,12 +12,14 @@ _DESCRIPTORS = "/proc/self/fd"
 
 if sys.platform == "win32":
     from .windows import open_shared as _open
+    from .windows import utf8_paths as utf8_paths
 
     def _read_at(descriptor: int, size: int, position: int) -> bytes:
         os.lseek(descriptor, position, os.SEEK_SET)  # zipfile holds a lock meanwhile
         return os.read(descriptor, size)
 else:
     _read_at = os.pread
+    utf8_paths = contextlib.nullcontext
 
     def _open(path: str) -> int:
         return os.open(path, os.O_RDONLY)

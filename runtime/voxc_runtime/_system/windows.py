@@ -6,6 +6,7 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 
 assert sys.platform == "win32"
 
@@ -17,6 +18,7 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _THIS_PROCESS = wintypes.HANDLE(-1)
 _GENERIC_READ, _SHARE_EVERYTHING, _OPEN_EXISTING = 0x8000_0000, 7, 3
 _NO_CRASH_DIALOG = 3  # SEM_FAILCRITICALERRORS and SEM_NOGPFAULTERRORBOX
+_LOCALE_PER_THREAD, _LC_CTYPE = 1, 2
 _LINUX_NAMES = {"bmi": "bmi1", "fma3": "fma", "lzcnt": "abm", "sse3": "pni", "sse41": "sse4_1", "sse42": "sse4_2"}
 # NumPy before 2.4 does not ask for these. Every processor with AVX2 has them.
 _WITH_AVX2 = ("BMI", "BMI2", "LZCNT", "MOVBE")
@@ -58,6 +60,21 @@ def open_shared(path: str) -> int:
     if handle == wintypes.HANDLE(-1).value:
         raise ctypes.WinError(ctypes.get_last_error())
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+
+@contextlib.contextmanager
+def utf8_paths() -> Iterator[None]:
+    """Meanwhile the C library takes this thread's paths for UTF-8, and not for the system's code page."""
+    library = ctypes.CDLL("ucrtbase")
+    library.setlocale.restype = ctypes.c_char_p
+    scope = library._configthreadlocale(_LOCALE_PER_THREAD)
+    previous = library.setlocale(_LC_CTYPE, None)
+    library.setlocale(_LC_CTYPE, b".UTF-8")
+    try:
+        yield
+    finally:
+        library.setlocale(_LC_CTYPE, previous)
+        library._configthreadlocale(scope)
 
 
 def unload(handle: int) -> None:
