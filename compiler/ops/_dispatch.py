@@ -13,7 +13,10 @@ from voxc_runtime import ArgumentError, Module
 from ..frontend.definitions.arrays import Array, ArraySpec, as_array, describe
 from ..frontend.definitions.builder import Builder
 from ..frontend.definitions.registry import ARRAYS, OPERATORS, Operator, find_operator
-from ._modules import cached_module
+from ..ir.graph import Graph
+from ..ir.operators import Shape
+from ._any_size import module_at
+from ._open_axes import built, with_sizes
 
 __all__ = ["ArraySpec", "define", "module_for", "output_shape"]
 
@@ -27,6 +30,7 @@ _SCALE = ArraySpec((), "float64")  # an input of the module, so that a new value
 class _Prepared:
     module: Module
     input_names: list[str]
+    rulers: list[Array]
     destination: str | None
     index_limit: int | None
 
@@ -49,18 +53,38 @@ def _frozen(value: Any) -> Any:
     return (kind, repr(value))
 
 
+def _key(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    return (operator.name, len(args), *kwargs, *map(_frozen, args), *map(_frozen, kwargs.values()))
+
+
 def _prepare(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Prepared:
-    key = (operator.name, len(args), *kwargs, *map(_frozen, args), *map(_frozen, kwargs.values()))
-    slot = _slot(key)
+    slot = _slot(_key(operator, args, kwargs))
     if not slot:
-        build, algorithm = operator.apply(args, kwargs), kwargs.get("algorithm", "auto")
-        module = cached_module(key, build.graph(), algorithm)
-        slot.append(_Prepared(module, build.input_names, build.destination, build.index_limit))
+        slot.append(_prepared(operator, args, kwargs))
     return slot[0]
 
 
+def _prepared(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Prepared:
+    build = operator.apply(args, kwargs)  # it checks the arguments, at every new size
+    sizes: list[int] = []
+
+    def taken(size: int) -> str:
+        sizes.append(size)
+        return "any"
+
+    kind = _key(operator, *with_sizes(operator, args, kwargs, taken))
+
+    def graph(own: Shape) -> Graph:
+        return built(operator, args, kwargs, own).graph()
+
+    module = module_at(kind, tuple(sizes), graph, kwargs.get("algorithm", "auto"))
+    rulers = [np.zeros(each.shape, each.dtype) for each in module.inputs[len(build.input_names) :]]
+    return _Prepared(module, build.input_names, rulers, build.destination, build.index_limit)
+
+
 def module_for(name: str, /, *args: Any, **kwargs: Any) -> Module:
-    """The cached module of an operator, from an `ArraySpec` for each array. It takes the arrays in order.
+    """The cached module of an operator, from an `ArraySpec` for each array. It takes the arrays in order,
+    and then any rulers.
 
     `_channels_last=True` asks a convolution or a pooling for a channels-last result, whatever its input's layout.
     """
@@ -102,7 +126,7 @@ def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     destination = arrays[prepared.destination] if prepared.destination else None
     if destination is not None and not destination.flags.writeable:
         raise ArgumentError(f"{operator.name}: {prepared.destination} is read-only; give a writable array")
-    result = prepared.module(*[arrays[name] for name in prepared.input_names])
+    result = prepared.module(*[arrays[name] for name in prepared.input_names], *prepared.rulers)
     if destination is None:
         return result
     np.copyto(destination, result)  # afterwards, since it may overlap an input

@@ -1,9 +1,11 @@
 """Runs modules on PyTorch's tensors, where they lie, and on PyTorch's threads."""
 
+import copy
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +15,8 @@ from voxc_runtime._toolchain import OpenMP, c_library
 
 from ..ir import graph as ir
 from ..ir.view import CHANNELS, View, order_along
+from ..ops._any_size import RULER, has_varied, module_at
 from ..ops._dispatch import ArraySpec, module_for
-from ..ops._modules import cached_module
 
 # Distinct shapes whose code stays loaded, for each kind of call. Others come back from the cache on disk.
 KEPT = 1024
@@ -32,18 +34,36 @@ class Call:
     """A module that takes and gives tensors."""
 
     def __init__(self, module: Module) -> None:
-        self._native = module._load()
+        self._describe(module._load(), module._manifest)
+
+    def _describe(self, native: Any, manifest: Any) -> None:
+        self._native, self._is_open = native, "sizes" in manifest
         self._inputs, self._outputs = (
             [(tuple(port["shape"]), tuple(port["strides"]), getattr(torch, port["dtype"])) for port in ports]
-            for ports in (module._manifest["inputs"], module._manifest["outputs"])
+            for ports in (manifest["inputs"], manifest["outputs"])
         )
+        count = sum(not port["name"].startswith(RULER) for port in manifest["inputs"])
+        self._inputs, self._rulers = self._inputs[:count], [_allocate(*port) for port in self._inputs[count:]]
+
+    def takes(self, tensors: Sequence[Tensor]) -> bool:
+        shapes = tuple(tensor.shape for tensor in tensors)
+        return bool(self._native.takes(shapes) if self._is_open else shapes == tuple(port[0] for port in self._inputs))
+
+    def at(self, tensors: Sequence[Tensor]) -> "Call":
+        """A module with open sizes is called through this."""
+        if not self._is_open:
+            return self
+        sized, native = copy.copy(self), self._native.at(tuple(tensor.shape for tensor in tensors))
+        sized._describe(native, native._manifest)
+        return sized
 
     def __call__(self, *tensors: Tensor, first_output: Tensor | None = None) -> list[Tensor]:
         """`first_output` must be exactly as the module's port describes it."""
         inputs = [_as_port(tensor, *port) for tensor, port in zip(tensors, self._inputs, strict=True)]
         outputs = [] if first_output is None else [first_output]
         outputs += [_allocate(*port) for port in self._outputs[len(outputs) :]]
-        self._native.run_at([tensor.data_ptr() for tensor in inputs + outputs], torch.get_num_threads(), _openmp())
+        addresses = [tensor.data_ptr() for tensor in inputs + self._rulers + outputs]
+        self._native.run_at(addresses, torch.get_num_threads(), _openmp())
         return outputs
 
 
@@ -92,15 +112,31 @@ def in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
     if given.same_order(wanted):
         return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), wanted.shape, wanted.strides)
     transposes = is_channels_last(tensor) != channels_last and 1 < tensor.shape[1] < tensor[0].numel()
-    if transposes and tensor.numel() >= _LARGE and tensor.dim() <= 5:
-        return _transposition(wanted.shape, wanted.dtype, channels_last)(tensor)[0]
+    if transposes and tensor.dim() <= 5:
+        if tensor.numel() >= _LARGE:
+            return _transposition(wanted.shape, wanted.dtype, channels_last)(tensor)[0]
+        _expect_larger(wanted.shape, wanted.dtype, channels_last)
     return empty(tensor, wanted.shape, channels_last).copy_(tensor)
 
 
 @functools.lru_cache(KEPT)
 def _transposition(shape: tuple[int, ...], dtype: str, to_channels_last: bool) -> Call:
-    x, orders = ir.Tensor(shape, dtype), {"y" if to_channels_last else "x": order_along(CHANNELS, len(shape))}
-    return Call(cached_module(("transposition", shape, dtype, orders), ir.Graph({"x": x}, {"y": x}, [], orders)))
+    def graph(sizes: tuple[int, ...]) -> ir.Graph:
+        x = ir.Tensor((sizes[0], shape[1], *sizes[1:]), dtype)
+        return ir.Graph({"x": x}, {"y": x}, [], {"y" if to_channels_last else "x": order_along(CHANNELS, len(shape))})
+
+    return Call(module_at(*_as_transposition(shape, dtype, to_channels_last), graph))
+
+
+@functools.lru_cache(KEPT)
+def _expect_larger(shape: tuple[int, ...], dtype: str, to_channels_last: bool) -> None:
+    """Where sizes vary, it compiles now with all else, and not in the middle of training at the first large one."""
+    if 0 not in shape and has_varied(*_as_transposition(shape, dtype, to_channels_last)):
+        _transposition((*shape[:-1], shape[-1] * -(-_LARGE // math.prod(shape))), dtype, to_channels_last)
+
+
+def _as_transposition(shape: tuple[int, ...], dtype: str, to_channels_last: bool) -> tuple[Any, tuple[int, ...]]:
+    return ("transposition", len(shape), shape[1], dtype, to_channels_last), (shape[0], *shape[2:])
 
 
 @functools.lru_cache(KEPT)

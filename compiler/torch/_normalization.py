@@ -15,7 +15,7 @@ from voxc_runtime import ArgumentError
 from ..ir import graph as ir
 from ..ir.operators import Norm, NormGradients
 from ..ir.view import View
-from ..ops._modules import cached_module
+from ..ops._any_size import module_at
 from ._autograd import differentiable_gradients, only_wanted
 from ._calls import KEPT, Call, empty, in_layout, view_of
 
@@ -66,7 +66,15 @@ def normalize_backward(
 
 @functools.lru_cache(KEPT)
 def _call(operator: Norm | NormGradients, view: View) -> Call:
-    return Call(cached_module((operator, view), norm_graph(operator, view)))
+    (batch, channels, voxels), norm = view.shape, operator if isinstance(operator, Norm) else operator.norm
+    channels_last = view.strides[1] == 1
+    is_one_sample = norm.over_batch and channels_last
+
+    def graph(sizes: tuple[int, ...]) -> ir.Graph:
+        shape = (1 if is_one_sample else sizes[0], channels, sizes[1])
+        return norm_graph(operator, (View.channels_last if channels_last else View.planar)(shape, view.dtype))
+
+    return Call(module_at((operator, channels, view.dtype, channels_last), (batch, voxels), graph))
 
 
 def norm_graph(operator: Norm | NormGradients, view: View) -> ir.Graph:

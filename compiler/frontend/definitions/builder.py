@@ -9,6 +9,7 @@ from voxc_runtime import ArgumentError
 from ...ir.graph import Graph, Node, Operator, Tensor
 from ...ir.operators import Shape
 from ...ir.scalar import Elementwise
+from ...ir.sizes import Size
 from ...ir.view import CHANNELS, Order, View, order_along
 from .arrays import DTYPES
 
@@ -31,6 +32,7 @@ class Builder:
         self.wants_channels_last = False  # whatever the input's layout
         self.destination: str | None = None  # the argument that an eager call writes its result into
         self.index_limit: int | None = None  # above every value of the argument `indices`
+        self.implied: dict[int, int] = {}  # open sizes of the arguments, and what each must be
         self.outputs: dict[str, Tensor] = {}
         self.port_views: dict[str, View] = {}
         self._arguments = arguments
@@ -56,8 +58,14 @@ class Builder:
         return "float64" if "float64" in dtypes else "float32"
 
     def expect(self, array: Argument | None, shape: Shape, reason: str) -> None:
-        if array and array.shape != shape:
+        if array and not self.agrees(array.shape, shape):
             raise self.error(f"{array.name} must have the shape {shape}, {reason}")
+
+    def agrees(self, given: Shape, wanted: Shape) -> bool:
+        """An open size is taken to agree. The caller then builds again, with the wanted one in its place."""
+        differing = [(size, other) for size, other in zip(given, wanted) if size != other]
+        self.implied |= {size: other for size, other in differing if isinstance(size, Size)}
+        return len(given) == len(wanted) and all(isinstance(size, Size) for size, _ in differing)
 
     def batched(self, name: str, shape: Shape) -> Shape:
         """(N, C, ...), from a shape that may lack N."""

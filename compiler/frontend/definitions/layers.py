@@ -115,7 +115,9 @@ def concat(build: Builder, arrays: Sequence[ArrayLike], dim: int = 0) -> None:
     axis = whole(build, "dim", dim, -len(first), len(first) - 1) % len(first)
     outer, inner = first[:axis], first[axis + 1 :]
     for array in arrays:
-        if (len(array.shape), array.shape[:axis], array.shape[axis + 1 :]) != (len(first), outer, inner):
+        if len(array.shape) != len(first) or not build.agrees(
+            array.shape[:axis] + array.shape[axis + 1 :], outer + inner
+        ):
             raise build.error(f"{array.name} must have the shape of arrays[0] on every axis but dim={dim}")
     shape = whole_shape = (*outer, sum(array.shape[axis] for array in arrays), *inner)
     if len(first) > 5:

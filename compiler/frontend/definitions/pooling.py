@@ -16,6 +16,7 @@ from ...ir.formulas import (
     Vol2Col,
 )
 from ...ir.operators import Pooling, Shape, Window, in_3d
+from ...ir.sizes import is_open
 from .builder import Builder
 from .convolution import expect_gradient
 from .settings import (
@@ -131,7 +132,7 @@ def adaptive_avg_pool(build: Builder, input: ArrayLike, output_size: int | Seque
     volume = sizes(build, "output_size", [kept if size is None else size for size, kept in wanted])
     shape = shape_of(build, "the output", x.shape[:2] + volume)
     kernel, rests = zip(*map(divmod, x.shape[2:], volume))
-    if any(rests) or math.prod(kernel) > _LARGEST_TEMPLATE_WINDOW:
+    if is_open(x.shape[2:] + volume) or any(rests) or math.prod(kernel) > _LARGEST_TEMPLATE_WINDOW:
         build.write_volume(build.node(AdaptiveAverage(), [x], shape, dtype), input)
     else:
         build.write_volume(build.node(_average(build, x.shape, kernel, kernel, 0, False, True), [x], shape), input)
@@ -198,7 +199,7 @@ def _input_size(build: Builder, input_size: Any, gradient: Shape) -> Shape:
     planes = gradient[: -build.rank]
     if 0 in build.batched("grad_output", gradient)[1:] or 0 in shape[-build.rank :]:
         raise build.error(f"only the batch may be empty, in grad_output and in input_size={shape}")
-    if shape[: -build.rank] != planes:
+    if not build.agrees(planes, shape[: -build.rank]):
         raise build.error(
             f"input_size is {shape}; it must be the input's whole shape, which starts with {planes} as grad_output does"
         )

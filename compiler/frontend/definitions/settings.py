@@ -12,6 +12,7 @@ import numpy as np
 from voxc_runtime import ArgumentError
 
 from ...ir.operators import Shape, Window, in_3d
+from ...ir.sizes import Size, typical
 from .builder import Builder
 
 ArrayLike: TypeAlias = Any  # an array to the caller, and an `Argument` by the time that a definition gets it
@@ -28,6 +29,8 @@ def is_sequence(value: Any) -> bool:
 
 
 def whole(build: Builder, name: str, value: Any, lowest: int, highest: int = _LARGEST) -> int:
+    if isinstance(value, Size):  # it stands for a number that has been checked
+        return value
     if not isinstance(value, bool):
         with contextlib.suppress(TypeError):
             if lowest <= (number := operator.index(value)) <= highest:
@@ -55,7 +58,7 @@ def shape_of(build: Builder, name: str, value: Any) -> Shape:
     if not is_sequence(value):
         raise build.error(f"{name} must be a shape, such as (1, 4, 8, 8, 8), not {value!r}")
     shape = tuple(whole(build, name, size, 0) for size in value)
-    if math.prod(shape) > _MOST_ELEMENTS:
+    if math.prod(typical(shape)) > _MOST_ELEMENTS:
         raise build.error(f"{name} has the shape {shape}, which no memory can hold; use a smaller one")
     return shape
 
