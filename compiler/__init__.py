@@ -60,7 +60,8 @@ def compile(
         records: A file that `tune` wrote. "none" ignores the shipped records too.
         typical_shapes: By input name, the shapes to be fastest at, where sizes are open.
         example_inputs: For a PyTorch module, in place of `input_shapes`: the arguments of its `forward`, which may be
-            lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs.
+            lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs. `input_shapes` may
+            then name open axes of them, and the examples are the typical shapes.
         folds: Those of an nnU-Net folder that the module averages, as (0, 1), or "all" for fold_all. By default, every
             numbered one.
         checkpoint: The name of the file in each fold; "checkpoint_final.pth" by default.
@@ -73,7 +74,7 @@ def compile(
     if example_inputs is not None:
         from .frontend.models import with_examples
 
-        model, input_shapes = with_examples(model, input_shapes, example_inputs), None
+        model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
     options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
     return pipeline.compile_model(
         model, input_shapes, options, typical_shapes=typical_shapes, folds=folds, checkpoint=checkpoint, recipe=recipe
@@ -123,7 +124,7 @@ def tune(
     if example_inputs is not None:
         from .frontend.models import with_examples
 
-        model, input_shapes = with_examples(model, input_shapes, example_inputs), None
+        model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
     machines: dict[str, Any] = {"tracker": tracker, "key": key}
     with unpinned():  # XGBoost's OpenMP may have pinned this thread

@@ -20,13 +20,14 @@ from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
 from .open_shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
+from .pytorch.traced import Traced
 
 if TYPE_CHECKING:
     from torch import nn
 
 
 def import_model(
-    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module",
+    model: "str | os.PathLike[str] | onnx.ModelProto | nn.Module | Traced",
     input_shapes: InputShapes | None = None,
     dump: Path | None = None,
     typical_shapes: TypicalShapes | None = None,
@@ -41,20 +42,20 @@ def import_model(
     if torch and isinstance(model, torch.nn.Module):
         from .pytorch.export import export_module
 
-        return import_onnx(export_module(model, input_shapes), None, dump)  # type: ignore[arg-type]
+        model = export_module(model, input_shapes, None, typical_shapes)
+    if isinstance(model, Traced):
+        return import_onnx(model.model, model.open_shapes, dump, model.typical_shapes, model.requirements)
     return import_onnx(model, input_shapes, dump, typical_shapes)  # type: ignore[arg-type]
 
 
-def with_examples(model: Any, input_shapes: Any, example_inputs: Sequence[Any]) -> onnx.ModelProto:
+def with_examples(model: Any, input_shapes: Any, typical_shapes: Any, example_inputs: Sequence[Any]) -> Any:
     """A PyTorch module, traced on these arguments."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(model, torch.nn.Module)):
         raise ArgumentError("example_inputs is for a torch.nn.Module; give any other model input_shapes")
-    if input_shapes is not None:
-        raise ArgumentError("give either input_shapes or example_inputs, not both")
     from .pytorch.export import export_module
 
-    return export_module(model, None, example_inputs)
+    return export_module(model, input_shapes, example_inputs, typical_shapes)
 
 
 def import_onnx(

@@ -4,13 +4,18 @@ A module writes a new dense tensor for each output. But the code after a graph b
 result in place and read another. So the module computes the tensors that own memory, and the results are views again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
+
+from ..ir.sizes import Undecided
+from ..ir.view import View
 
 
 class Layout(NamedTuple):
@@ -26,6 +31,16 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, offset: int = 0) -> "Layout":
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj(), offset)
+
+    def with_sizes(self, new: Callable[[Any], int]) -> "Layout":
+        shape, strides = (tuple(map(new, each)) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides, offset=new(self.offset))
+
+    def dense(self) -> "Layout":
+        """With its axes in the same order, and no gaps. An axis that is expanded has no place in the order."""
+        is_expanded = any(size > 1 and not stride for size, stride in zip(self.shape, self.strides))
+        order = tuple(range(len(self.shape))) if is_expanded else View(self.shape, self.strides, "").order
+        return self._replace(strides=View.in_order(self.shape, order, "").strides)
 
     def over(self, base: Tensor) -> Tensor:
         """The offset counts from the base's first element."""
@@ -50,7 +65,8 @@ class Layout(NamedTuple):
 
 
 def start_of(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.element_size()
+    offset: Any = tensor.storage_offset()  # symbolic, in a trace with open sizes
+    return offset * tensor.element_size()  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,10 @@ class Results:
         """Runs the graph, and gives the tensors that a module must compute."""
         run = _Run(graph)
         values = run.run(*arguments)
+        with disable_proxy_modes_tracing():  # or arithmetic on open sizes would be traced too
+            return self._note(run, arguments, values)
+
+    def _note(self, run: "_Run", arguments: Sequence[Any], values: Sequence[Any]) -> list[Tensor]:
         bases = {_key(each): (place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)}
         self._memories, self._results, computed = [], [], []
         for value in values:
@@ -105,6 +125,24 @@ class Results:
             layout = None if value is base else Layout.of(value, start_of(value) - start_of(base))
             self._results.append(_Result(place, layout))
         return computed
+
+    def with_sizes(self, new: Callable[[Any], int]) -> "Results":
+        """With `new(size)` for every size, stride and offset."""
+
+        def result(old: Any) -> Any:
+            if isinstance(old, _Result):
+                return _Result(old.base, old.layout and old.layout.with_sizes(new))
+            if isinstance(old, torch.SymFloat | torch.SymBool):
+                raise Undecided("it returns a number that is computed from a size")
+            return new(old)
+
+        other = Results()
+        other._memories = [_Memory(new(own.size), [x.with_sizes(new) for x in own.owners]) for own in self._memories]
+        other._results = list(map(result, self._results))
+        return other
+
+    def shares_memory_with(self, place: int) -> bool:
+        return any(isinstance(result, _Result) and result.base == place for result in self._results)
 
     def assembled(self, arguments: Sequence[Any], outputs: Sequence[Tensor], need_gradients: Sequence[bool]) -> Any:
         bases, remaining, results = list(arguments), iter(outputs), []
@@ -148,4 +186,5 @@ def _key(tensor: Tensor) -> int:
 
 
 def _fills(tensor: Tensor, size: int) -> bool:
-    return tensor.nbytes == size and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
+    has_size = statically_known_true(tensor.numel() * tensor.element_size() == size)
+    return has_size and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)

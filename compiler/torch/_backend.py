@@ -4,31 +4,30 @@ A graph's parameters and buffers arrive as inputs. They are compiled in as const
 weights are packed once, and are compared with a copy on every call.
 """
 
-import hashlib
 import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, fx, nn
 from torch._guards import CompileContext, TracingContext
 
 from voxc_runtime import Module, VoxcError
 
-from ..frontend.pytorch.export import trace
-from ..frontend.pytorch.graph import translate
-from ..frontend.pytorch.writer import TRAINING, initializer
+from ..frontend.pytorch.symbols import FIX_IT
+from ..ir.sizes import Undecided
 from ..options import Options
 from ..pipeline import compile_model
 from ._aliases import Layout, Results, start_of
-from ._calls import resolved
+from ._calls import Call, resolved
 from ._kept import call_for
+from ._traced import TracedGraph, tracing
+from ._varying import VaryingSizes
 
-_tracing = threading.RLock()  # `torch.export` is not safe in threads
+_MOST_PATHS = 8  # traces with open sizes, for a graph: enough for two cases along each axis of a volume
+_MOST_RECENT = 256
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -90,49 +89,6 @@ def _last_change(records: Any) -> int | None:
     return os.stat(records).st_mtime_ns if isinstance(records, str | os.PathLike) and os.path.exists(records) else None
 
 
-class _Traced:
-    """A graph for one layout of its arguments, as an ONNX model whose inputs include the weights."""
-
-    def __init__(self, graph: fx.GraphModule, described: Sequence[Any], weights: Sequence[int]) -> None:
-        self.places = [place for place, value in enumerate(described) if isinstance(value, Layout)]
-        self.results = Results()
-
-        def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-            given = dict(zip(self.places, tensors))
-            return tuple(self.results.learn(graph, [given.get(place, each) for place, each in enumerate(described)]))
-
-        with torch.inference_mode(False):
-            program = trace(_Function(run), tuple(described[place].blank() for place in self.places))
-        signature = program.graph_signature
-        names = dict(zip(signature.user_inputs, self.places))
-        changed = {names[name] for name in signature.user_inputs_to_mutate.values()}
-        if changed.intersection(weights):
-            raise VoxcError(f"the model changes its own buffers, {TRAINING}")
-        self.changes_inputs, self.model = bool(changed), onnx.ModelProto()
-        if not changed:
-            outputs = [f"output_{number}" for number in range(len(signature.user_outputs))]
-            self.model = translate(program, [f"input_{place}" for place in self.places], outputs, keeps_inputs=False)
-        read = {each.name for each in self.model.graph.input}
-        self.places = [place for place in self.places if f"input_{place}" in read]
-        self.weights = [place for place in self.places if place in weights]
-        self.digest = hashlib.sha256(self.model.SerializeToString()).digest(), *self.weights
-
-    def with_weights(self, weights: Sequence[Tensor]) -> onnx.ModelProto:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
-        model.graph.initializer.extend(initializer(f"input_{at}", each) for at, each in zip(self.weights, weights))
-        return model
-
-
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._function = function
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self._function(*tensors)
-
-
 class _Compiled:
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self._graph, self._options = graph, options
@@ -149,41 +105,87 @@ class _Compiled:
         }
         self._grad_modes, self._need_gradients = _grad_modes(graph), _need_gradients(graph)
         self._sees_offsets = "as_strided" in graph.code or "storage_offset" in graph.code
-        self._traced: dict[Any, _Traced] = {}
+        self._varying = VaryingSizes(nodes, self._weights)
+        self._fixed: dict[Any, tuple[TracedGraph, Results]] = {}
+        self._open: dict[Any, list[TracedGraph]] = {}  # by all but the sizes
+        self._recent: dict[Any, tuple[TracedGraph, Results]] = {}  # of the open ones, at the sizes of recent calls
+        self._why_fixed = "it depends on where its tensors lie in memory" if self._sees_offsets else ""
+        self._has_said_why = False
 
     def __call__(self, *given: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():  # the graph already holds what a subclass does
-            traced = self._traced_for(given)
+            traced, layouts = self._traced_for(given)
             if traced.changes_inputs:
                 return self._graph.forward(*given)
-            results = traced.results.assembled(given, self._outputs(traced, given), self._need_gradients)
+            results = layouts.assembled(given, self._outputs(traced, given), self._need_gradients)
         if self._grad_modes:
             torch.set_grad_enabled(self._grad_modes[-1])
         return results
 
-    def _traced_for(self, given: Sequence[Any]) -> _Traced:
+    def _traced_for(self, given: Sequence[Any]) -> tuple[TracedGraph, Results]:
         described = tuple(self._described(place, value) for place, value in enumerate(given))
-        with _tracing:
-            if described not in self._traced:
-                self._traced[described] = _Traced(self._graph, described, list(self._weights))
-                if self._traced[described].changes_inputs:
-                    _say("it changes its input in place; change a clone")
-            return self._traced[described]
+        with tracing:
+            if found := self._fixed.get(described) or self._recent.get(described):
+                return found
+            if self._varying and (found := self._open_for(given, described)):
+                if len(self._recent) >= _MOST_RECENT:
+                    self._recent.clear()
+                return self._recent.setdefault(described, found)
+            traced = TracedGraph(self._graph, described, self._weights)
+            if traced.changes_inputs:
+                _say("it changes its input in place; change a clone")
+            elif self._varying and not self._has_said_why:
+                self._has_said_why = True
+                reason = self._why_fixed or "at these sizes or strides it takes another path than at earlier ones"
+                warnings.warn(f"voxc compiles this graph for each new shape, since {reason}", stacklevel=3)
+            return self._fixed.setdefault(described, (traced, traced.results))
+
+    def _open_for(self, given: Sequence[Any], described: Sequence[Any]) -> tuple[TracedGraph, Results] | None:
+        """Where the graph itself decides by a size, one more trace may serve the sizes that the others do not."""
+        known = self._open.setdefault(self._varying.without_sizes(described), [])
+        for traced in known:
+            if results := self._results(traced, given):
+                return traced, results
+        if self._why_fixed or len(known) >= _MOST_PATHS:
+            return None
+        for axes in self._varying.choices:
+            try:
+                traced = TracedGraph(self._graph, self._varying.to_trace(described), self._weights, axes)
+                results = self._results(traced, given)
+            except (VoxcError, Undecided) as error:
+                self._why_fixed = str(error).removesuffix(FIX_IT).rstrip(";, ").removesuffix(", or")
+                continue
+            self._why_fixed = ""
+            known.append(traced)
+            return (traced, results) if results else None
+        return None
+
+    def _results(self, traced: TracedGraph, given: Sequence[Any]) -> Results | None:
+        """If an open trace and its module both take these arguments."""
+        if traced.changes_inputs or not (results := traced.results_for(given)):
+            return None
+        return results if not traced.has_outputs or self._call(traced, given).takes(_inputs(traced, given)) else None
 
     def _described(self, place: int, value: Any) -> Any:
         if place in self._numbers:
             return np.float64(value.item())
         return Layout.of(value, self._sees_offsets * start_of(value)) if isinstance(value, Tensor) else value
 
-    def _outputs(self, traced: _Traced, given: Sequence[Any]) -> list[Tensor]:
-        if not traced.model.graph.output:
+    def _outputs(self, traced: TracedGraph, given: Sequence[Any]) -> list[Tensor]:
+        if not traced.has_outputs:
             return []
+        inputs = _inputs(traced, given)
+        return self._call(traced, given).at(inputs)(*inputs)
 
+    def _call(self, traced: TracedGraph, given: Sequence[Any]) -> Call:
         def compile_(weights: Sequence[Tensor]) -> Module:
             """With new values the graph's passes run again, and find every kernel and the library in the cache."""
             return compile_model(traced.with_weights(weights), None, Options(**self._options))
 
         # By its content, since PyTorch may hand over the same graph several times.
-        call = call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)
-        inputs = [given[place] for place in traced.places if place not in self._weights]
-        return call(*(torch.view_as_real(resolved(each)) if each.is_complex() else each for each in inputs))
+        return call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)
+
+
+def _inputs(traced: TracedGraph, given: Sequence[Any]) -> list[Tensor]:
+    inputs = (given[place] for place in traced.inputs)
+    return [torch.view_as_real(resolved(each)) if each.is_complex() else each for each in inputs]

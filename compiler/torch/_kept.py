@@ -17,7 +17,7 @@ from voxc_runtime._toolchain import c_library
 
 from ._calls import Call, resolved
 
-_MOST_FOR_A_GRAPH = 16  # sets of weights, for each shape of the inputs
+_MOST_FOR_A_GRAPH = 16  # sets of weights, for each fixed shape of the inputs and for the open ones
 _MOST_BYTES = psutil.virtual_memory().total // 4
 
 _memcmp = c_library()["memcmp"]

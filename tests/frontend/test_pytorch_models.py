@@ -127,7 +127,7 @@ def test_example_inputs_are_flattened_in_order(tmp_path):
     assert_close(module(x, y, rows), Pathways()([x, y], {"rows": rows}, 1.5))
     with mock.patch("voxc.autotune.session.tune") as tune:
         voxc.tune(Pathways(), tmp_path / "records.jsonl", example_inputs=examples)
-    assert [each.name for each in tune.call_args.args[0].graph.input] == ["clips_0", "clips_1", "extra_rows"]
+    assert [each.name for each in tune.call_args.args[0].model.graph.input] == ["clips_0", "clips_1", "extra_rows"]
     for model, given, words in [(Pathways(), x, "must be a tuple"), ("a.onnx", (x,), "torch.nn.Module")]:
         with pytest.raises(voxc.VoxcError, match=words):
             voxc.compile(model, example_inputs=given)

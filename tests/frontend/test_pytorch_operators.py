@@ -1,9 +1,10 @@
 """PyTorch's layers and functions against PyTorch itself, as a module and through `torch.compile`, on seeded cases.
 
-`VOXC_PYTORCH_CASES=5000` searches longer.
+`VOXC_PYTORCH_CASES=5000` searches longer, and so does `VOXC_OPEN_CASES=1000` with open sizes.
 """
 
 import copy
+import itertools
 import os
 import random
 import re
@@ -11,12 +12,14 @@ import re
 import pytest
 import torch
 from cases import LIMITS
-from pytorch_cases import LAYERS, NAMES, draw, tensors_of
+from pytorch_cases import LAYERS, NAMES, draw, open_axes, resized, tensors_of
 from torch import nn
 
 import voxc
+import voxc_runtime
 
 CASES = int(os.environ.get("VOXC_PYTORCH_CASES", 200))
+OPEN_CASES = int(os.environ.get("VOXC_OPEN_CASES", 10))
 TOGETHER = 50  # in one module, since tracing and linking one costs more than its kernels
 ORDER = random.Random(0).sample(NAMES, len(NAMES))
 
@@ -113,3 +116,29 @@ def test_against_pytorch(first, monkeypatch):
     cases = [draw(ORDER[number % len(ORDER)], number) for number in range(first, first + TOGETHER)]
     if found := findings(as_module, cases) + findings(as_backend, cases):
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@pytest.mark.parametrize("number", range(OPEN_CASES))
+@torch.no_grad()
+def test_open_sizes_are_right_or_refused(number, monkeypatch):
+    monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)
+    name, generator = ORDER[number % len(ORDER)], random.Random(number)
+    case = next(each for seed in itertools.count(number) if (each := draw(name, seed)).tensors[0].dim())
+    axes = open_axes(case, generator)
+    inputs = [None if fixed else x for x, fixed in zip(case.tensors, case.fixed)]
+    shapes = {f"inputs_{at}": shape for at, shape in axes.items()}
+    try:
+        module = voxc.compile(One(case), example_inputs=(inputs,), input_shapes=shapes)
+    except voxc.VoxcError as refusal:
+        print(f"refused: {case}, {shapes}: {refusal}")
+        assert re.search(r"open|fixes the size|[Gg]ive a (number|size)", str(refusal))
+        return
+    for other in (case, *resized(case, axes, generator)):
+        try:
+            results = module.run({f"inputs_{at}": x for at, x in enumerate(other.tensors) if not other.fixed[at]})
+        except voxc_runtime.ArgumentError as refusal:
+            print(f"refused at the call: {other}: {refusal}")
+            assert other is not case and "axis" in str(refusal)
+        else:
+            print("ran")
+            assert not fault(other, [torch.tensor(each) for each in results.values()]), f"{other}, {shapes}"

@@ -11,7 +11,7 @@ import math
 import random
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -390,3 +390,43 @@ def draw(name, seed):
         if case.tensors and results and all(0 < each.numel() < 20_000 for each in [*results, *case.tensors]):
             return case
     raise AssertionError(f"PyTorch took no call of {name}")
+
+
+def open_axes(case, generator):
+    """By the place of each input that has some, its shape with names. Equal sizes have one name, unless they are 1."""
+    first, weights = case.tensors[0], [*case.layer.parameters(), *case.layer.buffers()]
+    taken = {size for x, fixed in zip(case.tensors, case.fixed) if fixed for size in x.shape}
+    stated = re.search(r"(\d)d", str(case))
+    channels = max(0, first.dim() - int(stated[1]) - 1) if stated else first.dim() - 1 if weights else None
+    free = [axis for axis, size in enumerate(first.shape) if axis != channels and size not in taken] or [0]
+    chosen = generator.sample(free, generator.choice([1, len(free), len(free)]))
+    own = tuple(f"S{size}_{axis * (size == 1)}" if axis in chosen else size for axis, size in enumerate(first.shape))
+    names = {size: name for size, name in zip(first.shape, own) if isinstance(name, str) and size > 1}
+    shapes = {
+        at: own if x.shape == first.shape else tuple(names.get(size, size) for size in x.shape)
+        for at, x in enumerate(case.tensors)
+        if not case.fixed[at]
+    }
+    return {at: shape for at, shape in shapes.items() if any(isinstance(size, str) for size in shape)}
+
+
+def resized(case, shapes, generator):
+    """The same call at a few other sizes that PyTorch takes, the smallest first."""
+    names = sorted({size for shape in shapes.values() for size in shape if isinstance(size, str)})
+    needs_unique_indices = re.search("scatter|copy|put|Unpool", str(case))
+    found = []
+    for most in (1, 2, 3, 5, 8, 8, 13, 13, 24, 24):
+        sizes, tensors = {name: generator.randint(1, most) for name in names}, list(case.tensors)
+        for at, shape in shapes.items():
+            for axis, name in enumerate(shape):
+                if name in sizes:
+                    tensors[at] = tensors[at].index_select(axis, torch.randint(tensors[at].shape[axis], [sizes[name]]))
+        if needs_unique_indices and any(case.tensors[at].dtype == torch.int64 for at in shapes if at):
+            continue
+        try:
+            results = tensors_of(case.function(case.layer, tensors))
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            continue
+        if "MaxPool" not in str(case) or len(results) == 1 or results[0].double().min() > -1e9:
+            found.append(replace(case, tensors=tensors))
+    return found

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from ...ir.limits import check_shape
-from .writer import TRANSLATIONS
+from .writer import FOLDED, TRANSLATIONS
 
 aten = torch.ops.aten
 
@@ -50,7 +50,8 @@ def settle(
         elif is_size or not (sources or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())):
             fixed.add(node)
             is_index = any(node in _indices(user) for user in node.users)
-            if is_index or node.target not in TRANSLATIONS or not _is_sized_tensor(node.meta.get("val")):
+            is_translated = node.target in TRANSLATIONS and node.target not in FOLDED
+            if is_index or not is_translated or not _is_sized_tensor(node.meta.get("val")):
                 settled[node] = node.meta["val"] = value(node)
         elif not is_static(node.meta.get("val")) and _has_fixed_size(node, sources):
             node.meta["val"] = called(node)

@@ -107,8 +107,9 @@ def _affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
     rank = len(size) - 2
     *columns, grid = theta.reshape(size[0], *[1] * rank, rank, rank + 1).unbind(-1)
     for axis, (column, count) in enumerate(zip(columns, size[::-1])):
-        end = min(1, count - 1) if align_corners else (count - 1) / count
-        grid = grid + column * torch.linspace(-end, end, count, dtype=theta.dtype).reshape(-1, *[1] * (axis + 1))
+        span = torch.sym_max(count - 1, 1) if align_corners else count  # type: ignore[no-untyped-call]
+        line = (2 * torch.arange(count, dtype=torch.float64) - (count - 1)) / span
+        grid = grid + column * line.to(theta.dtype).reshape(-1, *[1] * (axis + 1))
     return grid
 
 

@@ -267,9 +267,14 @@ translates("gelu")(lambda g, x, approximate: g.Gelu(x, approximate=approximate))
 translates("_prelu_kernel")(lambda g, x, weight: g.PRelu(x, weight))
 translates("_local_scalar_dense")(lambda g, x: x.reshape([]).to(torch.float64))
 
-# Python's arithmetic on what `.item()` gives.
-ON_NUMBERS = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
+# Python's arithmetic on what `.item()` gives, and on open sizes as floats.
+ON_NUMBERS: dict[Any, Callable[..., Any]] = {
+    **{each: each for each in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)},
+    operator.pow: lambda x, exponent: x.writer.Pow(x, exponent),
+    torch.sym_float: lambda x: x,
+    torch._sym_sqrt: lambda x: x.writer.Sqrt(x),  # type: ignore[attr-defined]
+}
 
 
 def on_numbers(g: Writer, function: Any, *numbers: Any) -> Any:
-    return function(*(g.of_type(number, torch.float64) for number in numbers))
+    return ON_NUMBERS[function](*(g.of_type(number, torch.float64) for number in numbers))

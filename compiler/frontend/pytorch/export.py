@@ -5,13 +5,11 @@ import dataclasses
 import inspect
 import io
 import logging
-import operator
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import OutputKind, TensorArgument
@@ -20,15 +18,23 @@ from torch.utils import _pytree as pytree
 from voxc_runtime import ArgumentError, VoxcError
 
 from ...ir.limits import check_shape
+from ...ir.operators import Shape
+from ...ir.sizes import Size, is_open, typical
+from ..open_shapes import InputShapes, NamedShape, TypicalShapes, open_names, read_shape, with_sizes
 from .decompositions import decompositions
 from .graph import translate
+from .symbols import Symbols, keeping_sizes_open
+from .traced import Traced
 
 _EXAMPLE = 'as in input_shapes={"x": (1, 1, 96, 96, 96)}, or else example_inputs=(x,)'
 
 
 def export_module(
-    module: nn.Module, input_shapes: Mapping[str, Sequence[int]] | None, example_inputs: Sequence[Any] | None = None
-) -> onnx.ModelProto:
+    module: nn.Module,
+    input_shapes: InputShapes | None,
+    example_inputs: Sequence[Any] | None = None,
+    typical_shapes: TypicalShapes | None = None,
+) -> Traced:
     """As it is in eval mode. Inputs that are given by their shapes have the dtype of its parameters."""
     module = getattr(module, "_orig_mod", module)  # from under torch.compile
     weights = [*module.parameters(), *module.buffers()]
@@ -39,22 +45,47 @@ def export_module(
     parameters, keywords = _parameter_names(module), {}
     if example_inputs is None:
         dtype = next((tensor.dtype for tensor in weights if tensor.is_floating_point()), torch.float32)
-        examples = {name: _blank(shape, dtype) for name, shape in _shapes(input_shapes).items()}
-        names, arguments = list(examples), tuple(examples.values())
+        shapes = _sized(_shapes(input_shapes), typical_shapes)
+        examples = {name: _blank(typical(shape), dtype) for name, shape in shapes.items()}
+        arguments = tuple(examples.values())
         if examples.keys() <= set(parameters):
             arguments, keywords = (), examples
     else:
-        names, arguments = _examples(example_inputs, parameters)
+        given, arguments = _examples(example_inputs, parameters)
+        shapes = _opened(given, input_shapes, typical_shapes)
+    traced = _Script(module) if isinstance(module, torch.jit.ScriptModule) else module
     with _in_eval_mode(module):
-        program = trace(_Script(module) if isinstance(module, torch.jit.ScriptModule) else module, arguments, keywords)
-    return translate(program, names, _output_names(program, names))
+        program, symbols = trace(traced, list(shapes.values()), arguments, keywords)
+    return translate(program, symbols, shapes, _output_names(program, list(shapes)))
 
 
-def trace(module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Tensor] | None = None) -> Any:
-    """A program that changes nothing in place, in the operators that have a translation where that can be."""
-    with _exporting():
-        program = torch.export.export(module, arguments, dict(keywords or {}), strict=False)
-        return program.run_decompositions(dict(decompositions()))
+def trace(
+    module: nn.Module, shapes: Sequence[Shape], arguments: tuple[Any, ...], keywords: Mapping[str, Tensor] | None = None
+) -> tuple[Any, Symbols]:
+    """A program that changes nothing in place, in the operators that have a translation where that can be.
+
+    There is a shape for each tensor of the arguments, which has its typical sizes.
+    """
+    symbols, keywords = Symbols(), dict(keywords or {})
+    if not is_open(tuple(shapes)):
+        with _exporting():
+            program = torch.export.export(module, arguments, keywords, strict=False)
+            return program.run_decompositions(dict(decompositions())), symbols
+    open_axes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for tensor, shape in zip(_tensors((arguments, keywords)), shapes, strict=True):
+        open_axes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if isinstance(size, Size)}
+    with _exporting(f" at the typical {', '.join(str(typical(shape)) for shape in shapes)}"), keeping_sizes_open():
+        program = torch.export.export(module, arguments, keywords, dynamic_shapes=open_axes, strict=False)
+        program.example_inputs = None  # or it would trace its own check of the guards too, and guard on that
+        program = program.run_decompositions(dict(decompositions()))
+    nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    inputs = zip(_tensors([node.meta.get("val") for node in nodes]), shapes, strict=True)
+    symbols.bind([axis for tensor, shape in inputs for axis in zip(tensor.shape, shape) if isinstance(axis[1], Size)])
+    return program, symbols
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [each for each in pytree.tree_leaves(tree) if isinstance(each, Tensor)]
 
 
 class _Script(nn.Module):
@@ -87,13 +118,13 @@ def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def _examples(given: Any, parameters: Sequence[str]) -> tuple[list[str], tuple[Any, ...]]:
-    """A name for each tensor, and the arguments with a new plain tensor for each, so that no two are the same one."""
+def _examples(given: Any, parameters: Sequence[str]) -> tuple[dict[str, Shape], tuple[Any, ...]]:
+    """Each tensor's name and shape, and the arguments with a new plain tensor for each, so that no two are the same."""
     if not isinstance(given, tuple | list):
         raise ArgumentError(
             f"example_inputs must be a tuple of forward's arguments, not a {type(given).__name__}; write (x,) for one"
         )
-    names: list[str] = []
+    shapes: dict[str, Shape] = {}
 
     def blank(path: Any, value: Any) -> Any:
         first, *keys = (dataclasses.astuple(key)[0] for key in path)
@@ -104,15 +135,27 @@ def _examples(given: Any, parameters: Sequence[str]) -> tuple[list[str], tuple[A
             raise ArgumentError(
                 f"the example of '{name}' is a {type(value).__name__}; give tensors, or lists, tuples and dicts of them"
             )
-        while name in names:
+        while name in shapes:
             name += "_"
-        names.append(name)
-        return _blank(_shapes({name: value.shape})[name], value.dtype)
+        shapes.update(_sized(_shapes({name: value.shape}), None))
+        return _blank(shapes[name], value.dtype)
 
     arguments = pytree.tree_map_with_path(blank, tuple(given))
-    if not names:
+    if not shapes:
         raise ArgumentError("example_inputs holds no tensor; give one for each of the module's inputs")
-    return names, arguments
+    return shapes, arguments
+
+
+def _opened(examples: Mapping[str, Shape], input_shapes: Any, typical_shapes: Any) -> dict[str, Shape]:
+    """The examples' shapes, with the axes open that `input_shapes` names."""
+    named = {} if input_shapes is None else _shapes(input_shapes)
+    if not all(any(isinstance(size, str) for size in shape) for shape in named.values()):
+        raise ArgumentError("give either input_shapes or example_inputs, not both, unless the shapes name open axes")
+    if typical_shapes is not None:
+        raise ArgumentError("example_inputs have the typical shapes; give no typical_shapes with them")
+    if unknown := [name for name in named if name not in examples]:
+        raise ArgumentError(f"the module has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, examples))}")
+    return {**examples, **_sized(named, {name: examples[name] for name in named})}
 
 
 def _output_names(program: Any, input_names: Sequence[str]) -> list[str]:
@@ -127,17 +170,17 @@ def _output_names(program: Any, input_names: Sequence[str]) -> list[str]:
     return [f"{name}_out" if name in input_names else name for name in names]
 
 
-def _shapes(given: Any) -> dict[str, tuple[int, ...]]:
+def _shapes(given: Any) -> dict[str, NamedShape]:
     if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
         raise ArgumentError(f"a PyTorch module needs the name and the shape of each input, {_EXAMPLE}")
-    try:
-        shapes = {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
-    except TypeError:
-        raise ArgumentError(f"each shape must be a sequence of integers, {_EXAMPLE}") from None
+    return {name: read_shape(name, shape) for name, shape in given.items()}
+
+
+def _sized(named: Mapping[str, NamedShape], typical_shapes: TypicalShapes | None) -> dict[str, Shape]:
+    names = open_names(named, typical_shapes)
+    shapes = {name: with_sizes(shape, names) for name, shape in named.items()}
     for name, shape in shapes.items():
-        if min(shape, default=1) < 1:
-            raise ArgumentError(f"the shape {shape} of input '{name}' has a size below 1; give positive sizes")
-        check_shape(shape, f"the input {name!r}")
+        check_shape(typical(shape), f"the input {name!r}")
     return shapes
 
 
@@ -154,7 +197,7 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _exporting() -> Iterator[None]:
+def _exporting(where: str = "") -> Iterator[None]:
     """`torch.export` warns about PyTorch's own code, and logs a failure at length before it raises."""
     silenced = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -172,8 +215,8 @@ def _exporting() -> Iterator[None]:
             root = root.__cause__
         said = next(iter(str(root).strip().splitlines()), type(root).__name__)
         raise VoxcError(
-            f"PyTorch cannot export the module: {said}; check the shapes of its inputs, and that its control flow "
-            "does not depend on their values"
+            f"PyTorch cannot export the module{where}: {said}; check the shapes of its inputs, and that its control "
+            "flow does not depend on their values"
         ) from error
     finally:
         logging.disable(silenced)

@@ -4,8 +4,9 @@ PyTorch's own ONNX exporters drop arguments without a word, so neither is used. 
 decomposed into ones that are, or is refused by its name.
 """
 
+import contextlib
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +15,19 @@ import torch
 from onnx import helper
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from voxc_runtime import VoxcError
 
 from ...ir.limits import check_shape
+from ...ir.operators import Shape
+from ...ir.sizes import Size, Undecided, is_open, typical
+from ..open_shapes import InputShapes
 from . import complex_numbers, elementwise, indexing, layers, reductions  # noqa: F401
-from .constants import aten, is_static, settle
+from .constants import aten, settle
+from .symbols import FIX_IT, Symbols
+from .traced import Traced
 from .writer import (
     OPSET,
     RANDOM,
@@ -39,10 +46,14 @@ _REMEDY = "replace it, or under torch.compile wrap it in torch.compiler.disable"
 
 
 def translate(
-    program: Any, input_names: Sequence[str], output_names: Sequence[str], keeps_inputs: bool = True
-) -> onnx.ModelProto:
+    program: Any,
+    symbols: Symbols,
+    input_shapes: Mapping[str, Shape],
+    output_names: Sequence[str],
+    keeps_inputs: bool = True,
+) -> Traced:
     """`program` is decomposed, and the names are for its tensors, in order. `keeps_inputs` keeps unread ones too."""
-    writer, signature = Writer(), program.graph_signature
+    writer, signature, input_names = Writer(symbols), program.graph_signature, list(input_shapes)
     stored, weights, values = {**program.state_dict, **program.constants}, {}, {}
     inputs: list[Value] = []
     for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
@@ -52,6 +63,7 @@ def translate(
             values[node] = _with_example(writer.constant(weights[node]), example)
         elif isinstance(example, Tensor):
             inputs.append(_port(writer, input_names[len(inputs)], example))
+            writer.measure(inputs[-1], input_shapes[inputs[-1].name])
             values[node] = _read(inputs[-1], example)
         else:
             values[node] = example
@@ -61,6 +73,8 @@ def translate(
         raise VoxcError(f"the model changes its buffer '{min(state)}', {TRAINING}")
     for node, value in settle(program.graph_module, weights, needed).items():
         values[node] = pytree.tree_map_only(Tensor, lambda each: _with_example(writer.constant(each), each), value)
+    if symbols:
+        values |= _sizes(symbols, program.graph, values)
     results = _results(program)
     needed = _ancestors(results, values)
     for node in program.graph.nodes:
@@ -71,7 +85,22 @@ def translate(
     for node, output in zip(results, outputs):
         value = values[node] if isinstance(values[node], Value) else values[node].joined()
         writer.nodes.append(helper.make_node("Identity", [value.name], [output.name]))
-    return _model(writer, inputs, outputs, keeps_inputs)
+    # A complex input has one more axis than its shape says.
+    shapes = {port.name: (*input_shapes[port.name], 2)[: port.rank] for port in inputs}
+    open_shapes = {name: shape for name, shape in shapes.items() if is_open(shape)}
+    named = {name: tuple(str(n) if isinstance(n, Size) else n for n in shape) for name, shape in open_shapes.items()}
+    model = _model(writer, inputs, outputs, named, keeps_inputs)
+    return Traced(model, named, {name: typical(shape) for name, shape in open_shapes.items()}, symbols.requirements())
+
+
+def _sizes(symbols: Symbols, graph: fx.Graph, settled: Collection[fx.Node]) -> dict[fx.Node, int]:
+    """The nodes that are arithmetic on sizes. PyTorch has a formula for each, so what they read is not needed."""
+    found = {}
+    for node in graph.nodes:
+        if node not in settled and isinstance(size := node.meta.get("val"), torch.SymInt):
+            with contextlib.suppress(Undecided):
+                found[node] = symbols.size(size)
+    return found
 
 
 def _results(program: Any) -> list[fx.Node]:
@@ -100,34 +129,45 @@ def _port(writer: Writer, name: str, example: Tensor) -> Value:
 
 
 def _read(port: Value, example: Tensor) -> Any:
-    if not example.numel():
-        return port.writer.constant(torch.empty(example.shape, dtype=example.dtype, device="cpu"))
+    if port.is_empty:
+        return _empty(port.writer, example)
     return _with_example(complex_numbers.Complex.split(port), example) if example.is_complex() else port
+
+
+def _empty(writer: Writer, example: Tensor) -> Value:
+    shape = typical(tuple(writer.symbols.shape(example.shape)))
+    return writer.constant(torch.empty(shape, dtype=example.dtype, device="cpu"))
 
 
 def _call(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if node.target is operator.getitem:
         return args[0][args[1]]
     writer.label, writer.result = node.name, node.meta.get("val")
-    result: Any
     try:
-        tensors = [each for each in pytree.tree_leaves(writer.result) if isinstance(each, Tensor)]
-        if not is_static(tensors):
-            raise Untranslatable(
-                f"has a result whose shape depends on the data, and voxc needs fixed shapes; {_REMEDY}"
-            )
-        for tensor in tensors:
-            check_shape(tensor.shape, f"the result of {node.name!r}")
-        if isinstance(writer.result, Tensor) and not writer.result.numel():
-            result = writer.constant(torch.empty(writer.shape, dtype=writer.result.dtype, device="cpu"))
-        else:
-            result = _translated(writer, node.target, args, kwargs)
+        result = _result(writer, node, args, kwargs)
     except Untranslatable as refusal:
         layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
         raise VoxcError(f"{node.target}{f' in the layer {layers[-1]!r}' if layers else ''} {refusal}") from None
     if isinstance(writer.result, list | tuple):
         return [_with_example(*pair) for pair in zip(result, writer.result, strict=True)]
     return _with_example(result, writer.result)
+
+
+def _result(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    tensors = [each for each in pytree.tree_leaves(writer.result) if isinstance(each, Tensor)]
+    if free_unbacked_symbols([tensor.shape for tensor in tensors]):
+        raise Untranslatable(f"has a result whose shape depends on the data, and voxc needs fixed shapes; {_REMEDY}")
+    try:
+        for tensor in tensors:
+            check_shape(typical(tuple(writer.symbols.shape(tensor.shape))), f"the result of {node.name!r}")
+        if isinstance(writer.result, Tensor) and 0 in writer.shape:
+            return _empty(writer, writer.result)
+        return _translated(writer, node.target, args, kwargs)
+    except TypeError as error:  # a `Size` raises it wherever only an int will do
+        if not writer.symbols:
+            raise
+        why = f" ({error})" if isinstance(error, Undecided) and str(error) else ""
+        raise Untranslatable(f"cannot take an open size{why}; {FIX_IT}") from None
 
 
 def _with_example(value: Any, example: Any) -> Any:
@@ -139,6 +179,8 @@ def _with_example(value: Any, example: Any) -> Any:
 
 
 def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(writer.result, torch.SymInt) and not free_unbacked_symbols(writer.result):
+        return writer.symbols.size(writer.result)
     if target in elementwise.ON_NUMBERS:
         return elementwise.on_numbers(writer, target, *args)
     if target not in TRANSLATIONS:
@@ -149,6 +191,9 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
     given = (
         {each.name: each.default_value for each in schema} | dict(zip((each.name for each in schema), args)) | kwargs
     )
+    for each in schema:
+        if isinstance(size := given[each.name], Size) and "int" not in str(each.type):  # it is used as data
+            given[each.name] = replace(writer.constant(size), example=torch.empty((), dtype=torch.int64, device="meta"))
     arguments = {keyword(name): value for name, value in given.items() if name not in WITHOUT_EFFECT}
     settings = [given[each.name] for each in schema if "int" in str(each.type) and target is not aten.select.int]
     if any(isinstance(each, Value) for each in pytree.tree_leaves(settings)):
@@ -164,18 +209,22 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
     return function(writer, arguments[first], **{name: arguments[name] for name in others})
 
 
-def _model(writer: Writer, inputs: Sequence[Value], outputs: Sequence[Value], keeps_inputs: bool) -> onnx.ModelProto:
+def _model(
+    writer: Writer, inputs: Sequence[Value], outputs: Sequence[Value], named: InputShapes, keeps_inputs: bool
+) -> onnx.ModelProto:
     """Without what no output needs, such as the indices of a max pooling."""
     read, nodes = {value.name for value in outputs}, []
     for node in reversed(writer.nodes):
         if read.intersection(node.output):
             read.update(node.input)
             nodes.append(node)
-    sources, results = (
-        [helper.make_tensor_value_info(value.name, element_type(value.dtype), value.shape) for value in values]
-        for values in ([each for each in inputs if keeps_inputs or each.name in read], outputs)
-    )
-    graph = helper.make_graph(nodes[::-1], "forward", sources, results)
+
+    def declared(port: Value) -> onnx.ValueInfoProto:
+        shape = named.get(port.name) or [None if isinstance(size, Size) else size for size in port.shape]
+        return helper.make_tensor_value_info(port.name, element_type(port.dtype), shape)
+
+    sources = [declared(each) for each in inputs if keeps_inputs or each.name in read or each.name in named]
+    graph = helper.make_graph(nodes[::-1], "forward", sources, list(map(declared, outputs)))
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=10)
     model.graph.initializer.extend(initializer(name, each) for name, each in writer.constants.items() if name in read)
     return model

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...ir.sizes import Size, Undecided, is_open, larger, smaller
+from .open_sizes import positions
 from .writer import Untranslatable, Value, Writer, translates
 
+_END = 2**63 - 1  # of any axis
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _SCATTERS = {"sum": "add", "mean": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -28,12 +31,22 @@ translates("empty_permuted")(lambda g, _, physical_layout, dtype: _filled(g, 0))
 translates("clone alias detach lift_fresh_copy resolve_conj resolve_neg")(lambda g, x: x)
 translates("_to_copy prims.convert_element_type")(lambda g, x, dtype: x)
 translates("view _unsafe_view")(lambda g, x, size: x.reshape(g.shape))
-translates("squeeze unsqueeze")(lambda g, x, dim=None: x.reshape(g.shape))
+translates("unsqueeze")(lambda g, x, dim: x.reshape(g.shape))
 translates("expand")(lambda g, x, size: x if x.shape == g.shape else g.Expand(x, g.shape))
 translates("copy")(lambda g, x, src: src if src.shape == g.shape else g.Expand(src, g.shape))
 translates("permute")(lambda g, x, dims: x.permute([axis % x.rank for axis in dims]))
 translates("repeat")(lambda g, x, repeats: g.Tile(x.reshape([1] * (len(repeats) - x.rank) + x.shape), repeats))
 translates("_neg_view")(lambda g, x: -x)
+
+
+@translates("squeeze")
+def squeeze(g: Writer, x: Value, dim: Any = None) -> Value:
+    """The trace keeps an open axis, which PyTorch would drop where it is 1."""
+    axes = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    for size in (x.shape[axis] for axis in axes if x.rank):
+        if isinstance(size, Size):
+            g.symbols.require(size - 1, "positive", f"a squeeze drops the axis of size {size} only where that is 1")
+    return x.reshape(g.shape)
 
 
 @translates("prims.broadcast_in_dim")
@@ -48,6 +61,8 @@ def _part(g: Writer, x: Value, axis: int, start: int, end: int, step: int = 1) -
 
 @translates("slice")
 def slice_(g: Writer, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    if is_open((x.shape[dim], start, end)):
+        return x if x.shape == g.shape else _part(g, x, dim, start or 0, _END if end is None else end, step)
     kept = range(x.shape[dim])[start:end:step]
     return x if len(kept) == x.shape[dim] else _part(g, x, dim, kept.start, kept.stop, step)
 
@@ -56,7 +71,8 @@ def slice_(g: Writer, x: Value, dim: int, start: int | None, end: int | None, st
 def select(g: Writer, x: Value, dim: int, index: int | Value) -> Value:
     if isinstance(index, Value):
         return g.Gather(x, index.to(torch.int64), axis=dim)
-    index %= x.shape[dim]
+    index += x.shape[dim] * g.symbols.is_negative(index)
+    g.symbols.require(smaller(index + 1, x.shape[dim] - index), "positive", f"the model picks the position {index}")
     return _part(g, x, dim, index, index + 1).reshape(g.shape)
 
 
@@ -67,7 +83,7 @@ def split(g: Writer, x: Value, split_sizes: list[int], dim: int) -> list[Value]:
 
 @translates("cat", "promoted")
 def concatenate(g: Writer, tensors: list[Value], dim: int) -> Value:
-    return g.Concat(*(part for part in tensors if part.example.numel()), axis=dim)
+    return g.Concat(*(part for part in tensors if not part.is_empty), axis=dim)
 
 
 @translates("flip")
@@ -79,9 +95,11 @@ def flip(g: Writer, x: Value, dims: list[int]) -> Value:
 
 @translates("roll")
 def roll(g: Writer, x: Value, shifts: list[int], dims: list[int]) -> Value:
-    sizes, x = (x.shape, x) if dims else ([x.example.numel()], x.reshape([-1]))
+    sizes, x = (x.shape, x) if dims else ([math.prod(x.shape)], x.reshape([-1]))
     for shift, axis in zip(shifts, dims or [0], strict=True):
-        if cut := -shift % sizes[axis]:
+        if is_open((shift, sizes[axis])):  # either part may be empty
+            x = g.Gather(x, g.Mod(positions(g, sizes[axis]) - shift, sizes[axis]), axis=axis)
+        elif cut := -shift % sizes[axis]:
             x = g.Concat(_part(g, x, axis, cut, sizes[axis]), _part(g, x, axis, 0, cut), axis=axis)
     return x if dims else x.reshape(g.shape)
 
@@ -89,6 +107,8 @@ def roll(g: Writer, x: Value, shifts: list[int], dims: list[int]) -> Value:
 @translates("slice_scatter", "promoted")
 def slice_scatter(g: Writer, x: Value, src: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
     size = x.shape[dim]
+    if is_open((size, start, end)):
+        return _open_slice_scatter(g, x, src, dim % x.rank, start or 0, step)
     written = range(size)[start:end:step]
     if not written:
         return x
@@ -98,8 +118,19 @@ def slice_scatter(g: Writer, x: Value, src: Value, dim: int, start: int | None, 
     return g.Gather(g.Concat(x, src, axis=dim), places, axis=dim)
 
 
+def _open_slice_scatter(g: Writer, x: Value, src: Value, axis: int, start: int, step: int) -> Value:
+    """Not as a concatenation, since what lies before or after the slice may be empty."""
+    size, count = x.shape[axis], src.shape[axis]
+    if src.is_empty or size == count:
+        return x if src.is_empty else src
+    past = positions(g, size) - (larger(start + size, 0) if g.symbols.is_negative(start) else start)
+    is_written = ~(past < 0) & (past < count * step) & g.Equal(g.Mod(past, step), 0)
+    spread = g.Gather(src, g.Min(g.Max(past, 0) / step, count - 1), axis=axis)
+    return g.Where(is_written.reshape([size, *[1] * (x.rank - axis - 1)]), spread, x)
+
+
 def _numbered(x: Value) -> Tensor:
-    return torch.arange(x.example.numel(), device="cpu").reshape(x.shape)
+    return torch.arange(math.prod(x.shape), device="cpu").reshape(x.shape)
 
 
 def _written(g: Writer, x: Value, places: Any, values: Value, reduction: str = "none") -> Value:
@@ -110,6 +141,8 @@ def _written(g: Writer, x: Value, places: Any, values: Value, reduction: str = "
 def _stored_at(x: Value, size: list[int], stride: list[int], offset: int | None) -> Tensor:
     """Which of x's elements these strides reach in its memory."""
     own = x.example
+    if not all(isinstance(each, int) for each in (*own.shape, *own.stride(), own.storage_offset(), *size, *stride)):
+        raise Undecided
     start = 0 if offset is None else offset - own.storage_offset()
     spans = [sum((n - 1) * step for n, step in zip(*each)) for each in ((x.shape, own.stride()), (size, stride))]
     memory = torch.full([max(spans[0], start + spans[1]) + 1], -1, device="cpu")
@@ -155,11 +188,11 @@ def padded(g: Writer, x: Value, pad: list[int], mode: str = "constant", value: A
     pairs = [(0, 0)] * (x.rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2]))[::-1]
     before, after = ([pair[side] for pair in pairs] for side in (0, 1))
     fill = [g.of_type(value or 0, x.dtype)] * (mode == "constant")
-    if mode == "circular" or min(pad, default=0) >= 0:
+    if mode == "circular" or all(larger(size, 0) == size for size in pad):
         return g.Pad(x, before + after, *fill, mode=_PADDINGS[mode]) if any(pad) else x
     # PyTorch reflects what it is about to crop too.
-    grown = g.Pad(x, [max(0, size) for size in before + after], *fill, mode=_PADDINGS[mode])
-    starts = [max(0, -size) for size in before]
+    grown = g.Pad(x, [larger(0, size) for size in before + after], *fill, mode=_PADDINGS[mode])
+    starts = [larger(0, -size) for size in before]
     return g.Slice(grown, starts, [start + size for start, size in zip(starts, g.shape)])
 
 
@@ -173,7 +206,7 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
 
 @translates("index_select")
 def index_select(g: Writer, x: Value, dim: int, index: Value) -> Value:
-    return g.Gather(x, index.reshape([index.example.numel()]), axis=dim) if x.rank else x
+    return g.Gather(x, index.reshape([math.prod(index.shape)]), axis=dim) if x.rank else x
 
 
 @translates("embedding")
@@ -262,7 +295,7 @@ def scatter(
     reduce: str = "",
     include_self: bool = True,
 ) -> Value:
-    if not index.example.numel():
+    if index.is_empty:
         return x
     own, shape = x.shape or [1], index.shape or [1]
     x, index = x.reshape(own), index.reshape(shape)

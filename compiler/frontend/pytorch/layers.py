@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ir.sizes import is_open
+from . import open_sizes
 from .elementwise import is_exact
 from .writer import Untranslatable, Value, Writer, translates
 
@@ -62,7 +64,9 @@ def _average_pool(
     dtype = torch.promote_types(x.dtype, torch.float32) if divisor_override else x.dtype
     source = _batched(x.to(dtype if x.dtype.is_floating_point else torch.float64), rank)
     y = g.AveragePool(source, **window, count_include_pad=bool(count_include_pad or divisor_override))
-    if divisor_override:
+    if divisor_override and not ceil_mode:
+        y = y * (math.prod(kernel) / divisor_override)
+    elif divisor_override:
         # The average divided by what each window has of the padded input.
         counts = torch.ones((), dtype=torch.float64, device="cpu")
         for size, count, taps, step, margin in zip(x.shape[-rank:], g.shape[-rank:], kernel, stride, padding):
@@ -103,13 +107,16 @@ def _weighted(g: Writer, x: Value, axis: int, places: Tensor, weights: Tensor) -
 def adaptive_average(g: Writer, x: Value, output_size: list[int]) -> Value:
     rank = len(output_size)
     axes = list(zip(range(-rank, 0), x.shape[-rank:], output_size))
-    whole = [axis for axis, size, count in axes if count == 1 < size]
-    kernel = [1 if axis in whole or size % count else size // count for axis, size, count in axes]
+    whole = [axis for axis, size, count in axes if count == 1 != size]
+    uneven = [axis for axis, size, count in axes if size != count != 1 and (is_open((size, count)) or size % count)]
+    kernel = [1 if axis in whole + uneven else size // count for axis, size, count in axes]
     y = _batched(x, rank)
     y = g.ReduceMean(y, whole) if whole else y
     y = g.AveragePool(y, kernel_shape=kernel, strides=kernel) if max(kernel) > 1 else y
     for axis, size, count in axes:
-        if size % count:
+        if axis in uneven and is_open((size, count)):
+            y = open_sizes.cell_averages(g, y, axis, size, count)
+        elif axis in uneven:
             places, counts = _adaptive_windows(size, count)
             y = _weighted(g, y, axis, places, counts.double() / counts.sum(1, keepdim=True))
     return _unbatched(g, y, rank)
@@ -119,6 +126,9 @@ def adaptive_average(g: Writer, x: Value, output_size: list[int]) -> Value:
 def adaptive_maximum(g: Writer, x: Value, output_size: list[int]) -> list[Value]:
     """From the last axis on, so that the first of equal maxima wins."""
     volume = x.shape[-len(output_size) :]
+    if is_open(tuple(volume)) and set(output_size) == {1}:
+        rows = x.reshape([*x.shape[: -len(volume)], math.prod(volume)])
+        return [g.ReduceMax(x, list(range(-len(volume), 0))), g.ArgMax(rows, axis=-1).reshape(g.shape)]
     y, found = x, g.Expand(g.constant(torch.arange(math.prod(volume), device="cpu").reshape(volume)), x.shape)
     for axis in range(-1, -len(volume) - 1, -1):
         places, _ = _adaptive_windows(volume[axis], output_size[axis])
@@ -145,7 +155,7 @@ def _statistics(g: Writer, rows: Value, eps: float) -> tuple[Value, Value]:
 
 
 def _with_statistics(g: Writer, y: Value, statistics: Sequence[Value]) -> list[Value]:
-    return [y, *(value.reshape(example.shape) for value, example in zip(statistics, g.result[1:]))]
+    return [y, *(value.reshape(g.symbols.shape(example.shape)) for value, example in zip(statistics, g.result[1:]))]
 
 
 def _in_groups(g: Writer, x: Value, shape: list[int], groups: int, weight: Any, bias: Any, eps: float) -> list[Value]:
@@ -223,6 +233,9 @@ def _resampled(
         found: Tensor = kernel(lines, [*ones, g.shape[axis]], *corners, *[None] * (rank - 1), scales[axis])
         return found.flatten(1)
 
+    has_open_volume = is_open((*x.shape[2:], *g.shape[2:]))
+    if "nearest" in name and has_open_volume:
+        return open_sizes.nearest(g, x, scales, "exact" in name)
     if "nearest" in name:
         real = torch.float64 if x.dtype == torch.float64 else torch.float32
         tables = {
@@ -235,11 +248,13 @@ def _resampled(
     if not x.dtype.is_floating_point:
         raise Untranslatable("interpolates integers, which PyTorch rounds in its own way; use .float()")
     source = x if x.dtype == torch.float64 else x.to(torch.float32)
-    is_whole = align_corners or all(scale is None or size * scale == count for _, size, count, scale in axes)
-    if is_whole and not name.endswith("_aa"):
-        corners = "align_corners" if align_corners else "half_pixel"
-        mode = "cubic" if "cubic" in name else "linear"
-        return g.Resize(x, None, None, g.shape, mode=mode, coordinate_transformation_mode=corners)
+    mode = "cubic" if "cubic" in name else "linear"
+    if not name.endswith("_aa"):
+        if align_corners or open_sizes.are_whole(x.shape[2:], g.shape[2:], scales):
+            corners = "align_corners" if align_corners else "half_pixel"
+            return g.Resize(x, None, None, g.shape, mode=mode, coordinate_transformation_mode=corners)
+        if has_open_volume:
+            return open_sizes.interpolated(g, x, scales, mode)
     for axis, size, count, _ in axes:
         # No window holds two teeth of one comb, so a result has one tooth's weight.
         reach = 8 * math.ceil(size / count) if name.endswith("_aa") else 4 if "cubic" in name else 2

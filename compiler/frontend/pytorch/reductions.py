@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...ir.sizes import is_open
 from .writer import Value, Writer, translates
 
 
@@ -18,7 +19,7 @@ def _axes(x: Value, dim: Any) -> list[int]:
 def _reduced(onnx_name: str, g: Writer, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     """`dtype` is the result's, which x has by now."""
     axes = _axes(x, dim)
-    if not x.example.numel():
+    if x.is_empty:
         empty = {"ReduceProd": 1, "ReduceMean": math.nan}.get(onnx_name, 0)
         return g.Expand(g.constant(empty, x.dtype), g.shape)
     x = x.to(torch.int64) if x.dtype == torch.bool else x
@@ -27,7 +28,7 @@ def _reduced(onnx_name: str, g: Writer, x: Value, dim: Any = None, keepdim: bool
 
 def _any_or_all(onnx_name: str, g: Writer, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     x = x.to(torch.bool)
-    if not x.example.numel():
+    if x.is_empty:
         return g.Expand(g.constant(onnx_name == "ReduceMin", torch.bool), g.shape)
     return x if dim == [] else _reduced(onnx_name, g, x.to(torch.uint8), dim, keepdim)
 
@@ -47,11 +48,12 @@ def _extreme(kind: str, g: Writer, x: Value, dim: int | None = None, keepdim: bo
 @translates("var_mean", "widened")
 def variance_and_mean(g: Writer, x: Value, dim: Any, correction: Any, keepdim: bool) -> tuple[Value, Value]:
     axes = _axes(x, dim)
-    count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    count, correction = math.prod(x.shape[axis] for axis in axes), 1 if correction is None else correction
+    freedom = g.Max(g.constant(count, x.dtype) - correction, 0) if is_open(count) else max(count - correction, 0)
     mean = _reduced("ReduceMean", g, x, axes, True)
     centred = x - mean
     squares = g.ReduceSum(centred * centred, axes, keepdims=int(keepdim))
-    return squares / max(count, 0), mean.reshape(g.shape)
+    return squares / freedom, mean.reshape(g.shape)
 
 
 @translates("cumsum", "promoted")

@@ -1,5 +1,6 @@
 """Writes ONNX nodes, and lists which of PyTorch's operators have a translation into them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from voxc_runtime import VoxcError
 
+from ...ir.sizes import Atom, Named, Size, bounds, is_open, of_atom
 from ..onnx.input_shapes import DTYPES
+from .symbols import Symbols
 
 OPSET = 21
 TRAINING = "as in training mode; call model.eval() first"
@@ -41,11 +44,15 @@ class Value:
 
     @property
     def shape(self) -> list[int]:
-        return list(self.example.shape)
+        return self.writer.symbols.shape(self.example.shape)
 
     @property
     def rank(self) -> int:
-        return len(self.shape)
+        return len(self.example.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
 
     def to(self, dtype: torch.dtype) -> "Value":
         if dtype == self.dtype:
@@ -71,18 +78,23 @@ class Value:
 
 
 class Writer:
-    """`writer.Add(x, 1)` is a node. A number takes the dtype of the values beside it, and a list is of int64."""
+    """`writer.Add(x, 1)` is a node. A number takes the dtype of the values beside it, and a list is of int64.
 
-    def __init__(self) -> None:
+    An open size is a `Size` in every shape and argument, and becomes arithmetic on the shapes of the inputs.
+    """
+
+    def __init__(self, symbols: Symbols) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, Tensor] = {}
         self.label = ""  # of the call that is being translated
         self.result: Any = None  # its example
+        self.symbols = symbols
+        self._sizes: dict[int, Value] = {}
 
     @property
     def shape(self) -> list[int]:
         """Of the call's first result."""
-        return list((self.result if isinstance(self.result, Tensor) else self.result[0]).shape)
+        return self.symbols.shape((self.result if isinstance(self.result, Tensor) else self.result[0]).shape)
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         return lambda *inputs, **attributes: self.node(operator, *inputs, **attributes)
@@ -103,6 +115,10 @@ class Writer:
         return Value(self, outputs[-1], dtype)
 
     def constant(self, value: Any, dtype: torch.dtype | None = None) -> Value:
+        if isinstance(value, Size):
+            return self._size(value).to(dtype or torch.int64)
+        if isinstance(value, list) and is_open(tuple(value)):
+            return self.Concat(*(self.Unsqueeze(self.constant(size), [0]) for size in value), axis=0)
         if not isinstance(value, Tensor):
             is_whole = not isinstance(value, float)
             value = torch.tensor(value, dtype=torch.int64 if is_whole else torch.float64, device="cpu")
@@ -114,10 +130,36 @@ class Writer:
         """A value or a number."""
         return value.to(dtype) if isinstance(value, Value) else self.constant(value, dtype)
 
+    def measure(self, port: Value, shape: Sequence[int]) -> None:
+        """An input gives the sizes that its open axes have."""
+        for axis, size in enumerate(shape):
+            if isinstance(size, Size) and size not in self._sizes:
+                found = self.Gather(self.Shape(port), self.constant(axis))
+                self._sizes[size] = Value(self, found.name, torch.int64)
+
+    def _size(self, size: int) -> Value:
+        if not isinstance(size, Size):
+            return self.constant(size)
+        if size not in self._sizes:
+            terms = [
+                [*map(self._atom, own), *[self.constant(c)] * (c != 1 or not own)] for own, c in size.terms.items()
+            ]
+            self._sizes[size] = functools.reduce(self.Add, (functools.reduce(self.Mul, own) for own in terms))
+        return self._sizes[size]
+
+    def _atom(self, atom: Atom) -> Value:
+        if (size := of_atom(atom)) not in self._sizes and not isinstance(atom, Named):
+            a, b = self._size(atom.a), self._size(atom.b)
+            if atom.function == "//":  # ONNX's quotient rounds towards zero, and its remainder is Python's
+                self._sizes[size] = (a if bounds(atom.a)[0] >= 0 else a - self.Mod(a, b)) / b
+            else:
+                self._sizes[size] = self.node(atom.function.title(), a, b)
+        return self._sizes[size]
+
     def _as_input(self, value: Any, dtype: torch.dtype) -> Value:
         if isinstance(value, Value):
             return value
-        return self.constant(value, dtype if isinstance(value, int | float) else None)
+        return self.constant(value, dtype if isinstance(value, int | float | Size) else None)
 
 
 def element_type(dtype: torch.dtype) -> int:
@@ -140,6 +182,7 @@ Dtypes = Literal["kept", "promoted", "widened"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRANSLATIONS: dict[Any, tuple[Callable[..., Any], Dtypes]] = {}
+FOLDED: set[Any] = set()  # those whose translation is only for open sizes; otherwise PyTorch computes them
 
 
 def overloads(name: str) -> list[Any]:
