@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import SYSTEMS, this_system
@@ -41,7 +41,8 @@ def on_system(target: _Kind, system: str) -> _Kind:
     """The same processor under a system that it `fits`."""
     if system == system_for(target):
         return target
-    return replace(target, triple=KNOWN[system].triples[architecture_of(target)])  # type: ignore[call-arg]
+    changes: dict[str, Any] = {"triple": KNOWN[system].triples[architecture_of(target)]}
+    return replace(target, **changes)
 
 
 def choose_targets(target: Targets, system: str | Sequence[str] | None = None) -> list[Target]:
@@ -72,7 +73,7 @@ def _default_system(target: Target) -> str:
     return this_system() if system_for(target) == "linux" and fits(target, this_system()) else system_for(target)
 
 
-def _processors(target: object) -> list[Target]:
+def _processors(target: Any) -> list[Target]:
     names = target if isinstance(target, list | tuple) else [target]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise ArgumentError(f"the target must be a name or a path, or a list of those, not {target!r}")
@@ -87,7 +88,7 @@ def _processors(target: object) -> list[Target]:
     return [*sorted(processors, key=lambda each: (-each.vector_bytes, -len(each.features)))]
 
 
-def _systems(system: object) -> list[str]:
+def _systems(system: Any) -> list[str]:
     names = system if isinstance(system, list | tuple) else [system]
     for name in names:
         if not isinstance(name, str) or name.lower() not in KNOWN:
