@@ -7,24 +7,21 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from ..ir.sizes import is_open
 from ..te_ops.open_sizes import size_of
+
+# An attribute of a function whose buffers have the right sizes already. TVM's bounds for them may be no open size.
+AS_ALLOCATED = "voxc.as_allocated"
 
 
 def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any]) -> Any:
     """TVM's own pipeline, less the passes for its devices and its calling convention."""
-    # TVM would shrink a workspace to bounds that are no open size, so it passes for a parameter meanwhile.
-    count, statements = len(function.params), _flatten(function.body)
-    if kept := [own for own in statements if isinstance(own, tirx.AllocBuffer) and is_open(buffer_bytes(own.buffer))]:
-        rest = tirx.stmt_seq(*(own for own in statements if not any(map(own.same_as, kept))))
-        function = tirx.PrimFunc([*function.params, *(own.buffer for own in kept)], rest, attrs=function.attrs)
     module = tvm.IRModule({"main": function})
     for step in (
         s_tir.transform.CanonicalizeLoop(),
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
-        s_tir.transform.CompactBufferAllocation(),
+        *([] if AS_ALLOCATED in function.attrs else [s_tir.transform.CompactBufferAllocation()]),
         *before_flattening,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
@@ -35,9 +32,7 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
         tirx.transform.ConvertSSA(),
     ):
         module = step(module)
-    function = module["main"]
-    body = tirx.stmt_seq(*map(tirx.AllocBuffer, function.params[count:]), function.body)
-    return tirx.PrimFunc(function.params[:count], body, attrs=function.attrs) if kept else function
+    return module["main"]
 
 
 def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:

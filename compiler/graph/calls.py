@@ -7,6 +7,7 @@ import numpy as np
 
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Applied, Copy, Kernel, Moments
+from ..ir.layers import Layer, LayerKernel
 from ..ir.operators import Concat, Convolution, Norm, NormGradients, Statistics, TransposedConvolution, WeightGradient
 from ..ir.program import Pointer, Summary
 from ..ir.scalar import Elementwise
@@ -27,9 +28,12 @@ class GenericKernel:
     views: tuple[View, ...]
 
 
+AnyKernel = Kernel | LayerKernel | GenericKernel
+
+
 @dataclass(frozen=True)
 class Call:
-    kernel: Kernel | GenericKernel
+    kernel: AnyKernel
     reads: tuple[Pointer, ...]  # with the weights as given, in place of the packed ones
     writes: tuple[Pointer, ...]
     summary: Summary  # with no template yet
@@ -51,7 +55,9 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -
             tensors = _arguments(statistics) | tensors
             gathered.add(statistics)
         for kernel in kernels:
-            reads, writes, flops = node.inputs, node.outputs, getattr(node.operator, "flops", 0)
+            reads, writes, flops = node.reads, node.outputs, getattr(node.operator, "flops", 0)
+            if isinstance(kernel, LayerKernel):
+                flops = kernel.flops
             if isinstance(kernel, Kernel) and kernel is not node.operator:
                 reads, writes = ([tensors[name] for name in names] for names in kernel.signature)
                 flops = kernel.flops
@@ -79,14 +85,15 @@ def _arguments(node: Node) -> dict[str, Tensor]:
     return dict(zip(reads, node.inputs)) | dict(zip(writes, node.outputs)) | fused
 
 
-def _kernels(
-    node: Node, places: Mapping[Tensor, Place], target: Device, has_norms: bool
-) -> Iterator[Kernel | GenericKernel]:
+def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_norms: bool) -> Iterator[AnyKernel]:
     operator, views = node.operator, tuple(places[tensor].view for tensor in (*node.inputs, *node.outputs))
     if isinstance(operator, Kernel):
         yield operator
     elif isinstance(operator, Generic | External):
         yield GenericKernel(operator, views)
+    elif isinstance(operator, Layer):
+        operands = tuple(places[tensor].view.broadcast_to(views[-1].shape) for tensor in node.epilogue.operands)
+        yield LayerKernel(operator, views[:-1], Applied(node.epilogue.expression, operands), views[-1])
     elif isinstance(operator, Elementwise):
         kernel = _map(node, operator, places)
         yield kernel if kernel and worth_trying(kernel, target) else GenericKernel(as_generic(node), views)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Container
 from typing import Any
 
 import tvm
@@ -14,6 +15,7 @@ from ..ir.operators import Convolution, Norm, Permute, Shape, Statistics
 from ..ir.scalar import Elementwise
 from ..ir.sizes import is_open, typical
 from ..ir.text import describe
+from ..te_ops import sampling  # noqa: F401
 from ..te_ops.formulas import as_function, formula
 from ..te_ops.norm import plain  # noqa: F401
 from ..te_ops.pooling import adaptive, sliding, unpooling  # noqa: F401
@@ -76,10 +78,12 @@ def norm_in_two(graph: Rewriter, node: Node) -> Tensor | None:
     return graph.emit(_NORMALISE, [x, *graph.add(Node(Statistics(norm), node.inputs, terms, node.name))])
 
 
-def formula_as_function(graph: Rewriter, node: Node) -> Tensor | None:
-    if not isinstance(node.operator, Formula | Norm):
+def formula_as_function(kept: Container[type], graph: Rewriter, node: Node) -> Tensor | None:
+    if not isinstance(node.operator, Formula | Norm) or type(node.operator) in kept:
         return None
     return graph.emit(as_generic(node), node.inputs, node.outputs[0].shape, node.outputs[0].dtype)
 
 
-EXPANSIONS: list[Rule] = [fewer_views, linear_as_convolution, norm_in_two, formula_as_function]
+def expansions(kept: Container[type] = ()) -> list[Rule]:
+    """`kept` has the formulas that the back end has a kernel for."""
+    return [fewer_views, linear_as_convolution, norm_in_two, functools.partial(formula_as_function, kept)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..codegen.formulas import joined_function
-from ..ir.graph import Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
+from ..ir.graph import Fused, Generic, Graph, Host, Node, Tensor, Viewing
 from ..ir.operators import Convolution, Permute, Reshape
 from ..ir.scalar import Composer, Elementwise
 from ..ir.sizes import typical
@@ -34,7 +34,7 @@ class _Epilogue:
 def fuse_epilogues(graph: Graph) -> Graph:
     """An epilogue reaches through views, so that what follows a linear layer on tokens joins it."""
     order = {node: number for number, node in enumerate(graph.nodes)}
-    hosts = (node for node in graph.nodes if isinstance(node.operator, Windowed))
+    hosts = (node for node in graph.nodes if isinstance(node.operator, Host))
     ends = {node.outputs[0]: _Epilogue(node, {node.outputs[0]: ()}) for node in hosts}
     taken: set[Node] = set()
     for node in graph.nodes:

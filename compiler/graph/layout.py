@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..ir.formulas import GridSample
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
+from ..ir.layers import Attention, RowNorm, Softmax, Streaming
 from ..ir.operators import Concat, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
@@ -94,7 +96,9 @@ class _Planner:
         elif _is_opaque(node):
             inputs = [self._along(WIDTH, tensor, node) for tensor in node.inputs]
             self._write(replace(node, inputs=inputs), [_along(WIDTH, tensor) for tensor in node.outputs], insist=True)
-        elif isinstance(node.operator, Generic | Elementwise):
+        elif isinstance(node.operator, Attention):
+            self._add_attention(node)
+        elif isinstance(node.operator, Generic | Elementwise | Streaming):
             self._add_generic(node)
         elif isinstance(node.operator, Concat):
             self._concatenate(node, node.operator.axis)
@@ -120,13 +124,17 @@ class _Planner:
 
     def _add_generic(self, node: Node) -> None:
         """It takes any strides, and is fastest where it transposes nothing."""
-        is_generic = isinstance(node.operator, Generic)
+        is_generic = not isinstance(node.operator, Elementwise)
         if (
             isinstance(node.operator, Generic) and node.operator.kind == "product"
         ):  # its vectors run along the last axes
             inputs = [t if self._view(t).strides[-1:] == (1,) else self._along(WIDTH, t, node) for t in node.inputs]
             node = replace(node, inputs=inputs)
         orders = [self._followed(node.inputs if is_generic else node.inputs[:1], result) for result in node.outputs]
+        if isinstance(node.operator, GridSample) and self._view(node.inputs[0]).is_channels_last:
+            orders = [self._by_channels(node.outputs[0])]
+        elif isinstance(node.operator, Softmax | RowNorm):
+            orders = [self._view(node.inputs[0]).order]
         (result, *_), alike = node.outputs, {tensor.shape[:2] for tensor in node.inputs}
         transposes = orders[0] == _along(CHANNELS, result) != _along(WIDTH, result) and result.shape[:2] in alike
         for number, tensor in enumerate(node.outputs):
@@ -134,6 +142,13 @@ class _Planner:
             if wanted and wanted.innermost == _in_order(tensor, orders[number]).innermost:
                 orders[number] = wanted.order
         self._write(node, orders, insist=is_generic and transposes)
+
+    def _add_attention(self, node: Node) -> None:
+        """It loads vectors only of the operands, and writes its result in any order."""
+        operands = [self._along(WIDTH, own, node) if own.shape[-1] != 1 else own for own in node.inputs[3:]]
+        wanted = self._wanted.get(result := node.outputs[0])
+        order = wanted.order if wanted else _along(WIDTH, result)
+        self._write(replace(node, inputs=[*node.inputs[:3], *operands]), [order], insist=False)
 
     def _add_for_template(self, node: Node) -> None:
         """Templates take a volume planar or channels-last. They are asked which of the two is worth a copy."""

@@ -67,6 +67,9 @@ class Rewriter:
         """The node that gives it, if it has only one reader."""
         return self.producers.get(tensor) if self._uses[tensor] <= 1 else None
 
+    def readers(self, tensor: Tensor) -> int:
+        return self._uses[tensor]
+
     def inputs_of(self, tensor: Tensor | None, function: str) -> Sequence[Tensor]:
         """Those of the node that gives it, if that is this scalar function."""
         node = tensor and self.producers.get(tensor)

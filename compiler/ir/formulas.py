@@ -1,6 +1,7 @@
 """Operators that have a formula in `te_ops` and no template. The output's shape is the node's."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .operators import Pooling, Shape, Window
 
@@ -19,6 +20,36 @@ class Pad(Formula):
     """Inputs: a tensor, and a scalar that goes around it."""
 
     before: Shape  # on each axis
+
+
+@dataclass(frozen=True)
+class Slice(Formula):
+    """Input: a tensor. The output has evenly spaced elements of it."""
+
+    starts: Shape
+    steps: Shape  # 1 along a unit axis of the output
+
+
+@dataclass(frozen=True)
+class Roll(Formula):
+    """Input: a tensor. The output starts `shift` elements along an axis of it, and wraps around."""
+
+    axis: int
+    shift: int
+
+
+@dataclass(frozen=True)
+class GridSample(Formula):
+    """Inputs: (N, C, ...), and coordinates of (N, points, axes), the last axis first. Output: (N, C, points)."""
+
+    is_nearest: bool  # or else linear
+    padding: Literal["zeros", "border", "reflection"]
+    align_corners: bool
+
+    @property
+    def taps(self) -> int:
+        """Along each axis."""
+        return 1 if self.is_nearest else 2
 
 
 @dataclass(frozen=True)

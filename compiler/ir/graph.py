@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from .formulas import Formula
 from .kernel import Kernel
+from .layers import Layer, Streaming
 from .operators import (
     Concat,
     Convolution,
@@ -68,7 +69,8 @@ class External:
 
 
 Viewing = Permute | Reshape
-Windowed = Convolution | WeightGradient | Pooling  # these take an epilogue
+Windowed = Convolution | WeightGradient | Pooling
+Host = Windowed | Streaming  # these take an epilogue
 # A `Kernel` is called as it stands, on flat tensors in the order of its signature.
 Operator = (
     Windowed
@@ -79,6 +81,7 @@ Operator = (
     | NormGradients
     | Statistics
     | Formula
+    | Layer
     | Generic
     | External
     | Kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from .graph import Graph, Node, Tensor, Windowed
+from .graph import Graph, Host, Node, Tensor, Windowed
 from .operators import Concat, Convolution, Permute, Pooling, Reshape, Shape, in_3d
 from .scalar import COPY, Elementwise
 from .sizes import typical
@@ -45,7 +45,7 @@ def _faults(node: Node) -> Iterator[str]:
     keeps_dtype = isinstance(operator, Windowed | Reshape | Permute | Concat)
     if keeps_dtype and len({tensor.dtype for tensor in (*node.inputs, *node.outputs)}) > 1:
         yield "mixes dtypes"
-    for fused, own, host in ((node.prologue, node.inputs, Convolution), (node.epilogue, node.outputs, Windowed)):
+    for fused, own, host in ((node.prologue, node.inputs, Convolution), (node.epilogue, node.outputs, Host)):
         if fused.expression != COPY and not (
             isinstance(operator, host) and _takes(fused.expression, [own[0], *fused.operands], own[0].shape)
         ):

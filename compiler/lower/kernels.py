@@ -11,6 +11,7 @@ from typing import Any
 from ..cache import cached
 from ..ir.graph import Generic
 from ..ir.kernel import Kernel
+from ..ir.layers import LayerKernel
 from ..ir.program import KernelCode, Stage
 from ..ir.sizes import from_json, to_json
 from ..ir.view import View
@@ -26,6 +27,12 @@ def build_kernel(kernel: Kernel, template: Template, target: Device, dump: Path 
 
 def build_packing(packed: PackedFormat, target: Device, dump: Path | None = None) -> KernelCode:
     return _build("pack", packed, packed.schedule, target, dump)
+
+
+def build_layer(kernel: LayerKernel, target: Device, dump: Path | None = None) -> tuple[KernelCode, str]:
+    """With the name of its template."""
+    name, schedule = backend_of(target).LAYERS[type(kernel.operator)]
+    return _build(name, kernel, lambda: schedule(kernel, target), target, dump), name
 
 
 def build_generic(operator: Generic, views: tuple[View, ...], target: Device, dump: Path | None = None) -> KernelCode:

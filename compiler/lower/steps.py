@@ -10,11 +10,12 @@ from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import default_threads
 
 from ..failures import REMEDY, cause
-from ..graph.calls import GenericKernel
+from ..graph.calls import AnyKernel, GenericKernel
 from ..graph.layout import port_view
 from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
 from ..ir.kernel import Kernel
+from ..ir.layers import LayerKernel
 from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
@@ -23,7 +24,7 @@ from ..schedules.choice import choose
 from ..schedules.packing import PackedFormat
 from ..schedules.template import Template
 from ..target import Device
-from .kernels import build_generic, build_kernel, build_packing
+from .kernels import build_generic, build_kernel, build_layer, build_packing
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ def _with_no_empty_axis(graph: Graph) -> OpenSizes:
 
 
 def _compile_all(
-    names: Mapping[Kernel | GenericKernel, str], target: Device, options: Options, records: Lookup
-) -> dict[Kernel | GenericKernel, _Compiled]:
+    names: Mapping[AnyKernel, str], target: Device, options: Options, records: Lookup
+) -> dict[AnyKernel, _Compiled]:
     """`names` has the name of a node that runs each kernel."""
     dump = options.dump_folder()
 
@@ -88,11 +89,13 @@ def _compile_all(
         packing = (form, build_packing(form, target, dump)) if form else None
         return _Compiled(build_kernel(kernel, template, target, dump), template.name, template.knobs, packing, tuned)
 
-    def compile_(kernel: Kernel | GenericKernel) -> _Compiled:
+    def compile_(kernel: AnyKernel) -> _Compiled:
         if isinstance(kernel, GenericKernel):
             if isinstance(kernel.operator, External):
                 return _Compiled(kernel.operator.code, kernel.operator.device)
             return _Compiled(build_generic(kernel.operator, kernel.views, target, dump), "generic")
+        if isinstance(kernel, LayerKernel):
+            return _Compiled(*build_layer(kernel, target, dump))
         if kernel in options.forced:
             return build(kernel, options.forced[kernel])
         recorded = records.find(typical(kernel), target, options.algorithm, default_threads())
@@ -103,7 +106,7 @@ def _compile_all(
                 warnings.warn(f"the recorded {recorded} does not compile, so the default is used", stacklevel=2)
         return build(kernel, choose(kernel, target, options.algorithm))
 
-    def explained(kernel: Kernel | GenericKernel) -> _Compiled:
+    def explained(kernel: AnyKernel) -> _Compiled:
         try:
             return compile_(kernel)
         except (VoxcError, MemoryError, OSError, Warning):

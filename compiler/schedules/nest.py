@@ -126,7 +126,7 @@ class Nest:
 
         def prepend(loop: Any) -> Any:
             first = [
-                _prefetch(place(owner, at), element, into_l1)
+                prefetch(place(owner, at), element, into_l1)
                 for own, owner, at, element, into_l1 in self._prefetches
                 if own.same_as(loop.loop_var)
             ]
@@ -182,7 +182,7 @@ class Nest:
         return self._with_additions(tirx.PrimFunc(parameters[: -1 if twin else None], body, attrs=function.attrs))
 
 
-def _prefetch(start: Any, element: Expr, into_l1: bool) -> Any:
+def prefetch(start: Any, element: Expr, into_l1: bool) -> Any:
     offset = index(element) * int(tvm.DataType(str(start.source.dtype)).itemsize)
     address = tirx.handle_add_byte_offset(tirx.address_of(start), offset)
     settings = [tirx.const(number, "int32") for number in (0, 3 if into_l1 else 2, 1)]  # a read, its locality, of data

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tvm import te, tirx
 
-from ..ir.formulas import ChannelSums, Linear, Pad, ScaledSum, Zeros
+from ..ir.formulas import ChannelSums, Linear, Pad, Roll, ScaledSum, Slice, Zeros
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Permute, Reshape, Shape
 from ..ir.scalar import Elementwise
@@ -141,6 +141,18 @@ def permute(order: Permute, result: Result, x: Input) -> Stage:
 @formula.register
 def reshape(_: Reshape, result: Result, x: Input) -> Stage:
     return result(lambda at: x(Index(zip(x.axes, unravel(index(ravel(at, result.axes)), x.shape)))))
+
+
+@formula.register
+def slice_(part: Slice, result: Result, x: Input) -> Stage:
+    runs = list(zip(x.axes, part.starts, part.steps))
+    return result(lambda at: x(Index({axis: at[axis] * step + index(start) for axis, start, step in runs})))
+
+
+@formula.register
+def roll(turn: Roll, result: Result, x: Input) -> Stage:
+    axis, size = list(x.axes.items())[turn.axis]
+    return result(lambda at: x(at, **{axis: (at[axis] + index(turn.shift)) % index(size)}))
 
 
 @formula.register

@@ -1,5 +1,6 @@
 """Scalar functions as plain arithmetic, so that they stay in vectors. Each one keeps a NaN."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,12 @@ from .stages import NAMED, Expr
 _TAYLOR_TERMS = {"float32": 6, "float64": 12}
 # The nearest float32 is very close to ln(2). A float64 needs two parts.
 _LN2_PARTS = {"float32": (math.log(2),), "float64": (0.693145751953125, 1.42860682030941723212e-6)}
+# Minimax fits. 2^x for |x| <= 1/2, to 1e-7 of its value.
+_EXP2 = (1, 0.6931470037, 0.2402224243, 0.05550733954, 0.00967151206, 0.001326470636)
+# The normal distribution's tail past t is ((1 - t / end) * polynomial(t))^4 / 2, to 2.3e-7 / max(t, 1).
+_TAIL_END = 5.75
+_TAIL_ROOT = [1, -0.02556045973, -0.06411575229, -0.005688412068, 0.003607597056, 5.32043746e-4, -2.545539865e-4]
+_TAIL_ROOT += [2.194690247e-5]
 
 
 def dtype_of(x: Expr) -> str:
@@ -72,6 +79,11 @@ def maximum(a: Expr, b: Expr) -> Expr:
     if not is_float(a):
         return tirx.max(a, b)
     return let(a, lambda a: let(b, lambda b: unless_nan(a, tirx.Select(a > b, a, b), a)))
+
+
+def greater(best: Expr, new: Expr) -> Expr:
+    """One instruction, which passes over a new NaN."""
+    return let(best, lambda best: let(new, lambda new: tirx.Select(new > best, new, best)))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
@@ -135,6 +147,36 @@ def _in_arithmetic_dtype(function: Callable[[Expr], Expr]) -> Callable[[Expr], E
 @_in_arithmetic_dtype
 def exp(x: Expr) -> Expr:
     return _exponential(x, lambda half, rest: half * (rest * like(x, 2) + like(x, 2)), halved=True)
+
+
+def decay(x: Expr) -> Expr:
+    """e^x for x that is not positive, in fewer steps. It is exactly 0 where it would be subnormal."""
+    if dtype_of(x) != "float32":
+        return exp(x)
+    rounder, log2e = like(x, 1.5 * 2.0**23 + 127), like(x, 1 / math.log(2))
+
+    def scaled(rounded: Expr, fraction: Expr) -> Expr:
+        power = tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << tirx.const(23, "int32"))
+        return power * functools.reduce(lambda high, low: high * fraction + low, (like(x, c) for c in _EXP2[::-1]))
+
+    def split(x: Expr, rounded: Expr) -> Expr:
+        return let(rounder - rounded, lambda minus: let(x * log2e + minus, lambda own: scaled(rounded, own)))
+
+    return let(clip(x, -127 * math.log(2), math.inf), lambda x: let(x * log2e + rounder, lambda own: split(x, own)))
+
+
+def normal_distribution(x: Expr) -> Expr:
+    """The chance that a standard normal variable is below `x`, which is a name."""
+    if dtype_of(x) != "float32":
+        return erf(x * like(x, math.sqrt(0.5))) * like(x, 0.5) + like(x, 0.5)
+    terms = [term * 0.5**0.25 / _TAIL_END for term in _TAIL_ROOT]
+
+    def tail(t: Expr) -> Expr:
+        root = let(like(t, _TAIL_END) - t, lambda left: left * _polynomial(t, terms))
+        return let(let(root, lambda root: root * root), lambda square: square * square)
+
+    far = let(clip(tirx.abs(x), -math.inf, _TAIL_END), tail)
+    return let(far, lambda far: tirx.Select(x < like(x, 0), far, like(x, 1) - far))
 
 
 def expm1(x: Expr) -> Expr:

@@ -27,15 +27,12 @@ from .functions import (
     maximum,
     minimum,
     narrow,
+    normal_distribution,
     sigmoid,
     tanh,
     widen,
 )
 from .stages import Expr
-
-
-def _gelu(x: Expr) -> Expr:
-    return x * (erf(x * like(x, math.sqrt(0.5))) * like(x, 0.5) + like(x, 0.5))
 
 
 def _gelu_tanh(x: Expr) -> Expr:
@@ -104,7 +101,7 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "leaky_relu": _leaky_relu,
     "elu": lambda x, alpha: tirx.Select(x < like(x, 0), expm1(x) * like(x, alpha), x),
     "silu": lambda x: x / logistic_divisor(x),
-    "gelu": _gelu,
+    "gelu": lambda x: x * normal_distribution(x),
     "gelu_tanh": _gelu_tanh,
     "sigmoid": sigmoid,
     "tanh": tanh,

@@ -66,7 +66,7 @@ def mlp(net, x, width):
 def test_an_mlp_on_tokens_is_three_kernels(tokens):
     net = Net()
     norm, *layers = checked(net, mlp(net, net.input((*tokens, 24)), 24))
-    assert "mean" in norm
+    assert norm == "row norm + multiply + add"
     assert layers == ["conv 24>64 1x1x1 + add + gelu", "conv 64>24 1x1x1 + add + add"]
 
 
@@ -77,7 +77,7 @@ def test_an_mlp_between_convolutions_moves_nothing():
     assert len(checked(net, y)) == 5
 
 
-def test_attention_moves_only_its_keys():
+def test_attention_moves_nothing():
     net = Net()
     x = net.input((2, 20, 32))
     q, k, v = (
@@ -87,7 +87,7 @@ def test_attention_moves_only_its_keys():
     y = net.MatMul(net.Softmax(net.Mul(net.MatMul(q, k), 0.35)), v)
     y = net.MatMul(net.Reshape(net.Transpose(y, perm=[0, 2, 1, 3]), [2, 20, 32]), net.normal(32, 32))
     linear = "conv 32>32 1x1x1"
-    assert checked(net, y) == [*[linear] * 3, "copy", "matmul", "multiply + softmax", "matmul", linear]
+    assert checked(net, y) == [*[linear] * 3, "attention", linear]
 
 
 def test_a_prologue_serves_several_readers():

@@ -10,7 +10,7 @@ from benchmarks.graphs import build_module
 from voxc.codegen import llvm as codegen
 from voxc.codegen.formulas import read_formulas
 from voxc.frontend.models import import_onnx
-from voxc.graph.expand import EXPANSIONS, as_generic
+from voxc.graph.expand import as_generic, expansions
 from voxc.graph.fuse import fuse_generic
 from voxc.graph.rewriter import rewritten
 from voxc.ir.program import Buffer, Pointer, Port, Program, Step, Summary
@@ -71,7 +71,7 @@ def check(net, *outputs, limit=2e-5):
 
 
 def only_function(net, y):
-    (node,) = fuse_generic(rewritten(import_onnx(net.model(y)), EXPANSIONS)).nodes
+    (node,) = fuse_generic(rewritten(import_onnx(net.model(y)), expansions())).nodes
     return as_generic(node).function, [*node.inputs, *node.outputs]
 
 

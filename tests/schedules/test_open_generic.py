@@ -193,7 +193,7 @@ def test_a_simplified_index_has_the_same_values(seed):
     extents, places = {axis.variable: axis.extent for axis in axes}, unravel(flat, other)
     assert affine(View.planar(other, "").offset(places), extents) == affine(flat, extents)
 
-    offset = View.in_order(other, (2, 0, 1), "").offset(places) // b.pick(factors) + (flat - 5) % b.pick(factors)
+    offset = View.in_order(other, (2, 0, 1), "").offset(places) // b.pick(factors) + (5 - flat * 2) % b.pick(factors)
     sizes = {name: int(b.random.integers(1, 6)) for name in NAMES}
     for _ in range(10):
         at = {axis.variable: index(int(b.random.integers(evaluate(axis.extent, sizes)))) for axis in axes}

@@ -23,6 +23,7 @@ from . import size_arithmetic
 from .constant_sizes import budget_of, charge
 from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of, shape_text
 from .converters import (
+    attention,
     elementwise,
     generated,
     indexing,
@@ -49,13 +50,12 @@ _NEWEST_OPSET = 29  # that the converters were written against
 _CONVERTERS = {
     operator: converter
     for group in (
-        *(windows, elementwise, pointwise, normalization, resize, sampling),
+        *(windows, elementwise, pointwise, normalization, resize, sampling, attention),
         *(indexing, reshaping, reductions, linear, quantization, sequences, generated),
     )
     for operator, converter in group.CONVERTERS.items()
 }
-# TVM also has some of Microsoft's operators. Its "Attention" is one, and not the standard one of that name.
-_STOCK = {name for name in onnx_frontend._get_convert_map() if onnx.defs.has(name)} - {"Attention"}
+_STOCK = {name for name in onnx_frontend._get_convert_map() if onnx.defs.has(name)}  # it also has some of Microsoft's
 OPERATORS = frozenset({*_STOCK, *_CONVERTERS, "If"})
 # ONNX Runtime's quantiser writes these for 16 bits before operator set 21. They mean the same as the standard ones.
 _ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}

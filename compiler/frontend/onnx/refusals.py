@@ -9,7 +9,7 @@ class Limitation(Enum):
     """Each value is a line of docs/models.md."""
 
     OPERATOR_SET = "Operator sets below 7, and definitions newer than operator set 29."
-    OPERATOR = "Any operator that is not listed above, such as `Loop`, `Attention` or `QLinearConv`."
+    OPERATOR = "Any operator that is not listed above, such as `Loop` or `QLinearConv`."
     TYPE = "Types other than bool, float16, float32, float64 and integers of 8 to 64 bits, and sparse tensors."
     CONTAINER_PORT = "A sequence or an optional as an input or an output of the model."
     EMPTY = "An empty tensor as the input of a layer other than `Concat`."

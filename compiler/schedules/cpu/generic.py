@@ -16,13 +16,24 @@ from ...target import CpuTarget
 from ...te_ops.open_sizes import size_of
 from ...te_ops.stages import Expr, index
 from ..generic import on_views
-from .loops import TASK_POINTS, Statement, grid, lanes, loop, narrower, open_vector, pieces, registers, tasks
+from .loops import (
+    FLOAT32_TERMS,
+    TASK_POINTS,
+    Statement,
+    grid,
+    lanes,
+    loop,
+    narrower,
+    open_vector,
+    pieces,
+    registers,
+    tasks,
+)
 
 Place = dict[Expr, Expr]  # the value of each axis's variable
 
 _ENOUGH_TASKS = 64  # with fewer tiles than this, a long reduction is shared out too
 _ROWS = 4  # of a matrix product's tile: with 2 vectors each, enough independent sums to fill two FMA units
-_FLOAT32_TERMS = 128  # even if every rounding errs the same way, a sum of so many stays within 4e-6
 
 
 @dataclass(frozen=True)
@@ -249,7 +260,7 @@ def _reduce(formula: Formula, tile: _Tile, place: Place, sizes: dict[Axis, int])
 
     def along_inner(values: Sequence[Expr]) -> Statement:
         at = place | {axis.variable: value for axis, value in zip(outer, values)}
-        terms, most = extent(inner), _FLOAT32_TERMS * stride
+        terms, most = extent(inner), FLOAT32_TERMS * stride
         if not batched:
             return batch(at, index(0), terms)
         if not isinstance(terms, int):

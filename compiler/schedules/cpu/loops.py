@@ -13,6 +13,7 @@ Statement = Any
 Body = Callable[[Expr], Statement]
 
 TASK_POINTS = 1 << 14  # some microseconds of work, against a fraction of one to hand out a task
+FLOAT32_TERMS = 128  # even if every rounding errs the same way, a sum of so many stays within 4e-6
 _MOST_TASKS = 2048
 
 

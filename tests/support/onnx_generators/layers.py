@@ -254,6 +254,14 @@ def resize(d):
     return d.make(d.tensor(shape), absent, *([absent, sizes] if by_sizes else [scales]), **settings)
 
 
+@draws("Attention")
+def attention(d):
+    d.dtype, batch, groups, terms = d.dtype if d.is_float else "float32", *d.between(1, 2, 2), d.between(1, 5)
+    heads, queries, keys = groups * d.between(1, 2), d.between(1, 12), d.between(1, 12)
+    shapes = [[batch, heads, queries, terms], *[[batch, groups, keys, terms]] * 2, *[[queries, keys]] * d.chance()]
+    return d.make(*(d.tensor(shape, special=False) for shape in shapes), scale=d.maybe(0.3), is_causal=d.maybe(0, 1))
+
+
 @draws("GridSample")
 def grid_sample(d):
     d.dtype, rank = d.dtype if d.is_float else "float32", d.between(2, 3) if d.opset >= 20 else 2

@@ -11,6 +11,7 @@ from tvm import relax, tirx
 
 from ....ir.formulas import Pad
 from ....ir.limits import MAX_ELEMENTS
+from ....ir.operators import Concat
 from ....ir.sizes import is_open, larger, smaller
 from ....ir.view import View
 from ....te_ops.stages import index
@@ -179,6 +180,8 @@ def indexed(site: Site) -> Value:
         raise Refusal(f"has an index outside its input of shape {shape}; check the model and --input-shape")
     if site.operator == "Gather":  # in its default mode TVM prints a warning
         return relax.op.take(x, indices, site.attributes.get("axis", 0), mode="clip")
+    if site.operator == "GatherND" and shape_of(indices)[-1] == 1 and not site.attributes.get("batch_dims"):
+        return relax.op.take(x, site.reshape(indices, shape_of(indices)[:-1]), 0, mode="clip")
     if site.operator.startswith("Gather"):
         return site.stock(replace(site, inputs=[x, indices]))
     return _scatter(site, x, indices, site.input(2))
@@ -198,6 +201,12 @@ def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
     others = [(part, whole) for number, (part, whole) in enumerate(zip(own, shape, strict=True)) if number != axis]
     if shape_of(updates) != own or any(part > whole for part, whole in others):
         raise Refusal(f"has indices {own} and updates {shape_of(updates)} for an input of {shape}; check the model")
+    is_plane = own[axis] == 1 and all(part == whole for part, whole in others) and len(shape) <= 5
+    if is_plane and reduction == "update" and is_constant(indices) and not np.ptp(places := array_of(indices)):
+        # As PyTorch exports `x[..., 2] = y`.
+        before, _, after = pieces(site, x, axis, [place := int(places.flat[0]), 1, shape[axis] - place - 1])
+        parts = [part for part in (before, updates, after) if 0 not in shape_of(part)]
+        return site.cast(site.claim(Concat(axis), parts, shape), dtype)
     if any(part < whole for part, whole in others):  # TVM would take the strides of the indices for the input's
 
         def offsets(places: Any) -> Any:

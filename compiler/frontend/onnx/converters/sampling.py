@@ -3,16 +3,19 @@
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, Final
 
 from tvm import relax, tirx
 
+from ....ir.formulas import GridSample
 from ....ir.sizes import is_open
 from ....te_ops.functions import like
 from ....te_ops.stages import index
 from ..conversion import Converter, Site, Value, compute, constant, dtype_of, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
+
+_PADDINGS: Final = ("zeros", "border", "reflection")
 
 
 def affine_grid(site: Site) -> Value:
@@ -54,7 +57,18 @@ def grid_sample(site: Site) -> Value:
     x, grid = site.widened(x) if dtype_of(x) in FLOATS else site.cast(x, "float64"), site.widened(site.input(1))
     x, grid = site.matched([x, grid], [-len(shape)])
     grid = site.relabelled(grid, {-1: site.common(shape_of(grid)[-1], len(shape) - 2)})
-    if site.attributes.get("align_corners") and site.text("padding_mode", "") == "reflection" and 1 in shape[2:]:
+    padding, aligned = site.text("padding_mode", "zeros"), bool(site.attributes.get("align_corners"))
+    (samples, *volume, axes), modes = shape_of(grid), ("linear", "bilinear", "nearest")
+    if (
+        mode in modes
+        and padding in _PADDINGS
+        and (samples, len(volume), axes) == (shape_of(x)[0], *[len(shape) - 2] * 2)
+    ):
+        points = site.reshape(site.cast(grid, dtype_of(x)), (samples, math.prod(volume), axes))
+        operator = GridSample(mode == "nearest", _PADDINGS[_PADDINGS.index(padding)], aligned)
+        result = site.claim(operator, [x, points], (samples, shape[1], math.prod(volume)))
+        return site.cast(site.reshape(result, (samples, shape[1], *volume)), dtype_of(site.input(0)))
+    if aligned and padding == "reflection" and 1 in shape[2:]:
         # TVM would divide by the distance between the corners.
         wider = (*shape_of(x)[:2], *(2 if size == 1 else size for size in shape[2:]))
         x = site.emit(relax.op.broadcast_to(x, list(map(index, wider))))

@@ -1,0 +1,235 @@
+"""Attention that holds one block of scores at a time, and rescales its sums whenever a row's maximum grows.
+
+The lanes run along the queries. So the softmax needs no sum across lanes, a head of any size fills the vectors, and
+keys and values are read as scalars from where they lie.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from ....ir.kernel import item_bytes
+from ....ir.layers import Attention, LayerKernel
+from ....ir.sizes import Size, typical
+from ....target import CpuTarget
+from ....te_ops.functions import decay, greater, let, like, unless_nan
+from ....te_ops.scalars import evaluate
+from ....te_ops.stages import Expr, at_most, index, unravel
+from ...nest import CACHE_LINE, prefetch
+from ...template import even_part
+from ..loops import Statement, grid, loop, pieces
+from ..steps.result import element_of
+from .memory import Arguments, Array, Position, Scratch, using
+
+_VECTORS = 2  # of queries, in a strip
+_MOST_ROWS = 8  # of a register tile. Each reads a line of its own, and they may all fall on one set of the first cache
+_KEYS = 96  # of a block: its scores and a strip of queries then take half of the first cache
+_ENOUGH_TASKS = 128
+
+
+def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
+    arguments = Arguments(kernel, target)
+    *batch, queries, channels = kernel.result.shape
+    width = _VECTORS * arguments.lanes
+    width = width if isinstance(queries, Size) else min(width, queries)
+    # The strips of one task share each block of keys and values while it is in cache.
+    strips, heads = pieces(queries, width), math.prod(batch)
+    strip_bytes = (kernel.inputs[0].shape[-1] + channels) * width * item_bytes(arguments.dtype)
+    most = min(target.l2_bytes // 4 // strip_bytes, typical(strips * heads) // _ENOUGH_TASKS)
+    together = even_part(typical(strips), most)
+    parts = pieces(strips, together)
+
+    def task(number: Expr) -> Statement:
+        head, first = number // index(parts), number % index(parts) * together
+        own = _Task(kernel, arguments, target, head, first, width, together)
+        return own.statement(together if strips % together == 0 else tirx.min(index(strips) - first, index(together)))
+
+    return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
+
+
+class _Task:
+    def __init__(
+        self,
+        kernel: LayerKernel,
+        arguments: Arguments,
+        target: CpuTarget,
+        head: Expr,
+        first: Expr,
+        width: int,
+        strips: int,
+    ) -> None:
+        assert isinstance(kernel.operator, Attention)
+        self._layer, self._arguments, self._target = kernel.operator, arguments, target
+        self._first, self._width, self._dtype = first, width, arguments.dtype
+        *batch, self._queries, self._channels = kernel.result.shape
+        self._keys, self._terms = kernel.inputs[1].shape[-2:]
+        arrays = zip([*arguments.inputs, arguments.result], [*self._layer.batches, batch], strict=True)
+        self._heads = {array: unravel(head, shape) if shape else [] for array, shape in arrays}
+        self._rows = min(_MOST_ROWS, (target.registers - 2 * _VECTORS) // _VECTORS)
+        self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
+        keys = _KEYS if isinstance(self._keys, Size) else even_part(self._keys, _KEYS)
+        self._block = pieces(keys, self._rows) * self._rows
+        self._scaled = Scratch("queries", [strips, self._terms, width], self._dtype)
+        self._sums = Scratch("sums", [strips, self._channels, width], self._dtype)
+        self._tops, self._totals = (Scratch(name, [strips, width], self._dtype) for name in ("tops", "totals"))
+        self._scores = Scratch("scores", [self._rows + self._block, width], self._dtype)
+
+    def statement(self, strips: int | Expr) -> Statement:
+        def block(number: Expr) -> Statement:
+            first = number * self._block
+            count = self._block if self._keys % self._block == 0 else at_most(index(self._keys) - first, self._block)
+            return loop(strips, lambda strip: self._attend(strip, first, count))
+
+        scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores]
+        blocks = loop(pieces(self._keys, self._block), block)
+        return using(scratch, loop(strips, self._begin), blocks, loop(strips, self._finish))
+
+    def _place(self, array: Array, row: Expr, column: Expr) -> Position:
+        return [*self._heads[array], row, column]
+
+    def _read(self, number: int, row: Expr, column: Expr) -> Expr:
+        array = self._arguments.inputs[number]
+        return array(*self._place(array, row, column))
+
+    def _query(self, strip: Expr, lane: Expr) -> Expr:
+        return element_of(self._first + strip, lane, self._queries, self._width)
+
+    def _constant(self, number: float) -> Callable[[Expr], Expr]:
+        return lambda _: tirx.const(number, self._dtype)
+
+    def _begin(self, strip: Expr) -> Statement:
+        """The maximum starts finite, so that a block of masked keys weighs 0, and not NaN."""
+
+        def transpose(at: Sequence[Expr]) -> Statement:
+            lane, term = at
+            value = self._read(0, self._query(strip, lane), term)
+            return self._scaled.store([strip, term, lane], value * like(value, self._layer.scale))
+
+        return tirx.stmt_seq(
+            grid([self._width, self._terms], transpose),
+            loop(self._channels, lambda channel: self._sums.fill([strip, channel], self._constant(0))),
+            self._tops.fill([strip], self._constant(float(np.finfo(self._dtype).min))),
+            self._totals.fill([strip], self._constant(0)),
+        )
+
+    def _attend(self, strip: Expr, first: Expr, count: int | Expr) -> Statement:
+        """A NaN may be lost from the maximum, but reaches the total."""
+        top, fading, total = (Scratch(name, [self._width], self._dtype) for name in ("top", "fading", "total"))
+        scores, tops, totals = self._scores, self._tops, self._totals
+
+        def raise_(row: Expr) -> Statement:
+            return tirx.stmt_seq(
+                scores.fill([row], lambda lane: decay(scores(row, lane) - top(lane))),
+                total.fill([], lambda lane: total(lane) + scores(row, lane)),
+            )
+
+        def weigh(start: Expr, rows: int) -> Statement:
+            def add(row: int, part: Scratch) -> Statement:
+                at = [strip, start + row]
+                return self._sums.fill(at, lambda lane: self._sums(*at, lane) * fading(lane) + part(lane))
+
+            def value(row: int, key: Expr) -> Expr:
+                return self._read(2, first + key, start + row)
+
+            return self._product(rows, count, value, lambda key, lane: scores(key + self._rows, lane), add)
+
+        rows = even_part(self._channels, self._rows)
+        whole, rest = divmod(self._channels, rows)
+        return using(
+            [top, fading, total],
+            top.fill([], lambda lane: tops(strip, lane)),
+            loop(pieces(count, self._rows), lambda tile: self._score(strip, first, tile, top)),
+            fading.fill([], lambda lane: decay(tops(strip, lane) - top(lane))),
+            tops.fill([strip], top),
+            total.fill([], self._constant(0)),
+            loop(count, lambda key: raise_(key + self._rows)),
+            totals.fill([strip], lambda lane: totals(strip, lane) * fading(lane) + total(lane)),
+            loop(whole, lambda tile: weigh(tile * rows, rows)),
+            *([weigh(index(whole * rows), rest)] if rest else []),
+        )
+
+    def _score(self, strip: Expr, first: Expr, tile: Expr, top: Scratch) -> Statement:
+        """One register tile. The last steps back, perhaps to before its block, for which the scores have room."""
+        operands, scores = range(3, len(self._arguments.inputs)), self._scores
+
+        def key(row: int) -> Expr:
+            return element_of(first // self._rows + tile, index(row), self._keys, self._rows)
+
+        def keep(row: int, product: Scratch) -> Statement:
+            def adjusted(lane: Expr) -> Expr:
+                others = (self._read(number, key(row), self._query(strip, lane)) for number in operands)
+                return evaluate(self._layer.adjust, [product(lane), *others])
+
+            return tirx.stmt_seq(
+                *(ask for number in operands for ask in self._prefetches(number, strip, key(row) + self._block)),
+                product.fill([], adjusted),
+                scores.fill([key(row) - first + self._rows], product),
+                top.fill([], lambda lane: greater(top(lane), product(lane))),
+            )
+
+        def scalar(row: int, term: Expr) -> Expr:
+            return self._read(1, key(row), term)
+
+        return self._product(self._rows, self._terms, scalar, lambda *at: self._scaled(strip, *at), keep)
+
+    def _prefetches(self, number: int, strip: Expr, key: Expr) -> list[Statement]:
+        """A strip takes too little of each row of a large mask for the processor to see what comes next."""
+        array = self._arguments.inputs[number]
+        size, view = item_bytes(array.view.dtype), typical(array.view)
+        if 1 in view.shape[-2:] or view.span * size < self._target.l2_bytes // 2:
+            return []
+        start, first = tirx.BufferLoad(array.buffer, [index(0)]), (self._first + strip) * self._width
+        lines = range(0, self._width, CACHE_LINE // size)
+        return [prefetch(start, array.offset(self._place(array, key, first + own)), into_l1=False) for own in lines]
+
+    def _product(
+        self,
+        rows: int,
+        terms: int | Expr,
+        scalar: Callable[[int, Expr], Expr],
+        vector: Callable[[Expr, Expr], Expr],
+        take: Callable[[int, Scratch], Statement],
+    ) -> Statement:
+        sums = [Scratch("product", [self._width], self._dtype) for _ in range(rows)]
+
+        def add(row: int, term: Expr) -> Statement:
+            return sums[row].fill([], lambda lane: sums[row](lane) + scalar(row, term) * vector(term, lane))
+
+        steps = loop(terms, lambda term: tirx.stmt_seq(*(add(row, term) for row in range(rows))))
+        return using(sums, *(own.fill([], self._constant(0)) for own in sums), steps, *map(take, range(rows), sums))
+
+    def _finish(self, strip: Expr) -> Statement:
+        result, sums, totals = self._arguments.result, self._sums, self._totals
+
+        def inverse(total: Expr) -> Expr:
+            one = like(total, 1)
+            return one / total if self._layer.zeroed == "none" else one / tirx.Select(total <= like(one, 0), one, total)
+
+        def write(lane: Expr) -> Statement:
+            def store(channel: Expr) -> Statement:
+                value = sums(strip, channel, lane) * totals(strip, lane)
+                return result.store(self._place(result, self._query(strip, lane), channel), value)
+
+            repairs = [self._without_weights(strip, lane)] if self._layer.zeroed == "nan" else []
+            return tirx.stmt_seq(*repairs, loop(self._channels, store))
+
+        return tirx.stmt_seq(totals.fill([strip], lambda lane: inverse(totals(strip, lane))), loop(self._width, write))
+
+    def _without_weights(self, strip: Expr, lane: Expr) -> Statement:
+        """If the row has a NaN. Weights of 0 still pass on a NaN among the values."""
+        zero, one, sums = tirx.const(0, self._dtype), tirx.const(1, self._dtype), self._sums
+        is_void = Scratch("is_void", [1], self._dtype)
+
+        def channel(number: Expr) -> Statement:
+            def add(key: Expr) -> Statement:
+                return sums.store(at, sums(*at) + let(zero, lambda zero: zero * self._read(2, key, number)))
+
+            at = [strip, number, lane]
+            return tirx.stmt_seq(sums.store(at, zero), loop(self._keys, add))
+
+        again = tirx.stmt_seq(self._totals.store([strip, lane], one), loop(self._channels, channel))
+        asking = is_void.store([0], let(self._totals(strip, lane), lambda total: unless_nan(total, zero, one)))
+        return using([is_void], asking, tirx.IfThenElse(is_void(0) > zero, again, None))
