@@ -1,10 +1,10 @@
 """The terms of a kernel's norm, from the partial sums that its template made."""
 
-from tvm import tirx
-
 from ..operands import Operands
 from ..stages import Axes, Element, Expr, Index, Stage, choose
 from .terms import Moments, Sets, real, wide
+
+PIVOT = 3  # the "moment" that holds a part's pivot, after its three sums
 
 
 def sets_of(operands: Operands) -> Sets:
@@ -26,9 +26,9 @@ def norm_terms(operands: Operands, parts: Axes, partial_sum: Element, pivot: Ele
 
 
 def part_moment(at: Index, value: Expr, pivot: Expr) -> Expr:
-    """For a part with a pivot of its own: the distance from it, that squared, 1, and the pivot."""
+    """For a part with a pivot of its own: the distance from it, that squared, and 1."""
     distance = wide(value - pivot)
-    return choose(at.moment, [distance, distance * distance, real(1), wide(pivot)])
+    return choose(at.moment, [distance, distance * distance, real(1)])
 
 
 def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[Stage, dict[str, Stage]]:
@@ -36,7 +36,7 @@ def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[St
     sets = sets_of(operands)
 
     def own_pivot(at: Index) -> Expr:
-        return part_sum(at.but(moment=3)) / tirx.max(part_sum(at.but(moment=2)), real(1))
+        return part_sum(at.but(moment=PIVOT))
 
     def first_pivot(at: Index) -> Expr:
         return own_pivot(at.but(**dict.fromkeys(parts, 0)))

@@ -9,7 +9,7 @@ from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel,
 from ...nest import CACHE_LINE, Limits, Nest
 from ...template import ceil_div, divisor
 from .panels import Panels
-from .prefetch import Rows, prefetch_rows
+from .prefetch import Loop, Rows, prefetch_rows
 
 _UNROLL = 4  # steps of the reduction for each loop branch
 _PREFETCH_BYTES = 4096  # at the least this far ahead: the latency of memory times one core's bandwidth, twice over
@@ -67,12 +67,14 @@ class Product:
         consumer: Stage,
         ahead: Sequence[Rows] = (),
         *,
-        over: Sequence[str] = (),
+        around: Sequence[Loop] = (),
+        task: Index | None = None,
         strips_first: bool = False,
     ) -> None:
         """With one run and one point nothing is stored: the consumer takes each register tile as it is finished.
 
-        The rows `ahead` are prefetched during one product, or during all those of the consumer's loops `over`.
+        The rows `ahead` are prefetched during one product, or during all those of the loops `around` it. `task` has
+        the group and the part, if those are not the consumer's own loops.
         """
         holder, outer = self._stored or consumer, self._outer
         if self._stored:
@@ -81,14 +83,12 @@ class Product:
             outer = dict(reversed(outer.items()))
         inner = self._accumulate_in_registers(nest, holder, outer)
         if list(outer)[-1] == "strip":
-            self._prefetch_weights(nest, nest.variables(consumer, ["group", "part"]), holder, inner)
+            at = task or nest.variables(consumer, ["group", "part"])
+            for stage, loops in around:
+                at = at.but(**nest.variables(stage, list(loops)))
+            self._prefetch_weights(nest, at, holder, inner)
         for rows in ahead:
-            prefetch_rows(
-                nest,
-                rows,
-                [(consumer, {axis: self._task[axis] for axis in over}), (holder, outer)],
-                (self._partial, inner),
-            )
+            prefetch_rows(nest, rows, [*around, (holder, outer)], (self._partial, inner))
 
     def skip_strips(self, nest: Nest, limits: Limits, task: Index | None = None) -> None:
         """Of what is stored. The consumer skips its own."""

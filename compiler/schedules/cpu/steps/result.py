@@ -10,7 +10,8 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
-from ....te_ops.norm.statistics import merged_terms, part_moment
+from ....te_ops.norm.statistics import PIVOT, merged_terms, part_moment
+from ....te_ops.norm.terms import real, wide
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import (
     ALWAYS,
@@ -154,22 +155,28 @@ class Result:
 
         def kept(without: Collection[str]) -> Axes:
             own = {axis: size for axis, size in axes.items() if axis not in (*without, "lane")}
-            return {**own, "moment": 4, "lane": axes["lane"]}
+            return {**own, "moment": PIVOT + 1, "lane": axes["lane"]}
+
+        def pivot(at: Index) -> Expr:
+            return widen(twin(at, **dict.fromkeys(summed, 0)), kernel.dtype)
 
         def term(at: Index) -> Expr:
-            stored = self.stage(at), twin(at, **dict.fromkeys(summed, 0))
-            moment = part_moment(at, *(widen(each, kernel.dtype) for each in stored))
-            return tirx.if_then_else(self._locate(at)[1], moment, tirx.const(0, "float64"))
+            own = part_moment(at, widen(self.stage(at), kernel.dtype), pivot(at))
+            return tirx.if_then_else(self._locate(at)[1], own, real(0))
+
+        def of_run(at: Index) -> Expr:
+            is_first = tirx.all(ALWAYS, *(tirx.EQ(at[axis], index(0)) for axis in outer))
+            return tirx.Select(at.moment < PIVOT, run(at), tirx.Select(is_first, wide(pivot(at)), real(0)))
 
         run, parts = reduce("run", kept(inner), inner, term), kept(summed)
-        sums = reduce("sums", parts, outer, run) if outer else compute("sums", parts, run)
+        sums = reduce("sums", parts, outer, of_run) if outer else compute("sums", parts, of_run)
         self._sums, self._summed_at = (run, sums), summed_at
         parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
         parts["phase"] = kernel.phase_count
 
         def part_sum(at: Index) -> Expr:
             own, condition = sums(at, **columns.find(at.channel, at.phase)), self._is_summed(at)
-            return own if condition is ALWAYS else tirx.if_then_else(condition, own, tirx.const(0, "float64"))
+            return own if condition is ALWAYS else tirx.if_then_else(condition, own, real(0))
 
         return merged_terms(self._operands, parts, part_sum)
 

@@ -7,6 +7,7 @@ from .elementwise import Map
 from .gradient_depthwise import DepthwiseGradient
 from .gradient_direct import DirectGradient
 from .gradient_winograd import WinogradGradient
+from .nested_winograd import NestedWinograd
 from .normalization import Normalization
 from .planar import Planar
 from .planar_winograd import PlanarWinograd
@@ -20,6 +21,7 @@ TEMPLATES: list[type[Template]] = [
     Planar,
     PlanarWinograd,
     Winograd,
+    NestedWinograd,
     StagedWinograd,
     RowWinograd,
     Direct,

@@ -148,7 +148,9 @@ class RowWinograd(EstimatedTemplate):
         result.sum_statistics(nest)
         at = nest.variables(result.stage, list(task))
         ahead = [next_box(operands, boxes, at), result.next_box(boxes, at, columns.filters)]
-        product.schedule(nest, result.stage, ahead, over=["part", "piece"])
+        product.schedule(
+            nest, result.stage, ahead, around=[(result.stage, {"part": columns.parts, "piece": plan.pieces})]
+        )
         slab.schedule(nest, result.stage, "group")
         nest.parallel(result.stage, list(task))
 
