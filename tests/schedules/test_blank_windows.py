@@ -17,6 +17,7 @@ from torch import nn
 import voxc
 from voxc.ir.operators import Convolution, Pooling
 from voxc.schedules.cpu.templates.direct import Direct
+from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
@@ -32,7 +33,9 @@ def is_level(array):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 2))))
-@pytest.mark.parametrize("template", [Winograd, StagedWinograd, RowWinograd, PlanarWinograd, CudaWinograd])
+@pytest.mark.parametrize(
+    "template", [Winograd, NestedWinograd, StagedWinograd, RowWinograd, PlanarWinograd, CudaWinograd]
+)
 def test_every_voxel_of_a_constant_gets_the_same_bits(template, seed):
     b, on_gpu = Builder([seed, *template.__module__.encode()]), template is CudaWinograd
     steps = [(1, 1)] if on_gpu else [(1, 1), (1, 1), (2, 1), (3, 1), (1, 2)]

@@ -5,13 +5,15 @@ from functools import partial
 
 import pytest
 import test_gradient_templates as gradients
-from cases import OPERANDS, TARGETS, builder, concat, runnable, up
+from cases import OPERANDS, TARGETS, Builder, builder, concat, runnable, up
 from open_cases import check_open, opened
 from test_templates import CHANNELS, check_convolution, random_convolution, templates_used
 
 from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
+from voxc.ir.sizes import typical
 from voxc.options import Options
 from voxc.pipeline import compile_graph
+from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
 from voxc.schedules.cpu.templates.pooling import Pool
 from voxc.schedules.cpu.templates.statistics import Statistics
@@ -84,3 +86,11 @@ def test_an_accelerator_refuses_open_sizes_by_name(target):
     graph = opened(b.finished([b.conv(b.input(b.normal((1, 3, 4, 4, 8))), 16)]), "--DH-")
     with pytest.raises(ArgumentError, match=f"{target} takes only fixed shapes, and the sizes D, H are open"):
         compile_graph(graph, Options(target))
+
+
+def test_the_statistics_of_many_parts_are_added_in_chunks():
+    b = builder("chunks")
+    b.random_knobs = lambda *_: Direct((1, 1, 6), rows=6, vectors=1, panels=1)
+    y = b.norm(b.conv(x := b.input(b.normal((2, 16, 7, 9, 11), mean=30)), 21, 1))
+    for program in (check(b, [y], runnable(TARGETS[0]), [x, y], Direct) for check in (Builder.check, check_open)):
+        assert sum(typical(stage.tasks) == 2 * 4 for stage in program.run[0].code.stages) == 1  # 126 parts a sample

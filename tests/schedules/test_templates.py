@@ -11,6 +11,7 @@ from voxc.ir.scalar import Elementwise
 from voxc.schedules.cpu.templates.depthwise import Depthwise
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
+from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 from voxc.schedules.cpu.templates.planar import Planar
 from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
 from voxc.schedules.cpu.templates.pooling import Pool
@@ -27,6 +28,7 @@ targets = pytest.mark.parametrize("target", TARGETS)
 CHANNELS = {
     Winograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     StagedWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
+    NestedWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     RowWinograd: ([1, 1, 1, 2], [1, 2, 3, 4, 16, 21, 96], [5, 8, 16, 27, 48]),
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
@@ -43,11 +45,14 @@ def random_convolution(b, kind, template, choices, sizes):
     groups, channels, filters = (b.pick(options) for options in choices)
     while True:
         operator = b.random_window(kind, sizes, channels=groups * channels, filters=groups * filters, groups=groups)
-        axes = zip(operator.kernel[:2], operator.stride[:2], operator.dilation[:2], strict=True)
-        transformable = any(taps > stride and gap == 1 for taps, stride, gap in axes)
+        axes = list(zip(operator.kernel, operator.stride, operator.dilation, strict=True))
+        transformable = [taps > stride and gap == 1 for taps, stride, gap in axes]
         if template is PlanarWinograd and kind is Convolution and operator.stride[2] > 1:
             continue
-        if transformable or "winograd" not in template.name:
+        least = (lambda stride: stride + 1) if kind is Convolution else (lambda stride: 2 * stride)
+        if template is NestedWinograd and not all(taps >= least(step) and 1 in (step, gap) for taps, step, gap in axes):
+            continue
+        if any(transformable[:2]) or "winograd" not in template.name:
             return operator
 
 

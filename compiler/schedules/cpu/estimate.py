@@ -10,6 +10,8 @@ from ..template import Template, lanes_of
 
 FMA_LATENCY = 4  # cycles
 FMAS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
+ENOUGH_TASKS = 4 * 32  # four for each of 32 threads
+_SHORTEST_TASK = 50_000  # cycles, against the microsecond that it takes to hand one out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,9 @@ class Estimate:
 
     @property
     def cycles(self) -> float:
-        return self.work * (1 + 2 / self.tasks)  # the last tasks leave threads idle
+        """The last tasks leave threads idle. A module may meet many more threads than the machine that compiles it."""
+        shortfall = max(0, 1 - self.tasks / min(ENOUGH_TASKS, self.work / _SHORTEST_TASK))
+        return self.work * (1 + 2 / self.tasks + 0.6 * shortfall)
 
 
 class EstimatedTemplate(Template[CpuTarget]):

@@ -1,10 +1,16 @@
 """The terms of a kernel's norm, from the partial sums that its template made."""
 
+import math
+
+from tvm import tirx
+
+from ...ir.sizes import typical
 from ..operands import Operands
-from ..stages import Axes, Element, Expr, Index, Stage, choose
+from ..stages import Axes, Element, Expr, Index, Stage, choose, reduce, unravel
 from .terms import Moments, Sets, real, wide
 
 PIVOT = 3  # the "moment" that holds a part's pivot, after its three sums
+_CHUNK = 32  # parts
 
 
 def sets_of(operands: Operands) -> Sets:
@@ -31,8 +37,11 @@ def part_moment(at: Index, value: Expr, pivot: Expr) -> Expr:
     return choose(at.moment, [distance, distance * distance, real(1)])
 
 
-def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[Stage, dict[str, Stage]]:
-    """From the sums of `part_moment`, each moved to the pivot of the set's first part."""
+def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[Stage | None, Stage, dict[str, Stage]]:
+    """From the sums of `part_moment`, each moved to the pivot of the set's first part.
+
+    Many parts are first added in chunks, which threads can share. Gives those, the totals and the terms.
+    """
     sets = sets_of(operands)
 
     def own_pivot(at: Index) -> Expr:
@@ -52,4 +61,16 @@ def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[St
         step = own_pivot(at) - pivot(at)
         return choose(at.moment, [first + count * step, second + (first + first + count * step) * step])
 
-    return norm_terms(operands, parts, moved, pivot)
+    count = math.prod(parts.values())
+    if typical(count) <= 2 * _CHUNK:
+        return None, *norm_terms(operands, parts, moved, pivot)
+
+    def of_chunk(at: Index) -> Expr:
+        number = at.chunk * _CHUNK + at.in_chunk
+        own = at.but(**dict(zip(parts, unravel(number, list(parts.values())))))
+        return tirx.if_then_else(number < count, moved(own), real(0))
+
+    chunk = {"chunk": (count + _CHUNK - 1) // _CHUNK}
+    axes = {"sample": sets.by_channel["sample"], **chunk, "moment": 2, "channel": sets.by_channel["channel"]}
+    chunks = reduce("chunks", axes, {"in_chunk": _CHUNK}, of_chunk)
+    return chunks, *norm_terms(operands, chunk, chunks, pivot)

@@ -144,9 +144,11 @@ class Result:
         self._twin: Stage | None = None
         if operands.kernel.norm:
             assert columns
-            self._totals, self._terms = self._gather(columns, summed, summed_at)
+            self._chunks, self._totals, self._terms = self._gather(columns, summed, summed_at)
 
-    def _gather(self, columns: Columns, summed: Sequence[str], summed_at: str) -> tuple[Stage, dict[str, Stage]]:
+    def _gather(
+        self, columns: Columns, summed: Sequence[str], summed_at: str
+    ) -> tuple[Stage | None, Stage, dict[str, Stage]]:
         """A task cannot see what the others store, so each part is summed about its own first voxel."""
         kernel, axes, names = self._operands.kernel, self.stage.axes, list(self.stage.axes)
         self._twin = twin = placeholder("stored", axes, storage_dtype(kernel.dtype))
@@ -215,6 +217,9 @@ class Result:
             # Partial sums are added in a fixed order, so the bits do not depend on the threads.
             nest.arrange(self._totals, ["sample", *self._totals.reduced, "group"], ["moment"], vector=None)
             nest.parallel(self._totals, ["sample"])
+            if self._chunks:
+                nest.arrange(self._chunks, ["in_chunk", "channel"], ["moment"], vector=None)
+                nest.parallel(self._chunks, ["sample", "chunk"])
 
     def function(self, nest: Nest) -> Any:
         assert self._operands.kernel.result

@@ -159,6 +159,6 @@ class Stages(Generic[_Product]):
             strip = at.strip if "strip" in at else at.tile // plan.rows
             return [(at.block * plan.block + strip * plan.rows, plan.tiles)]
 
-        nest.only_within(self.tiles, "tile", limits, task)
+        nest.only_within(self.tiles, "line", limits, task)
         self.product.skip_strips(nest, limits, task)
-        nest.only_within(self.result.stage, "row", limits)
+        nest.only_within(self.result.stage, "panel", limits)

@@ -15,8 +15,8 @@ from ....ir.operators import Convolution
 from ....ir.sizes import typical
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
-from ...template import ceil_div, element_bytes, even_part
-from ..estimate import Estimate, fits_registers, vector_counts
+from ...template import ceil_div, divisor, element_bytes, even_part
+from ..estimate import ENOUGH_TASKS, Estimate, fits_registers, vector_counts
 from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.product import ProductPass
@@ -85,10 +85,10 @@ class StagedWinograd(Transforming):
         # Weights that are transformed on each call also enlarge the arena, so a near tie goes to the smaller tile.
         return Estimate(
             work=total + (0 if kernel.constant_weights else 3.5 * first),
-            tasks=blocks * points,
+            tasks=blocks * points * plan.columns.parts,
             multiply_adds=blocks * points * plan.column_vectors * plan.block * plan.depth,
             accumulators=self.rows * self.vectors,
-            inner_bytes=products / plan.columns.panels + plan.steps["channel"] * self.vectors * target.vector_bytes,
+            inner_bytes=(plan.block + plan.steps["channel"]) * self.vectors * target.vector_bytes,
             task_bytes=2 * tiles + weights,
         )
 
@@ -100,10 +100,12 @@ class StagedWinograd(Transforming):
         nest = result.nest(stages.product.weights)
         stages.inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
         result.sum_statistics(nest)
-        nest.parallel(result.stage, [*stages.task, "strip", "row"])
+        # A few tiles would leave threads idle. Many keep their channels together, which neighbour in memory.
+        is_few = typical(plan.tiles * plan.blocks["sample"]) * plan.columns.groups < ENOUGH_TASKS
+        nest.parallel(result.stage, [*stages.task, "strip", "row", *["panel"] * is_few])
         stages.product.schedule_pass(nest, tiles)
         stages.forward.schedule(nest, tiles, ["tile", "line"])
-        nest.parallel(tiles, ["group", *plan.blocks, "tile"])
+        nest.parallel(tiles, ["group", *plan.blocks, "tile", *["line"] * is_few])
         nest.pad(tiles, "w")
         stages.skip_the_excess(nest, None)
         return result.function(nest)
@@ -114,4 +116,8 @@ class StagedWinograd(Transforming):
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         strips = even_part(ceil_div(typical(math.prod(tile_grid(kernel, self.tile))), self.rows), self.strips)
         panels = ceil_div(filter_vectors(kernel, target), self.vectors)
+        whole = Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
+        # Where the points are too few to keep every thread busy, the filters are shared out too.
+        tasks = typical(math.prod([*whole.blocks.values(), *whole.points.values()])) * whole.columns.groups
+        panels = divisor(panels, panels // ceil_div(ENOUGH_TASKS, tasks))
         return Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
