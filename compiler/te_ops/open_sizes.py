@@ -58,6 +58,9 @@ def size_of(expression: Any) -> int:
             return size // (1 << bits)
         if bits > 0 and (bits + 1).bit_count() == 1:
             return size % (bits + 1)
+    if isinstance(expression, tirx.Select) and isinstance(test := expression.condition, tirx.LE | tirx.LT):
+        holds = smaller(larger(size_of(test.b) - size_of(test.a) + isinstance(test, tirx.LE), 0), 1)
+        return holds * size_of(expression.true_value) + (1 - holds) * size_of(expression.false_value)
     if function := _BINARY.get(type(expression)):
         result: int = function(size_of(expression.a), size_of(expression.b))
         return result
