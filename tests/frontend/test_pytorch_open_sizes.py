@@ -60,10 +60,10 @@ def test_a_size_may_be_data():
     def function(x):
         y = x * torch.arange(x.shape[3]) / x.shape[2] ** 0.5
         y[:, :, 1:] = x[:, :, :-1]
-        return y.roll(2, 3), x.var((2, 3)), functional.adaptive_avg_pool2d(x, (None, 3))
+        return y.roll(2, 3), x.var((2, 3)), functional.adaptive_avg_pool2d(x, (3, None))
 
     network = Function(function)
-    check(compiled(network), network, (1, 2, 3, 2), (3, 2, 5, 7))
+    check(compiled(network), network, (1, 2, 2, 1), (3, 2, 5, 7))
 
 
 @pytest.mark.parametrize(

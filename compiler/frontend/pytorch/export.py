@@ -23,7 +23,8 @@ from ...ir.sizes import Size, is_open, typical
 from ..open_shapes import InputShapes, NamedShape, TypicalShapes, open_names, read_shape, with_sizes
 from .decompositions import decompositions
 from .graph import translate
-from .symbols import Symbols, keeping_sizes_open
+from .guards import keeping_sizes_open
+from .symbols import Symbols
 from .traced import Traced
 
 _EXAMPLE = 'as in input_shapes={"x": (1, 1, 96, 96, 96)}, or else example_inputs=(x,)'

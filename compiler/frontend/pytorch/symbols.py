@@ -3,20 +3,16 @@
 A trace follows one path through the model's code, and PyTorch notes each test of a size on the way as a guard.
 """
 
-import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from voxc_runtime import VoxcError
 
@@ -25,55 +21,6 @@ from ...ir.sizes import Requirement, Size, Undecided, bounds, larger, smaller, t
 FIX_IT = "give a number for that axis in input_shapes"
 _LARGEST_DENOMINATOR = 1 << 10  # of a float that is a short binary fraction, so that its product with a size is exact
 _RELATIONS = {"==": "{} = {}", "!=": "{} is not {}"}
-
-
-@contextlib.contextmanager
-def keeping_sizes_open() -> Iterator[None]:
-    """PyTorch then takes the path that is right for any size, and not a shorter one for a size of 1."""
-    with shape_settings.patch(backed_size_oblivious=True), _FewerGuards():  # type: ignore[attr-defined]
-        yield
-
-
-class _FewerGuards(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
-        if name in ("__getitem__", "__setitem__", "slice", "narrow", "select"):
-            _settle_signs((args, kwargs))
-        if not (sizes := _symbolic_sizes(args[:1])):
-            return function(*args, **kwargs)
-        if name == "__setitem__" and _is_plain_write(*args) and args[2].dim() <= (part := args[0][args[1]]).dim():
-            part.copy_(args[2])  # PyTorch would first guard on whether the value has leading unit axes
-            return None
-        if (pooling := re.fullmatch(r"adaptive_avg_pool(\d)d", name)) and len(args) == 2 and _is_one_cell(args[1]):
-            # PyTorch goes on to guard on the layout, for the sake of the strides of the unit axes.
-            return args[0].mean(tuple(range(-int(pooling[1]), 0)), keepdim=True)
-        if re.fullmatch(r"conv(olution|(_transpose)?\dd)", name):
-            # Its guards choose among PyTorch's kernels. The importer finds for itself which sizes it can take.
-            with sizes[0].node.shape_env.suppress_guards():
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
-
-
-def _symbolic_sizes(tensors: Sequence[Any]) -> list[torch.SymInt]:
-    return [size for each in tensors for size in getattr(each, "shape", ()) if isinstance(size, torch.SymInt)]
-
-
-def _is_plain_write(_: Any, index: Any, value: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    is_view = all(each is None or each is ... or type(each) in (slice, int, torch.SymInt) for each in parts)
-    return is_view and isinstance(value, torch.Tensor)
-
-
-def _is_one_cell(size: Any) -> bool:
-    return all(isinstance(each, int) and each == 1 for each in pytree.tree_leaves(size))
-
-
-def _settle_signs(arguments: Any) -> None:
-    """A negative position counts from the end. With no guard on its sign, a slice would have an unknown size."""
-    for each in pytree.tree_leaves(arguments):
-        for position in (each.start, each.stop) if isinstance(each, slice) else (each,):
-            if isinstance(position, torch.SymInt) and not free_unbacked_symbols(position):
-                bool(position >= 0)
 
 
 class Symbols:
