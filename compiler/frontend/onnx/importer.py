@@ -16,7 +16,7 @@ from voxc_runtime import ArgumentError, VoxcError
 from ...failures import REMEDY, cause
 from ...ir.graph import Tensor
 from ...ir.limits import check_shape
-from ...ir.sizes import Requirement, is_open
+from ...ir.sizes import Requirement, Size, is_open
 from ...te_ops.stages import index
 from ..size_forms import names_in
 from . import size_arithmetic
@@ -42,7 +42,7 @@ from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
 from .graph import STANDARD_DOMAINS, all_graphs, needed_names, node_label, node_name, standard_opset
 from .input_shapes import DTYPES, dtype_name
 from .refusals import Limitation, Refusal, Unsupported
-from .size_arithmetic import SizeArray
+from .size_arithmetic import Ratio, SizeArray
 from .traced import is_sound, opened_names
 
 _OLDEST_OPSET = 7  # the first with NumPy's broadcasting
@@ -157,6 +157,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                             raise Refusal(f"has an output '{name}' that it cannot give; check the model")
                         self._nodes[name] = self._settled(results[position], node)
             except Refusal as refusal:
+                if any(repr(size) in str(refusal) for size in self._open_sizes(node)):  # so it may hold at some sizes
+                    raise self._needs_fixed_sizes(node) from None
                 raise refusal.of(label) from None
             except VoxcError as error:
                 if node.op_type != "If" and label not in str(error):
@@ -165,18 +167,28 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             except MemoryError:
                 raise VoxcError(f"{label} ran out of memory at compile time; free some, or {REMEDY}") from None
             except Exception as error:  # TVM's converters raise every kind
-                values = [self._nodes.get(name) for name in node.input]
-                shapes = ", ".join(shape_text(_shape(value)) for value in values if _is_data(value))
-                if any(map(_has_open_size, values)):
-                    raise Unsupported(
-                        f"{label} cannot take open sizes, and its inputs have the shapes {shapes}; "
-                        "give those axes of the model's input numbers with --input-shape",
-                        Limitation.OPEN_SIZE,
-                    ) from error
+                if self._open_sizes(node):
+                    raise self._needs_fixed_sizes(node) from error
                 raise VoxcError(
-                    f"cannot import {label} with inputs of shape {shapes}: {cause(error)}; "
+                    f"cannot import {label} with inputs of shape {self._input_shapes(node)}: {cause(error)}; "
                     f"check --input-shape, or {REMEDY}"
                 ) from None
+
+    def _open_sizes(self, node: onnx.NodeProto) -> list[int]:
+        """In the shapes and the values of its inputs."""
+        values = filter(_is_data, map(self._nodes.get, node.input))
+        lists = (value.elements.flat if isinstance(value, SizeArray) else _shape(value) for value in values)
+        return [size for own in lists for size in own if isinstance(size, Size | Ratio)]  # type: ignore[misc]
+
+    def _input_shapes(self, node: onnx.NodeProto) -> str:
+        return ", ".join(shape_text(_shape(value)) for value in map(self._nodes.get, node.input) if _is_data(value))
+
+    def _needs_fixed_sizes(self, node: onnx.NodeProto) -> Unsupported:
+        return Unsupported(
+            f"{node_label(node)} cannot take the open sizes in its inputs of shape {self._input_shapes(node)}; "
+            "give those axes of the model's input numbers with --input-shape",
+            Limitation.OPEN_SIZE,
+        )
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Value]:
         if missing := [name for name in node.input if name and name not in self._nodes]:
