@@ -20,34 +20,32 @@ _WITH_CHANNELS = ("Conv", "ConvTranspose", "AveragePool", "MaxPool", "LpPool", "
 
 def opened(case, number):
     """None if voxc refuses it, by name. Axes of one length share a name, and those of 1 may broadcast, so they stay."""
-    lengths = {size for feed in case.feeds.values() for size in feed.shape} - {0, 1}
-    if case.operator.endswith(_WITH_CHANNELS):
-        lengths -= {size for feed in case.feeds.values() for size in feed.shape[1:2]}
-    names = {size: f"case{number}_{size}" for size in sorted(lengths) if case.chance(0.8)}
-    if not names:
+    axes = [axis for value in case.inputs for axis in value.type.tensor_type.shape.dim]
+    if case.operator.endswith(_WITH_CHANNELS) and case.chance(0.9):
+        axes = [axis for value in case.inputs[:1] for at, axis in enumerate(value.type.tensor_type.shape.dim) if at != 1]
+    lengths = sorted({axis.dim_value for axis in axes} - {0, 1})
+    if not (names := {size: f"case{number}_{size}" for size in lengths if case.chance(0.8)}):
         return None
-    for value in case.inputs:
-        for axis in value.type.tensor_type.shape.dim:
-            if axis.dim_value in names:
-                axis.dim_param = names[axis.dim_value]
+    for axis in (axis for axis in axes if axis.dim_value in names):
+        axis.dim_param = names[axis.dim_value]
     model = case.model(*case.expected)
     try:
         with warnings.catch_warnings(action="ignore"):  # that a name can have only one value
             sizes = import_onnx(model, typical_shapes=_shapes(case)).sizes
     except Unsupported as error:
         assert error.limitation in (Limitation.OPEN_SIZE, Limitation.EMPTY) and case.prefix in str(error), error
-        print("REFUSED", str(error)[:170], error.__cause__ and repr(error.__cause__)[:150])
         return None
     except voxc.VoxcError as error:
         assert "empty" in str(error), error
         return None
     case.other = case
     for _ in range(8):
-        new = {size: case.between(1, 2 * size + 3) if case.chance(0.8) else size for size in names}
+        may_shrink = case.operator != "MaxUnpool"  # ONNX Runtime does not check its indices
+        new = {size: case.between(1 if may_shrink else size, 2 * size + 3) if case.chance(0.8) else size for size in names}
         new = {size: own if names[size] in sizes.names else size for size, own in new.items()}
         values = {names[size]: own for size, own in new.items()}
         broken = [each for each in sizes.requirements if not each.holds(values)]
-        if other := _resized(case, model, new):
+        if other := _resized(case, model, values):
             if not broken:
                 case.other = other
                 break
@@ -67,17 +65,16 @@ def _shapes(case):
 
 def _resized(case, model, sizes):
     """The case with its feeds cut or repeated to other sizes, if ONNX Runtime takes those."""
-    other = copy.copy(case)
-    other.feeds = {
-        name: np.asarray(feed[np.ix_(*(np.arange(sizes.get(size, size)) % max(size, 1) for size in feed.shape))])
-        for name, feed in case.feeds.items()
-    }
-    if case.also_right:  # it knows the first shapes
+    if case.also_right or case.operator == "LRN":  # their references know the first shapes
         return None
-    fixed = onnx.ModelProto.FromString(model.SerializeToString())
+    other, fixed = copy.copy(case), onnx.ModelProto.FromString(model.SerializeToString())
+    other.feeds = {}
     for value in fixed.graph.input:
-        for axis, size in zip(value.type.tensor_type.shape.dim, other.feeds[value.name].shape):
-            axis.dim_value = size
+        axes, feed = value.type.tensor_type.shape.dim, case.feeds[value.name]
+        for axis in (axis for axis in axes if axis.dim_param):
+            axis.dim_value = sizes[axis.dim_param]
+        places = (np.arange(axis.dim_value) % max(size, 1) for axis, size in zip(axes, feed.shape))
+        other.feeds[value.name] = np.asarray(feed[np.ix_(*places)])
     run = functools.partial(on_onnx_runtime, other)
     try:
         import_onnx(fixed)

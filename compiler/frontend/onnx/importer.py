@@ -67,8 +67,7 @@ _ONLY_ON_CONSTANTS = {
     "ConstantOfShape": ("takes its sizes from the data, and voxc needs fixed shapes", Limitation.SETTING_FROM_DATA),
     "TopK": ("needs the sorting routines of TVM's runtime, which a module does not carry", Limitation.SORT),
 }
-_ONLY_FIXED = {"Col2Im", "GatherND", "MatMulInteger", "MaxRoiPool", "MaxUnpool", "RoiAlign"}
-_ONLY_FIXED |= {"Scatter", "ScatterElements", "ScatterND"}
+_ONLY_FIXED = {"Col2Im", "MatMulInteger", "MaxRoiPool", "RoiAlign"}
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Sum", "Mean", "Max", "Min", "Where"}
 _BROADCASTING |= {"And", "Or", "Xor", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
 _BROADCASTING |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}

@@ -144,8 +144,12 @@ def _truncated(a: int, b: int) -> int:
 
 
 def _floored_remainder(a: int, b: int) -> int:
-    sign = _sign(b)
-    return sign * (a * sign % (b * sign))
+    if _sign(b) < 0:
+        return -_floored_remainder(-a, -b)
+    for rest in (a, a + b):  # as in a roll, where a quotient by an open size would hide that it is so simple
+        if bounds(rest)[0] >= 0 and bounds(b - rest)[0] > 0:
+            return rest
+    return a % b
 
 
 def _power(a: int, b: int) -> int:

@@ -153,28 +153,23 @@ def _sliced(site: Site, x: Value, runs: list[_Run]) -> Value:
 
 def indexed(site: Site) -> Value:
     """Keeps indices inside the tensor: constant ones are checked, and those from the data are clamped."""
-    x, indices = site.input(0), site.cast(site.input(1), "int64")
+    x, indices, updates = _fitted(site, site.input(0), site.cast(site.input(1), "int64"), site.input(2))
     shape = shape_of(x)
     if site.operator.endswith("ND"):
-        sizes = np.array(shape[site.attributes.get("batch_dims", 0) :][: shape_of(indices)[-1]])
+        sizes: Any = list(shape[site.attributes.get("batch_dims", 0) :][: shape_of(indices)[-1]])
     else:
-        sizes = np.array(shape[axis := axis_of(site.attributes.get("axis", 0), x)])
-    if site.operator == "GatherElements":
-        for number, (part, whole) in enumerate(zip(shape_of(indices), shape)):
-            if number != axis and is_open((part, whole)):
-                site.require(
-                    whole - part + 1, "positive", "have more indices along an axis than its input has elements"
-                )
-    if is_constant(indices) and is_open(size := sizes.tolist()):
-        lowest, highest = int(array_of(indices).min()), int(array_of(indices).max())
-        site.require(size - max(highest, -lowest - 1), "positive", "have an index outside its input")
-        if lowest < 0:
-            indices = site.emit(indices + site.cast(constant(array_of(indices) < 0), "int64") * site.number(size))
-    elif not is_constant(indices):
-        whole, last = (site.number(np.asarray(sizes - less).tolist()) for less in (0, 1))
+        sizes = shape[axis_of(site.attributes.get("axis", 0), x)]
+    if not is_constant(indices):
+        whole, last = site.number(sizes), site.number(np.asarray(np.array(sizes) - 1).tolist())
         forward = relax.op.where(relax.op.less(indices, constant(0)), indices + whole, indices)
         indices = site.emit(relax.op.minimum(relax.op.maximum(forward, constant(0)), last))
-    elif ((-sizes <= array_of(indices)) & (array_of(indices) < sizes)).all():
+    elif is_open(sizes):
+        places, each = array_of(indices), np.ravel(sizes).tolist()
+        for size, farthest in zip(each, np.maximum(places, -1 - places).reshape(-1, len(each)).max(0).tolist()):
+            site.require(size - farthest, "positive", "have an index outside its input")
+        if places.min() < 0:
+            indices = site.emit(indices + constant(places < 0, "int64") * site.number(sizes))
+    elif ((-np.array(sizes) <= array_of(indices)) & (array_of(indices) < sizes)).all():
         indices = constant(array_of(indices) % sizes)
     else:
         raise Refusal(f"has an index outside its input of shape {shape}; check the model and --input-shape")
@@ -184,7 +179,28 @@ def indexed(site: Site) -> Value:
         return relax.op.take(x, site.reshape(indices, shape_of(indices)[:-1]), 0, mode="clip")
     if site.operator.startswith("Gather"):
         return site.stock(replace(site, inputs=[x, indices]))
-    return _scatter(site, x, indices, site.input(2))
+    return _scatter(site, x, indices, updates)
+
+
+def _fitted(site: Site, x: Value, indices: Value, updates: Value) -> list[Value]:
+    """With the requirements under which their open sizes fit each other."""
+    shape, own = shape_of(x), shape_of(indices)
+    if site.operator == "Gather" or not is_open([shape, own, updates is not None and shape_of(updates)]):
+        return [x, indices, updates]
+    if site.operator.endswith("ND"):
+        if is_open(own[-1]):
+            raise site.cannot_be_open("the last axis of its indices")
+        batch = {axis: site.common(shape[axis], own[axis]) for axis in range(site.attributes.get("batch_dims", 0))}
+        x, indices, wanted = site.relabelled(x, batch), site.relabelled(indices, batch), own[:-1] + shape[own[-1] :]
+    else:
+        axis, wanted = axis_of(site.attributes.get("axis", 0), x), own
+        for part, whole in (pair for number, pair in enumerate(zip(own, shape, strict=True)) if number != axis):
+            site.require(whole - part + 1, "positive", "have more indices along an axis than its input has elements")
+    if updates is not None:
+        for size, other in zip(shape_of(updates), wanted, strict=True):
+            site.require(size - other, "zero", "get updates that do not match its indices")
+        updates = site.reshape(updates, wanted)
+    return [x, indices, updates]
 
 
 def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
@@ -199,15 +215,16 @@ def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
         return site.cast(site.emit(relax.op.scatter_nd(x, indices, updates, reduction)), dtype)
     axis, own = axis_of(site.attributes.get("axis", 0), x), shape_of(indices)
     others = [(part, whole) for number, (part, whole) in enumerate(zip(own, shape, strict=True)) if number != axis]
-    if shape_of(updates) != own or any(part > whole for part, whole in others):
+    if shape_of(updates) != own or any(part > whole for part, whole in others if not is_open(part - whole)):
         raise Refusal(f"has indices {own} and updates {shape_of(updates)} for an input of {shape}; check the model")
     is_plane = own[axis] == 1 and all(part == whole for part, whole in others) and len(shape) <= 5
+    is_plane &= not is_open(shape[axis])  # the part after it may be empty
     if is_plane and reduction == "update" and is_constant(indices) and not np.ptp(places := array_of(indices)):
         # As PyTorch exports `x[..., 2] = y`.
         before, _, after = pieces(site, x, axis, [place := int(places.flat[0]), 1, shape[axis] - place - 1])
         parts = [part for part in (before, updates, after) if 0 not in shape_of(part)]
         return site.cast(site.claim(Concat(axis), parts, shape), dtype)
-    if any(part < whole for part, whole in others):  # TVM would take the strides of the indices for the input's
+    if any(part != whole for part, whole in others):  # TVM would take the strides of the indices for the input's
 
         def offsets(places: Any) -> Any:
             offset = View.planar(shape, dtype).offset
@@ -221,17 +238,17 @@ def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
 
 
 def max_unpool(site: Site) -> Value:
-    x, indices = site.inputs[:2]
+    x, indices = site.matched(site.inputs[:2], range(-len(shape_of(site.input(0))), 0))
     shape, kernel = shape_of(x), site.attributes["kernel_shape"]
     strides, pads = site.attributes.get("strides", [1] * len(kernel)), site.attributes.get("pads", [0, 0] * len(kernel))
     axes = zip(shape[2:], strides, kernel, pads, pads[len(kernel) :])
     full = [*shape[:2], *((size - 1) * stride + taps - before - after for size, stride, taps, before, after in axes)]
-    if site.setting(2, "output_shape", full) != full:
+    if site.sizes(2, "output_shape", full) != full:
         raise Refusal(
             "has an output_shape, for which runtimes read its indices differently; pad its result instead",
             Limitation.UNPOOL_SHAPE,
         )
-    zeros = site.emit(relax.op.zeros([math.prod(full)], dtype_of(x)))
+    zeros = site.emit(relax.op.zeros([index(math.prod(full))], dtype_of(x)))
     flat = [site.reshape(value, [math.prod(shape)]) for value in (indices, x)]
     scatter = replace(site, operator="ScatterElements", inputs=[zeros, *flat], attributes={})
     return site.reshape(site.emit(indexed(scatter)), full)

@@ -5,6 +5,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from ....te_ops.functions import like
@@ -79,14 +80,21 @@ class OpenAxis:
     def _coordinate(self, along: Expr, dtype: str) -> Expr:
         at, size, resized = (index(own).astype(dtype) for own in (along, self.size, self.resized))
         half, one = like(at, 0.5), like(at, 1)
-        scale = resized / size if self.scale is None else like(at, self.scale)
-        centred = (at + half) / scale - half
+
+        def over(a: Expr, b: Expr) -> Expr:
+            """A quotient may become a product with a reciprocal, which in float32 would round differently."""
+            return (a.astype("float64") / b.astype("float64")).astype(dtype)
+
+        scale = over(resized, size) if self.scale is None else like(at, float(np.asarray(self.scale, dtype)))
+        centre = over(at + half, scale)
+        # What rounding the size down leaves over, on each side.
+        spare = (size.astype("float64") - resized.astype("float64") / tirx.const(self.scale or 1, "float64")) * 0.5
         coordinates = {
-            "asymmetric": at / scale,
-            "tf_half_pixel_for_nn": tirx.Select(scale.equal(one), at, (at + half) / scale),
-            "half_pixel": centred,
-            "pytorch_half_pixel": tirx.Select(resized.equal(one), at, centred),
-            "half_pixel_symmetric": size * half * (one - resized / (scale * size)) + (at + half) / scale - half,
-            "align_corners": at * (size - one) / tirx.max(resized - one, one),
+            "asymmetric": over(at, scale),
+            "tf_half_pixel_for_nn": tirx.Select(scale.equal(one), at, centre),
+            "half_pixel": centre - half,
+            "pytorch_half_pixel": tirx.Select(resized.equal(one), at, centre - half),
+            "half_pixel_symmetric": (centre if self.scale is None else spare.astype(dtype) + centre) - half,
+            "align_corners": over(at * (size - one), tirx.max(resized - one, one)),
         }
         return coordinates[self.mode]

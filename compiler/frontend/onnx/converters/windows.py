@@ -11,7 +11,8 @@ from tvm import relax
 from ....ir.formulas import Col2Vol, MaxIndices
 from ....ir.operators import Convolution, Pooling, Shape, TransposedConvolution, Window, in_3d
 from ....ir.sizes import is_open, larger
-from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of, shape_text
+from ....te_ops.stages import index
+from ..conversion import Converter, Site, Value, array_of, compute, constant, dtype_of, is_constant, shape_of, shape_text
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 
@@ -81,19 +82,24 @@ def pooling(site: Site) -> Value:
 def _indices(site: Site, operator: Pooling, x: Value, maxima: Value) -> Value:
     """ONNX counts through the whole tensor, and with `storage_order` takes the volume's first axis as the fastest."""
     samples, channels, *volume = shape_of(x)
-    if is_open(shape_of(x)):
-        raise site.cannot_be_open("its input, since its indices are in use")
     places = site.claim(MaxIndices(operator), [x, maxima], shape_of(maxima), "int64")
     if site.attributes.get("storage_order", 0):
-        along = [relax.op.floor_divide(places, constant(math.prod(volume[axis + 1 :]))) for axis in range(len(volume))]
+        strides = [site.number(math.prod(volume[axis + 1 :])) for axis in range(len(volume))]
+        along = [relax.op.floor_divide(places, stride) for stride in strides]
         moved = [
-            relax.op.floor_mod(at, constant(volume[axis])) * constant(math.prod(volume[:axis]))
+            relax.op.floor_mod(at, site.number(volume[axis])) * site.number(math.prod(volume[:axis]))
             for axis, at in enumerate(along)
         ]
         places = functools.reduce(relax.op.add, moved)
+    shape = (samples, channels, *[1] * len(volume))
+    if is_open(shape_of(x)):
+
+        def start(sample: Any, channel: Any, *_: Any) -> Any:
+            return (sample * channels + channel) * index(math.prod(volume))
+
+        return relax.op.add(places, site.compute(lambda: compute("starts", shape, start)))
     site.check_table(samples * channels)
-    starts = np.arange(samples * channels).reshape(samples, channels, *[1] * len(volume)) * math.prod(volume)
-    return relax.op.add(places, constant(starts))
+    return relax.op.add(places, constant(np.arange(samples * channels).reshape(shape) * math.prod(volume)))
 
 
 def columns_to_image(site: Site) -> Value:
