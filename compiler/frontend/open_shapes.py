@@ -46,6 +46,11 @@ def given_sizes(shapes: Mapping[str, NamedShape], typical_shapes: TypicalShapes 
     inputs = ", ".join(f"'{name}'" for name in shapes)
     if not isinstance(typical_shapes, Mapping):
         raise ArgumentError(f"typical_shapes must map names to shapes; the model's inputs are {inputs}")
+    if typical_shapes and not usual_sizes(shapes):
+        raise ArgumentError(
+            "a typical shape is for a model with open sizes, and all of this one's are fixed; "
+            "name the axes to leave open, as in --input-shape x=N,1,D,H,W, or give no typical shape"
+        )
     sizes: dict[str, int] = {}
     for name, given in typical_shapes.items():
         if name not in shapes:
@@ -63,11 +68,6 @@ def given_sizes(shapes: Mapping[str, NamedShape], typical_shapes: TypicalShapes 
                     f"the typical shapes have both {sizes[axis]} and {size} for '{axis}', and one name is one size; "
                     "give it one value, or name the two axes differently"
                 )
-    if typical_shapes and not usual_sizes(shapes):
-        raise ArgumentError(
-            "a typical shape is for a model with open sizes, and all of this one's are fixed; "
-            "name the axes to leave open, as in --input-shape x=N,1,D,H,W, or give no typical shape"
-        )
     return sizes
 
 

@@ -31,7 +31,7 @@ def on_views(
     if (formulas := read_formulas(function)) is None:
         if not all(view.same_order(View.planar(view.shape, view.dtype)) for view in views):
             raise ValueError("a function that computes its own addresses takes only dense planar views")
-        memory = {own: _buffer(own, own.shape) for own in function.params}
+        memory = {own: _buffer(own, [index(size_of(size)) for size in own.shape]) for own in function.params}
         rules = [
             (tvm.ir.Var, lambda own: memory.get(own, own)),
             (tirx.AttrStmt, _without_pragma),

@@ -39,6 +39,10 @@ def expression_of(size: Size) -> Any:
     def term(factors: list[Any], coefficient: int) -> Any:
         return functools.reduce(operator.mul, [*factors, tirx.const(coefficient, "int64")])
 
+    (first, scale), *others = size.terms.items()
+    if len(first) == 1 and scale > 1 and len(others) == 1 and (offset := size.terms.get((), 0)) < 0:
+        # Of a buffer of 5 * x - 10 elements, TVM would conclude that x is at least 10.
+        return (variable(first[0]) + offset // scale) * scale + offset % scale
     return functools.reduce(operator.add, (term(list(map(variable, own)), c) for own, c in size.terms.items()))
 
 

@@ -1,10 +1,10 @@
 """Finds a trained folder's files, and gives its recipe and each fold's graph."""
 
-import numbers
+import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from voxc_runtime import ArgumentError, VoxcError
@@ -12,7 +12,8 @@ from voxc_runtime._toolchain import user_path
 
 from ...ir.graph import Graph
 from ...ir.limits import check_shape
-from ...ir.operators import Shape
+from ...ir.sizes import named
+from ..open_shapes import InputShapes, NamedShape, TypicalShapes, given_sizes, read_shape, with_sizes
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .network import INPUT, Weights, build_graph
@@ -35,14 +36,18 @@ def is_folder(model: object) -> bool:
 
 
 class TrainedFolder:
-    """`recipe` is for `input_shapes` where that gives the window, and otherwise for the plans' patch."""
+    """`recipe` is for `input_shapes` where that gives the window, and otherwise for the plans' patch.
+
+    An open axis has its typical size in the window, and that is the patch's unless it is given.
+    """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
-        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        input_shapes: InputShapes | None = None,
         folds: Folds | None = None,
         checkpoint: str | None = None,
+        typical_shapes: TypicalShapes | None = None,
     ) -> None:
         _check_is_trained(folder := user_path(path))
         plans, dataset = Value.read(folder / "plans.json"), Value.read(folder / "dataset.json")
@@ -64,12 +69,15 @@ class TrainedFolder:
         patch = read_patch(configuration)
         self._architecture = read_architecture(configuration, len(patch), self._trainer)
         given = _given_shape(input_shapes, len(patch))
+        sizes = {name: size for name, size in zip(given, (1, 1, *patch)) if isinstance(name, str)}
+        sizes |= given_sizes({INPUT: given}, typical_shapes)
+        self._names = {name: named(name, size) for name, size in sizes.items()}
         mirror = first.get("inference_allowed_mirroring_axes", None)
-        self.recipe = plans_recipe(plans, configuration, dataset, given[2:] or patch, mirror)
+        self.recipe = plans_recipe(plans, configuration, dataset, with_sizes(given, sizes)[2:] or patch, mirror)
         self._shape = given or (1, len(self.recipe.channels), *patch)
         if self._shape[1] != len(self.recipe.channels):
             raise ArgumentError(f"the model takes {len(self.recipe.channels)} channel(s), and not the shape {given}")
-        check_shape(self._shape, "the window")
+        check_shape(with_sizes(self._shape, sizes), "the window")
 
     def graph(self, fold: str) -> Graph:
         tensors = self._entries(fold).get("network_weights")
@@ -77,7 +85,7 @@ class TrainedFolder:
             raise tensors.error("a state dict")
         weights = Weights(self._checkpoints[fold], tensors.raw, self._trainer)
         heads = len(self.recipe.regions or self.recipe.labels)
-        graph = build_graph(self._architecture, weights, self._shape, heads)
+        graph = build_graph(self._architecture, weights, self._shape, self._names, heads)
         if fold == self.folds[0] and not _STOCK_TRAINER.fullmatch(self._trainer):
             warnings.warn(
                 f"{self._trainer!r} is not one of nnU-Net's trainers. Its weights fit the plans, so voxc builds the "
@@ -139,12 +147,12 @@ def _fold_names(folds: Folds) -> list[str]:
     return names
 
 
-def _given_shape(input_shapes: Mapping[str, Sequence[int]] | None, rank: int) -> Shape:
+def _given_shape(input_shapes: InputShapes | None, rank: int) -> NamedShape:
     if not input_shapes:
         return ()
     shape = input_shapes.get(INPUT) if isinstance(input_shapes, Mapping) and len(input_shapes) == 1 else None
-    sizes = tuple(shape) if isinstance(shape, Iterable) else ()
-    if len(sizes) != rank + 2 or not all(isinstance(size, numbers.Integral) and int(size) > 0 for size in sizes):
-        axes = ", ".join("NC" + "DHW"[-rank:])
-        raise ArgumentError(f"the model has one input, {INPUT!r}, whose shape is ({axes}); it got {input_shapes!r}")
-    return tuple(map(int, sizes))
+    with contextlib.suppress(ArgumentError):
+        if len(sizes := read_shape(INPUT, shape)) == rank + 2:
+            return sizes
+    axes = ", ".join("NC" + "DHW"[-rank:])
+    raise ArgumentError(f"the model has one input, {INPUT!r}, whose shape is ({axes}); it got {input_shapes!r}")

@@ -13,6 +13,9 @@ from voxc_runtime._toolchain import Array
 from ...ir.graph import Graph, Node, Operator, Tensor
 from ...ir.operators import Concat, Convolution, Norm, Pooling, Shape, TransposedConvolution, in_3d
 from ...ir.scalar import Elementwise
+from ...ir.sizes import OpenSizes, Requirement, typical
+from ..open_shapes import NamedShape, with_sizes
+from ..size_forms import solved
 from .architecture import Architecture, Stage
 from .checkpoint import Checkpoint
 from .values import unsupported
@@ -64,15 +67,19 @@ class Weights:
         )
 
 
-def build_graph(architecture: Architecture, weights: Weights, shape: Shape, heads: int) -> Graph:
-    """From (N, C, ...) to the logits at full resolution."""
+def build_graph(architecture: Architecture, weights: Weights, given: NamedShape, names: Mapping[str, int], heads: int) -> Graph:
+    """From (N, C, ...) to the logits at full resolution. `names` has the `Size` of each name in the given shape."""
+    shape = with_sizes(given, names)
     multiples = tuple(map(math.prod, zip(*(stage.stride for stage in architecture.stages))))
-    if any(size % multiple for size, multiple in zip(shape[2:], multiples)):
-        raise VoxcError(f"the network's strides need a window in multiples of {multiples}, and {shape[2:]} is not")
-    network, source = _Network(architecture, weights), Tensor(shape, _DTYPE)
+    reason = f"the network's strides need a window in multiples of {multiples}"
+    needed = [Requirement(size % multiple, "zero", reason) for size, multiple in zip(shape[2:], multiples)]
+    if not all(each.holds() for each in needed):
+        raise VoxcError(f"{reason}, and {typical(shape[2:])} is not")
+    forms, requirements = solved(names, needed)
+    network, source = _Network(architecture, weights), Tensor(with_sizes(given, forms), _DTYPE)
     logits = network.decoder(network.encoder(source), heads)
     weights.check_all_taken()
-    return Graph({INPUT: source}, {OUTPUT: logits}, network.nodes)
+    return Graph({INPUT: source}, {OUTPUT: logits}, network.nodes, sizes=OpenSizes(forms, tuple(dict.fromkeys(requirements))))
 
 
 class _Network:

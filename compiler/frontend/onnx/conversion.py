@@ -40,14 +40,9 @@ class Emitter:
     def as_data(self, sizes: SizeArray) -> Value:
         """A tensor that a kernel fills in at each call. Most are read only as settings, and are never computed."""
 
-        def number(own: Any) -> Any:
-            if isinstance(own, Ratio):
-                return (index(own.above).astype("float64") / index(own.below).astype("float64")).astype(sizes.dtype)
-            return index(own).astype(sizes.dtype) if isinstance(own, Size) else tirx.const(own, sizes.dtype)
-
         def element(elements: Any, at: Sequence[Any]) -> Any:
             if not at:
-                return number(elements)
+                return _computed(elements, sizes.dtype)
             *earlier, chosen = (element(own, at[1:]) for own in elements)
             for position, own in enumerate(earlier):
                 chosen = tirx.Select(at[0].equal(position), own, chosen)
@@ -232,6 +227,16 @@ class Site:
 
 
 Converter = Callable[[Site], Value | list[Value] | None]  # None leaves the node to TVM
+
+
+def _computed(number: Any, dtype: str) -> Any:
+    """Each step is taken in float64 and then rounded, so that no two are fused or reordered."""
+    if isinstance(number, Ratio):
+        return _computed(number.source, number.rounded.dtype.name).astype(dtype)
+    if isinstance(number, tuple):
+        function, *operands = number
+        return function(*(_computed(own, "float64") for own in operands)).astype(dtype)
+    return index(number).astype(dtype) if isinstance(number, Size) else tirx.const(number, dtype)
 
 
 def compute(name: str, shape: Sequence[int], element: Callable[..., Any]) -> Any:

@@ -35,38 +35,42 @@ class Ratio:
     above: int
     below: int  # positive
     rounded: Any  # what floats give for it, at each sample of the sizes
+    source: Any  # a size, a number, or a function and the ratios that it took
 
     @classmethod
     def of(cls, value: Any, dtype: str) -> "Ratio":
         """A constant stands for the simplest fraction that rounds to it, as 0.7 does for 7/10."""
         if isinstance(value, Ratio):
-            return cls(value.above, value.below, value.rounded.astype(dtype))
+            return cls(value.above, value.below, value.rounded.astype(dtype), (_same, value))
         if isinstance(value, Size):
-            return cls(value, 1, _sampled(value).astype(dtype))
+            return cls(value, 1, _sampled(value).astype(dtype), value)
         if not math.isfinite(value):
             raise Inexact
         rounded, exact = np.asarray(value, dtype), Fraction(value)
         for simple in (exact.limit_denominator(10**digits) for digits in range(8)):
             if np.asarray(float(simple), dtype) == rounded and abs(simple) < _MOST_EXACT:
-                return cls(simple.numerator, simple.denominator, rounded)
+                return cls(simple.numerator, simple.denominator, rounded, float(rounded))
         raise Inexact
 
     def __add__(self, other: "Ratio") -> "Ratio":
         above = self.above * other.below + other.above * self.below
-        return Ratio(above, self.below * other.below, self.rounded + other.rounded)
+        return self._with(operator.add, other, above, self.below * other.below)
 
     def __neg__(self) -> "Ratio":
-        return Ratio(-self.above, self.below, -self.rounded)
+        return self * Ratio.of(-1, self.rounded.dtype.name)
 
     def __sub__(self, other: "Ratio") -> "Ratio":
         return self + -other
 
     def __mul__(self, other: "Ratio") -> "Ratio":
-        return Ratio(self.above * other.above, self.below * other.below, self.rounded * other.rounded)
+        return self._with(operator.mul, other, self.above * other.above, self.below * other.below)
 
     def __truediv__(self, other: "Ratio") -> "Ratio":
         sign = _sign(other.above)
-        return Ratio(self.above * other.below * sign, self.below * other.above * sign, self.rounded / other.rounded)
+        return self._with(operator.truediv, other, self.above * other.below * sign, self.below * other.above * sign)
+
+    def _with(self, function: Callable[[Any, Any], Any], other: "Ratio", above: int, below: int) -> "Ratio":
+        return Ratio(above, below, function(self.rounded, other.rounded), (function, self, other))
 
     def floor(self) -> int:
         return self._checked(self.above // self.below, np.floor(self.rounded))
@@ -124,6 +128,10 @@ def evaluate(node: onnx.NodeProto, opset: int, values: Mapping[str, Known]) -> l
 def is_less(a: int, b: int) -> int:
     """1 or 0."""
     return smaller(larger(b - a, 0), 1)
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _is_equal(a: int, b: int) -> int:
