@@ -40,7 +40,7 @@ def compile_model(
     if is_folder(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
-        folder = TrainedFolder(model, input_shapes, folds, checkpoint)  # type: ignore[arg-type]
+        folder = TrainedFolder(model, input_shapes, folds, checkpoint, typical_shapes)
         return join_folds(
             (fold, compile_graph(partial(folder.graph, fold), options, folder.recipe)) for fold in folder.folds
         )

@@ -34,9 +34,11 @@ def import_model(
 ) -> Graph:
     """The graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of an nnU-Net's first fold."""
     if isinstance(model, str | os.PathLike) and is_folder(model):
-        folder = TrainedFolder(model, input_shapes)  # type: ignore[arg-type]
+        folder = TrainedFolder(model, input_shapes, typical_shapes=typical_shapes)
         return folder.graph(folder.folds[0])
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
+        if typical_shapes:
+            raise ArgumentError("an operator's file has fixed shapes, so it takes no typical one; use --input-shape")
         return import_operator(model, input_shapes)  # type: ignore[arg-type]
     torch = sys.modules.get("torch")  # whoever has a module has imported it
     if torch and isinstance(model, torch.nn.Module):

@@ -52,7 +52,9 @@ def test_skips_are_matched_at_any_size():
 
 def test_nearest_places_are_rounded_as_pytorch_rounds_them():
     """From 26 to 22, a float32 scale lands on another voxel than the exact one."""
-    network = Function(lambda x: [functional.interpolate(x, (x.shape[3], 22), mode=m) for m in ("nearest", "nearest-exact")])
+    network = Function(
+        lambda x: [functional.interpolate(x, (x.shape[3], 22), mode=m) for m in ("nearest", "nearest-exact")]
+    )
     check(compiled(network), network, *((1, 2, 1 + width * 7 % 41, width) for width in range(1, 90)))
 
 

@@ -22,7 +22,9 @@ def opened(case, number):
     """None if voxc refuses it, by name. Axes of one length share a name, and those of 1 may broadcast, so they stay."""
     axes = [axis for value in case.inputs for axis in value.type.tensor_type.shape.dim]
     if case.operator.endswith(_WITH_CHANNELS) and case.chance(0.9):
-        axes = [axis for value in case.inputs[:1] for at, axis in enumerate(value.type.tensor_type.shape.dim) if at != 1]
+        axes = [
+            axis for value in case.inputs[:1] for at, axis in enumerate(value.type.tensor_type.shape.dim) if at != 1
+        ]
     lengths = sorted({axis.dim_value for axis in axes} - {0, 1})
     if not (names := {size: f"case{number}_{size}" for size in lengths if case.chance(0.8)}):
         return None
@@ -41,7 +43,9 @@ def opened(case, number):
     case.other = case
     for _ in range(8):
         may_shrink = case.operator != "MaxUnpool"  # ONNX Runtime does not check its indices
-        new = {size: case.between(1 if may_shrink else size, 2 * size + 3) if case.chance(0.8) else size for size in names}
+        new = {
+            size: case.between(1 if may_shrink else size, 2 * size + 3) if case.chance(0.8) else size for size in names
+        }
         new = {size: own if names[size] in sizes.names else size for size, own in new.items()}
         values = {names[size]: own for size, own in new.items()}
         broken = [each for each in sizes.requirements if not each.holds(values)]

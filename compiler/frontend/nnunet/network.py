@@ -67,7 +67,9 @@ class Weights:
         )
 
 
-def build_graph(architecture: Architecture, weights: Weights, given: NamedShape, names: Mapping[str, int], heads: int) -> Graph:
+def build_graph(
+    architecture: Architecture, weights: Weights, given: NamedShape, names: Mapping[str, int], heads: int
+) -> Graph:
     """From (N, C, ...) to the logits at full resolution. `names` has the `Size` of each name in the given shape."""
     shape = with_sizes(given, names)
     multiples = tuple(map(math.prod, zip(*(stage.stride for stage in architecture.stages))))
@@ -79,7 +81,9 @@ def build_graph(architecture: Architecture, weights: Weights, given: NamedShape,
     network, source = _Network(architecture, weights), Tensor(with_sizes(given, forms), _DTYPE)
     logits = network.decoder(network.encoder(source), heads)
     weights.check_all_taken()
-    return Graph({INPUT: source}, {OUTPUT: logits}, network.nodes, sizes=OpenSizes(forms, tuple(dict.fromkeys(requirements))))
+    return Graph(
+        {INPUT: source}, {OUTPUT: logits}, network.nodes, sizes=OpenSizes(forms, tuple(dict.fromkeys(requirements)))
+    )
 
 
 class _Network:

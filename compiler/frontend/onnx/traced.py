@@ -28,7 +28,7 @@ def is_sound(site: Site, results: Sequence[Shape], traced: Mapping[str, int]) ->
     inputs = [shape_of(value) for value in site.inputs if is_tensor(value)]
     if site.operator in _SIZE_FREE or any(value in site.emitter.size_arrays for value in site.inputs[1:]):
         return True
-    if all(opened(shape) in map(opened, inputs) for shape in results):
+    if all(opened(shape) in filter(None, map(opened, inputs)) for shape in results):
         return True
     pads, result = site.attributes.get("pads", ()), results[0]
     is_even = pads[: len(pads) // 2] == pads[len(pads) // 2 :]  # uneven ones are chosen for a size

@@ -72,6 +72,14 @@ def change_checkpoint(path, change):
     torch.save(checkpoint, path)
 
 
+def test_a_folder_takes_open_sizes(folder):
+    module = voxc.compile(folder, input_shapes={"input": ("N", 2, "D", "H", "W")})
+    x = np.random.default_rng(0).standard_normal((2, 2, 6, 6, 20), np.float32)
+    assert_close(module(x), np.mean(logits(folder, x), 0), 1e-4)
+    with pytest.raises(VoxcError, match=r"multiples of \(2, 2, 4\).* 16 and 20"):
+        module(x[..., :18])
+
+
 def test_a_folder_compiles_without_pytorch_and_its_folds_are_averaged(folder, saved):
     module = voxc_runtime.load(saved, threads=1)
     x = sample(module)

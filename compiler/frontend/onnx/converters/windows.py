@@ -12,7 +12,18 @@ from ....ir.formulas import Col2Vol, MaxIndices
 from ....ir.operators import Convolution, Pooling, Shape, TransposedConvolution, Window, in_3d
 from ....ir.sizes import is_open, larger
 from ....te_ops.stages import index
-from ..conversion import Converter, Site, Value, array_of, compute, constant, dtype_of, is_constant, shape_of, shape_text
+from ..conversion import (
+    Converter,
+    Site,
+    Value,
+    array_of,
+    compute,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    shape_text,
+)
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 
