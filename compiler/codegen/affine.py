@@ -9,7 +9,7 @@ from typing import Any
 import tvm_ffi
 from tvm import tirx
 
-from ..ir.sizes import Size, bounds, is_open, of_atom
+from ..ir.sizes import Size, bounds, of_atom
 from ..te_ops.open_sizes import atom_of
 from ..te_ops.stages import Expr, index
 
@@ -109,14 +109,10 @@ class Affine:
                 yield from (*term.dividend.divisions(), term)
 
     def _split(self, divisor: int) -> tuple["Affine", "Affine"]:
-        """As `whole * divisor + rest`. By a fixed divisor, no fixed coefficient of the rest is negative."""
-        even = {
-            term: own // divisor
-            for term, own in self.terms.items()
-            if own % divisor == 0 or (not is_open((own, divisor)) and own < 0)
-        }
+        """As `whole * divisor + rest`."""
+        even = {term: own // divisor for term, own in self.terms.items() if own % divisor == 0}
         constant = self.constant // divisor if self.constant % divisor == 0 else 0
-        rest = {term: left for term, own in self.terms.items() if (left := own - even.get(term, 0) * divisor) != 0}
+        rest = {term: own for term, own in self.terms.items() if term not in even}
         return Affine(even, constant), Affine(rest, self.constant - constant * divisor)
 
     def _is_below(self, size: int) -> bool:

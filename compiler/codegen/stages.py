@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..te_ops.open_sizes import size_of
+from ..ir.sizes import typical
+from ..te_ops.open_sizes import atom_of, size_of
+from .affine import affine
+from .formulas import find
 
 # An attribute of a function whose buffers have the right sizes already. TVM's bounds for them may be no open size.
 AS_ALLOCATED = "voxc.as_allocated"
+ANY_INDICES = "voxc.any_indices"  # of one whose indices come from a model, and not from a template
+_HIDDEN = "voxc_hidden"
 
 
 def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any]) -> Any:
@@ -25,7 +31,7 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
         *before_flattening,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.FlattenBuffer(),
+        tirx.transform.Apply(_flattened_with_care) if ANY_INDICES in function.attrs else tirx.transform.FlattenBuffer(),
         *steps,
         tirx.transform.RemoveNoOp(),
         tirx.transform.LowerIntrin(),
@@ -33,6 +39,28 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
     ):
         module = step(module)
     return module["main"]
+
+
+def _flattened_with_care(function: Any) -> Any:
+    """TVM's pass simplifies indices too, and may drop the offset of one that is divided, as in a roll or a flip."""
+
+    def hide(division: Any) -> Any:
+        if "int" not in str(division.ty.dtype) or all(map(atom_of, find(division.a, tvm.ir.Var))):
+            return division
+        dividend = affine(division.a, {})
+        is_plain = dividend.constant == 0 and all(typical(step) > 0 for step in dividend.terms.values())
+        return division if is_plain else tirx.call_pure_extern(str(division.ty.dtype), _HIDDEN, division)
+
+    def show(call: Any) -> Any:
+        return call.args[1] if len(call.args) == 2 and _is_hiding(call.args[0]) else call
+
+    hidden = tvm_ffi.structural_map(function, ((tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod), hide))
+    flat = tirx.transform.FlattenBuffer()(tvm.IRModule({"main": hidden}))["main"]
+    return tvm_ffi.structural_map(flat, (tvm.ir.Call, show))
+
+
+def _is_hiding(name: Any) -> bool:
+    return isinstance(text := getattr(name, "value", None), str) and text == _HIDDEN
 
 
 def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:

@@ -14,8 +14,8 @@ def rolled(net, x, axis, shift):
 
 def test_a_padded_roll_is_one_kernel():
     net = Net()
-    x = net.Pad(net.input((1, 5, 6, 19)), [0, 0, 0, 0, 0, 2, 1, 0])
-    assert len(checked(net, rolled(net, rolled(net, x, 1, 3), 2, 2))) == 1
+    x = net.Pad(net.input((8, 8, 8, 96)), [0, 0, 0, 0, 6, 6, 6, 0])  # so that a task takes half of a rolled axis
+    assert len(checked(net, rolled(net, rolled(net, rolled(net, x, 0, 3), 1, 3), 2, 3), target="x86-avx512")) == 1
 
 
 def test_planes_that_are_written_in_place_need_no_scatter():
