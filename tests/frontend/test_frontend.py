@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import voxc
 from voxc.frontend.models import import_onnx
-from voxc.frontend.onnx import importer
+from voxc.frontend.onnx import accepted
 from voxc.frontend.onnx.file import read_model
 from voxc.graph.passes import simplified
 from voxc.ir.operators import Convolution, TransposedConvolution
@@ -301,7 +301,7 @@ def test_a_refusal_names_its_cause_and_prints_nothing(words, capfd):
 
 
 def test_a_failure_in_lowering_names_its_node(monkeypatch):
-    monkeypatch.delitem(importer._CONVERTERS, "ReduceMax")  # TVM alone cannot reduce booleans
+    monkeypatch.delitem(accepted.CONVERTERS, "ReduceMax")  # TVM alone cannot reduce booleans
     net = Net()
     y = net.Not(net.ReduceMax(net.Less(net.input((3, 4)), 0.0)))
     assert "cannot compile ReduceMax node 'reducemax_1'" in refusal(net.model(y))

@@ -11,7 +11,7 @@ from onnx_comparison import describe, draw, findings, schema
 from onnx_generators import GENERATORS
 from onnx_open_sizes import open_findings, opened
 
-from voxc.frontend.onnx.importer import OPERATORS
+from voxc.frontend.onnx.accepted import OPERATORS
 
 # The first few are furthest apart. ONNX Runtime has none after 28.
 OPSETS = (21, 11, 28, 7, 13, 18, 9, 16, 10, 12, 19, 14, 23, 17, 8, 20, 15, 22, 24, 25, 26, 27)

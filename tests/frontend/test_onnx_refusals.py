@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 
 import voxc
 from voxc.frontend.models import import_onnx
-from voxc.frontend.onnx.importer import OPERATORS
+from voxc.frontend.onnx.accepted import OPERATORS
 from voxc.frontend.onnx.refusals import Limitation, Unsupported
 from voxc.ir.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, WEIGHTS_GROWTH
 from voxc_runtime import VoxcError

@@ -11,54 +11,25 @@ from onnx import helper, numpy_helper
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime import VoxcError
 
 from ...failures import REMEDY, cause
 from ...ir.graph import Tensor
 from ...ir.limits import check_shape
-from ...ir.sizes import Requirement, Size, is_open
+from ...ir.sizes import Size, is_open
 from ...te_ops.stages import index
-from ..size_forms import names_in
 from . import size_arithmetic
+from .accepted import CONVERTERS, check_operators
 from .constant_sizes import budget_of, charge
 from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of, shape_text
-from .converters import (
-    attention,
-    elementwise,
-    generated,
-    indexing,
-    linear,
-    normalization,
-    pointwise,
-    quantization,
-    reductions,
-    reshaping,
-    resize,
-    sampling,
-    sequences,
-    windows,
-)
+from .converters import generated, sequences
 from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
-from .graph import STANDARD_DOMAINS, all_graphs, needed_names, node_label, node_name, standard_opset
+from .graph import needed_names, node_label, node_name, standard_opset
 from .input_shapes import DTYPES, dtype_name
 from .refusals import Limitation, Refusal, Unsupported
 from .size_arithmetic import Ratio, SizeArray
-from .traced import is_sound, opened_names
+from .traced import check_traced
 
-_OLDEST_OPSET = 7  # the first with NumPy's broadcasting
-_NEWEST_OPSET = 29  # that the converters were written against
-_CONVERTERS = {
-    operator: converter
-    for group in (
-        *(windows, elementwise, pointwise, normalization, resize, sampling, attention),
-        *(indexing, reshaping, reductions, linear, quantization, sequences, generated),
-    )
-    for operator, converter in group.CONVERTERS.items()
-}
-_STOCK = {name for name in onnx_frontend._get_convert_map() if onnx.defs.has(name)}  # it also has some of Microsoft's
-OPERATORS = frozenset({*_STOCK, *_CONVERTERS, "If"})
-# ONNX Runtime's quantiser writes these for 16 bits before operator set 21. They mean the same as the standard ones.
-_ALIASES = {("com.microsoft", "QuantizeLinear"), ("com.microsoft", "DequantizeLinear")}
 _ONLY_ON_CONSTANTS = {
     **dict.fromkeys(
         ("NonZero", "Unique", "Compress", "NonMaxSuppression", "Range"),
@@ -80,7 +51,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor], traced: Mapping[str, int]) -> None:
         """`traced` has the size that the file fixes, for each name that opens such an axis."""
         super().__init__({}, {})
-        self._traced, self.refuses_traced = traced, False
+        self._traced = traced
         self._as_data: dict[SizeArray, Value] = {}
         self.opset = standard_opset(model)
         self.emitter = Emitter(self.bb)
@@ -94,7 +65,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def to_relax(self) -> Any:
         """A module whose main function takes the inputs in order, and returns a tuple of the outputs."""
-        self._check_for_unsupported_ops(self._graph)
+        check_operators(self._graph, self.opset, self._read)
         failure = None
         with self.bb.function("main", params=self._parameters):
             with self.bb.dataflow():
@@ -109,34 +80,6 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if failure:
             raise failure
         return self.bb.get()
-
-    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
-        unsupported: dict[str, str] = {}
-        for node in (
-            node for inner in all_graphs(graph) for node in inner.node if self._read.intersection(node.output)
-        ):
-            if node.domain not in STANDARD_DOMAINS and (node.domain, node.op_type) not in _ALIASES:
-                unsupported.setdefault(f"{node.domain}.{node.op_type}", node_name(node))
-            elif node.op_type not in OPERATORS:
-                unsupported.setdefault(node.op_type, node_name(node))
-            elif self.opset > _NEWEST_OPSET and not _is_unchanged(node.op_type, self.opset):
-                raise Unsupported(
-                    f"{node_label(node)} may have another meaning in operator set {self.opset}, and the newest "
-                    f"supported is {_NEWEST_OPSET}; export it for an earlier one",
-                    Limitation.OPERATOR_SET,
-                )
-        if unsupported:
-            listed = ", ".join(f"{operator} (node '{name}')" for operator, name in sorted(unsupported.items()))
-            raise Unsupported(
-                f"the model uses unsupported operators: {listed}; replace them, and export it again",
-                Limitation.OPERATOR,
-            )
-        if self.opset < _OLDEST_OPSET:
-            raise Unsupported(
-                f"the model uses ONNX operator set {self.opset}, and the oldest supported is {_OLDEST_OPSET}; "
-                "export it again, or upgrade it with onnx.version_converter",
-                Limitation.OPERATOR_SET,
-            )
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
         if sparse := self._read.intersection(tensor.values.name for tensor in graph.sparse_initializer):
@@ -213,32 +156,15 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if operator in _ONLY_FIXED and any(map(_has_open_size, inputs)):
             raise site.cannot_be_open("its inputs")
         earlier = len(self.emitter.requirements)
-        results = self._converted(
-            replace(site, inputs=site.broadcastable(inputs)) if operator in _BROADCASTING else site
-        )
-        results = [site.emit(value) if isinstance(value, relax.Expr) else value for value in results]
+        matched = replace(site, inputs=site.broadcastable(inputs)) if operator in _BROADCASTING else site
+        results = [site.emit(value) if isinstance(value, relax.Expr) else value for value in self._converted(matched)]
         self.emitter.of_sizes.update(filter(is_tensor, results) if is_of_sizes else ())
-        self._check_traced(site, results, self.emitter.requirements[earlier:])
+        check_traced(site, results, self.emitter.requirements[earlier:], self._traced)
         return results
-
-    def _check_traced(self, site: Site, results: Sequence[Value], requirements: Sequence[Requirement]) -> None:
-        if not (names := opened_names(site, self._traced)):
-            return
-        is_bound = any(each.kind == "zero" and names & names_in(each.size) for each in requirements)
-        is_bound &= site.operator not in ("Concat", *_BROADCASTING) or any(
-            is_constant(value) for value in site.inputs
-        )  # rather than matching two tensors that are both open
-        if is_bound or not is_sound(site, [shape_of(value) for value in results if is_tensor(value)], self._traced):
-            self.refuses_traced = True
-            fixed = " and ".join(f"'{name}' at {self._traced[name]}" for name in sorted(names))
-            raise ArgumentError(
-                f"the model fixes {fixed}, and {site.operator} node '{site.name}' may have been made for that size; "
-                "keep that size, or export the model with that axis dynamic"
-            )
 
     def _converted(self, site: Site) -> Sequence[Value]:
         operator, inputs = site.operator, site.inputs
-        result = _CONVERTERS[operator](site) if operator in _CONVERTERS else None
+        result = CONVERTERS[operator](site) if operator in CONVERTERS else None
         if result is not None:
             return result if isinstance(result, list) else [result]
         if not is_tensor(site.input(0)) or dtype_of(site.input(0)) != "float16" or operator in _KEEP_FLOAT16:
@@ -306,7 +232,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return results
 
     def _settled(self, value: Value, node: onnx.NodeProto) -> Value:
-        """A converter's result as a constant, or as a variable of fixed shape."""
+        """A converter's result as a constant, or as a variable whose shape is known."""
         if isinstance(value, tuple | SizeArray) or value is sequences.EMPTY_OPTIONAL:
             for part in value if isinstance(value, tuple) else ():
                 self._require_elements(part, node)
@@ -357,13 +283,6 @@ def _weights(tensor: onnx.TensorProto) -> Value:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError):
         raise VoxcError(f"the weights '{tensor.name}' are damaged; export or download the model again") from None
-
-
-def _is_unchanged(operator: str, opset: int) -> bool:
-    """Since the newest operator set that voxc knows, as far as the installed onnx can tell."""
-    return (
-        opset <= onnx.defs.onnx_opset_version() and onnx.defs.get_schema(operator, opset).since_version <= _NEWEST_OPSET
-    )
 
 
 def _is_known(value: Value) -> bool:

@@ -15,8 +15,10 @@ from ..open_shapes import NamedShape, text, usual_sizes, with_sizes
 from ..size_forms import Choices, names_in, nearest_valid, solved, substituted
 from .importer import Importer
 from .input_shapes import Inputs
+from .traced import MadeForOneSize
 
 _MOST_IMPORTS, _MOST_DOUBLINGS = 12, 4
+_WINDOW_TOO_LARGE = "use a larger input"  # as a `Window` says, which checks its typical sizes
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def import_relax(
         try:
             module = importer.to_relax()
         except VoxcError as error:  # what it has found until then may yet remove the cause
-            if not sizes or importer.refuses_traced:
+            if not sizes or isinstance(error, MadeForOneSize):
                 raise
             failure = error
         known = list(dict.fromkeys([*kept, *extra, *importer.emitter.requirements]))
@@ -52,13 +54,13 @@ def import_relax(
             better = {name: size for name, size in sizes.items() if name not in settled}
         else:
             better = _workable(shapes, sizes, given, known)
-        is_too_small = isinstance(failure, ArgumentError) and better == sizes  # a window has checked the typical size
+        is_too_small = better == sizes and _WINDOW_TOO_LARGE in str(failure)
         if is_too_small and doublings < _MOST_DOUBLINGS:
             better = {name: size if name in given or size == 1 else 2 * size for name, size in sizes.items()}
             doublings += 1
         if left and (better != sizes or solved(_names(sizes), known)[0] != forms):
             sizes, names = better, _names(better)
-            names |= {name: names[own] if isinstance(own, str) else own for name, own in settled.items()}
+            names |= {str(name): names[own] if isinstance(own, str) else own for name, own in settled.items()}
             extra, known = substituted(extra, names), substituted(known, names)
             continue
         if is_too_small:

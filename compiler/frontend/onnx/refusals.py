@@ -32,7 +32,7 @@ class Limitation(Enum):
     UNIT_GRID = "`AffineGrid` that aligns the corners of an axis of size 1."
     REGION_MAXIMUM = "`RoiAlign` with `mode=max`."
     SCATTER_MEAN = "A scatter with `reduction=mean`."
-    OPEN_SIZE = "An open size where [the table of open sizes](#open-sizes) has none."
+    OPEN_SIZE = "An open size where [the table above](#open-sizes) rules one out."
     OUTSIDE_WEIGHTS = "External weights outside the model's folder."
 
 

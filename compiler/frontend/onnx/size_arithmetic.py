@@ -172,7 +172,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Mul": operator.mul,
     "Neg": operator.neg,
 }
-_ON_FLOATS = _ARITHMETIC | {
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
     "Div": operator.truediv,
     "Reciprocal": lambda a: Ratio.of(1, a.rounded.dtype.name) / a,
     "Floor": Ratio.floor,
@@ -185,7 +186,9 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": lambda a, b: 1 - is_less(b, a),
     "GreaterOrEqual": lambda a, b: 1 - is_less(a, b),
 }
-_ON_INTEGERS = (_ARITHMETIC | _COMPARISONS) | {
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
+    **_COMPARISONS,
     "Div": _truncated,
     "Mod": _floored_remainder,
     "Pow": _power,

@@ -64,7 +64,9 @@ def unsqueeze(site: Site, x: Value, axes: list[int]) -> Value:
 def expand(site: Site, x: Value, sizes: list[int]) -> Value:
     rank = max(len(sizes), len(shape_of(x)))
     shape, sizes = ([1] * (rank - len(own)) + list(own) for own in (shape_of(x), sizes))
-    pairs = ([size for size in pair if size != 1] for pair in zip(shape, sizes))
+    pairs = [[size for size in pair if size != 1] for pair in zip(shape, sizes)]
+    if any(len(set(pair)) > 1 and not is_open(pair) for pair in pairs):
+        raise Refusal(f"cannot expand {shape_text(shape)} to {shape_text(sizes)}; check the model")
     whole = [site.common(*pair or [1]) for pair in pairs]
     x = site.relabelled(site.reshape(x, shape), dict(enumerate(whole)))
     return x if list(shape_of(x)) == whole else relax.op.broadcast_to(x, list(map(index, whole)))
