@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from ..ir.sizes import typical
+from ..ir.sizes import is_open, typical
 from ..te_ops.open_sizes import atom_of, size_of
 from .affine import affine
 from .formulas import find
@@ -27,7 +27,7 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
         s_tir.transform.LowerInitBlock(),
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
-        *([] if AS_ALLOCATED in function.attrs else [s_tir.transform.CompactBufferAllocation()]),
+        *([] if AS_ALLOCATED in function.attrs else [tirx.transform.Apply(_compacted)]),
         *before_flattening,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
@@ -39,6 +39,25 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
     ):
         module = step(module)
     return module["main"]
+
+
+def _compacted(function: Any) -> Any:
+    """TVM may shrink a workspace to bounds that are no open size, so it passes for a parameter meanwhile."""
+
+    def with_root(own: Any, parameters: Sequence[Any], allocated: Sequence[Any]) -> Any:
+        root = own.body.block
+        block = s_tir.SBlock([], root.reads, root.writes, root.name_hint, root.body, None, allocated)
+        return tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, block), attrs=own.attrs)
+
+    def compacted(own: Any) -> Any:
+        return s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": own}))["main"]
+
+    allocated = list(function.body.block.alloc_buffers) if isinstance(function.body, s_tir.SBlockRealize) else []
+    if not (kept := [own for own in allocated if is_open(buffer_bytes(own))]):
+        return compacted(function)
+    others = [own for own in allocated if not any(map(own.same_as, kept))]
+    result = compacted(with_root(function, [*function.params, *kept], others))
+    return with_root(result, function.params, [*kept, *result.body.block.alloc_buffers])
 
 
 def _flattened_with_care(function: Any) -> Any:
