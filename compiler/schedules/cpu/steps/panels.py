@@ -12,29 +12,30 @@ from ....te_ops.stages import TAPS, VOXEL, Axes, Expr, Index, compute, index, un
 from ....te_ops.toom_cook import Matrix
 from ...nest import Nest
 from ...packing import PackedFormat
-from .result import Columns, channel_of
+from .result import Columns
 from .transform import Transform
 
 
 @dataclass(frozen=True)
 class Panels(PackedFormat):
     columns: Columns
-    overlap: int  # the input channels come in vectors of so many, the last of which steps back
+    line: int  # the input channels come in vectors of so many, as `channel_in_line` orders them
 
     def schedule(self) -> Any:
         weights, axes, matrices = Array("weights", self.weights), self.axes, dict(self.transform)
         groups, filters, channels, *_ = self.weights.shape
+        repeats = -channels % self.line
+        unread = repeats + channels - axes["run"] * axes["channel"]
 
         def given(at: Index) -> Expr:
-            line, lane = unravel(at.run * axes["channel"] + at.channel, (0, self.overlap))
-            channel = channel_of(line, lane, channels, self.overlap)
+            place = unread + at.run * axes["channel"] + at.channel
+            channel = channel_in_line(place // self.line, place % self.line, channels, self.line)
             filter_ = [at.group, self.columns.filter(at)]
             if self.columns.groups != groups:  # its lanes run across the groups
                 filter_ = unravel(filter_[1], (groups, filters))
             taps = [at[axis if axis in matrices else tap] for axis, tap in zip(VOXEL, TAPS)]
             value = self.weight(weights, (*filter_, channel), self.columns.phase(at), taps)
-            # A channel that an overlapping vector repeats must count once.
-            return tirx.if_then_else(index(channel) >= line * self.overlap, value, tirx.const(0, self.dtype))
+            return tirx.if_then_else(index(place) >= repeats, value, tirx.const(0, self.dtype))
 
         transform = Transform("taps", axes, matrices, given, load_once=True)
         packed, tasks = compute("packed", axes, transform.value), ["group", "part", "panel", "run"]
@@ -45,10 +46,20 @@ class Panels(PackedFormat):
 
 
 def panels(
-    kernel: Kernel, columns: Columns, over: Axes, matrices: Mapping[str, Matrix] | None = None, overlap: int = 1
+    kernel: Kernel, columns: Columns, over: Axes, matrices: Mapping[str, Matrix] | None = None, line: int = 1
 ) -> Panels:
     """`over` has the axes of the sum. There is one product for each point of the matrices."""
     group, part, panel, vector, lane = columns.axes.items()
     points = [(axis, len(matrices[axis])) for axis in VOXEL if matrices and axis in matrices]
     axes = dict([group, part, *points, panel, ("run", 1), *over.items(), vector, lane])
-    return Panels.of(kernel, axes, matrices, columns=columns, overlap=overlap)
+    return Panels.of(kernel, axes, matrices, columns=columns, line=line)
+
+
+def channel_in_line(line: Expr, lane: Expr, channels: int, lanes: int) -> Expr:
+    """Where the lanes do not divide the channels, the last vector steps back, and goes first.
+
+    The channels that it repeats then lead all the others, and a sum can start after them.
+    """
+    if channels % lanes == 0:
+        return line * lanes + lane
+    return tirx.Select(index(line) < 1, index(channels - lanes), index((line - 1) * lanes)) + lane

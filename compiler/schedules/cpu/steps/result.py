@@ -164,7 +164,8 @@ class Result:
 
         def term(at: Index) -> Expr:
             own = part_moment(at, widen(self.stage(at), kernel.dtype), pivot(at))
-            return tirx.if_then_else(self._locate(at)[1], own, real(0))
+            # LLVM drops a sum of -0.0, and keeps one of 0.0.
+            return tirx.Select(at.moment < PIVOT, tirx.if_then_else(self._locate(at)[1], own, real(0)), real(-0.0))
 
         def of_run(at: Index) -> Expr:
             is_first = tirx.all(ALWAYS, *(tirx.EQ(at[axis], index(0)) for axis in outer))

@@ -3,6 +3,7 @@
 Its two templates differ in where the stages are computed.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -16,11 +17,11 @@ from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import ALWAYS, VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
-from ...template import ceil_div, even_part, lanes_of
+from ...template import ceil_div, divisor, even_part, lanes_of
 from ..estimate import most_scalars, outer_product_cycles
-from .panels import Panels, panels
+from .panels import Panels, channel_in_line, panels
 from .product import Product
-from .result import Columns, Result, channel_of
+from .result import Columns, Result
 from .tiling import tilings, winograd_tilings
 from .transform import Transform, algorithms
 
@@ -40,6 +41,14 @@ def even_block(tiles: int, most_strips: int, vectors: int, target: CpuTarget) ->
     block = even_part(tiles, most_strips * most_rows)
     rows = even_part(block, most_rows)
     return rows, ceil_div(block, rows)
+
+
+@functools.cache
+def _runs(channels: int, places: int) -> tuple[int, int]:
+    """How many, and how long: they cover the channels within the places that hold them. Steps unroll by four."""
+    lengths = [own for own in range(1, _RUN_CHANNELS + 1) if ceil_div(channels, own) * own <= places]
+    length = min(lengths, key=lambda own: ceil_div(channels, own) * (own + 4 + own / divisor(own, 4) / 4))
+    return ceil_div(channels, length), length
 
 
 class Plan:
@@ -65,18 +74,20 @@ class Plan:
         # A line is one vector of input channels.
         self.channels = convolution.group_channels
         self.in_lanes = min(widest, self.channels)
-        needed = ceil_div(self.channels, self.in_lanes)
-        self.run_lines = even_part(needed, _RUN_CHANNELS // self.in_lanes)
-        self.runs = {"run": ceil_div(needed, self.run_lines)}
-        self.steps = {"channel": self.run_lines * self.in_lanes}
-        self.lines = self.runs["run"] * self.run_lines
-        self.depth = self.lines * self.in_lanes
+        self.lines = ceil_div(self.channels, self.in_lanes)
+        runs, length = _runs(self.channels, self.lines * self.in_lanes)
+        self.runs, self.steps, self.depth = {"run": runs}, {"channel": length}, runs * length
 
     def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
         return {axis: getattr(self.algorithms[axis], kind) for axis in order}
 
     def channel(self, line: Expr, lane: Expr) -> Expr:
-        return channel_of(line, lane, self.channels, self.in_lanes)
+        return channel_in_line(line, lane, self.channels, self.in_lanes)
+
+    def in_lines(self, at: Index) -> Index:
+        """With the line and the lane that hold a step of a run."""
+        place = self.lines * self.in_lanes - self.depth + at.run * self.steps["channel"] + at.channel
+        return at.but(line=place // self.in_lanes, lane=place % self.in_lanes)
 
     def place(self, at: Index, tile: Expr) -> list[Expr]:
         """The sample, and the tile's number along each axis. Tiles past the last one repeat it."""
@@ -123,8 +134,7 @@ class Stages(Generic[_Product]):
             return operands.read_padded((sample, at.group * plan.channels + plan.channel(at.line, at.lane), *voxel))
 
         def transformed(at: Index) -> Expr:
-            line = at.run * plan.run_lines + at.channel // lanes
-            return self.tiles(at, tile=at.strip * plan.rows + at.row, line=line, lane=at.channel % lanes)
+            return self.tiles(plan.in_lines(at), tile=at.strip * plan.rows + at.row)
 
         def locate(at: Index) -> tuple[Position, Expr]:
             tile = at.strip * plan.rows + at.row

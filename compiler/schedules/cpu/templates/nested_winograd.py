@@ -110,7 +110,7 @@ class NestedWinograd(Transforming):
             return rows(at, w=boxes[2].local(at.row * self.tile[2], at.w))
 
         def transformed(at: Index) -> Expr:
-            return tiles(at, line=at.run * plan.run_lines + at.channel // lanes, lane=at.channel % lanes)
+            return tiles(plan.in_lines(at))
 
         def voxel(at: Index) -> list[Expr]:
             return [at.d, at.strip * self.tile[1] + at.h, at.row * self.tile[2] + at.w]
