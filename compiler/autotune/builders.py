@@ -23,6 +23,7 @@ from .runner import OUT_OF_TIME
 Build = Callable[[], Package | str]
 
 _TIME_LIMIT = 60  # seconds, the worker's start included
+_START_LIMIT = 300  # for the first start, when a virus scanner may read each of TVM's files
 _MOST_WORKERS = 8  # each holds TVM, about half a gigabyte
 
 
@@ -38,7 +39,8 @@ class Builders:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(count)
         # They start while the model is being read.
-        self._starts = [self._threads.submit(self._build, _load_templates, math.inf) for _ in self._workers]
+        start = (self._build, _load_templates, math.inf, _START_LIMIT)
+        self._starts = [self._threads.submit(*start) for _ in self._workers]
 
     def build(self, builds: Sequence[Build], deadline: float) -> list[Package | str]:
         """Each package, or why there is none. It returns only once every worker is idle."""
@@ -46,7 +48,7 @@ class Builders:
         halfway = (time.monotonic() + deadline) / 2  # the other half is for measuring what was built
 
         def build_in_time(build: Build) -> Package | str:
-            return self._build(build, deadline) if time.monotonic() < halfway else OUT_OF_TIME
+            return self._build(build, deadline, _TIME_LIMIT) if time.monotonic() < halfway else OUT_OF_TIME
 
         return list(self._threads.map(build_in_time, builds))
 
@@ -60,9 +62,9 @@ class Builders:
         for worker in self._workers:
             worker.kill()
 
-    def _build(self, build: Build, deadline: float) -> Package | str:
+    def _build(self, build: Build, deadline: float, limit: float) -> Package | str:
         start = time.monotonic()
-        worker, seconds = self._idle.get(), min(_TIME_LIMIT, deadline - start)
+        worker, seconds = self._idle.get(), min(limit, deadline - start)
         watchdog = threading.Timer(seconds, _interrupt, [worker])
         watchdog.daemon = True
         watchdog.start()
@@ -72,7 +74,7 @@ class Builders:
         except ChildProcessError:
             if time.monotonic() < start + seconds:
                 return "build: the compiler crashed"
-            return f"build: no result in {seconds} s" if seconds == _TIME_LIMIT else OUT_OF_TIME
+            return f"build: no result in {seconds} s" if seconds == limit else OUT_OF_TIME
         finally:
             watchdog.cancel()
             self._idle.put(worker)
