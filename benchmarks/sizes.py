@@ -53,6 +53,7 @@ class OpenAgainstFixed:
     name: str
     comparisons: list[Comparison]  # the typical volume is first
     new_sizes: dict[str, float]
+    once_grown: dict[str, float]  # the cost of a new size whose arena is no larger than an earlier one's
 
 
 def benchmark_sizes(name: str, settings: Settings, size_count: int) -> OpenAgainstFixed:
@@ -77,7 +78,9 @@ def benchmark_sizes(name: str, settings: Settings, size_count: int) -> OpenAgain
             print(f"{name}: {comparisons[-1]}", file=sys.stderr)
         numbers = map(str, (settings.threads, size_count, *own.steps))
         costs = json.loads(as_a_user([sys.executable, "-P", new_sizes.__file__, str(open_file), *numbers]))
-    return OpenAgainstFixed(name, comparisons, costs)
+    once_grown = {key: costs.pop(key) for key in ("grown_median_ms", "grown_high_ms")}
+    print(f"{name}: a new size once the arena has grown: {once_grown}", file=sys.stderr)
+    return OpenAgainstFixed(name, comparisons, costs, once_grown)
 
 
 def _export_open(network: nn.Module, example: Tensor, path: Path) -> None:
