@@ -23,6 +23,7 @@ else:
 
 _MFD_CLOEXEC = 1
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}  # by number, since glibc has had the function only since 2.27
+_USUAL_DESCRIPTORS = 1024  # a higher number would only grow the process's table of them
 _PREFIX = "voxc-library-"
 _LOADING_SECONDS = 60  # a younger file may be one that another process is about to load
 
@@ -80,7 +81,25 @@ def _from_memory(code: bytes) -> ctypes.CDLL:
     with open(_file_in_memory(), "wb") as file:
         file.write(code)
         file.flush()
-        return ctypes.CDLL(_unique_path(file.fileno()))
+        descriptor = _seldom_reused_copy(file.fileno())
+    try:
+        return ctypes.CDLL(_unique_path(descriptor))
+    finally:
+        os.close(descriptor)
+
+
+def _seldom_reused_copy(descriptor: int) -> int:
+    """The library's path outlives its descriptor, and must not come to name another file.
+
+    A backtrace, as TVM takes at any error, maps each library by its path, and dies of a bus error on an empty file.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # all the high numbers are taken
+            highest = min(os.sysconf("SC_OPEN_MAX"), _USUAL_DESCRIPTORS)
+            return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, highest * 15 // 16)
+    return os.dup(descriptor)
 
 
 def _unique_path(descriptor: int) -> str:
