@@ -1,7 +1,7 @@
 """A layer's input and weight gradients through `voxc.ops`, with the weights passed on every call."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from voxc_runtime._arrays import Array
 from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT
 
 from .layer_file import Layer
+from .limit import layer_facts
 from .measure import PYTORCH, VOXC, Result, Settings, Side, check, time_in_turns
 from .sides import LAYOUTS
 
@@ -32,11 +33,11 @@ def benchmark_gradients(layer: Layer, settings: Settings) -> Iterator[Result]:
             tensors = [tensor.to(memory_format=layout) for tensor in (x, weight, dy)]
             sides.append(Side(PYTORCH, variant, partial(_pytorch, operator, gradient, *tensors)))
             arrays = (tensors[0].numpy(), weight.numpy(), tensors[2].numpy())
-            sides.append(Side(VOXC, variant, _voxc(operator, gradient, settings, *arrays)))
+            sides.append(_voxc_side(operator, gradient, variant, settings, *arrays))
         name = f"{layer.name} {gradient}"
         timings = time_in_turns(sides, check(name, sides, [reference], OPERATOR_LIMIT), settings.rounds)
         yield Result(
-            name, f"{layer.group} {gradient}", "float64", timings, {"gflop": operator.flops / 1e9}, layer.shape
+            name, f"{layer.group} {gradient}", "float64", timings, layer_facts(layer, sides, timings), layer.shape
         )
 
 
@@ -73,9 +74,9 @@ def _pytorch(operator: Convolution, gradient: str, x: Tensor, weight: Tensor, dy
     return [results[GRADIENTS.index(gradient)].numpy()]
 
 
-def _voxc(
-    operator: Convolution, gradient: str, settings: Settings, x: Array, weight: Array, dy: Array
-) -> Callable[[], list[Array]]:
+def _voxc_side(
+    operator: Convolution, gradient: str, variant: str, settings: Settings, x: Array, weight: Array, dy: Array
+) -> Side:
     name = f"conv{'_transpose' * isinstance(operator, TransposedConvolution)}3d_{gradient}"
     arguments: tuple[Any, ...] = (x.shape, weight, dy) if gradient == "input" else (x, weight.shape, dy)
     keywords = {"stride": operator.stride, "padding": operator.before, "dilation": operator.dilation}
@@ -84,5 +85,6 @@ def _voxc(
     )
     # An eager call takes no thread count, so it is set on the module that the call will find.
     specs = (each if type(each) is tuple else describe(each.shape, each.strides, each.dtype, 3) for each in arguments)
-    module_for(name, *specs, **call.keywords).threads = settings.threads
-    return lambda: [call()]
+    module = module_for(name, *specs, **call.keywords)
+    module.threads = settings.threads
+    return Side(VOXC, variant, lambda: [call()], module)

@@ -16,6 +16,7 @@ from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT
 from . import float64
 from .graphs import convolution_module
 from .layer_file import Layer
+from .limit import layer_facts
 from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, Result, Settings, Side, check, time_in_turns
 from .sides import LAYOUTS, onnx_runtime_side, openvino_side, pytorch_layer_sides, voxc_side
 
@@ -23,7 +24,7 @@ from .sides import LAYOUTS, onnx_runtime_side, openvino_side, pytorch_layer_side
 def benchmark_layer(layer: Layer, settings: Settings) -> Result:
     sides, errors = checked_layer(layer, settings)
     timings = time_in_turns(sides, errors, settings.rounds)
-    return Result(layer.name, layer.group, "float64", timings, {"gflop": layer.operator.flops / 1e9}, layer.shape)
+    return Result(layer.name, layer.group, "float64", timings, layer_facts(layer, sides, timings), layer.shape)
 
 
 def checked_layer(layer: Layer, settings: Settings) -> tuple[list[Side], list[float]]:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from voxc_runtime import VoxcError
+from voxc_runtime import Module, VoxcError
 from voxc_runtime._arrays import Array
 from voxc_runtime._measuring.accuracy import relative_error
 
@@ -33,6 +33,7 @@ class Side:
     library: str
     variant: str
     call: Callable[[], Sequence[Array]]  # gives the outputs, with their axes in PyTorch's order
+    module: Module | None = None  # voxc's
 
 
 @dataclass(frozen=True)

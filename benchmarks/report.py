@@ -19,6 +19,7 @@ from .sizes import OpenAgainstFixed
 _DISTRIBUTIONS = {VOXC: "voxc", PYTORCH: "torch", ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino"}
 _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "gflop": ("GFLOP", lambda value: f"{value:.2f}"),
+    "share_of_limit": ("of the limit", lambda value: f"{value:.0%}"),
     "compile_seconds": ("compile, s", lambda value: f"{value:.0f}"),
     "pytorch_peak_bytes": ("PyTorch's peak, MB", lambda value: f"{value / 1e6:.0f}"),
     "peak_bytes": ("peak, MB", lambda value: f"{value / 1e6:.0f}"),

@@ -25,7 +25,7 @@ def voxc_side(module: Module, inputs: Mapping[str, Array], variant: str = "plana
         outputs = module.run(inputs)
         return [outputs[spec.name] for spec in module.outputs]
 
-    return Side(library, variant, call)
+    return Side(library, variant, call, module)
 
 
 def pytorch_network_sides(network: nn.Module, x: Tensor) -> list[Side]:

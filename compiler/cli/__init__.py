@@ -1,4 +1,4 @@
-"""The `voxc` command. Only `compile`, `tune`, `serve` and `demo` import TVM."""
+"""The `voxc` command. Only `compile`, `tune`, `serve`, `demo` and a first `bench --profile` import TVM."""
 
 import sys
 

@@ -84,8 +84,9 @@ def print_timing(report: Mapping[str, Any]) -> None:
         print_table(["kernel", "operator", "shape", "template", *numeric], rows, numeric)
         say()
     if peaks := report.get("peaks"):
-        largest = f"{peaks['copy_gb_per_s'][-1]:.0f} GB/s in one of {format_bytes(peaks['working_set_bytes'][-1])}"
-        say(f"Peaks: {peaks['gflops']:.0f} GFLOP/s; {max(peaks['copy_gb_per_s']):.0f} GB/s in a copy, and {largest}")
+        rates = peaks["copy_gb_per_s"]
+        largest = f"{rates[-1]:.0f} in a working set of {format_bytes(peaks['working_set_bytes'][-1])}"
+        say(f"Peaks: {peaks['gflops']:.0f} GFLOP/s; a copy moves up to {max(rates):.0f} GB/s, and {largest}")
     if "input_shapes" in report:
         shapes = " ".join(f"{name}={format_shape(shape)}" for name, shape in report["input_shapes"].items())
         say(f"At {shapes}, with an arena of {format_bytes(report['arena_bytes'])}")

@@ -16,6 +16,7 @@ from ..ir.transposed import by_phase, leaves_gaps
 from ..ir.view import View
 from ..schedules.choice import gathers_statistics, worth_trying
 from ..target import Device
+from .counts import with_counts
 from .expand import as_generic
 from .layout import Place
 
@@ -62,7 +63,8 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -
                 reads, writes = ([tensors[name] for name in names] for names in kernel.signature)
                 flops = kernel.flops
             read, written = (tuple(places[tensor].pointer for tensor in own) for own in (reads, writes))
-            calls.append(Call(kernel, read, written, Summary(node.name, words, node.outputs[0].shape, "", {}, flops)))
+            summary = Summary(node.name, words, node.outputs[0].shape, "", {}, flops)
+            calls.append(Call(kernel, read, written, with_counts(summary, node, kernel, reads)))
     return calls
 
 

@@ -1,5 +1,6 @@
 """From a graph to a program: runs the passes, then compiles every distinct kernel."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,13 @@ from voxc_runtime._toolchain import default_threads
 
 from ..failures import REMEDY, cause
 from ..graph.calls import AnyKernel, GenericKernel
+from ..graph.counts import as_float32
 from ..graph.layout import port_view
 from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
-from ..ir.kernel import Kernel
+from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import LayerKernel
-from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step
+from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
 from ..records.lookup import Lookup
@@ -34,6 +36,7 @@ class _Compiled:
     knobs: dict[str, Any] = field(default_factory=dict)
     packing: tuple[PackedFormat, KernelCode] | None = None
     tuned: bool = False
+    done_flops: int | None = None  # where a template counts them
 
 
 def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Program:
@@ -47,13 +50,15 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
     for call in calls:
         own, reads = compiled[call.kernel], list(call.reads)
         summary = replace(call.summary, template=own.template, knobs=own.knobs, tuned=own.tuned)
+        if own.done_flops is not None:
+            summary = replace(summary, done_flops=own.done_flops)
         if own.packing and isinstance(call.kernel, Kernel):
             (form, code), at = own.packing, list(call.kernel.signature.reads).index("weights")
             if (key := (reads[at], form)) not in packed:
                 packed[key] = Pointer(Buffer(form.bytes))
-                step = Step(code, (reads[at],), (packed[key],), replace(summary, operator="pack weights", flops=0))
+                step = Step(code, (reads[at],), (packed[key],), _of_packing(summary, form))
                 (prepare if call.kernel.constant_weights else run).append(step)
-            reads[at] = packed[key]
+            reads[at], summary = packed[key], replace(summary, read_bytes=summary.read_bytes + form.bytes)
         run.append(Step(own.code, tuple(reads), call.writes, summary))
     steps = (step for step in prepare + run if step.code.stages)
     options.write_dump("kernels.txt", lambda: "".join(f"{s.code.stages[0].symbol}: {s.summary}\n" for s in steps))
@@ -63,6 +68,11 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
         return tuple(Port(name, views[name], places[own].pointer.buffer) for name, own in tensors.items())
 
     return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run), sizes)
+
+
+def _of_packing(summary: Summary, form: PackedFormat) -> Summary:
+    given = min(math.prod(form.weights.shape) * item_bytes(form.weights.dtype), form.bytes)  # it may take some taps
+    return replace(summary, operator="pack weights", flops=0, done_flops=0, read_bytes=given, written_bytes=form.bytes)
 
 
 def _with_no_empty_axis(graph: Graph) -> OpenSizes:
@@ -87,7 +97,9 @@ def _compile_all(
     def build(kernel: Kernel, template: Template, tuned: bool = False) -> _Compiled:
         form = template.packed_format(kernel, target) if kernel.weights else None
         packing = (form, build_packing(form, target, dump)) if form else None
-        return _Compiled(build_kernel(kernel, template, target, dump), template.name, template.knobs, packing, tuned)
+        code = build_kernel(kernel, template, target, dump)
+        done = as_float32(template.done_flops(typical(kernel), target), kernel.dtype)
+        return _Compiled(code, template.name, template.knobs, packing, tuned, done)
 
     def compile_(kernel: AnyKernel) -> _Compiled:
         if isinstance(kernel, GenericKernel):
