@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ....ir.kernel import item_bytes
+from ....ir.sizes import is_open, typical
 from ....target import CpuTarget
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel, reduce
 from ...nest import CACHE_LINE, Limits, Nest
@@ -90,7 +91,7 @@ class Product:
         for rows in ahead:
             prefetch_rows(nest, rows, [*around, (holder, outer)], (self._partial, inner))
 
-    def skip_strips(self, nest: Nest, limits: Limits, task: Index | None = None) -> None:
+    def skip_strips(self, nest: Nest, limits: Limits, task: Index) -> None:
         """Of what is stored. The consumer skips its own."""
         if self._stored:
             nest.only_within(self._stored, "strip", limits, task)
@@ -119,7 +120,11 @@ class Product:
         now = ravel(at | nest.variables(self._partial, list(inner)), during)
         each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
         start = ravel(at, axes) + max(run, _PREFETCH_BYTES // self._element_bytes) + now * each
-        nest.prefetch(self._partial, list(inner)[-1], [(self.weights, start + own) for own in range(0, each, line)])
+        # With open strips a smaller call must ask for more at a time, and it is the one that waits for the weights.
+        most = (
+            ceil_div(run, ceil_div(typical(during["strip"]), 3) * math.prod(inner.values())) if is_open(each) else each
+        )
+        nest.prefetch(self._partial, list(inner)[-1], [(self.weights, start + own) for own in range(0, most, line)])
 
 
 class ProductPass(Product):
@@ -137,7 +142,7 @@ class ProductPass(Product):
         now = ravel(nest.variables(stored, list(outer)) | nest.variables(self._partial, list(inner)), during)
         matrix = math.prod(size for axis, size in left.axes.items() if axis not in tasks)
         each, line = ceil_div(matrix, math.prod(during.values())), CACHE_LINE // self._element_bytes
-        ahead = [matrix + now * each + own for own in range(0, each, line)]
+        ahead = [matrix + now * each + own for own in range(0, typical(each), line)]
         nest.prefetch_past(self._partial, list(inner)[-1], left, nest.variables(stored, tasks), ahead)
         nest.parallel(stored, tasks)
         nest.pad(stored, list(self._points)[-1])

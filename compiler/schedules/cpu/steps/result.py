@@ -124,7 +124,6 @@ class Result:
     """`locate` gives the true position of a point in tile space, and whether it exists.
 
     Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
-    `is_summed` is false of the parts that the schedule skips.
     """
 
     def __init__(
@@ -136,9 +135,8 @@ class Result:
         columns: Columns | None = None,
         summed: Sequence[str] = (),
         summed_at: str = "part",
-        is_summed: Element = lambda at: ALWAYS,
     ) -> None:
-        self._operands, self._locate, self._is_summed = operands, locate, is_summed
+        self._operands, self._locate = operands, locate
         self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
         self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
@@ -176,12 +174,7 @@ class Result:
         self._sums, self._summed_at = (run, sums), summed_at
         parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
         parts["phase"] = kernel.phase_count
-
-        def part_sum(at: Index) -> Expr:
-            own, condition = sums(at, **columns.find(at.channel, at.phase)), self._is_summed(at)
-            return own if condition is ALWAYS else tirx.if_then_else(condition, own, real(0))
-
-        return merged_terms(self._operands, parts, part_sum)
+        return merged_terms(self._operands, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
 
     def nest(self, weights: Stage | None = None) -> Nest:
         parameters = self._operands.parameters(weights=weights, result=self.stage, **self._terms)

@@ -11,11 +11,10 @@ from typing import Generic, TypeVar
 from tvm import tirx
 
 from ....ir.kernel import Kernel
-from ....ir.sizes import is_open
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
-from ....te_ops.stages import ALWAYS, VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
+from ....te_ops.stages import VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
 from ...template import ceil_div, divisor, even_part, lanes_of
 from ..estimate import most_scalars, outer_product_cycles
@@ -145,10 +144,6 @@ class Stages(Generic[_Product]):
             inside = tirx.all(index(at.block * plan.block + tile) < plan.tiles, within(voxel, kernel.result.shape[2:]))
             return (sample, columns.channel(at), *voxel), inside
 
-        def is_summed(at: Index) -> Expr:
-            is_skipped = is_open(plan.tiles) and "strip" not in summed
-            return index(at.block * plan.block + at.strip * plan.rows) < plan.tiles if is_skipped else ALWAYS
-
         axes = {**matrices, "tile": plan.block, "line": plan.lines, "lane": lanes}
         self.forward = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
         self.tiles = compute("tiles", axes, self.forward.value)
@@ -158,17 +153,17 @@ class Stages(Generic[_Product]):
         axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
         axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}
         self.inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), self.product)
-        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector", is_summed)
+        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector")
         self._plan = plan
 
-    def skip_the_excess(self, nest: Nest, task: Index | None) -> None:
-        """The strips of the last block that hold no tile. With no `task`, each stage is a pass of its own."""
+    def skip_the_excess(self, nest: Nest, task: Index) -> None:
+        """The strips of the last block that hold no tile."""
         plan = self._plan
 
         def limits(at: Index) -> list[tuple[Expr, int]]:
             strip = at.strip if "strip" in at else at.tile // plan.rows
             return [(at.block * plan.block + strip * plan.rows, plan.tiles)]
 
-        nest.only_within(self.tiles, "line", limits, task)
+        nest.only_within(self.tiles, "tile", limits, task)
         self.product.skip_strips(nest, limits, task)
-        nest.only_within(self.result.stage, "panel", limits)
+        nest.only_within(self.result.stage, "strip", limits)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....ir.sizes import typical
+from ....ir.sizes import is_open, typical
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
 from ...template import ceil_div, divisor, element_bytes, even_part
@@ -25,6 +25,7 @@ from ..steps.transform import tile_choices
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 _MOST_CACHES = 4  # a larger volume gains nothing from passes of its own, and would need several times its memory
+_OPEN_STRIPS = 8  # a small typical size asks for fewer only because it has no more
 
 
 @dataclass(frozen=True)
@@ -107,14 +108,15 @@ class StagedWinograd(Transforming):
         stages.forward.schedule(nest, tiles, ["tile", "line"])
         nest.parallel(tiles, ["group", *plan.blocks, "tile", *["line"] * is_few])
         nest.pad(tiles, "w")
-        stages.skip_the_excess(nest, None)
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         return self._plan(kernel, target).packed_format()
 
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
-        strips = even_part(ceil_div(typical(math.prod(tile_grid(kernel, self.tile))), self.rows), self.strips)
+        needed = ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows)
+        # Nothing in a task's scratch depends on its strips, so they may be open, and no workspace is rounded up.
+        strips = even_part(needed, max(self.strips, _OPEN_STRIPS) if is_open(needed) else self.strips)
         panels = ceil_div(filter_vectors(kernel, target), self.vectors)
         whole = Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
         # Where the points are too few to keep every thread busy, the filters are shared out too.
