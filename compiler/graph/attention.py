@@ -13,6 +13,7 @@ from ..ir.operators import Permute, Reshape, Shape
 from ..ir.scalar import COPY, Composer, Elementwise, Step
 from ..ir.sizes import is_open, typical
 from .meanings import Labels, contraction, number, reduced_axes, softmax_axis
+from .products import arranged
 from .rewriter import Rewriter
 
 _FEWEST_QUERIES = 8  # fewer would leave most of the lanes idle
@@ -64,11 +65,11 @@ def attention(graph: Rewriter, node: Node) -> Tensor | None:
         if (scores := _scores(graph, found[0], 2 if found[1] == "masked" else 1)) and _are_alike(
             scores.keys[0], values
         ):
-            values = _arranged(graph, values, own, (*batch, key, channels[0]))
+            values = arranged(graph, values, own, (*batch, key, channels[0]))
             result = _emit(
                 graph, scores, values, Tensor((*weights.shape[:-2], queries, count), node.outputs[0].dtype), found[1]
             )
-            return _arranged(graph, result, (*batch, query, channels[0]), product.result)
+            return arranged(graph, result, (*batch, query, channels[0]), product.result)
     return None
 
 
@@ -76,7 +77,7 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
     inputs, scale, batches = [], scores.scale, [scores.batch, scores.batch, like.shape[:-2]]
     for tensor, *labels in (scores.queries, scores.keys):
         tensor, factor = _unscaled(graph, tensor)
-        inputs.append(_arranged(graph, tensor, *labels))
+        inputs.append(arranged(graph, tensor, *labels))
         scale *= factor
     inputs.append(values)
     others = [[own for own in node.inputs if own is not matrix.tensor] for node, matrix in scores.adjustments]
@@ -186,13 +187,3 @@ def _unscaled(graph: Rewriter, tensor: Tensor) -> tuple[Tensor, float]:
         source, scale = _unscaled(graph, node.inputs[0])
         return (tensor if source is node.inputs[0] else graph.emit(node.operator, [source], tensor.shape)), scale
     return (node.inputs[0], factor) if node and (factor := _factor(node)) else (tensor, 1)
-
-
-def _arranged(graph: Rewriter, tensor: Tensor, labels: Labels, wanted: Labels) -> Tensor:
-    """With its axes in the wanted order, and a unit axis for each label that it lacks."""
-    sizes: dict[Axis | None, int] = {label: size for label, size in zip(labels, tensor.shape) if label}
-    order = Permute(tuple(list(sizes).index(label) for label in wanted if label in sizes))
-    squeezed = tuple(sizes.values())
-    if list(order.axes) != sorted(order.axes):
-        tensor = graph.emit(order, [graph.reshape(tensor, squeezed)], order.of(squeezed))
-    return graph.reshape(tensor, tuple(sizes.get(label, 1) for label in wanted))

@@ -9,7 +9,7 @@ import numpy as np
 from ..ir.formulas import GridSample
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
-from ..ir.layers import Attention, RowNorm, Softmax, Streaming
+from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming
 from ..ir.operators import Concat, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
@@ -72,7 +72,7 @@ def _before(node: Node, view: View) -> View | None:
 class _Planner:
     def __init__(self, graph: Graph, target: Device, pinned: dict[Tensor, View]) -> None:
         self.nodes: list[Node] = []
-        self._target, self._pinned = target, pinned
+        self._graph, self._target, self._pinned = graph, target, pinned
         self._views = dict(pinned)  # with no gaps, as if none were a slice
         self._slices: dict[Tensor, tuple[Tensor, int, int]] = {}  # of a whole, along an axis, from a start
         self._aliases: dict[Tensor, Tensor] = {}
@@ -96,8 +96,8 @@ class _Planner:
         elif _is_opaque(node):
             inputs = [self._along(WIDTH, tensor, node) for tensor in node.inputs]
             self._write(replace(node, inputs=inputs), [_along(WIDTH, tensor) for tensor in node.outputs], insist=True)
-        elif isinstance(node.operator, Attention):
-            self._add_attention(node)
+        elif isinstance(node.operator, Attention | MatMul):
+            self._add_product(node)
         elif isinstance(node.operator, Generic | Elementwise | Streaming):
             self._add_generic(node)
         elif isinstance(node.operator, Concat):
@@ -143,8 +143,8 @@ class _Planner:
                 orders[number] = wanted.order
         self._write(node, orders, insist=is_generic and transposes)
 
-    def _add_attention(self, node: Node) -> None:
-        """It loads vectors only of the operands, and writes its result in any order."""
+    def _add_product(self, node: Node) -> None:
+        """It takes its matrices in any order. Only what attention adds to its scores is loaded as it lies."""
         operands = [self._along(WIDTH, own, node) if own.shape[-1] != 1 else own for own in node.inputs[3:]]
         wanted = self._wanted.get(result := node.outputs[0])
         order = wanted.order if wanted else _along(WIDTH, result)
@@ -214,7 +214,9 @@ class _Planner:
         parts, start, starts = [], 0, []
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
-            is_misplaced = axis > 1 or start % backend_of(self._target).SLICE_MULTIPLE != 0
+            is_misplaced = (axis > 1 and not self._takes_any_place(part)) or start % backend_of(
+                self._target
+            ).SLICE_MULTIPLE != 0
             if is_misplaced or part.data is not None or part in self._dense or part in self._slices or part in parts:
                 self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, part.dtype)], node.name))
             parts.append(part)
@@ -226,6 +228,10 @@ class _Planner:
         count = len(self.nodes)
         self._write(replace(node, inputs=parts), [_along(_nearest(pinned), whole) if pinned else order], insist=True)
         self._slices |= {part: (self.nodes[count].outputs[0], axis, start) for part, start in zip(parts, starts)}
+
+    def _takes_any_place(self, part: Tensor) -> bool:
+        producer = self._graph.producers.get(part)
+        return bool(producer and isinstance(producer.operator, Generic)) and len(self._graph.users[part]) == 1
 
     def _new_place(self, tensor: Tensor) -> Place:
         size, view = item_bytes(tensor.dtype), self._view(tensor)

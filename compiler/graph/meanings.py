@@ -3,13 +3,16 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import numpy.typing as npt
 import tvm
 from tvm import tirx
 
 from ..codegen.formulas import Axis, Formula, read_formulas
 from ..ir.graph import Generic, Node, Tensor
 from ..ir.layers import Softmax
+from ..te_ops.stages import Expr
 
 Labels = tuple[Axis | None, ...]  # one for each axis, as in an einsum. A unit axis has none
 
@@ -68,6 +71,22 @@ def loaded(node: Node, expression: object) -> Tensor | None:
         return None
     pairs = zip(node.operator.function.params, node.inputs)
     return next((tensor for buffer, tensor in pairs if buffer.same_as(expression.source)), None)
+
+
+def lookup(node: Node, at: Expr) -> tuple[npt.NDArray[Any], Expr | None] | None:
+    """If an index is an entry of a constant list, and its clamps change none: the list, and which entry."""
+    low, high = -math.inf, math.inf
+    while isinstance(at, tirx.Min | tirx.Max):
+        limit, rest = (at.a, at.b) if isinstance(at.a, tirx.IntImm) else (at.b, at.a)
+        if not isinstance(limit, tirx.IntImm):
+            return None
+        low, high = (low, min(high, limit.value)) if isinstance(at, tirx.Min) else (max(low, limit.value), high)
+        at = rest
+    if not (table := loaded(node, at)) or table.data is None or table.dtype != "int64" or not table.size:
+        return None
+    counters = [own for own, size in zip(at.indices, table.shape) if size != 1]
+    is_kept = low <= table.data.min() and table.data.max() <= high
+    return (table.data.ravel(), next(iter(counters), None)) if is_kept and len(counters) < 2 else None
 
 
 def number(tensor: Tensor) -> float:

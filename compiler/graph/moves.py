@@ -4,19 +4,20 @@ import itertools
 
 import numpy as np
 import tvm
-import tvm_ffi
-from tvm import sym, tirx
 
 from ..codegen.affine import Leaf, affine
 from ..codegen.formulas import Axis, find
-from ..ir.formulas import Roll, Slice
+from ..ir.formulas import Pad, Roll, Slice
 from ..ir.graph import Node, Tensor
-from ..ir.operators import Concat, Permute, Shape
+from ..ir.operators import Concat, Permute, Reshape, Shape
 from ..ir.sizes import is_open
-from ..te_ops.stages import Expr, index
-from .meanings import loaded, only_formula
+from ..ir.view import View
+from ..te_ops.stages import Expr
+from .expand import as_generic
+from .meanings import loaded, lookup, only_formula
 from .rewriter import Rewriter, Rule
 
+_MAPS = (Pad, Roll, Slice)
 _Run = tuple[int, int, Axis | None]  # the start and the step along one axis, and what counts the steps
 
 
@@ -34,8 +35,8 @@ def as_slice(graph: Rewriter, node: Node) -> Tensor | None:
 
 
 def _run(node: Node, at: Expr, axes: tuple[Axis, ...]) -> _Run | None:
-    if loads := find(at, tvm.ir.TensorLoad):
-        return _tabulated(node, at, loads[0], axes) if len(loads) == 1 else None
+    if find(at, tvm.ir.TensorLoad):
+        return _tabulated(node, at, axes)
     own = affine(at.astype("int64"), {})
     if not own.terms:
         return own.constant, 1, None
@@ -43,31 +44,15 @@ def _run(node: Node, at: Expr, axes: tuple[Axis, ...]) -> _Run | None:
     return next(matches, None) if len(own.terms) == 1 else None
 
 
-def _tabulated(node: Node, at: Expr, load: Expr, axes: tuple[Axis, ...]) -> _Run | None:
-    table = loaded(node, load)
-    if not table or table.data is None or not (values := table.data.ravel()).size:
+def _tabulated(node: Node, at: Expr, axes: tuple[Axis, ...]) -> _Run | None:
+    if not (table := lookup(node, at)):
         return None
-    counting = [own for own, size in zip(load.indices, table.shape) if size != 1]
-    axis = next((own for own in axes if counting and own.variable.same_as(counting[0])), None)
-    steps = np.unique(np.diff(values))
-    if counting and (not axis or axis.extent != values.size or len(steps) != 1 or not steps[0]):
-        return None
-
-    def is_kept(value: int) -> bool:
-        """By the clamps around the load."""
-        placed = sym.Analyzer().simplify(tvm_ffi.structural_map(at, (tvm.ir.TensorLoad, lambda _: index(value))))
-        return isinstance(placed, tirx.IntImm) and placed.value == value
-
-    is_clamp = all(isinstance(own, tirx.Min | tirx.Max | tirx.IntImm) for own in _around(at))
-    if not is_clamp or table.dtype != "int64" or not is_kept(int(values[0])) or not is_kept(int(values[-1])):
-        return None
-    return int(values[0]), int(steps[0]) if axis else 1, axis
-
-
-def _around(at: Expr) -> list[Expr]:
-    if isinstance(at, tirx.Min | tirx.Max):
-        return [at, *_around(at.a), *_around(at.b)]
-    return [] if isinstance(at, tvm.ir.TensorLoad) else [at]
+    values, counter = table
+    if counter is None:
+        return int(values[0]), 1, None
+    axis, steps = next((own for own in axes if own.variable.same_as(counter)), None), np.unique(np.diff(values))
+    is_even = axis and axis.extent == values.size and len(steps) == 1 and steps[0]
+    return (int(values[0]), int(steps[0]), axis) if is_even else None
 
 
 def fewer_slices(graph: Rewriter, node: Node) -> Tensor | None:
@@ -125,8 +110,35 @@ def as_roll(graph: Rewriter, node: Node) -> Tensor | None:
     return graph.emit(Roll(axis, shift), [graph.emit(first, start.inputs, shape)])
 
 
+def windows_into_map(graph: Rewriter, node: Node) -> Tensor | None:
+    """Cutting a volume into windows takes a copy, and so does joining them. A padding, roll or slice may make it."""
+    if isinstance(node.operator, Reshape):
+        source = (permute := _copying_permute(graph, node)) and graph.private(permute.inputs[0])
+        earlier = source and isinstance(source.operator, Reshape) and graph.private(source.inputs[0])
+        return _copied(graph, permute, node) if permute and earlier and isinstance(earlier.operator, _MAPS) else None
+    reshape = graph.private(node.inputs[0]) if isinstance(node.operator, _MAPS) else None
+    if not reshape or not (permute := _copying_permute(graph, reshape)):
+        return None
+    return graph.emit(node.operator, [_copied(graph, permute, reshape), *node.inputs[1:]], node.outputs[0].shape)
+
+
+def _copying_permute(graph: Rewriter, reshape: Node) -> Node | None:
+    """The one before a reshape that no view of it can give, if both leave the last axis alone."""
+    permute = graph.private(reshape.inputs[0]) if isinstance(reshape.operator, Reshape) else None
+    if not permute or not isinstance(order := permute.operator, Permute) or order.axes[-1] != len(order.axes) - 1:
+        return None
+    (x,), shape = permute.inputs, reshape.outputs[0].shape
+    view = View.planar(x.shape, x.dtype).seen_through(order, permute.outputs[0].shape)
+    return permute if view and shape[-1:] == x.shape[-1:] and not view.seen_through(Reshape(), shape) else None
+
+
+def _copied(graph: Rewriter, permute: Node, reshape: Node) -> Tensor:
+    copy = graph.emit(as_generic(permute), permute.inputs, permute.outputs[0].shape)
+    return graph.reshape(copy, reshape.outputs[0].shape)
+
+
 def _with(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-MOVES: list[Rule] = [as_slice, fewer_slices, as_roll]
+MOVES: list[Rule] = [as_slice, fewer_slices, as_roll, windows_into_map]

@@ -1,18 +1,20 @@
 """The passes, in order. Each makes a new graph, which is verified and may be dumped."""
 
 from ..ir.graph import Graph, Tensor
-from ..ir.layers import Attention, RowNorm, Softmax
+from ..ir.layers import Attention, MatMul, RowNorm, Softmax
 from ..ir.text import graph_text
 from ..ir.verify import verify
 from ..options import Options
 from ..schedules.backend import backend_of
-from ..target import Device
+from ..target import CpuTarget, Device
+from .absorb import enlargement_into_convolution, extension_into_convolution, phases_apart
 from .attention import attention
 from .calls import Call, kernel_calls
 from .expand import expansions
 from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
 from .layout import Place, place_tensors
 from .moves import MOVES
+from .products import matmul
 from .rewriter import rewritten
 from .rows import row_norm, softmax
 from .rules import RULES, fewer_views
@@ -28,8 +30,11 @@ def simplified(graph: Graph, options: Options) -> Graph:
 def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:
     layers = backend_of(target).LAYERS
     detections = [rule for layer, rule in _DETECTIONS.items() if layer in layers]
+    if isinstance(target, CpuTarget):
+        detections += [extension_into_convolution, enlargement_into_convolution, phases_apart]
     graph = checked(rewritten(graph, [fewer_views, *MOVES, *detections]), "3-detect", options)
-    graph = checked(rewritten(graph, expansions(layers)), "3-expand", options)
+    later = [matmul] if MatMul in layers else []  # attention has had its pick of the products by then
+    graph = checked(rewritten(graph, [*later, *expansions(layers)]), "3-expand", options)
     for number, fuse in enumerate((fuse_epilogues, fuse_scalars, fuse_prologues, fuse_generic), 4):
         graph = checked(fuse(graph), f"{number}-{fuse.__name__.replace('_', '-')}", options)
     graph, places = place_tensors(graph, target)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .operators import Pooling, Shape, Window
+from .operators import Extension, Pooling, Shape, Window
 
 
 class Formula:
@@ -20,6 +20,14 @@ class Pad(Formula):
     """Inputs: a tensor, and a scalar that goes around it."""
 
     before: Shape  # on each axis
+
+
+@dataclass(frozen=True)
+class Extend(Formula):
+    """Input: a tensor, which is padded with elements of its own. It is reflected once at most."""
+
+    before: Shape  # on each axis
+    mode: Extension
 
 
 @dataclass(frozen=True)

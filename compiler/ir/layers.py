@@ -26,6 +26,11 @@ class RowNorm:
 
 
 @dataclass(frozen=True)
+class MatMul:
+    """Inputs: (..., rows, terms) and (..., terms, columns), of the result's rank. Their leading axes broadcast."""
+
+
+@dataclass(frozen=True)
 class Attention:
     """`softmax(adjust(scale * queries @ keys.T, operands)) @ values`, as (..., queries, channels).
 
@@ -40,7 +45,7 @@ class Attention:
     zeroed: Literal["none", "masked", "nan"] = "none"
 
 
-Streaming = Softmax | RowNorm | GridSample  # these take an epilogue
+Streaming = Softmax | RowNorm | GridSample | MatMul  # these take an epilogue
 Layer = Streaming | Attention
 
 
@@ -56,6 +61,8 @@ class LayerKernel:
     @property
     def flops(self) -> int:
         """Of its products."""
+        if isinstance(self.operator, MatMul):
+            return 2 * math.prod(self.result.shape) * self.inputs[0].shape[-1]
         if not isinstance(self.operator, Attention):
             return 0
         (*rows, channels), (keys, terms) = self.result.shape, self.inputs[1].shape[-2:]

@@ -5,7 +5,7 @@ Volumes are (D, H, W). An operator in 1D or 2D has leading unit axes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from voxc_runtime import ArgumentError
@@ -13,6 +13,7 @@ from voxc_runtime import ArgumentError
 from .sizes import Size, bounds, is_open, larger, smaller, typical
 
 Shape = tuple[int, ...]
+Extension = Literal["reflect", "edge", "wrap"]  # as in ONNX's Pad
 
 
 def in_3d(values: Sequence[int], fill: int = 1) -> Shape:
@@ -47,7 +48,7 @@ class Window:
         """Checks that are particular to a kind of window."""
 
     def error(self, problem: str) -> ArgumentError:
-        settings = ", ".join(f"{field.name}={typical(getattr(self, field.name))}" for field in fields(self))
+        settings = ", ".join(f"{own.name}={typical(getattr(self, own.name))}" for own in fields(self) if own.repr)
         return ArgumentError(f"{problem} ({settings})")
 
     @property
@@ -101,12 +102,18 @@ class Convolution(Window):
 
     filters: int  # output channels
     groups: int = 1
+    padding_mode: Literal["zeros"] | Extension = "zeros"  # only a CPU's templates take the others
 
     def validate(self) -> None:
         if self.groups < 1 or self.channels % self.groups or self.filters % self.groups:
             raise self.error("groups must divide both the input and the output channels")
         if self.filters < 1:
             raise self.error("the output must have at least one channel")
+
+    @property
+    def border_taps(self) -> list[list[bool]]:
+        """Padding that comes from the volume itself makes no border."""
+        return [[varies and self.padding_mode == "zeros" for varies in axis] for axis in super().border_taps]
 
     @property
     def group_channels(self) -> int:
@@ -132,6 +139,8 @@ class Convolution(Window):
 @dataclass(frozen=True, kw_only=True)
 class TransposedConvolution(Convolution):
     """Its padding crops the output. Output padding is subtracted from `after`, which may then be negative."""
+
+    apart: bool = field(default=False, repr=False)  # each phase of the output has a kernel of its own
 
     @property
     def out_volume(self) -> Shape:

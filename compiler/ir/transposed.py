@@ -20,14 +20,14 @@ class _Run:
     after: int
 
 
-def _runs(size: int, out_size: int, taps: int, stride: int, dilation: int, crop: int) -> list[_Run]:
+def _runs(apart: bool, size: int, out_size: int, taps: int, stride: int, dilation: int, crop: int) -> list[_Run]:
     """Input i reaches output `i * stride + tap * dilation - crop`; its phase is `tap * dilation % stride`."""
     common = math.gcd(stride, dilation)
     tap_step, gap = stride // common, dilation // common
     classes: list[list[int]] = []  # the first tap of each phase
     for first in range(min(taps, tap_step)):
         same_taps = classes and len(range(first, taps, tap_step)) == len(range(classes[-1][0], taps, tap_step))
-        if dilation == 1 and same_taps:
+        if dilation == 1 and same_taps and not apart:
             classes[-1].append(first)
         else:
             classes.append([first])
@@ -58,7 +58,7 @@ def by_phase(operator: TransposedConvolution) -> list[tuple[Convolution, tuple[P
         kernel=(1, 1, 1),
     )
     parts = []
-    for runs in itertools.product(*(_runs(*axis) for axis in axes)):
+    for runs in itertools.product(*(_runs(operator.apart, *axis) for axis in axes)):
         phases, kernel, dilation, before, after = zip(*(vars(run).values() for run in runs))
         parts.append((replace(plain, kernel=kernel, dilation=dilation, before=before, after=after), phases))
     return parts

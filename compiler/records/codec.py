@@ -56,7 +56,7 @@ _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_
 _FORMS = {
     "Kernel": _Form(Kernel, _KERNEL),
     "View": _Form(View, _required("shape strides dtype")),
-    "Convolution": _Form(Convolution, _WINDOW | {"filters": _REQUIRED, "groups": 1}),
+    "Convolution": _Form(Convolution, _WINDOW | {"filters": _REQUIRED, "groups": 1, "padding_mode": "zeros"}),
     "WeightGradient": _Form(WeightGradient, _required("convolution")),
     "Pooling": _Form(Pooling, _WINDOW | {"kind": _REQUIRED, "ceil_mode": False, "count_padding": False}),
     "InstanceNorm": _Form(Norm, {"epsilon": _REQUIRED, "groups": None, "over_batch": False, "running": False}),

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tvm import te, tirx
 
-from ..ir.formulas import ChannelSums, Linear, Pad, Roll, ScaledSum, Slice, Zeros
+from ..ir.formulas import ChannelSums, Extend, Linear, Pad, Roll, ScaledSum, Slice, Zeros
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Permute, Reshape, Shape
 from ..ir.scalar import Elementwise
@@ -28,6 +28,7 @@ from .stages import (
     Index,
     Stage,
     compute,
+    extended,
     index,
     placeholder,
     ravel,
@@ -169,6 +170,17 @@ def pad(padding: Pad, result: Result, x: Input, fill: Input) -> Stage:
         return tirx.if_then_else(within(at.on(list(padded)), list(padded.values())), x(at), fill(at))
 
     return result(element)
+
+
+@formula.register
+def extend(padding: Extend, result: Result, x: Input) -> Stage:
+    def inside(at: Index, axis: str, before: int) -> Expr:
+        own, size = at[axis] - index(before), x.axes[axis]
+        if size == result.axes[axis]:
+            return own
+        return own % index(size) if padding.mode == "wrap" else extended(own, size, padding.mode)
+
+    return result(lambda at: x(Index({axis: inside(at, axis, before) for axis, before in zip(x.axes, padding.before)})))
 
 
 @formula.register

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from ..ir.kernel import Applied, Kernel, arithmetic_dtype
+from ..ir.operators import Convolution
 from ..ir.view import View
 from .functions import dtype_of, is_float, let, like, narrow, storage_dtype, widen
 from .scalars import evaluate
-from .stages import Element, Expr, Stage, guarded, index, placeholder
+from .stages import Element, Expr, Stage, extended, guarded, index, placeholder, within
 
 Position = Sequence[Expr]  # (n, c, d, h, w)
 
@@ -51,6 +52,8 @@ class Operands:
     def read_padded(self, position: Position, fill: float = 0, *, lanes_differ: bool = False) -> Expr:
         """`fill` outside the volume. `lanes_differ` says that some lanes of a vector may be inside and some not."""
         assert self.source
+        if isinstance(layer := self.kernel.operator, Convolution) and layer.padding_mode != "zeros":
+            return self._read_extended(layer, position, lanes_differ)
         voxel, volume = position[2:], self.source.view.shape[2:]
         inside = tirx.all(*(tirx.all(index(at) >= 0, index(at) < size) for at, size in zip(voxel, volume)))
         if not lanes_differ:
@@ -60,6 +63,32 @@ class Operands:
             # Loaded outside the select: inside it, the simplifier would take the guard for granted.
             return let(value, lambda value: tirx.Select(inside, self.prepare(value, position), self.constant(fill)))
         return value
+
+    def _read_extended(self, layer: Convolution, position: Position, lanes_differ: bool) -> Expr:
+        """Lanes along the width stay one load, and those in the padding are then filled in one by one."""
+        assert self.source
+        source, (*outer, w), width = self.source, position, layer.volume[2]
+        row = [
+            *outer[:2],
+            *(extended(index(at), size, layer.padding_mode) for at, size in zip(outer[2:], layer.volume)),
+        ]
+
+        def element(at: Expr) -> Expr:
+            return source[(*row, extended(index(at), width, layer.padding_mode))]
+
+        if not lanes_differ:
+            return self.prepare(element(w), position)
+        inside = widen(guarded(within([w], [width]), source.load((*row, w))), source.view.dtype)
+        past = [(index(w) >= index(at), at) for at in (width + step for step in range(max(layer.after[2], 1)))]
+        ahead = [(index(w) <= index(-1 - step), -1 - step) for step in range(layer.before[2])]
+
+        def filled(value: Expr, margin: Sequence[tuple[Expr, int]]) -> Expr:
+            if not margin:
+                return let(value, lambda value: self.prepare(value, position))
+            (is_there, at), *rest = margin
+            return let(value, lambda old: let(element(at), lambda new: filled(tirx.Select(is_there, new, old), rest)))
+
+        return filled(inside, [*past, *ahead])
 
     def finish(self, value: Expr, position: Position) -> Expr:
         inputs = [value, *self._operands("epilogue", self.kernel.epilogue, position)]

@@ -107,6 +107,18 @@ def within(indices: Sequence[Expr], sizes: Sequence[int]) -> Expr:
     return tirx.all(*(tirx.all(index(at) >= 0, index(at) < size) for at, size in zip(indices, sizes, strict=True)))
 
 
+def extended(at: Expr, size: int, mode: str) -> Expr:
+    """The element that a position stands for under ONNX's padding, if it is less than `size` outside. Else any one."""
+    last = index(size - 1)
+    if mode == "reflect":
+        at = tirx.min(tirx.max(at, -at), 2 * last - at)
+    elif mode == "wrap":
+        at = at + index(size) * (
+            tirx.min(tirx.max(-at, index(0)), index(1)) - tirx.min(tirx.max(at - last, index(0)), index(1))
+        )
+    return tirx.max(tirx.min(at, last), index(0))
+
+
 def choose(which: Expr, options: Sequence[Expr]) -> Expr:
     """`options[which]`. The selects vanish once the loop over `which` is unrolled."""
     result = options[-1]

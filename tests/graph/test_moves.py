@@ -18,6 +18,15 @@ def test_a_padded_roll_is_one_kernel():
     assert len(checked(net, rolled(net, rolled(net, rolled(net, x, 0, 3), 1, 3), 2, 3), target="x86-avx512")) == 1
 
 
+def test_shifted_windows_are_cut_and_joined_in_one_kernel_each():
+    net = Net()
+    x = rolled(net, net.Pad(net.input((7, 10, 8)), [0, 0, 0, 1, 2, 0]), 1, 2)
+    windows = net.Reshape(net.Transpose(net.Reshape(x, [2, 4, 3, 4, 8]), perm=[0, 2, 1, 3, 4]), [6, 16, 8])
+    windows = net.Reshape(net.Softmax(windows), [2, 3, 4, 4, 8])
+    x = rolled(net, net.Reshape(net.Transpose(windows, perm=[0, 2, 1, 3, 4]), [8, 12, 8]), 1, 10)
+    assert len(checked(net, net.Slice(x, [0, 0], [7, 10]))) == 3
+
+
 def test_planes_that_are_written_in_place_need_no_scatter():
     net = Net()
     x = net.input((2, 4, 5, 3))

@@ -158,6 +158,23 @@ def test_every_setting_of_onnx_attention(cache):
     assert "attention" in check(net, y, lambda *_: ReferenceEvaluator(net.model(y)).run(None, net.feeds)[0])
 
 
+@seeds
+@pytest.mark.parametrize("equation", ["bik,bkj->bij", "bik,jk->bji", "bki,bjk->ijb"])
+def test_a_product_of_any_order(equation, seed):
+    net = new_net(equation, seed)
+    sizes = {"b": net.pick(1, 3), "i": net.pick(16, 21, 150), "j": net.pick(16, 37, 70), "k": net.pick(2, 24, 301)}
+    a, b = (net.input([sizes[label] for label in term]) for term in equation.split("->")[0].split(","))
+    y = net.Relu(net.Einsum(a, b, equation=equation))
+    assert check(net, y, lambda a, b: torch.einsum(equation, a, b).relu()) == ["matmul"]
+
+
+def test_a_product_at_any_size():
+    net = new_net()
+    y = net.MatMul(net.input((1, 5), declared=("I", 5)), net.input((5, 1), declared=(5, "J")))
+    shapes = [[(rows, 5), (5, columns)] for rows, columns in [(1, 1), (3, 40), (90, 7), (201, 67)]]
+    assert check_open(net, y, torch.matmul, [(99, 5), (5, 99)], shapes).run[0].summary.template == "matmul"
+
+
 def layer_norm(net, x, shape, axis):
     centred = net.Sub(x, net.ReduceMean(x, [axis]))
     deviation = net.Sqrt(net.Add(net.ReduceMean(net.Pow(centred, 2.0), [axis]), 1e-5))

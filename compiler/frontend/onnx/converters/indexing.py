@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import relax, tirx
 
-from ....ir.formulas import Pad
+from ....ir.formulas import Extend, Pad
 from ....ir.limits import MAX_ELEMENTS
 from ....ir.operators import Concat
 from ....ir.sizes import is_open, larger, smaller
@@ -53,43 +53,27 @@ def pad(site: Site) -> Value:
     elif min(pads, default=0) < 0:
         x = site.emit(relax.op.strided_slice(x, list(range(len(shape))), *map(list, zip(*kept))))
     margins = [(larger(0, first), larger(0, last)) for first, last in zip(before, after)]
-    if mode != "constant":
-        for axis, (size, margin) in enumerate(zip(shape_of(x), margins)):
-            if any(margin) and is_open((size, margin)):
-                x = _extended(site, x, axis, margin, padded[axis])
-            elif any(margin):
-                site.check_table(size + sum(margin))
-                places = np.pad(np.arange(size), margin, mode)  # type: ignore[call-overload]
-                x = site.emit(relax.op.take(x, constant(places), axis, mode="clip"))
-        return x
     if not any(map(any, margins)):
         return x
+    if mode != "constant":
+        return _extended(site, x, margins, mode)
     fill = site.input(2)
     fill = constant(site.attributes.get("value", 0), dtype_of(x)) if fill is None else site.reshape(fill, ())
     return site.claim(Pad(tuple(first for first, _ in margins)), [x, fill], padded)
 
 
-def _extended(site: Site, x: Value, axis: int, margin: tuple[int, int], padded: int) -> Value:
-    """Along an open axis, with elements of its own."""
-    shape, mode = shape_of(x), site.text("mode", "")
-    last = index(shape[axis] - 1)
-    for own in margin if mode == "reflect" else ():
-        site.require(shape[axis] - own, "positive", "reflect more elements than its input has")
-
-    def inside(at: Any) -> Any:
-        if mode == "wrap":
-            return tirx.floormod(at, index(shape[axis]))
-        if mode == "reflect":
-            at = tirx.min(tirx.max(at, -at), 2 * last - at)
-        return tirx.max(tirx.min(at, last), index(0))
-
-    def extended(source: Any) -> Any:
-        def element(*at: Any) -> Any:
-            return source(*at[:axis], inside(at[axis] - index(margin[0])), *at[axis + 1 :])
-
-        return compute("extended", (*shape[:axis], padded, *shape[axis + 1 :]), element)
-
-    return site.compute(extended, x)
+def _extended(site: Site, x: Value, margins: list[tuple[int, int]], mode: Any) -> Value:
+    """With elements of its own."""
+    for axis, (size, margin) in enumerate(zip(shape_of(x), margins) if mode == "reflect" else ()):
+        if is_open((size, margin)):
+            for own in margin:
+                site.require(size - own, "positive", "reflect more elements than its input has")
+        elif max(margin) >= size:  # more than once
+            site.check_table(size + sum(margin))
+            x = site.emit(relax.op.take(x, constant(np.pad(np.arange(size), margin, mode)), axis, mode="clip"))
+            margins[axis] = (0, 0)
+    padded = tuple(size + sum(margin) for size, margin in zip(shape_of(x), margins))
+    return site.claim(Extend(tuple(first for first, _ in margins), mode), [x], padded)
 
 
 def slice_(site: Site) -> Value:

@@ -5,7 +5,7 @@ keys and values are read as scalars from where they lie.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,8 @@ from ...template import even_part
 from ..loops import Statement, grid, loop, pieces
 from ..steps.result import element_of
 from .memory import Arguments, Array, Position, Scratch, using
+from .tile import VECTORS, most_rows, register_tile
 
-_VECTORS = 2  # of queries, in a strip
-_MOST_ROWS = 8  # of a register tile. Each reads a line of its own, and they may all fall on one set of the first cache
 _KEYS = 96  # of a block: its scores and a strip of queries then take half of the first cache
 _ENOUGH_TASKS = 128
 
@@ -33,7 +32,7 @@ _ENOUGH_TASKS = 128
 def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
     arguments = Arguments(kernel, target)
     *batch, queries, channels = kernel.result.shape
-    width = _VECTORS * arguments.lanes
+    width = VECTORS * arguments.lanes
     width = width if isinstance(queries, Size) else min(width, queries)
     # The strips of one task share each block of keys and values while it is in cache.
     strips, heads = pieces(queries, width), math.prod(batch)
@@ -68,7 +67,7 @@ class _Task:
         self._keys, self._terms = kernel.inputs[1].shape[-2:]
         arrays = zip([*arguments.inputs, arguments.result], [*self._layer.batches, batch], strict=True)
         self._heads = {array: unravel(head, shape) if shape else [] for array, shape in arrays}
-        self._rows = min(_MOST_ROWS, (target.registers - 2 * _VECTORS) // _VECTORS)
+        self._rows = most_rows(target)
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
         keys = _KEYS if isinstance(self._keys, Size) else even_part(self._keys, _KEYS)
         self._block = pieces(keys, self._rows) * self._rows
@@ -97,9 +96,6 @@ class _Task:
     def _query(self, strip: Expr, lane: Expr) -> Expr:
         return element_of(self._first + strip, lane, self._queries, self._width)
 
-    def _constant(self, number: float) -> Callable[[Expr], Expr]:
-        return lambda _: tirx.const(number, self._dtype)
-
     def _begin(self, strip: Expr) -> Statement:
         """The maximum starts finite, so that a block of masked keys weighs 0, and not NaN."""
 
@@ -110,9 +106,9 @@ class _Task:
 
         return tirx.stmt_seq(
             grid([self._width, self._terms], transpose),
-            loop(self._channels, lambda channel: self._sums.fill([strip, channel], self._constant(0))),
-            self._tops.fill([strip], self._constant(float(np.finfo(self._dtype).min))),
-            self._totals.fill([strip], self._constant(0)),
+            loop(self._channels, lambda channel: self._sums.cleared(strip, channel)),
+            self._tops.fill([strip], lambda _: tirx.const(float(np.finfo(self._dtype).min), self._dtype)),
+            self._totals.cleared(strip),
         )
 
     def _attend(self, strip: Expr, first: Expr, count: int | Expr) -> Statement:
@@ -134,7 +130,9 @@ class _Task:
             def value(row: int, key: Expr) -> Expr:
                 return self._read(2, first + key, start + row)
 
-            return self._product(rows, count, value, lambda key, lane: scores(key + self._rows, lane), add)
+            return register_tile(
+                [rows, self._width], count, value, lambda key, lane: scores(key + self._rows, lane), add
+            )
 
         rows = even_part(self._channels, self._rows)
         whole, rest = divmod(self._channels, rows)
@@ -144,7 +142,7 @@ class _Task:
             loop(pieces(count, self._rows), lambda tile: self._score(strip, first, tile, top)),
             fading.fill([], lambda lane: decay(tops(strip, lane) - top(lane))),
             tops.fill([strip], top),
-            total.fill([], self._constant(0)),
+            total.cleared(),
             loop(count, lambda key: raise_(key + self._rows)),
             totals.fill([strip], lambda lane: totals(strip, lane) * fading(lane) + total(lane)),
             loop(whole, lambda tile: weigh(tile * rows, rows)),
@@ -173,7 +171,7 @@ class _Task:
         def scalar(row: int, term: Expr) -> Expr:
             return self._read(1, key(row), term)
 
-        return self._product(self._rows, self._terms, scalar, lambda *at: self._scaled(strip, *at), keep)
+        return register_tile([self._rows, self._width], self._terms, scalar, lambda *at: self._scaled(strip, *at), keep)
 
     def _prefetches(self, number: int, strip: Expr, key: Expr) -> list[Statement]:
         """A strip takes too little of each row of a large mask for the processor to see what comes next."""
@@ -184,22 +182,6 @@ class _Task:
         start, first = tirx.BufferLoad(array.buffer, [index(0)]), (self._first + strip) * self._width
         lines = range(0, self._width, CACHE_LINE // size)
         return [prefetch(start, array.offset(self._place(array, key, first + own)), into_l1=False) for own in lines]
-
-    def _product(
-        self,
-        rows: int,
-        terms: int | Expr,
-        scalar: Callable[[int, Expr], Expr],
-        vector: Callable[[Expr, Expr], Expr],
-        take: Callable[[int, Scratch], Statement],
-    ) -> Statement:
-        sums = [Scratch("product", [self._width], self._dtype) for _ in range(rows)]
-
-        def add(row: int, term: Expr) -> Statement:
-            return sums[row].fill([], lambda lane: sums[row](lane) + scalar(row, term) * vector(term, lane))
-
-        steps = loop(terms, lambda term: tirx.stmt_seq(*(add(row, term) for row in range(rows))))
-        return using(sums, *(own.fill([], self._constant(0)) for own in sums), steps, *map(take, range(rows), sums))
 
     def _finish(self, strip: Expr) -> Statement:
         result, sums, totals = self._arguments.result, self._sums, self._totals

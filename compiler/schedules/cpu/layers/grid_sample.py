@@ -53,9 +53,7 @@ def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
                     offsets.fill([vector], lambda lane: offsets(vector, lane) + first(lane).astype(whole) * stride),
                 )
 
-            return using(
-                [first], offsets.fill([vector], lambda _: tirx.const(0, whole)), *map(along, range(len(volume)))
-            )
+            return using([first], offsets.cleared(vector), *map(along, range(len(volume))))
 
         def read(channel: Expr, first: Expr, steps: Sequence[Expr]) -> Expr:
             voxel = [step * smaller(size - 1, 1) for size, step in zip(volume, steps)]

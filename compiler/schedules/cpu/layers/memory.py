@@ -51,6 +51,9 @@ class Scratch(Array):
         """Its last axis, or the start of it, as one vector."""
         return lanes(count or self.view.shape[-1], lambda lane: self.store([*row, lane], value(lane)))
 
+    def cleared(self, *row: Expr) -> Statement:
+        return self.fill(row, lambda _: tirx.const(0, self.view.dtype))
+
 
 def using(scratch: Sequence[Scratch], *statements: Statement) -> Statement:
     return tirx.stmt_seq(*(tirx.AllocBuffer(own.buffer) for own in scratch), *statements)

@@ -1,0 +1,36 @@
+"""The innermost step of a product: rows of sums in registers, each a scalar times a vector that they share."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from ....target import CpuTarget
+from ....te_ops.functions import dtype_of
+from ....te_ops.stages import Expr, index
+from ..loops import Statement, loop
+from .memory import Scratch, using
+
+VECTORS = 2  # in a row
+_MOST_ROWS = 8  # each reads a line of its own, and they may all fall on one set of the first cache
+
+
+def most_rows(target: CpuTarget) -> int:
+    return min(_MOST_ROWS, (target.registers - 2 * VECTORS) // VECTORS)
+
+
+def register_tile(
+    shape: Sequence[int],
+    terms: int | Expr,
+    scalar: Callable[[int, Expr], Expr],
+    vector: Callable[[Expr, Expr], Expr],
+    take: Callable[[int, Scratch], Statement],
+) -> Statement:
+    """`scalar` has a row and a term, and `vector` a term and a lane. `take` gets each row, with its sums."""
+    (rows, width), dtype = shape, dtype_of(vector(index(0), index(0)))
+    sums = [Scratch("product", [width], dtype) for _ in range(rows)]
+
+    def add(row: int, term: Expr) -> Statement:
+        return sums[row].fill([], lambda lane: sums[row](lane) + scalar(row, term) * vector(term, lane))
+
+    steps = loop(terms, lambda term: tirx.stmt_seq(*(add(row, term) for row in range(rows))))
+    return using(sums, *(own.cleared() for own in sums), steps, *map(take, range(rows), sums))
