@@ -62,7 +62,7 @@ def with_tails_apart(function: Any) -> Any:
 
     def tail(loop: Any) -> Any:
         """It reads copies, since an index that varies would keep the accumulators out of the registers."""
-        copies = []
+        copies: list[Any] = []
 
         def copied(load: Expr) -> Expr:
             if not any(map(load.source.same_as, allocated)) or not _uses(load, loop.loop_var):
