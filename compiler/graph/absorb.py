@@ -10,7 +10,7 @@ from ..ir.formulas import Extend
 from ..ir.graph import Node, Tensor
 from ..ir.operators import Convolution, Shape, TransposedConvolution, in_3d
 from ..ir.sizes import bounds, is_open, typical
-from .calls import _has_blind_filter
+from .calls import has_blind_filter
 from .meanings import loaded, lookup, only_formula
 from .rewriter import Rewriter
 
@@ -68,7 +68,7 @@ def enlargement_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
         before=crops[0],
         after=crops[1],
     )
-    if not _is_faster_apart(transposed) or _has_blind_filter(layer, weights):
+    if not _is_faster_apart(transposed) or has_blind_filter(layer, weights):
         return None
     shape = (*summed.shape[:2], *summed.shape[7 - len(x.shape) :])
     return graph.emit(transposed, [source, Tensor.constant(summed.reshape(shape), x.dtype)], node.outputs[0].shape)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..codegen.formulas import Axis
+from ..ir.formulas import Slice
 from ..ir.graph import Node, Tensor, Viewing
 from ..ir.kernel import arithmetic_dtype
 from ..ir.layers import Attention
-from ..ir.operators import Permute, Reshape, Shape
+from ..ir.operators import Part, Permute, Reshape, Shape
 from ..ir.scalar import COPY, Composer, Elementwise, Step
 from ..ir.sizes import is_open, typical
 from .meanings import Labels, contraction, number, reduced_axes, softmax_axis
@@ -77,9 +78,9 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
     inputs, scale, batches = [], scores.scale, [scores.batch, scores.batch, like.shape[:-2]]
     for tensor, *labels in (scores.queries, scores.keys):
         tensor, factor = _unscaled(graph, tensor)
-        inputs.append(arranged(graph, tensor, *labels))
+        inputs.append(_in_place(graph, arranged(graph, tensor, *labels)))
         scale *= factor
-    inputs.append(values)
+    inputs.append(_in_place(graph, values))
     others = [[own for own in node.inputs if own is not matrix.tensor] for node, matrix in scores.adjustments]
     composer, value = Composer(1 + sum(map(len, others))), 0
     for (node, matrix), operands in zip(scores.adjustments, others):
@@ -90,6 +91,17 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
         inputs += [graph.emit(swap, [own], swap.of(own.shape)) if matrix.keys_last else own for own in operands]
         batches += [matrix.tensor.shape[:-2]] * len(operands)
     return graph.emit(Attention(scale, composer.finished(), tuple(batches), zeroed), inputs, like.shape, like.dtype)
+
+
+def _in_place(graph: Rewriter, tensor: Tensor) -> Tensor:
+    """Queries, keys and values are often slices of one layer's result."""
+    if not (node := graph.producers.get(tensor)):
+        return tensor
+    if isinstance(node.operator, Slice) and set(node.operator.steps) == {1}:
+        return graph.emit(Part(node.operator.starts), node.inputs, tensor.shape)
+    if isinstance(node.operator, Viewing) and (source := _in_place(graph, node.inputs[0])) is not node.inputs[0]:
+        return graph.emit(node.operator, [source], tensor.shape)
+    return tensor
 
 
 def _before_softmax(graph: Rewriter, weights: _Matrix) -> tuple[_Matrix, Zeroed] | None:

@@ -8,7 +8,16 @@ import numpy as np
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Applied, Copy, Kernel, Moments
 from ..ir.layers import Layer, LayerKernel
-from ..ir.operators import Concat, Convolution, Norm, NormGradients, Statistics, TransposedConvolution, WeightGradient
+from ..ir.operators import (
+    Concat,
+    Convolution,
+    Norm,
+    NormGradients,
+    Part,
+    Statistics,
+    TransposedConvolution,
+    WeightGradient,
+)
 from ..ir.program import Pointer, Summary
 from ..ir.scalar import Elementwise
 from ..ir.text import describe_node
@@ -46,7 +55,11 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -
     early = {node.inputs[0]: (node, norm) for node, norm in norms if graph.producers.keys().isdisjoint(node.inputs[1:])}
     calls, gathered = [], set()
     for node in graph.nodes:
-        if node in gathered or isinstance(node.operator, Viewing | Concat) or not any(t.size for t in node.outputs):
+        if (
+            node in gathered
+            or isinstance(node.operator, Viewing | Part | Concat)
+            or not any(t.size for t in node.outputs)
+        ):
             continue
         kernels, words = list(_kernels(node, places, target, has_norms=bool(norms))), describe_node(node)
         tensors, (first, *others) = _arguments(node), kernels
@@ -114,7 +127,7 @@ def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_nor
             kernel = replace(
                 kernel, weights=_weights(operator, own["weights"]), constant_weights=weights.data is not None
             )
-            kernel = replace(kernel, blind_filter=has_norms and _has_blind_filter(operator, weights))
+            kernel = replace(kernel, blind_filter=has_norms and has_blind_filter(operator, weights))
         if not isinstance(operator, TransposedConvolution):
             yield kernel.flattened()
             return
@@ -137,7 +150,7 @@ def _applied(fused: Fused, to_first_of: Sequence[Tensor], places: Mapping[Tensor
     return Applied(fused.expression, tuple(operands))
 
 
-def _has_blind_filter(convolution: Convolution, weights: Tensor) -> bool:
+def has_blind_filter(convolution: Convolution, weights: Tensor) -> bool:
     if weights.data is None or isinstance(convolution, TransposedConvolution):
         return False
     deep, high, wide = np.ix_(*(~np.array(axis) for axis in convolution.border_taps))

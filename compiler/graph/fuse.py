@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ..codegen.formulas import joined_function
 from ..ir.graph import Fused, Generic, Graph, Host, Node, Tensor, Viewing
-from ..ir.operators import Convolution, Permute, Reshape
+from ..ir.operators import Concat, Convolution, Permute, Reshape
 from ..ir.scalar import Composer, Elementwise
 from ..ir.sizes import typical
 from ..ir.view import View
@@ -163,8 +163,16 @@ def fuse_generic(graph: Graph) -> Graph:
         own = node.operator
         return isinstance(own, Elementwise) or (isinstance(own, Generic) and own.kind in ("map", "reduction"))
 
+    def is_stacked(node: Node) -> bool:
+        """Whether it only adds unit axes, for a concatenation that would copy it."""
+        if not isinstance(node.operator, Reshape):
+            return False
+        (user, *others), shapes = graph.users[node.outputs[0]], (node.inputs[0].shape, node.outputs[0].shape)
+        is_copied = user and not others and isinstance(user.operator, Concat) and user.operator.axis > 1
+        return bool(is_copied) and len({tuple(size for size in shape if size != 1) for shape in shapes}) == 1
+
     def joins(node: Node, group: Sequence[Node]) -> bool:
-        if not is_plain(group[0]) or len(group) >= _MOST_FUNCTIONS or len(node.outputs) > 1:
+        if not (is_plain(group[0]) or is_stacked(group[0])) or len(group) >= _MOST_FUNCTIONS or len(node.outputs) > 1:
             return False
         if isinstance(node.operator, Generic) and node.operator.kind == "reduction":  # it is stored in any case
             return typical(4 * node.outputs[0].size - sum(tensor.size for tensor in node.inputs)) <= 0

@@ -10,7 +10,7 @@ from ..ir.formulas import GridSample
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming
-from ..ir.operators import Concat, Permute, Reshape, WeightGradient
+from ..ir.operators import Concat, Part, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
 from ..ir.sizes import is_open, smaller
@@ -75,13 +75,14 @@ class _Planner:
         self._graph, self._target, self._pinned = graph, target, pinned
         self._views = dict(pinned)  # with no gaps, as if none were a slice
         self._slices: dict[Tensor, tuple[Tensor, int, int]] = {}  # of a whole, along an axis, from a start
-        self._aliases: dict[Tensor, Tensor] = {}
+        self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # of another, from an offset
+        self._gapped: set[Tensor] = set()  # parts, and views of them: the one exception among `_views`
         self._copies: dict[tuple[Tensor, Order], Tensor] = {}
         self._places: dict[Tensor, Place] = {}
         self._dense = set(pinned)  # these must have no gaps, and so cannot be a slice
         self._wanted: dict[Tensor, View] = {}  # so that a reshape further on needs no copy
         for node in reversed(graph.nodes):
-            if isinstance(node.operator, Viewing) or _is_opaque(node):
+            if isinstance(node.operator, Viewing | Part) or _is_opaque(node):
                 self._dense.update([*node.inputs, *node.outputs])
             if isinstance(node.operator, Viewing):
                 (source,), later = node.inputs, self._wanted.get(node.outputs[0])
@@ -93,6 +94,12 @@ class _Planner:
     def add(self, node: Node) -> None:
         if isinstance(node.operator, Viewing):
             self._alias(node, node.operator)
+        elif isinstance(node.operator, Part):
+            (source,), (result,), whole = node.inputs, node.outputs, self._view(node.inputs[0])
+            self._aliases[result] = source, whole.offset(node.operator.starts)
+            self._views[result] = replace(whole, shape=result.shape)
+            self._gapped.add(result)
+            self.nodes.append(node)
         elif _is_opaque(node):
             inputs = [self._along(WIDTH, tensor, node) for tensor in node.inputs]
             self._write(replace(node, inputs=inputs), [_along(WIDTH, tensor) for tensor in node.outputs], insist=True)
@@ -119,7 +126,9 @@ class _Planner:
             source = self._along(WIDTH, source, node)
         seen = self._view(source).seen_through(operator, result.shape)
         assert seen
-        self._aliases[result], self._views[result] = source, _in_order(result, seen.order)
+        self._aliases[result] = source, 0
+        self._views[result] = seen if source in self._gapped else _in_order(result, seen.order)
+        self._gapped.update([result] if source in self._gapped else [])
         self.nodes.append(replace(node, inputs=[source]))
 
     def _add_generic(self, node: Node) -> None:
@@ -236,7 +245,9 @@ class _Planner:
     def _new_place(self, tensor: Tensor) -> Place:
         size, view = item_bytes(tensor.dtype), self._view(tensor)
         if tensor in self._aliases:
-            return Place(self.place(self._aliases[tensor]).pointer, view)
+            source, offset = self._aliases[tensor]
+            pointer = self.place(source).pointer
+            return Place(replace(pointer, offset=pointer.offset + offset * size), view)
         if tensor in self._slices:
             whole, axis, start = self._slices[tensor]
             outer = self.place(whole)

@@ -95,6 +95,15 @@ def _of_parts(graph: Rewriter, x: Tensor, own: Slice, shape: Shape) -> Tensor | 
     return parts[0] if len(parts) == 1 else graph.emit(joining.operator, parts, shape)
 
 
+def fewer_concatenations(graph: Rewriter, node: Node) -> Tensor | None:
+    """Along the volume, an inner one would be copied into the outer."""
+    if not isinstance(node.operator, Concat) or node.operator.axis < 2:
+        return None
+    inner = [own if own and own.operator == node.operator else None for own in map(graph.private, node.inputs)]
+    parts = [part for tensor, own in zip(node.inputs, inner) for part in (own.inputs if own else [tensor])]
+    return graph.emit(node.operator, parts, node.outputs[0].shape) if any(inner) else None
+
+
 def as_roll(graph: Rewriter, node: Node) -> Tensor | None:
     """The end of a tensor, and then its start."""
     if not isinstance(node.operator, Concat) or len(node.inputs) != 2:
@@ -141,4 +150,4 @@ def _with(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-MOVES: list[Rule] = [as_slice, fewer_slices, as_roll, windows_into_map]
+MOVES: list[Rule] = [as_slice, fewer_slices, as_roll, fewer_concatenations, windows_into_map]

@@ -18,6 +18,7 @@ from .operators import (
     Convolution,
     Norm,
     NormGradients,
+    Part,
     Permute,
     Pooling,
     Reshape,
@@ -77,6 +78,7 @@ Operator = (
     | Viewing
     | Elementwise
     | Concat
+    | Part
     | Norm
     | NormGradients
     | Statistics

@@ -226,6 +226,13 @@ class Concat:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A box of its input, as a view. That has gaps, so only what takes any strides may read it."""
+
+    starts: Shape
+
+
+@dataclass(frozen=True)
 class Reshape:
     """Input: a tensor of any rank. The output has the same elements in row-major order."""
 

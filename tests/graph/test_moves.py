@@ -34,7 +34,7 @@ def test_planes_that_are_written_in_place_need_no_scatter():
         changed = net.Unsqueeze(net.Mul(net.Gather(x, plane, axis=3), plane + 2.0), [3])
         x = net.ScatterElements(x, np.full((2, 4, 5, 1), plane), changed, axis=3)
     kernels = checked(net, net.GatherND(net.Transpose(x, perm=[3, 0, 1, 2]), [[2], [1], [0]]))
-    assert not any("scatter" in kernel for kernel in kernels)
+    assert sum("multiply" in kernel for kernel in kernels) == 3 >= len(kernels) - 1
 
 
 @pytest.mark.parametrize("move", ["roll", "tile"])

@@ -122,6 +122,30 @@ def test_masks_and_nan_in_attention(zeroed):
     assert "attention" in check(net, net.MatMul(weights, v), reference)
 
 
+@pytest.mark.parametrize("shape", [(2, 20, 3, 4, 8), (2, 20, 4, 3, 8)])
+def test_slices_of_one_layer_are_read_in_place(shape):
+    net, axis = new_net(shape), shape.index(3)
+    x = net.input(shape)
+    q, k, v = (net.Transpose(net.Gather(x, number, axis=axis), perm=[0, 2, 1, 3]) for number in range(3))
+    v = net.Reshape(v, [8, 20, 8])  # no strides describe that, so it alone is copied
+    y = net.MatMul(net.Reshape(net.Softmax(scores_of(net, q, k)), [8, 20, 20]), v)
+
+    def reference(x):
+        return functional.scaled_dot_product_attention(*x.movedim(axis, 0).transpose(2, 3), scale=1).flatten(0, 1)
+
+    assert len(check(net, y, reference)) == 2
+
+
+def test_repeated_blocks_are_compiled_once():
+    net = new_net()
+    x = net.input((2, 3, 20, 8))
+    for _ in range(3):
+        y = net.LayerNormalization(x, net.normal(8), net.normal(8))
+        x = net.Add(x, net.Pad(net.MatMul(net.Softmax(scores_of(net, y, y)), y), [0, 0, 1, 0, 0, 0, -1, 0]))
+    steps = lower(import_onnx(net.model(x)), runnable("host")).run
+    assert len({step.code.stages[0].symbol for step in steps}) == len(steps) // 3
+
+
 def test_weights_that_are_needed_elsewhere_are_stored():
     net = new_net()
     (q, k, v), *_ = heads(net)
