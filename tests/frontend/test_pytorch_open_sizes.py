@@ -62,6 +62,7 @@ def test_a_size_may_be_data():
     def function(x):
         y = x * torch.arange(x.shape[3]) / x.shape[2] ** 0.5
         y[:, :, 1:] = x[:, :, :-1]
+        y = y.transpose(0, 1).contiguous()
         return y.roll(2, 3), x.var((2, 3)), functional.adaptive_avg_pool2d(x, (3, None))
 
     network = Function(function)
@@ -90,6 +91,8 @@ def test_what_the_trace_assumed_is_checked_at_the_call(function, taken, refused,
     [
         (lambda x: sum(x[:, :, at] for at in range(x.shape[2])), r"fixes the size H at 8 \(line \d+ of test_pytorch"),
         (lambda x: x + 1 if len(x) == 1 else x, "fixes the size N at 1"),
+        (lambda x: (y := x + 1) + y.transpose(0, 1).contiguous().relu_().sum(), "changed in place after a .contiguous"),
+        (lambda x: x + int(x.shape[2] / 3), r"into a plain number \(line"),
         (lambda x: x.squeeze(0), "squeeze.* cannot take an open size"),
         (lambda x: x.unfold(2, 2, 1), "unfold.* cannot take an open size; give a number"),
         (lambda x: functional.interpolate(x, scale_factor=0.7), "upsample_nearest2d.*product with 0.7"),

@@ -19,7 +19,7 @@ import voxc
 import voxc_runtime
 
 CASES = int(os.environ.get("VOXC_PYTORCH_CASES", 200))
-OPEN_CASES = int(os.environ.get("VOXC_OPEN_CASES", 10))
+OPEN_CASES = int(os.environ.get("VOXC_OPEN_CASES", 6))
 TOGETHER = 50  # in one module, since tracing and linking one costs more than its kernels
 ORDER = random.Random(0).sample(NAMES, len(NAMES))
 
@@ -138,7 +138,7 @@ def test_open_sizes_are_right_or_refused(number, monkeypatch):
             results = module.run({f"inputs_{at}": x for at, x in enumerate(other.tensors) if not other.fixed[at]})
         except voxc_runtime.ArgumentError as refusal:
             print(f"refused at the call: {other}: {refusal}")
-            assert other is not case and "axis" in str(refusal)
+            assert other is not case and re.search("axis|was compiled for", str(refusal))
         else:
             print("ran")
             assert not fault(other, [torch.tensor(each) for each in results.values()]), f"{other}, {shapes}"

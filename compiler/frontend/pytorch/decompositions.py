@@ -102,7 +102,7 @@ def _attention(
 
 
 @_decomposes("affine_grid_generator")
-def _affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
+def affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
     """PyTorch's own cannot be exported where an axis has one point."""
     rank = len(size) - 2
     *columns, grid = theta.reshape(size[0], *[1] * rank, rank, rank + 1).unbind(-1)

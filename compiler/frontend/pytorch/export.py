@@ -72,10 +72,11 @@ def trace(
         with _exporting():
             program = torch.export.export(module, arguments, keywords, strict=False)
             return program.run_decompositions(dict(decompositions())), symbols
-    open_axes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    open_axes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, shape in zip(_tensors((arguments, keywords)), shapes, strict=True):
         open_axes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if isinstance(size, Size)}
-    with _exporting(f" at the typical {', '.join(str(typical(shape)) for shape in shapes)}"), keeping_sizes_open():
+    where = f" with open sizes, at the typical {', '.join(str(typical(shape)) for shape in shapes)}"
+    with _exporting(where), keeping_sizes_open():
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=open_axes, strict=False)
         program.example_inputs = None  # or it would trace its own check of the guards too, and guard on that
         program = program.run_decompositions(dict(decompositions()))
@@ -210,6 +211,8 @@ def _exporting(where: str = "") -> Iterator[None]:
             torch.no_grad(),
         ):
             yield
+    except VoxcError:
+        raise
     except Exception as error:  # the model's own code may raise anything
         root: BaseException = error
         while root.__cause__:

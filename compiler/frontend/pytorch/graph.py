@@ -220,7 +220,8 @@ def _model(
             nodes.append(node)
 
     def declared(port: Value) -> onnx.ValueInfoProto:
-        shape = named.get(port.name) or [None if isinstance(size, Size) else size for size in port.shape]
+        unnamed = [None if isinstance(size, Size) else size for size in port.shape]
+        shape = named.get(port.name, unnamed)
         return helper.make_tensor_value_info(port.name, element_type(port.dtype), shape)
 
     sources = [declared(each) for each in inputs if keeps_inputs or each.name in read or each.name in named]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
@@ -43,7 +43,7 @@ class Symbols:
                     self._known.setdefault(traced.node.expr, size)
         for traced, size in axes:
             if not isinstance(found := self.size(traced), Size):
-                raise _fixed(size, found, self._place_of(found))
+                raise _fixed(size, found, self._where_fixed(found))
             self.require(size - found, "zero", f"the model needs {size} = {found}")
 
     def size(self, traced: Any) -> int:
@@ -71,7 +71,7 @@ class Symbols:
         """Asked last, since whatever turns one of PyTorch's sizes into an int adds a guard."""
         if not (environment := self._environment):
             return ()
-        facts = [(guard.expr, _place(guard.sloc)) for guard in environment.guards]
+        facts = [(guard.expr, place_of(guard)) for guard in environment.guards]
         facts += [(each.expr, "") for own in environment.deferred_runtime_asserts.values() for each in own]
         for symbol, limits in environment.var_to_range.items():
             ends = ((sympy.Ge, limits.lower), (sympy.Le, limits.upper))
@@ -185,19 +185,19 @@ class Symbols:
         names = {str(symbol): str(size) for symbol, size in self._known.items() if symbol.is_Symbol}
         return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(expression))
 
-    def _place_of(self, value: int) -> str:
+    def _where_fixed(self, value: int) -> str:
         guards = self._environment.guards if self._environment else []
         fixing = (each for each in guards if isinstance(each.expr, sympy.Eq) and each.expr.rhs == value)
-        return next((_place(guard.sloc) for guard in fixing), "")
+        return next((place_of(guard) for guard in fixing), "")
 
 
 def _fixed(size: int, value: int, place: str) -> VoxcError:
     return VoxcError(f"the model fixes the size {size} at {value}{place}; {FIX_IT}")
 
 
-def _place(location: Any) -> str:
-    """The line that tested a size, unless it is PyTorch's own."""
-    frame = location.framework_loc
-    if not hasattr(frame, "filename") or Path(torch.__file__).parent in Path(frame.filename).parents:
+def place_of(guard: Any) -> str:
+    """The line that tested a size, unless it is PyTorch's or voxc's own."""
+    frame, own = guard.sloc.framework_loc, {Path(torch.__file__).parent, Path(__file__).parents[2]}
+    if not hasattr(frame, "filename") or own.intersection(Path(frame.filename).parents):
         return ""
     return f" (line {frame.lineno} of {Path(frame.filename).name})"
