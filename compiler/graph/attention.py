@@ -1,9 +1,13 @@
 """Finds attention in the products, the softmax and the masks that a model writes it as."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
 
 from ..codegen.formulas import Axis
 from ..ir.formulas import Slice
@@ -20,6 +24,7 @@ from .rewriter import Rewriter
 _FEWEST_QUERIES = 8  # fewer would leave most of the lanes idle
 _MOST_TERMS = 1024  # of a head, which are summed in float32
 _MOST_STEPS = 32
+_LARGE_SIDE, _LANES = 32, 16
 
 Zeroed = Literal["none", "masked", "nan"]
 
@@ -90,7 +95,24 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
         swap = _swap(len(matrix.tensor.shape))
         inputs += [graph.emit(swap, [own], swap.of(own.shape)) if matrix.keys_last else own for own in operands]
         batches += [matrix.tensor.shape[:-2]] * len(operands)
-    return graph.emit(Attention(scale, composer.finished(), tuple(batches), zeroed), inputs, like.shape, like.dtype)
+    listed = []
+    for at, operand in list(enumerate(inputs))[3:]:
+        if operand.data is not None and min(operand.shape[-2:]) >= _LARGE_SIDE:
+            inputs[at], picks = _compacted(operand.data.reshape(operand.shape), operand.dtype)
+            if picks:
+                listed, inputs, batches = [*listed, at], [*inputs, picks], [*batches, batches[at]]
+    layer = Attention(scale, composer.finished(), tuple(batches), zeroed, tuple(listed))
+    return graph.emit(layer, inputs, like.shape, like.dtype)
+
+
+def _compacted(operand: npt.NDArray[Any], dtype: str) -> tuple[Tensor, Tensor | None]:
+    """With rows of whole vectors. Matrices that repeat, as the masks of shifted windows do, are kept once."""
+    matrices, places = operand.reshape(-1, *operand.shape[-2:]), dict[bytes, int]()
+    picks = [places.setdefault(hashlib.sha256(own.tobytes()).digest(), len(places)) for own in matrices]
+    is_listed = 2 * len(places) <= len(picks)
+    kept = matrices[np.unique(picks, return_index=True)[1]] if is_listed else operand
+    padded = Tensor.constant(np.pad(kept, [(0, 0)] * (kept.ndim - 1) + [(0, -kept.shape[-1] % _LANES)]), dtype)
+    return padded, Tensor.constant(np.reshape(picks, (*operand.shape[:-2], 1, 1)), "int64") if is_listed else None
 
 
 def _in_place(graph: Rewriter, tensor: Tensor) -> Tensor:

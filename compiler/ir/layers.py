@@ -35,6 +35,7 @@ class Attention:
     """`softmax(adjust(scale * queries @ keys.T, operands)) @ values`, as (..., queries, channels).
 
     Inputs: (..., queries, terms), (..., keys, terms), (..., keys, channels), and operands of (..., keys, queries).
+    The rows of an operand may go on past the last query.
     """
 
     scale: float
@@ -43,6 +44,8 @@ class Attention:
     batches: tuple[Shape, ...]
     # The rows whose weights are 0 in place of NaN: those of minus infinity alone, or all that have a NaN.
     zeroed: Literal["none", "masked", "nan"] = "none"
+    # The operands that are a list of distinct matrices. Each has an input at the end, of (..., 1, 1), that picks one.
+    listed: tuple[int, ...] = ()
 
 
 Streaming = Softmax | RowNorm | GridSample | MatMul  # these take an epilogue

@@ -136,6 +136,15 @@ def test_slices_of_one_layer_are_read_in_place(shape):
     assert len(check(net, y, reference)) == 2
 
 
+def test_masks_that_repeat_are_stored_once():
+    net = new_net()
+    x, bias, masks = net.input((8, 2, 37, 4)), net.normal(2, 37, 37), net.normal(2, 1, 37, 37)[[1, 0, 0, 1, 1, 1, 0, 1]]
+    y = net.MatMul(net.Softmax(net.Add(net.Add(scores_of(net, x, x), masks), bias)), x)
+    check(net, y, lambda x: (x @ x.mT + torch.from_numpy(masks) + torch.from_numpy(bias)).softmax(-1) @ x)
+    (step,) = lower(import_onnx(net.model(y)), runnable("host")).run
+    assert max(at.buffer.size for at in step.reads) < masks.nbytes / 2
+
+
 def test_repeated_blocks_are_compiled_once():
     net = new_net()
     x = net.input((2, 3, 20, 8))

@@ -67,6 +67,8 @@ class _Task:
         self._keys, self._terms = kernel.inputs[1].shape[-2:]
         arrays = zip([*arguments.inputs, arguments.result], [*self._layer.batches, batch], strict=True)
         self._heads = {array: unravel(head, shape) if shape else [] for array, shape in arrays}
+        self._picks = {at: Scratch("pick", [1], "int64") for at in self._layer.listed}
+        self._heads |= {arguments.inputs[at]: [pick(0)] for at, pick in self._picks.items()}
         self._rows = most_rows(target)
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
         keys = _KEYS if isinstance(self._keys, Size) else even_part(self._keys, _KEYS)
@@ -82,9 +84,11 @@ class _Task:
             count = self._block if self._keys % self._block == 0 else at_most(index(self._keys) - first, self._block)
             return loop(strips, lambda strip: self._attend(strip, first, count))
 
-        scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores]
+        scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores, *self._picks.values()]
+        tables = enumerate(self._picks.values(), 2 + self._layer.adjust.inputs)
+        picking = (pick.store([0], self._read(number, 0, 0)) for number, pick in tables)
         blocks = loop(pieces(self._keys, self._block), block)
-        return using(scratch, loop(strips, self._begin), blocks, loop(strips, self._finish))
+        return using(scratch, *picking, loop(strips, self._begin), blocks, loop(strips, self._finish))
 
     def _place(self, array: Array, row: Expr, column: Expr) -> Position:
         return [*self._heads[array], row, column]
@@ -151,7 +155,7 @@ class _Task:
 
     def _score(self, strip: Expr, first: Expr, tile: Expr, top: Scratch) -> Statement:
         """One register tile. The last steps back, perhaps to before its block, for which the scores have room."""
-        operands, scores = range(3, len(self._arguments.inputs)), self._scores
+        operands, scores = range(3, 2 + self._layer.adjust.inputs), self._scores
 
         def key(row: int) -> Expr:
             return element_of(first // self._rows + tile, index(row), self._keys, self._rows)
