@@ -1,6 +1,7 @@
 """Convolution, transposed convolution, and their gradients."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any
 
 from ...ir.formulas import ChannelSums, ScaledSum, Zeros
@@ -186,7 +187,8 @@ def _transposed_layer(
 
 def adjoint(layer: Convolution) -> Convolution:
     """The adjoint: it takes the same weights, and maps the layer's output back to its input."""
-    swapped = {**vars(layer), "channels": layer.filters, "filters": layer.channels, "volume": layer.out_volume}
+    shared = {field.name: getattr(layer, field.name) for field in fields(Convolution)}
+    swapped = {**shared, "channels": layer.filters, "filters": layer.channels, "volume": layer.out_volume}
     if isinstance(layer, TransposedConvolution):
         return Convolution(**swapped)
     axes = zip(layer.out_volume, layer.stride, layer.reach, layer.before, layer.volume)
