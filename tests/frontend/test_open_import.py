@@ -12,6 +12,7 @@ from voxc.frontend.models import import_onnx
 from voxc.graph.passes import simplified
 from voxc.ir.sizes import Requirement, at_sizes, bounds, evaluate, named, typical
 from voxc.options import Options
+from voxc.pipeline import compile_graph
 from voxc_runtime import VoxcError
 
 OPEN = ("N", 2, "D", "H", "W")
@@ -210,3 +211,12 @@ def pooling():
     net = Net()
     model = net.model(net.MaxPool(net.input((1, 1, 5, 9), declared=(1, 1, 5, "W")), kernel_shape=[1, 3]))
     return model, voxc.compile(model)
+
+
+def test_the_partial_sums_of_a_norm_where_the_sizes_are_multiples():
+    """TVM would shrink their workspace to bounds that depend on a loop."""
+    net = Net()
+    x = net.input((2, 16, 16, 16, 32), declared=("N", 16, "D", "H", "W"))
+    model = net.model(net.InstanceNormalization(net.conv(x, 16), net.normal(16), net.normal(16)))
+    graph = import_onnx(model, requirements=[Requirement(named(name, 1) % 16, "zero") for name in "DHW"])
+    assert_close(compile_graph(graph, Options())(net.feeds["x"]), *reference(model, net.feeds).values(), 1e-4)
