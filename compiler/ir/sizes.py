@@ -80,12 +80,12 @@ class Size(_Int):
     def __add__(self, other: int) -> int:
         if not _is_whole(other):
             return self._as_expression(operator.add, other)
-        return _sum([*self.terms.items(), *_terms(other).items()])
+        return _added(self, other)
 
     def __mul__(self, other: int) -> int:
         if not _is_whole(other):
             return self._as_expression(operator.mul, other)
-        return _sum((a + b, c * d) for a, c in self.terms.items() for b, d in _terms(other).items())
+        return _multiplied(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -268,6 +268,17 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> int:
     size = Size()
     size.terms = {monomial: total[monomial] for monomial in order}
     return size
+
+
+# A schedule asks for the same few sums and products thousands of times.
+@functools.lru_cache(maxsize=4096)
+def _added(a: Size, b: int) -> int:
+    return _sum([*a.terms.items(), *_terms(b).items()])
+
+
+@functools.lru_cache(maxsize=4096)
+def _multiplied(a: Size, b: int) -> int:
+    return _sum((first + second, c * d) for first, c in a.terms.items() for second, d in _terms(b).items())
 
 
 @functools.lru_cache(maxsize=4096)
