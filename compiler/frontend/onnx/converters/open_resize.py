@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,10 +69,14 @@ class OpenAxis:
                 return weight(tap, at)
             return weight(tap, at) / functools.reduce(operator.add, (weight(index(own), at) for own in range(4)))
 
-        shape = (2 * radius, self.resized)
+        def table(name: str, element: Callable[[Expr, Expr], Expr]) -> Any:
+            """Stored with its taps innermost, since an open axis there gets a loop for each width of vector."""
+            stored = compute(name, (self.resized, 2 * radius), lambda at, tap: element(tap, at))
+            return compute(f"{name}_by_tap", (2 * radius, self.resized), lambda tap, at: stored(at, tap))
+
         return [
-            compute("positions", shape, lambda tap, at: self._clamped(place(tap, at))),
-            compute("weights", shape, lambda tap, at: normalised(tap, at).astype(dtype)),
+            table("positions", lambda tap, at: self._clamped(place(tap, at))),
+            table("weights", lambda tap, at: normalised(tap, at).astype(dtype)),
         ]
 
     def _clamped(self, place: Expr) -> Expr:
