@@ -29,11 +29,11 @@ def check(network, module, *shapes):
 
 
 def test_a_unet(tmp_path):
-    network, module = compiled(lambda: UNet((4, 8, 16)), (1, 1, 24, 24, 24), tmp_path)
+    network, module = compiled(lambda: UNet((4, 16)), (1, 1, 24, 24, 24), tmp_path)
     assert module.outputs[0].shape == ("N", 3, "D", "H", "W")
     check(network, module, (1, 1, 24, 24, 24), (1, 1, 8, 8, 8), (1, 1, 16, 24, 40), (3, 1, 12, 8, 20))
-    with pytest.raises(VoxcError, match=r"Concat node .* H, axis 3 .* 8 and 12"):
-        module(np.zeros((1, 1, 8, 10, 8), np.float32))
+    with pytest.raises(VoxcError, match=r"Concat node .* H, axis 3 .* 8 and 10"):
+        module(np.zeros((1, 1, 8, 9, 8), np.float32))
 
 
 def video():
