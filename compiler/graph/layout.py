@@ -84,6 +84,8 @@ class _Planner:
         for node in reversed(graph.nodes):
             if isinstance(node.operator, Viewing | Part) or _is_opaque(node):
                 self._dense.update([*node.inputs, *node.outputs])
+            if isinstance(node.operator, GridSample):  # it loads vectors of each coordinate
+                self._wanted[node.inputs[1]] = _in_order(node.inputs[1], (0, 2, 1))
             if isinstance(node.operator, Viewing):
                 (source,), later = node.inputs, self._wanted.get(node.outputs[0])
                 if isinstance(node.operator, Reshape):
@@ -234,6 +236,8 @@ class _Planner:
         (whole,), pinned = node.outputs, self._pinned.get(node.outputs[0])
         has_channels_last = any(self._view(part).is_channels_last for part in node.inputs)
         order = self._by_channels(whole) if has_channels_last else _along(WIDTH, whole)
+        if axis > 1 and axis == len(whole.shape) - 1 and len(parts) == whole.shape[axis] and whole in self._wanted:
+            order = self._wanted[whole].order  # a stack of planes
         count = len(self.nodes)
         self._write(replace(node, inputs=parts), [_along(_nearest(pinned), whole) if pinned else order], insist=True)
         self._slices |= {part: (self.nodes[count].outputs[0], axis, start) for part, start in zip(parts, starts)}

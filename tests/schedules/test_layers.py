@@ -274,6 +274,17 @@ def test_grid_sample(padding, mode, seed):
     assert "grid_sample" in check(net, *sampled(net, padding, net.pick(2, 3), mode, net.pick(1, 3, 9, 21)))
 
 
+def test_a_grid_that_is_stacked_from_planes():
+    net = new_net()
+    x, field = net.input((2, 3, 5, 6)), net.input((2, 2, 7, 9))
+    planes = [net.Unsqueeze(net.Tanh(net.Gather(field, number, axis=1)), [3]) for number in (1, 0)]
+
+    def reference(x, field):
+        return functional.grid_sample(x, field.flip(1).tanh().movedim(1, -1), align_corners=False)
+
+    assert check(net, net.GridSample(x, net.Concat(*planes, axis=3)), reference) == ["generic"] * 2 + ["grid_sample"]
+
+
 def test_no_coordinate_reads_outside():
     net = new_net()
     far = np.float32([1e30, -1e30, np.inf, -np.inf, 3e9, -3e9, np.nan])

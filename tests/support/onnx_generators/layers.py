@@ -257,6 +257,7 @@ def resize(d):
 @draws("Attention")
 def attention(d):
     d.dtype, batch, groups, terms = d.dtype if d.is_float else "float32", *d.between(1, 2, 2), d.between(1, 5)
+    d.coarsest = "float32"  # in which ONNX takes the root of the scale
     heads, queries, keys = groups * d.between(1, 2), d.between(1, 12), d.between(1, 12)
     shapes = [[batch, heads, queries, terms], *[[batch, groups, keys, terms]] * 2, *[[queries, keys]] * d.chance()]
     return d.make(*(d.tensor(shape, special=False) for shape in shapes), scale=d.maybe(0.3), is_causal=d.maybe(0, 1))
