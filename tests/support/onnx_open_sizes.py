@@ -69,7 +69,7 @@ def _shapes(case):
 
 def _resized(case, model, sizes):
     """The case with its feeds cut or repeated to other sizes, if ONNX Runtime takes those."""
-    if case.also_right or case.operator == "LRN":  # their references know the first shapes
+    if case.also_right or case.operator in ("LRN", "Gelu", "ReduceLogSumExp"):  # their references know the first shapes
         return None
     other, fixed = copy.copy(case), onnx.ModelProto.FromString(model.SerializeToString())
     other.feeds = {}

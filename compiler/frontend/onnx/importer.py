@@ -215,7 +215,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         return self._convert_operator(site.operator, onnx_frontend.onnx_input(site.inputs), attributes, self.opset)
 
     def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
-        if isinstance(condition, SizeArray):
+        if isinstance(condition, SizeArray) or (is_tensor(condition) and condition in self.emitter.of_sizes):
             raise Refusal(
                 "is control flow that depends on an open size; give that axis a number with --input-shape",
                 Limitation.OPEN_SIZE,
