@@ -21,7 +21,8 @@ class VaryingSizes:
         images = {own.place for own in formulas if tensors[own.place].dim() >= _IMAGE}
         symbolic = {own for own in formulas if own.place not in images or own.axis != 1}
         # Where one axis of a volume has varied, the others and the batch are likely to, and PyTorch then asks again.
-        wider = symbolic | {own for own in sizes if own.place in images and own.axis != 1}
+        empty = {own for own, size in sizes.items() if own not in formulas and size == 0}
+        wider = symbolic | {own for own in sizes if own.place in images and own.axis != 1 and own not in empty}
         self.choices = [sorted(axes) for axes in ([wider] if wider == symbolic else [wider, symbolic]) if axes]
         self._widest = wider
         first_with = {formula: own for own, formula in reversed(formulas.items())}

@@ -326,6 +326,7 @@ def test_a_channels_last_result_on_request():
 def test_windows_stay_inside_their_arrays(name, shape, settings):
     x, target = Case(0).values(*shape), load_target("host")
     program = lower(find_operator(name).apply((x, *settings), {}).graph(), target)
+    expected = voxc.compile_op(name, x, *settings)(x)  # an eager call may have open sizes, and so other last bits
     for at_start in (False, True):
         results = run_guarded(program, target, [x], at_start)
-        np.testing.assert_equal(tuple(results) if len(results) > 1 else results[0], getattr(ops, name)(x, *settings))
+        np.testing.assert_equal(tuple(results) if len(results) > 1 else results[0], expected)
