@@ -95,7 +95,7 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
         swap = _swap(len(matrix.tensor.shape))
         inputs += [graph.emit(swap, [own], swap.of(own.shape)) if matrix.keys_last else own for own in operands]
         batches += [matrix.tensor.shape[:-2]] * len(operands)
-    listed = []
+    listed: list[int] = []
     for at, operand in list(enumerate(inputs))[3:]:
         if operand.data is not None and min(operand.shape[-2:]) >= _LARGE_SIDE:
             inputs[at], picks = _compacted(operand.data.reshape(operand.shape), operand.dtype)
