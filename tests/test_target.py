@@ -138,8 +138,8 @@ def test_an_unreadable_file_is_explained(tmp_path):
 @pytest.mark.parametrize(
     "layer",
     [
-        {"channels": 32, "filters": 64, "volume": (64, 64, 64), "stride": (2, 2, 2)},
-        {"channels": 54, "filters": 54, "groups": 54, "volume": (16, 112, 112), "stride": (1, 2, 2)},
+        {"channels": 32, "filters": 64, "volume": (192, 192, 192), "stride": (2, 2, 2)},
+        {"channels": 54, "filters": 54, "groups": 54, "volume": (16, 224, 224), "stride": (1, 2, 2)},
     ],
 )
 def test_a_slow_last_cache_gives_these_strided_layers_smaller_tasks(layer):

@@ -37,7 +37,7 @@ KERNEL = SPACE.kernel
 FUSED = dataclasses.replace(KERNEL, epilogue=Applied(Elementwise.of("relu")))
 DRAWN = [each for each in SPACE.sample(40, random.Random(0)) if each != SPACE.default]
 A, B, C = [each for each in DRAWN if type(each) is Direct][:3]
-WINOGRAD = next(each for each in DRAWN if "winograd" in each.name)
+WINOGRAD = next(each for each in DRAWN if each.name == "winograd")
 
 
 def record(template, seconds=1.0, **changes):

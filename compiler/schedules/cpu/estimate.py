@@ -27,7 +27,7 @@ class Estimate:
     def cycles(self) -> float:
         """The last tasks leave threads idle. A module may meet many more threads than the machine that compiles it."""
         shortfall = max(0, 1 - self.tasks / min(ENOUGH_TASKS, self.work / _SHORTEST_TASK))
-        return self.work * (1 + 2 / self.tasks + 0.6 * shortfall)
+        return self.work * (1 + 2 / self.tasks + 0.2 * shortfall)
 
 
 class EstimatedTemplate(Template[CpuTarget]):

@@ -80,7 +80,7 @@ class NestedWinograd(Transforming):
         first = weights * groups / target.memory_bytes_per_cycle
         near = prefetched_bytes_per_cycle(weights, target)
         streaming = first + (tasks - groups) * weights / near * (own + weights > target.l2_bytes)
-        waited = missed / 4 if target.prefetch_hides_l3 else missed
+        waited = missed / 2 if target.prefetch_hides_l3 else missed
         total = math.hypot(tasks * plan.product_cycles, streaming)
         total += tasks * (transforms + waited / target.l3_bytes_per_cycle)
         return Estimate(
