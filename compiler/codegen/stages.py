@@ -15,7 +15,6 @@ from .formulas import find
 
 # An attribute of a function whose buffers have the right sizes already. TVM's bounds for them may be no open size.
 AS_ALLOCATED = "voxc.as_allocated"
-ANY_INDICES = "voxc.any_indices"  # of one whose indices come from a model, and not from a template
 _HIDDEN = "voxc_hidden"
 
 
@@ -31,7 +30,7 @@ def lowered(function: Any, before_flattening: Sequence[Any], steps: Sequence[Any
         *before_flattening,
         s_tir.transform.LowerMatchBuffer(),
         s_tir.transform.LowerOpaqueBlock(),
-        tirx.transform.Apply(_flattened_with_care) if ANY_INDICES in function.attrs else tirx.transform.FlattenBuffer(),
+        tirx.transform.Apply(_flattened_with_care),
         *steps,
         tirx.transform.RemoveNoOp(),
         tirx.transform.LowerIntrin(),

@@ -13,7 +13,7 @@ from tvm import s_tir, sym, tirx
 from ..codegen.affine import Leaf, affine
 from ..codegen.formulas import Axis, Formula, find, has_open_sizes, inline, read_formulas, step, substitute, uses
 from ..codegen.safety import with_own_functions
-from ..codegen.stages import ANY_INDICES, AS_ALLOCATED, buffer_bytes
+from ..codegen.stages import AS_ALLOCATED, buffer_bytes
 from ..ir.sizes import Size, is_open, typical
 from ..ir.view import View
 from ..te_ops.open_sizes import size_of
@@ -48,7 +48,6 @@ def on_views(
             statements += loops(_merge_axes(_on_memory(formula, layouts, memory)))
     parameters = [memory[own] for own in function.params]
     whole = tirx.PrimFunc(parameters, with_own_functions(tirx.stmt_seq(*statements)), attrs=function.attrs)
-    whole = whole.with_attr(ANY_INDICES, True)
     whole = whole.with_attr(AS_ALLOCATED, True) if has_open_sizes(whole.body) else whole
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": whole}))["main"]  # inlining has made copies of each `Let`
 
