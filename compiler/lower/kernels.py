@@ -1,5 +1,6 @@
 """Compiles one kernel, through the cache on disk."""
 
+import ast
 import base64
 import hashlib
 import json
@@ -16,9 +17,22 @@ from ..ir.program import KernelCode, Stage
 from ..ir.sizes import from_json, to_json
 from ..ir.view import View
 from ..schedules.backend import backend_of
+from ..schedules.choice import choose
 from ..schedules.packing import PackedFormat
 from ..schedules.template import Template
 from ..target import Device
+
+
+def default_template(kernel: Kernel, target: Device, algorithm: str) -> Template:
+    """Through the cache, since weighing the knobs takes longer than all else in a second compile."""
+    kinds = {kind.name: kind for kind in backend_of(target).TEMPLATES}
+
+    def chosen() -> bytes:
+        template = choose(kernel, target, algorithm)
+        return repr((template.name, template.knobs)).encode()
+
+    name, knobs = ast.literal_eval(cached("default", repr((kernel, target, algorithm, list(kinds))), chosen).decode())
+    return kinds[name](**knobs)
 
 
 def build_kernel(kernel: Kernel, template: Template, target: Device, dump: Path | None = None) -> KernelCode:

@@ -22,11 +22,10 @@ from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summa
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
 from ..records.lookup import Lookup
-from ..schedules.choice import choose
 from ..schedules.packing import PackedFormat
 from ..schedules.template import Template
 from ..target import Device
-from .kernels import build_generic, build_kernel, build_layer, build_packing
+from .kernels import build_generic, build_kernel, build_layer, build_packing, default_template
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ def _compile_all(
                 return build(kernel, recorded, tuned=True)
             except Exception:  # a record of another fusion, or an edited one, was never built for this kernel
                 warnings.warn(f"the recorded {recorded} does not compile, so the default is used", stacklevel=2)
-        return build(kernel, choose(kernel, target, options.algorithm))
+        return build(kernel, default_template(kernel, target, options.algorithm))
 
     def explained(kernel: AnyKernel) -> _Compiled:
         try:

@@ -297,7 +297,7 @@ SMALL = {
     "segresnet": (zoo.segmenter("SegResNet", init_filters=16, blocks_down=(1, 1), blocks_up=(1,)), (1, 1, 8, 8, 12)),
     "anisotropic": (zoo.dynunet([(1, 3, 3), 3, 3], [1, (1, 2, 2), 2], filters=[8, 8, 8]), (4, 1, 4, 8, 8)),
     "unet": (zoo.segmenter("UNet", channels=(4, 16), strides=(2,), num_res_units=1), (1, 1, 8, 8, 8)),
-    "x3d": (lambda: zoo.x3d((24,), 1), (4, 3, 5, 12, 12)),
+    "x3d": (lambda: zoo.x3d((24,), (1,)), (4, 3, 5, 12, 12)),
 }
 
 

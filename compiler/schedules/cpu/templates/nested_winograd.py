@@ -75,12 +75,12 @@ class NestedWinograd(Transforming):
         inner = (tiles + products) / (deep * high) * size
         own = (planes + planes_back + (rows + rows_back) / deep) * size + inner
         # The weights go through the second cache too, and push out the planes.
-        shares = (min(1, max(0, 2 * held / target.l2_bytes - 1)) for held in (own + weights, own, own / 2))
+        shares = (min(1, max(0, 2 * held / target.l2_bytes - 1)) for held in (own + weights, own, own / 2, own / 4))
         missed = sum(shares) * (planes + planes_back) * size * 0.7
         first = weights * groups / target.memory_bytes_per_cycle
         near = prefetched_bytes_per_cycle(weights, target)
         streaming = first + (tasks - groups) * weights / near * (own + weights > target.l2_bytes)
-        waited = missed / 2 if target.prefetch_hides_l3 else missed
+        waited = missed / 4 if target.prefetch_hides_l3 else missed
         total = math.hypot(tasks * plan.product_cycles, streaming)
         total += tasks * (transforms + waited / target.l3_bytes_per_cycle)
         return Estimate(
