@@ -19,7 +19,7 @@ import platformdirs
 from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import user_path, whole_file
 
-Kind = Literal["kernel", "library", "cuda", "module"]
+Kind = Literal["default", "kernel", "library", "cuda", "module"]
 
 LIMIT_BYTES = 1 << 30
 LIMIT_SECONDS = 30 * 24 * 3600  # since an entry's last use

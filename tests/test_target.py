@@ -138,7 +138,7 @@ def test_an_unreadable_file_is_explained(tmp_path):
 @pytest.mark.parametrize(
     "layer",
     [
-        {"channels": 32, "filters": 64, "volume": (128, 128, 128), "stride": (2, 2, 2)},
+        {"channels": 128, "filters": 128, "volume": (128, 128, 128), "stride": (2, 2, 2)},
         {"channels": 54, "filters": 54, "groups": 54, "volume": (16, 224, 224), "stride": (1, 2, 2)},
     ],
 )
@@ -148,4 +148,4 @@ def test_a_slow_last_cache_gives_these_strided_layers_smaller_tasks(layer):
     slow = load_target("x86-avx512")
     fast = dataclasses.replace(slow, prefetch_hides_l3=True)
     held = {target: choose(kernel, target, "auto").estimate(kernel, target).task_bytes for target in (slow, fast)}
-    assert held[slow] < held[fast] * 0.6
+    assert held[slow] < held[fast] / 2

@@ -20,6 +20,7 @@ from ...template import ceil_div, even_part
 from ..estimate import Estimate, fits_registers, most_scalars, vector_counts
 from ..families import Transforming
 from ..steps.panels import Panels
+from ..steps.prefetch import next_box
 from ..steps.product import Product, prefetched_bytes_per_cycle
 from ..steps.result import Result, filter_vectors
 from ..steps.tiling import Tiling, box_axes, box_input, box_limits, box_voxel, tilings, winograd_tilings
@@ -148,9 +149,15 @@ class NestedWinograd(Transforming):
         nest.compute_at(rows_back, planes_back, "d")
         nest.arrange(rows_back, ["h", "strip", "row", *last], ["w"])
         at = nest.variables(result.stage, list(task))
-        # Its passes are a few long streams each, which the processor prefetches on its own.
+
+        def written(row: Expr) -> Index:
+            h = row // self.tile[0]
+            return at.but(d=row % self.tile[0], strip=h // self.tile[1], h=h % self.tile[1])
+
+        ahead = [next_box(operands, boxes, at)]
+        ahead += [result.rows(boxes[0].tile * boxes[1].tile, columns.filters, boxes[2].tile, written, boxes[2].spacing)]
         product.schedule(
-            nest, rows_back, around=[(planes_back, {"d": points["d"]}), (rows_back, {"h": points["h"]})], task=at
+            nest, rows_back, ahead, around=[(planes_back, {"d": points["d"]}), (rows_back, {"h": points["h"]})], task=at
         )
         nest.compute_at(tiles, rows_back, "h")
         nest.arrange(tiles, ["strip", "row", "line"], ["w"])
