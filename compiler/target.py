@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import architecture, cpu_features, gpus, this_system, user_path
+
+from .prices import HIGHEST_PRICE, KINDS, LOWEST_PRICE, NOMINAL, Work
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class CpuTarget:
     multiply_by_lane: bool = False  # a multiply-add can take one factor from any lane of a register
     masked_loads: bool = True
     prefetch_hides_l3: bool = True  # what overflows the second cache costs little beside the arithmetic
+    prices: Work = NOMINAL
 
 
 @dataclass(frozen=True)
@@ -221,7 +224,8 @@ def _processor(file: Traversable, facts: dict[str, Any]) -> CpuTarget:
     if not facts["l1_bytes"] <= facts["l2_bytes"] <= facts["l3_bytes"]:
         _refuse(file, ["the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)"])
     features = tuple(feature.strip().lower() for feature in facts["features"])
-    return CpuTarget(name=Path(file.name).stem, **{**facts, "features": features})
+    prices = replace(NOMINAL, **facts.get("prices", {}))
+    return CpuTarget(name=Path(file.name).stem, **{**facts, "features": features, "prices": prices})
 
 
 def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
@@ -265,15 +269,22 @@ def _problems(facts: dict[str, Any], keys: Sequence[str]) -> list[str]:
             problems.append(f"the key '{key}' is unknown: " + (f"write '{similar[0]}'" if similar else "remove it"))
         elif expected := _unmet_requirement(key, value):
             problems.append(f"'{key}' must be {expected}, not {value!r}")
-    if missing := [key for key in absent if key not in _SWITCHES]:
+    if missing := [key for key in absent if key not in (*_SWITCHES, "prices")]:
         problems.append("add the missing " + ", ".join(f"'{key}'" for key in missing))
     return problems
+
+
+def _is_price(value: Any) -> bool:
+    return type(value) in (int, float) and bool(LOWEST_PRICE <= value <= HIGHEST_PRICE)
 
 
 def _unmet_requirement(key: str, value: object) -> str | None:
     if key == "features":
         valid = isinstance(value, list) and all(isinstance(item, str) and len(item.split()) == 1 for item in value)
         return None if valid else 'a list of names, such as ["avx2", "fma"]'
+    if key == "prices":
+        valid = isinstance(value, dict) and all(kind in KINDS and _is_price(own) for kind, own in value.items())
+        return None if valid else f"a table of numbers from {LOWEST_PRICE} to {HIGHEST_PRICE} for {', '.join(KINDS)}"
     if key in _SWITCHES:
         return None if isinstance(value, bool) else "true or false"
     if key in ("description", "host"):

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 
 from ...ir.kernel import Kernel
+from ...prices import Work
 from ...target import CpuTarget
 from ..layouts import along_channels
 from ..template import Template, lanes_of
@@ -16,22 +17,22 @@ _SHORTEST_TASK = 50_000  # cycles, against the microsecond that it takes to hand
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    work: float  # cycles of one core
+    work: Work
     tasks: int
     multiply_adds: float  # of vectors, the wasted ones included
     accumulators: int
     inner_bytes: float  # what the innermost loops come back to
     task_bytes: float  # what a task comes back to
 
-    @property
-    def cycles(self) -> float:
+    def cycles(self, prices: Work) -> float:
         """The last tasks leave threads idle. A module may meet many more threads than the machine that compiles it."""
-        shortfall = max(0, 1 - self.tasks / min(ENOUGH_TASKS, self.work / _SHORTEST_TASK))
-        return self.work * (1 + 2 / self.tasks + 0.2 * shortfall)
+        work = self.work.at(prices)
+        shortfall = max(0, 1 - self.tasks / min(ENOUGH_TASKS, work / _SHORTEST_TASK))
+        return work * (1 + 2 / self.tasks + 0.2 * shortfall)
 
 
 class EstimatedTemplate(Template[CpuTarget]):
-    """A template whose default is the best by an estimate from the target's facts."""
+    """A template whose default is the cheapest: it counts its work, and the target has the prices."""
 
     layouts = staticmethod(along_channels)
 
@@ -39,7 +40,7 @@ class EstimatedTemplate(Template[CpuTarget]):
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate: ...
 
     def cycles(self, kernel: Kernel, target: CpuTarget) -> float:
-        return self.estimate(kernel, target).cycles
+        return self.estimate(kernel, target).cycles(target.prices)
 
     def done_flops(self, kernel: Kernel, target: CpuTarget) -> int:
         if not kernel.flops:
@@ -54,7 +55,7 @@ class EstimatedTemplate(Template[CpuTarget]):
         plain = max(kernel.flops / 2 / lanes_of(kernel, target), 1)
         return {
             "tasks": estimate.tasks,
-            "relative_work": estimate.work / plain,
+            "relative_work": estimate.work.at(target.prices) / plain,
             "relative_multiply_adds": estimate.multiply_adds / plain,
             "register_share": estimate.accumulators / target.registers,
             "l1_share": estimate.inner_bytes / target.l1_bytes,
@@ -80,7 +81,8 @@ def vector_counts(columns: int) -> range:
     return range(min(columns, 2), min(columns, 4) + 1)
 
 
-def outer_product_cycles(scalars: int, vectors: int, *, overlapped: bool = False) -> float:
-    """Bound by multiply-adds, by loads or, unless one sum overlaps the next, by latency. Loads always cost a little."""
+def register_tile(scalars: int, vectors: int, steps: int, ends: float, *, overlapped: bool = False) -> Work:
+    """A step is bound by multiply-adds, by loads or, unless one sum overlaps the next, by latency."""
     loads = (scalars + vectors) / FMAS_PER_CYCLE
-    return max(scalars * vectors / FMAS_PER_CYCLE, loads, 0 if overlapped else FMA_LATENCY + 0.5) + loads / 8
+    step = max(scalars * vectors / FMAS_PER_CYCLE, loads, 0 if overlapped else FMA_LATENCY + 0.5)
+    return Work(multiply_adds=steps * step, loads=steps * loads / 8, register_tiles=ends)

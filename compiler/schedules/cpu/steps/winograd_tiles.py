@@ -11,13 +11,14 @@ from typing import Generic, TypeVar
 from tvm import tirx
 
 from ....ir.kernel import Kernel
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
 from ...template import ceil_div, divisor, even_part, lanes_of
-from ..estimate import most_scalars, outer_product_cycles
+from ..estimate import most_scalars, register_tile
 from .panels import Panels, channel_in_line, panels
 from .product import Product
 from .result import Columns, Result
@@ -99,18 +100,17 @@ class Plan:
         return self.columns.parts * self.columns.panels * self.columns.vectors
 
     @property
-    def product_cycles(self) -> float:
+    def product_work(self) -> Work:
         """For one block."""
         vectors = self.columns.vectors
-        register_tile = outer_product_cycles(self.rows, vectors) * self.depth
-        register_tile += self.runs["run"] * (self.rows * vectors + 10)
-        return math.prod(self.points.values()) * self.column_vectors // vectors * self.strips * register_tile
+        one = register_tile(self.rows, vectors, self.depth, self.runs["run"] * (self.rows * vectors + 10))
+        return math.prod(self.points.values()) * self.column_vectors // vectors * self.strips * one
 
     @property
-    def transform_cycles(self) -> float:
+    def transform_work(self) -> Work:
         """For one block, both ways."""
-        each_point = self.lines * (1.5 * self.passes + 1) + self.column_vectors * (self.passes + 0.5)
-        return self.block * math.prod(self.points.values()) * each_point
+        forward, inverse = self.lines * (1.5 * self.passes + 1), self.column_vectors * (self.passes + 0.5)
+        return self.block * math.prod(self.points.values()) * Work(forward=forward, inverse=inverse)
 
     def packed_format(self) -> Panels:
         return panels(self.kernel, self.columns, self.runs | self.steps, self.matrices("weights", "whd"), self.in_lanes)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....prices import NOMINAL, Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, reduce, within
@@ -65,11 +66,11 @@ class Depthwise(LaneWise):
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
         slab = slab_voxels(boxes) * convolution.group_channels
         multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
-        work = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows) + 3 * slab + 50
-        work *= 1 + 0.2 * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
+        work = Work(multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows), copies=3 * slab, starts=50)
+        work += Work(past_l1=0.2 * work.at(NOMINAL) * (slab * target.vector_bytes > 0.75 * target.l1_bytes))
         held = slab * target.vector_bytes * self.panels
         if not target.prefetch_hides_l3:  # the second cache must also hold the next box, and the results of both
-            work *= 1 + max(0, held / convolution.group_filters / target.l2_bytes - 0.35)
+            work += Work(past_l2=work.at(NOMINAL) * max(0, held / convolution.group_filters / target.l2_bytes - 0.35))
         return Estimate(
             work=tasks * self.panels * work,
             tasks=tasks,

@@ -11,11 +11,12 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....ir.sizes import bounds, is_open, typical
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, usually, within
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
 from ..steps.product import Product
@@ -63,9 +64,8 @@ class Direct(EstimatedTemplate):
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
         strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
         addressing = 0 if self.box[2] % self.rows == 0 else 3 * self.rows
-        register_tile = outer_product_cycles(self.rows, self.vectors) * depth
-        register_tile += math.prod(runs.values()) * (self.rows * self.vectors + addressing + 10)
-        product = strips * self.panels * (register_tile + 2 * self.rows * self.vectors)
+        ends = math.prod(runs.values()) * (self.rows * self.vectors + addressing + 10) + 2 * self.rows * self.vectors
+        product = strips * self.panels * register_tile(self.rows, self.vectors, depth, ends)
 
         weights = depth * self.panels * self.vectors * target.vector_bytes
         all_weights = weights * columns.groups * columns.parts
@@ -74,11 +74,15 @@ class Direct(EstimatedTemplate):
         near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
         packing = 0 if kernel.constant_weights else 2.5 * all_weights / target.memory_bytes_per_cycle
-        copying = slab / target.l3_bytes_per_cycle + 50 * boxes[0].span * boxes[1].span + 1000
-        spilled = 0.2 * product * max(0, (slab + products) / target.l2_bytes - 0.4)
-        spilled += products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5
+        around = Work(
+            copies=slab / target.l3_bytes_per_cycle,
+            starts=50 * boxes[0].span * boxes[1].span + 1000,
+            past_l1=products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5,
+            past_l2=0.2 * product.product * max(0, (slab + products) / target.l2_bytes - 0.4),
+            streamed=streaming,
+        )
         return Estimate(
-            work=tasks * (math.hypot(product, streaming) + copying + spilled) + packing,
+            work=tasks * (product + around) + Work(awaited=packing),
             tasks=tasks,
             multiply_adds=tasks * strips * self.rows * self.panels * self.vectors * depth,
             accumulators=self.rows * self.vectors,

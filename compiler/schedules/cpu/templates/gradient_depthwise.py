@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, TAPS, VOXEL, Expr, Index, compute
@@ -47,10 +48,12 @@ class DepthwiseGradient(LaneWise):
         tasks = walk.splits * Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).parts
         taps, held = math.prod(convolution.weight_shape[1:]), math.prod(_register_taps(kernel, target))
         slab = slab_voxels(boxes) * convolution.group_channels
-        product = taps / held * (voxels * max(held * 0.6, FMA_LATENCY) + 2 * held + 6 * self.box[0] * self.box[1])
-        spilled = 0.2 * product * (slab * target.vector_bytes > 0.75 * target.l1_bytes)
+        ends = 2 * held + 6 * self.box[0] * self.box[1]
+        block = taps / held * Work(voxels * max(held * 0.6, FMA_LATENCY), register_tiles=ends)
+        overflows = slab * target.vector_bytes > 0.75 * target.l1_bytes
+        block += Work(copies=3 * (slab + voxels), past_l1=0.2 * block.product * overflows)
         return Estimate(
-            work=tasks * (walk.blocks * (product + spilled + 3 * (slab + voxels)) + 20 * taps),
+            work=tasks * (walk.blocks * block + Work(starts=20 * taps)),
             tasks=tasks,
             multiply_adds=tasks * walk.blocks * taps * voxels,
             accumulators=held,

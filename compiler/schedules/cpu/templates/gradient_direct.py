@@ -8,11 +8,12 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import VOXEL, Expr, Index, at_most, compute, index, unravel
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns
@@ -58,19 +59,23 @@ class DirectGradient(EstimatedTemplate):
         boxes, voxels = tilings(convolution, self.box), math.prod(self.box)
         walk = Walk(convolution.batch, boxes, self.splits)
         tasks, strips = walk.splits * columns.groups * columns.parts, ceil_div(_depth(kernel), self.rows)
-        register_tile = outer_product_cycles(self.rows, self.vectors) * voxels + 2 * self.rows * self.vectors + 30
-        product = strips * self.panels * (register_tile + self.box[0] * self.box[1] * 6)
+        ends = 2 * self.rows * self.vectors + 30 + self.box[0] * self.box[1] * 6
+        product = strips * self.panels * register_tile(self.rows, self.vectors, voxels, ends)
 
         panel = voxels * self.vectors * target.vector_bytes
         slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
         totals = strips * self.rows * self.panels * self.vectors * target.vector_bytes
         held = slab + self.panels * panel + totals
-        copying = (slab + self.panels * panel) / target.l3_bytes_per_cycle * 2 + 50 * boxes[0].span * boxes[1].span
-        spilled = totals / target.l3_bytes_per_cycle * (held > target.l2_bytes / 2)
-        spilled += product * (0.1 * (panel > target.l1_bytes / 2) + 0.2 * max(0, slab / target.l2_bytes - 0.4))
+        crowded = 0.2 * product.product * max(0, slab / target.l2_bytes - 0.4)
+        around = Work(
+            copies=(slab + self.panels * panel) / target.l3_bytes_per_cycle * 2,
+            starts=50 * boxes[0].span * boxes[1].span,
+            past_l1=0.1 * product.product * (panel > target.l1_bytes / 2),
+            past_l2=crowded + totals / target.l3_bytes_per_cycle * (held > target.l2_bytes / 2),
+        )
         gathering = totals / target.memory_bytes_per_cycle * (walk.splits > 1)
         return Estimate(
-            work=tasks * (walk.blocks * (product + copying + spilled) + gathering),
+            work=tasks * (walk.blocks * (product + around) + Work(awaited=gathering)),
             tasks=tasks,
             multiply_adds=tasks * walk.blocks * strips * self.rows * self.panels * self.vectors * voxels,
             accumulators=self.rows * self.vectors,

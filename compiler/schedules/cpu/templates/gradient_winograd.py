@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, VOXEL, Expr, Index, compute
 from ...template import ceil_div, even_part, lanes_of
-from ..estimate import Estimate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..estimate import Estimate, fits_registers, most_scalars, register_tile, vector_counts
 from ..families import Transforming
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
@@ -82,8 +83,8 @@ class WinogradGradient(Transforming):
         points, walk, columns = math.prod(plan.points.values()), plan.walk, self.panels * self.vectors
         tasks, size = math.prod(plan.task.values()), target.vector_bytes
         accumulators = self.rows * self.vectors
-        register_tile = outer_product_cycles(self.rows, self.vectors) * self.block + 1.5 * accumulators + 10
-        product = points * self.panels * plan.strips * register_tile
+        one = register_tile(self.rows, self.vectors, self.block, 1.5 * accumulators + 10)
+        product = points * self.panels * plan.strips * one
 
         passes = sum(tile > 1 for tile in self.tile)
         inputs, gradients = (self.block * points * count for count in (self.lines, columns))
@@ -91,16 +92,17 @@ class WinogradGradient(Transforming):
         if self.shared:
             transforms = [transforms[0] / plan.task["part"], transforms[1] / plan.task["piece"]]
         # Scattered stores miss more, the further the block is past the second cache.
-        crowding = 1 + 0.4 * math.log2(max(1, (inputs + gradients) * size / target.l2_bytes)) * (not self.shared)
+        crowding = 0.4 * math.log2(max(1, (inputs + gradients) * size / target.l2_bytes)) * (not self.shared)
         totals = points * self.panels * plan.strips * accumulators
         held = (inputs + gradients + totals) * size
         traffic = (inputs + gradients + totals) * size / target.l3_bytes_per_cycle * min(1, held / target.l2_bytes)
         traffic *= max(1, 4 * held / target.l3_bytes)
-        finishing = totals * (passes + 0.5 + size / target.l3_bytes_per_cycle)
-        finishing += plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
-        work = tasks * (walk.blocks * (product + crowding * sum(transforms) + traffic / 2) + finishing)
+        block = product + Work(forward=sum(transforms), past_l2=crowding * sum(transforms) + traffic / 2)
+        gathering = plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
+        finishing = Work(inverse=totals * (passes + 0.5), awaited=totals * size / target.l3_bytes_per_cycle + gathering)
+        work = tasks * (walk.blocks * block + finishing)
         if self.shared and plan.shared_bytes > target.l3_bytes / 2:
-            work += 2 * plan.shared_bytes / target.memory_bytes_per_cycle
+            work += Work(awaited=2 * plan.shared_bytes / target.memory_bytes_per_cycle)
         return Estimate(
             work=work,
             tasks=tasks,

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import VOXEL, Expr, Index, compute, within
@@ -70,7 +71,7 @@ class NestedWinograd(Transforming):
         tiles, products = (deep * high * wide * plan.block * count for count in (plan.lines, plan.column_vectors))
         rows_back = products * self.tile[2] / wide
         planes_back = rows_back * self.tile[1] / high
-        transforms = 2.5 * planes + 1.5 * (rows + tiles + products + rows_back + planes_back) + 1000
+        forward, inverse = 2.5 * planes + 1.5 * (rows + tiles), 1.5 * (products + rows_back + planes_back)
 
         weights = deep * high * wide * plan.depth * plan.column_vectors * size
         inner = (tiles + products) / (deep * high) * size
@@ -82,10 +83,10 @@ class NestedWinograd(Transforming):
         near = prefetched_bytes_per_cycle(weights, target)
         streaming = first + (tasks - groups) * weights / near * (own + weights > target.l2_bytes)
         waited = missed / 4 if target.prefetch_hides_l3 else missed
-        total = math.hypot(tasks * plan.product_cycles, streaming)
-        total += tasks * (transforms + waited / target.l3_bytes_per_cycle)
+        around = Work(forward=forward, inverse=inverse, starts=1000, past_l2=waited / target.l3_bytes_per_cycle)
+        once = Work(streamed=streaming, awaited=0 if kernel.constant_weights else 2.5 * first)
         return Estimate(
-            work=total + (0 if kernel.constant_weights else 2.5 * first),
+            work=tasks * (plan.product_work + around) + once,
             tasks=tasks,
             multiply_adds=tasks * products * plan.depth,
             accumulators=self.rows * self.vectors,

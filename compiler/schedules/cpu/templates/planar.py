@@ -9,11 +9,12 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....ir.sizes import is_open
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, at_most, reduce, within
 from ...template import ceil_div, element_bytes, even_part, lanes_of
-from ..estimate import Estimate, fits_registers, most_scalars, outer_product_cycles
+from ..estimate import Estimate, fits_registers, most_scalars, register_tile
 from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.result import Columns, Result
@@ -60,16 +61,19 @@ class Planar(AlongWidth):
         boxes, columns = self._boxes(kernel), scalar_columns(kernel, self.filters)
         tasks = math.prod(box_axes(convolution, boxes).values()) * convolution.groups
         depth = convolution.group_channels * math.prod(convolution.kernel)
-        register_tile = strips.cycles(self.filters, depth)
-        product = self.box[0] * self.box[1] * strips.count * columns.panels * register_tile
+        tiles = self.box[0] * self.box[1] * strips.count * columns.panels
+        product = tiles * strips.register_tile(self.filters, depth)
         slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
-        copying = slab / target.l3_bytes_per_cycle + 10 * boxes[0].span * boxes[1].span + 200
-        spilled = 0.2 * product * max(0, slab / target.l2_bytes - 0.5)
+        around = Work(
+            copies=slab / target.l3_bytes_per_cycle,
+            starts=10 * boxes[0].span * boxes[1].span + 200,
+            past_l2=0.2 * product.product * max(0, slab / target.l2_bytes - 0.5),
+        )
         accumulators = self.filters * strips.vectors
         return Estimate(
-            work=tasks * (product + copying + spilled),
+            work=tasks * (product + around),
             tasks=tasks,
-            multiply_adds=tasks * product / register_tile * accumulators * depth,
+            multiply_adds=tasks * tiles * accumulators * depth,
             accumulators=accumulators,
             inner_bytes=slab / (boxes[0].span * boxes[1].span) * math.prod(convolution.kernel[:2]),
             task_bytes=slab,
@@ -137,10 +141,11 @@ class Strips:
         length = self.vectors * self.lanes
         return at_most(at.strip * length, self.width - length) + at.vector * self.lanes + at.lane
 
-    def cycles(self, filters: int, depth: int) -> float:
+    def register_tile(self, filters: int, depth: int) -> Work:
+        aligned = register_tile(filters, self.vectors, depth, 2 * filters * self.vectors + 10)
         # Most of the vector loads are unaligned, and cost double where they cross a cache line.
-        step = max(outer_product_cycles(filters, self.vectors), 0.5 * filters + 0.8 * self.vectors)
-        return step * depth + 2 * filters * self.vectors + 10
+        loading = (0.5 * filters + 0.8 * self.vectors) * depth
+        return aligned + Work(max(0, loading - aligned.multiply_adds - aligned.loads))
 
 
 def register_tiles(kernel: Kernel, target: CpuTarget) -> list[tuple[int, int]]:

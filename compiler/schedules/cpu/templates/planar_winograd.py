@@ -13,6 +13,7 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....ir.sizes import typical
+from ....prices import NOMINAL, Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import Expr, Index, Stage, compute, reduce
@@ -74,10 +75,11 @@ class PlanarWinograd(Transforming, AlongWidth):
         outputs = columns.panels * self.filters * strips.count * strips.vectors
         plane = high * (inputs + outputs) * target.vector_bytes
         held = deep * (boxes[1].span * inputs + self.tile[1] * outputs) * target.vector_bytes
-        transforms = deep * high * (4 * inputs + 3 * outputs) + 20 * deep * high * convolution.group_channels
-        spilled = 0.1 * transforms * (plane > target.l1_bytes) + transforms * max(0, held / target.l2_bytes - 0.7)
+        transforms = deep * high * Work(forward=4 * inputs, inverse=3 * outputs, starts=20 * convolution.group_channels)
+        overflows = Work(past_l1=0.1 * (plane > target.l1_bytes), past_l2=max(0, held / target.l2_bytes - 0.7))
+        spilled = transforms.at(NOMINAL) * overflows
         return Estimate(
-            work=tasks * (products * strips.cycles(self.filters, depth) + transforms + spilled),
+            work=tasks * (products * strips.register_tile(self.filters, depth) + transforms + spilled),
             tasks=tasks,
             multiply_adds=tasks * products * self.filters * strips.vectors * depth,
             accumulators=self.filters * strips.vectors,

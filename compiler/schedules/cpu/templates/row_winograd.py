@@ -13,12 +13,13 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....ir.sizes import typical
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, VOXEL, Expr, Index, within
 from ...template import ceil_div, element_bytes, even_part, lanes_of
-from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, outer_product_cycles, vector_counts
+from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
@@ -91,26 +92,30 @@ class RowWinograd(EstimatedTemplate):
         points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
         depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
         tiles = plan.columns.parts * plan.pieces * self.strips * points
-        step = outer_product_cycles(self.rows, self.vectors, overlapped=is_stem(convolution))
-        product = tiles * (step * depth + runs * (accumulators + 10 * (not is_stem(convolution))))
+        ends = runs * (accumulators + 10 * (not is_stem(convolution)))
+        product = tiles * register_tile(self.rows, self.vectors, depth, ends, overlapped=is_stem(convolution))
         spans = {axis: box.span for axis, box in zip(VOXEL, plan.boxes)}
         slab = math.prod({**spans, **plan.points}.values()) * convolution.group_channels * size
         ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
-        transforms = ragged * slab / target.vector_bytes * (2 * passes + 3)
-        transforms += tiles * accumulators * (0.5 * passes + 1.5) + 1000
-        if kernel.result and not kernel.result.is_channels_last:
-            transforms += _SCATTER_CYCLES * tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
+        outputs = tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
 
         weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
         products = points * self.strips * accumulators * target.vector_bytes
         held = slab + products + weights / plan.columns.parts
         near = prefetched_bytes_per_cycle(weights, target)
         readings = plan.pieces if held > 0.75 * target.l2_bytes else slab + weights > target.l2_bytes / 2
-        spilled = 0.1 * product * max(0, held / target.l2_bytes - 0.6)
-        spilled += tiles * accumulators * ((products > target.l1_bytes / 2) + 2 * (1 - 1 / self.strips))
+        around = Work(
+            forward=ragged * slab / target.vector_bytes * (2 * passes + 3),
+            inverse=tiles * accumulators * (0.5 * passes + 1.5),
+            copies=_SCATTER_CYCLES * outputs * bool(kernel.result and not kernel.result.is_channels_last),
+            starts=1000,
+            past_l1=tiles * accumulators * ((products > target.l1_bytes / 2) + 2 * (1 - 1 / self.strips)),
+            past_l2=0.1 * product.product * max(0, held / target.l2_bytes - 0.6),
+            streamed=readings * weights / near,
+        )
         packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
         return Estimate(
-            work=tasks * (math.hypot(product, readings * weights / near) + transforms + spilled) + packing,
+            work=tasks * (product + around) + Work(awaited=packing),
             tasks=tasks,
             multiply_adds=tasks * tiles * accumulators * depth,
             accumulators=accumulators,

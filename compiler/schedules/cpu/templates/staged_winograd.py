@@ -13,6 +13,7 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....ir.sizes import is_open, typical
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
 from ...template import ceil_div, divisor, element_bytes, even_part
@@ -81,11 +82,14 @@ class StagedWinograd(Transforming):
         volumes = blocks * points * (tiles + products)
         first = groups * points * weights / target.memory_bytes_per_cycle
         again = (blocks - groups) * points * weights / target.l3_bytes_per_cycle * (weights > target.l2_bytes / 2)
-        total = math.hypot(blocks * plan.product_cycles, first + again + volumes / target.l3_bytes_per_cycle)
-        total += 4 * blocks * plan.transform_cycles  # they wait for the last cache, with no product to do meanwhile
+        transforms = blocks * plan.transform_work
+        # They wait for the last cache, with no product to do meanwhile.
+        awaited = 3 * (transforms.forward + transforms.inverse)
         # Weights that are transformed on each call also enlarge the arena, so a near tie goes to the smaller tile.
+        awaited += 0 if kernel.constant_weights else 3.5 * first
+        memory = Work(streamed=first + again + volumes / target.l3_bytes_per_cycle, awaited=awaited)
         return Estimate(
-            work=total + (0 if kernel.constant_weights else 3.5 * first),
+            work=blocks * plan.product_work + transforms + memory,
             tasks=blocks * points * plan.columns.parts,
             multiply_adds=blocks * points * plan.column_vectors * plan.block * plan.depth,
             accumulators=self.rows * self.vectors,

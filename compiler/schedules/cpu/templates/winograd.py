@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Position
 from ....te_ops.stages import VOXEL, Expr, Index, unravel
@@ -84,11 +85,10 @@ class Winograd(Transforming):
         near = prefetched_bytes_per_cycle(weights, target)
         first = weights * columns.groups / target.memory_bytes_per_cycle
         streaming = first + (blocks - columns.groups) * weights / near * (held + weights > target.l2_bytes)
-        total = math.hypot(blocks * plan.product_cycles, streaming)
         waited = scratch / 4 if target.prefetch_hides_l3 else scratch
-        total += blocks * (plan.transform_cycles + waited / target.l3_bytes_per_cycle)
+        block = plan.product_work + plan.transform_work + Work(past_l2=waited / target.l3_bytes_per_cycle)
         return Estimate(
-            work=total + (0 if kernel.constant_weights else 2.5 * first),
+            work=blocks * block + Work(streamed=streaming, awaited=0 if kernel.constant_weights else 2.5 * first),
             tasks=blocks,
             multiply_adds=blocks * points * plan.column_vectors * plan.block * plan.depth,
             accumulators=self.rows * self.vectors,
