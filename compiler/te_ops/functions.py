@@ -153,7 +153,12 @@ def decay(x: Expr) -> Expr:
     """e^x for x that is not positive, in fewer steps. It is exactly 0 where it would be subnormal."""
     if dtype_of(x) != "float32":
         return exp(x)
-    rounder, log2e = like(x, 1.5 * 2.0**23 + 127), like(x, 1 / math.log(2))
+    return _short_exponential(clip(x, -127 * math.log(2), math.inf), 1)
+
+
+def _short_exponential(x: Expr, sign: int) -> Expr:
+    """e^(sign x) in float32, for an exponent from -127 to 128 times ln(2). At those ends it is 0 and infinite."""
+    rounder, log2e = like(x, 1.5 * 2.0**23 + 127), like(x, sign / math.log(2))
 
     def scaled(rounded: Expr, fraction: Expr) -> Expr:
         power = tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << tirx.const(23, "int32"))
@@ -162,7 +167,7 @@ def decay(x: Expr) -> Expr:
     def split(x: Expr, rounded: Expr) -> Expr:
         return let(rounder - rounded, lambda minus: let(x * log2e + minus, lambda own: scaled(rounded, own)))
 
-    return let(clip(x, -127 * math.log(2), math.inf), lambda x: let(x * log2e + rounder, lambda own: split(x, own)))
+    return let(x, lambda x: let(x * log2e + rounder, lambda own: split(x, own)))
 
 
 def normal_distribution(x: Expr) -> Expr:
@@ -185,6 +190,8 @@ def expm1(x: Expr) -> Expr:
 
 
 def logistic_divisor(x: Expr) -> Expr:
+    if dtype_of(x) == "float32":
+        return _short_exponential(clip(x, -128 * math.log(2), 127 * math.log(2)), -1) + like(x, 1)
     return _exponential(-x, lambda power, rest: power * (rest + like(x, 1)) + like(x, 1))
 
 
