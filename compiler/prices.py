@@ -12,8 +12,8 @@ class Work:
     multiply_adds: float = 0  # or the loads or the latency that bound them
     loads: float = 0  # of a product's operands, which cost a little even where they are not the bound
     register_tiles: float = 0  # starting them, and storing their sums
-    forward: float = 0  # Winograd's transforms, before a product
-    inverse: float = 0  # and after it
+    forward: float = 0  # Winograd's transforms of an input
+    inverse: float = 0  # and those of an output, or of its gradient
     copies: float = 0  # into slabs, and between layouts
     starts: float = 0  # of tasks and of rows
     past_l1: float = 0  # what overflows the first cache

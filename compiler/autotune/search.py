@@ -1,5 +1,6 @@
 """Proposes the candidates to measure next. The spaces are large and mostly bad, so it samples and mutates."""
 
+import functools
 import math
 import random
 from collections import defaultdict
@@ -25,6 +26,10 @@ class Search:
         self.space, self._rng = space, random.Random(seed)
         self._features: dict[Template, Features] = {}
 
+    @functools.cached_property
+    def _contenders(self) -> list[Template]:
+        return self.space.contenders(self._rng)
+
     def group(self, measured: Mapping[Template, float]) -> Group:
         return Group([self._features_of(template) for template in measured], list(measured.values()))
 
@@ -37,7 +42,7 @@ class Search:
             fresh = [template for template in dict.fromkeys(templates) if template not in scores]
             scores.update(zip(fresh, model.scores([self._features_of(template) for template in fresh])))
 
-        consider([*self.space.defaults, *self.space.sample(_DRAWS, self._rng)])
+        consider([*self._contenders, *self.space.sample(_DRAWS, self._rng)])
         fastest = sorted(measured, key=measured.__getitem__)[: _PARENTS // 3]
         for _ in range(_GENERATIONS):
             parents = fastest + sorted(scores, key=lambda template: -scores[template])[:_PARENTS]

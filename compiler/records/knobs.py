@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..ir.kernel import Kernel
@@ -58,14 +58,19 @@ class Space:
         others = (kind.default(self.kernel, self.target) for kind in self.choices if kind is not type(self.default))
         return [self.default, *others]
 
+    def contenders(self, rng: random.Random) -> list[Template]:
+        """The defaults, and what other estimates would make of them, the cheapest first. A record can hold each."""
+        others = [each for kind in self.choices for each in kind.contenders(self.kernel, self.target, rng)]
+        usable = [each for each in others if not self._stray_knob(each, self.kernel)]
+        return sorted(dict.fromkeys(self.defaults + usable), key=lambda each: each.cycles(self.kernel, self.target))
+
     def validated(self, record: Record) -> Template:
         template = restore(record, self.target)
         if type(template) not in self.choices:
             raise Unusable(f"names the template '{template.name}', which does not suit its kernel")
-        for name, value in template.knobs.items():
-            offered = self.choices[type(template)].get(name, ())
-            if not _is_among(value, offered) and not _is_among(value, self._default_values(record, template, name)):
-                raise Unusable(f"has {name}={json.dumps(encode(value))}, which is not a choice for its kernel")
+        if name := self._stray_knob(template, record.kernel):
+            value = json.dumps(encode(template.knobs[name]))
+            raise Unusable(f"has {name}={value}, which is not a choice for its kernel")
         if not template.is_legal(self.kernel, self.target):
             raise Unusable(f"has knobs that do not go together on {self.target.name}")
         return template
@@ -94,9 +99,16 @@ class Space:
         unchanged: Template = template
         return unchanged
 
-    def _default_values(self, record: Record, template: Template, name: str) -> list[Any]:
-        """For this kernel, and for the one that the record was made on."""
-        return [getattr(_default(type(template), kernel, self.target), name) for kernel in (self.kernel, record.kernel)]
+    def _stray_knob(self, template: Template, made_on: Kernel) -> str | None:
+        """One that is no choice, and no default either here or for the kernel that it was tried on."""
+        for name, value in template.knobs.items():
+            offered = self.choices[type(template)].get(name, ())
+            if template.takes_any_count and all(type(each) is int for each in offered):
+                offered = [*offered, *range(1, max(offered, default=0))]
+            defaults = (getattr(_default(type(template), own, self.target), name) for own in (self.kernel, made_on))
+            if not _is_among(value, offered) and not _is_among(value, defaults):
+                return name
+        return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,7 +116,7 @@ def _default(kind: type[Template], kernel: Kernel, target: Device) -> Template:
     return kind.default(kernel, target)
 
 
-def _is_among(value: Any, choices: Sequence[Any]) -> bool:
+def _is_among(value: Any, choices: Iterable[Any]) -> bool:
     """To Python, though not to a schedule, 2.0 is 2 and True is 1."""
     return any(value == each and json.dumps(encode(value)) == json.dumps(encode(each)) for each in choices)
 

@@ -107,6 +107,10 @@ class Nest:
             if isinstance(size, Size):
                 self._conditions.append((own[axis], opaque(index(value) < size)))
 
+    def only_if(self, stage: Stage, axis: str, condition: Expr) -> None:
+        """Skip the other iterations over `axis`, which must add nothing."""
+        self._conditions.append((self.variables(stage, [axis])[axis], condition))
+
     def function(self) -> Any:
         return self._with_additions(self._scheduled())
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import random
 from collections.abc import Iterable, Sequence
 from types import UnionType
 from typing import Any, ClassVar, Generic, Self
@@ -27,6 +28,7 @@ class Template(abc.ABC, Generic[_Device]):
     computes: ClassVar[type[KernelOperator] | UnionType]
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
     gathers_statistics: ClassVar[bool] = False
+    takes_any_count: ClassVar[bool] = False  # a knob that is a number may be any from 1 to its largest choice
 
     @classmethod
     def refusal(cls, kernel: Kernel, target: _Device) -> str | None:
@@ -71,6 +73,11 @@ class Template(abc.ABC, Generic[_Device]):
         legal = (knobs for knobs in dict.fromkeys(candidates) if knobs.is_legal(kernel, target))
         return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
 
+    @classmethod
+    def contenders(cls, kernel: Kernel, target: _Device, rng: random.Random) -> list[Self]:
+        """Knobs that would be the default if the estimates were a little different."""
+        return []
+
     def is_legal(self, kernel: Kernel, target: _Device) -> bool:
         """Whether these knobs go together."""
         return True
@@ -97,8 +104,10 @@ class Template(abc.ABC, Generic[_Device]):
 
     @property
     def knobs(self) -> dict[str, Any]:
+        """Less those at their fields' defaults, so that a new knob leaves older records as they were."""
         assert dataclasses.is_dataclass(self)
-        return dataclasses.asdict(self)
+        values = ((own, getattr(self, own.name)) for own in dataclasses.fields(self))
+        return {own.name: value for own, value in values if repr(value) != repr(own.default)}
 
 
 def element_bytes(kernel: Kernel) -> int:

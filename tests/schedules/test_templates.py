@@ -16,6 +16,7 @@ from voxc.schedules.cpu.templates.planar import Planar
 from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
 from voxc.schedules.cpu.templates.pooling import Pool
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
+from voxc.schedules.cpu.templates.sliding_depthwise import SlidingDepthwise
 from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
 from voxc.schedules.cpu.templates.statistics import Statistics
 from voxc.schedules.cpu.templates.winograd import Winograd
@@ -32,6 +33,7 @@ CHANNELS = {
     RowWinograd: ([1, 1, 1, 2], [1, 2, 3, 4, 16, 21, 96], [5, 8, 16, 27, 48]),
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
+    SlidingDepthwise: ([3, 8, 16, 27, 40], [1], [1]),
     Planar: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
     PlanarWinograd: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
 }

@@ -138,7 +138,11 @@ class Builder:
 
     def random_knobs(self, template, kernel, target):
         while True:
-            knobs = template(**{name: self.pick(options) for name, options in template.space(kernel, target).items()})
+            space = template.space(kernel, target)
+            for name, options in space.items():
+                if template.takes_any_count and type(options[0]) is int and self.pick([False, True]):
+                    space[name] = range(1, max(options) + 1)
+            knobs = template(**{name: self.pick(options) for name, options in space.items()})
             if knobs.is_legal(kernel, target):
                 return knobs
 

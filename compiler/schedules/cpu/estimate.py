@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
+import random
+from typing import Self
 
 from ...ir.kernel import Kernel
-from ...prices import Work
+from ...prices import Work, amounts
 from ...target import CpuTarget
 from ..layouts import along_channels
 from ..template import Template, lanes_of
@@ -13,6 +15,7 @@ FMA_LATENCY = 4  # cycles
 FMAS_PER_CYCLE = 2  # vector multiply-adds, and as many vector loads
 ENOUGH_TASKS = 4 * 32  # four for each of 32 threads
 _SHORTEST_TASK = 50_000  # cycles, against the microsecond that it takes to hand one out
+_DOUBTS = (0.5, 0.5, 1.0, 1.0, 1.5, 1.5)  # for each contender, how far the logarithms of the prices may be off
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +38,15 @@ class EstimatedTemplate(Template[CpuTarget]):
     """A template whose default is the cheapest: it counts its work, and the target has the prices."""
 
     layouts = staticmethod(along_channels)
+    takes_any_count = True
+
+    @classmethod
+    def contenders(cls, kernel: Kernel, target: CpuTarget, rng: random.Random) -> list[Self]:
+        def doubted(spread: float) -> CpuTarget:
+            prices = Work(*(price * rng.lognormvariate(0, spread) for price in amounts(target.prices)))
+            return dataclasses.replace(target, prices=prices, l2_bytes=round(target.l2_bytes * 2 ** rng.uniform(-1, 1)))
+
+        return list(dict.fromkeys(cls.default(kernel, doubted(spread)) for spread in _DOUBTS))
 
     @abc.abstractmethod
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate: ...

@@ -21,7 +21,7 @@ from .prefetch import Rows, prefetch_rows
 from .result import Result
 from .tiling import BOXES, Tiling, box_input, box_voxel
 
-SPLITS = (1, 2, 4, 8, 16, 32)
+SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 Ahead = Callable[[Index], Sequence[Rows]]  # what a block reads, to be prefetched during the block before
 

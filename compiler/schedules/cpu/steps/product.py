@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from ....ir.kernel import item_bytes
 from ....ir.sizes import is_open, typical
@@ -12,8 +14,24 @@ from ...template import ceil_div, divisor
 from .panels import Panels
 from .prefetch import Loop, Rows, prefetch_rows
 
-_UNROLL = 4  # steps of the reduction for each loop branch
-_PREFETCH_BYTES = 4096  # at the least this far ahead: the latency of memory times one core's bandwidth, twice over
+
+@dataclass(frozen=True, kw_only=True)
+class ProductKnobs:
+    """What no estimate sees, so only a tuner changes them."""
+
+    unroll: int = 4  # steps of the reduction for each loop branch, at the most
+    # Bytes of weights ahead, or 0 for none. The default is the latency of memory times a core's bandwidth, twice over.
+    prefetch: int = 4096
+    ahead: bool = True  # prefetch the inputs and the results of the next task
+    swapped: bool = False  # the loops over the strips and over the panels
+
+
+PRODUCT_SPACE: dict[str, Sequence[Any]] = {
+    "unroll": (1, 2, 4, 8, 16),
+    "prefetch": (0, 1024, 4096, 16384),
+    "ahead": (True, False),
+    "swapped": (False, True),
+}
 
 
 def prefetched_bytes_per_cycle(weights: float, target: CpuTarget) -> float:
@@ -31,6 +49,7 @@ class Product:
 
     def __init__(
         self,
+        knobs: ProductKnobs,
         packed: Panels,
         task: Axes,
         points: Axes,
@@ -40,7 +59,7 @@ class Product:
         steps: Axes,
         left: Element,
     ) -> None:
-        self._task, self._points, self._runs, self._steps = task, points, runs, steps
+        self._knobs, self._task, self._points, self._runs, self._steps = knobs, task, points, runs, steps
         columns, self._element_bytes = packed.columns, item_bytes(packed.dtype)
         self.weights = weights = packed.placeholder()
         tile = {"strip": strips, "row": rows, "vector": columns.vectors, "lane": columns.lanes}
@@ -77,24 +96,28 @@ class Product:
         The rows `ahead` are prefetched during one product, or during all those of the loops `around` it. `task` has
         the group and the part, if those are not the consumer's own loops.
         """
-        holder, outer = self._stored or consumer, self._outer
+        holder, outer = self._stored or consumer, self._ordered(strips_first and not self._stored)
         if self._stored:
             nest.compute_at(self._stored, consumer, list(self._task)[-1])
-        elif strips_first:
-            outer = dict(reversed(outer.items()))
         inner = self._accumulate_in_registers(nest, holder, outer)
         if list(outer)[-1] == "strip":
             at = task or nest.variables(consumer, ["group", "part"])
             for stage, loops in around:
                 at = at.but(**nest.variables(stage, list(loops)))
             self._prefetch_weights(nest, at, holder, inner)
-        for rows in ahead:
+        for rows in ahead if self._knobs.ahead else ():
             prefetch_rows(nest, rows, [*around, (holder, outer)], (self._partial, inner))
 
     def skip_strips(self, nest: Nest, limits: Limits, task: Index) -> None:
         """Of what is stored. The consumer skips its own."""
         if self._stored:
             nest.only_within(self._stored, "strip", limits, task)
+
+    def _ordered(self, strips_first: bool = False) -> Axes:
+        """The loops around a register tile. With the strips first, their rows stay in cache and the weights go by."""
+        if strips_first == self._knobs.swapped:
+            return self._outer
+        return {**self._points, "strip": self._outer["strip"], **self._outer}
 
     def _storage_order(self) -> list[str]:
         """What one tile's inverse transform reads is together."""
@@ -106,7 +129,7 @@ class Product:
         nest.arrange(holder, list(outer), registers)
         nest.compute_at(self._partial, holder, list(outer)[-1])
         *_, (last, size) = self._steps.items()
-        unroll = divisor(size, _UNROLL)
+        unroll = divisor(size, self._knobs.unroll)
         nest.split(self._partial, last, "step", unroll)
         nest.arrange(self._partial, list(self._steps), ["step", *registers])
         nest.zero_before(self._partial, next(iter(self._steps)))
@@ -114,12 +137,14 @@ class Product:
 
     def _prefetch_weights(self, nest: Nest, task: Index, holder: Stage, inner: Axes) -> None:
         """Fetch a later run of weights a little in each iteration, so that memory is busy for all of the time."""
+        if not self._knobs.prefetch:
+            return
         axes, at = self.weights.axes, task | nest.variables(holder, list(self._outer))
         run = math.prod(self._steps.values()) * axes["vector"] * axes["lane"]
         during = {"strip": self._outer["strip"], **inner}
         now = ravel(at | nest.variables(self._partial, list(inner)), during)
         each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
-        start = ravel(at, axes) + max(run, _PREFETCH_BYTES // self._element_bytes) + now * each
+        start = ravel(at, axes) + max(run, self._knobs.prefetch // self._element_bytes) + now * each
         # With open strips a smaller call must ask for more at a time, and it is the one that waits for the weights.
         most = (
             ceil_div(run, ceil_div(typical(during["strip"]), 3) * math.prod(inner.values())) if is_open(each) else each
@@ -134,7 +159,7 @@ class ProductPass(Product):
         """`left` stores the tasks' matrices in their order, so each task prefetches what follows its own."""
         assert self._stored
         stored, tasks = self._stored, self._tasks()
-        outer = {axis: size for axis, size in self._outer.items() if axis not in tasks}
+        outer = {axis: size for axis, size in self._ordered().items() if axis not in tasks}
         inner = self._accumulate_in_registers(nest, stored, outer)
         self._prefetch_weights(nest, nest.variables(stored, ["group", "part"]), stored, inner)
 
@@ -142,7 +167,7 @@ class ProductPass(Product):
         now = ravel(nest.variables(stored, list(outer)) | nest.variables(self._partial, list(inner)), during)
         matrix = math.prod(size for axis, size in left.axes.items() if axis not in tasks)
         each, line = ceil_div(matrix, math.prod(during.values())), CACHE_LINE // self._element_bytes
-        ahead = [matrix + now * each + own for own in range(0, typical(each), line)]
+        ahead = [matrix + now * each + own for own in range(0, typical(each), line) if self._knobs.ahead]
         nest.prefetch_past(self._partial, list(inner)[-1], left, nest.variables(stored, tasks), ahead)
         nest.parallel(stored, tasks)
         nest.pad(stored, list(self._points)[-1])

@@ -20,7 +20,7 @@ from ...nest import Nest
 from ...template import ceil_div, divisor, even_part, lanes_of
 from ..estimate import most_scalars, register_tile
 from .panels import Panels, channel_in_line, panels
-from .product import Product
+from .product import Product, ProductKnobs
 from .result import Columns, Result
 from .tiling import tilings, winograd_tilings
 from .transform import Transform, algorithms
@@ -122,7 +122,9 @@ class Stages(Generic[_Product]):
     `kind` is the product's class, and `summed` the axes over which one partial sum of the statistics runs.
     """
 
-    def __init__(self, plan: Plan, matrices: Axes, kind: type[_Product], summed: Sequence[str]) -> None:
+    def __init__(
+        self, plan: Plan, knobs: ProductKnobs, matrices: Axes, kind: type[_Product], summed: Sequence[str]
+    ) -> None:
         kernel, columns, lanes = plan.kernel, plan.columns, plan.in_lanes
         self.operands = operands = Operands(kernel)
         self.task = task = {**plan.blocks, "group": columns.groups, "part": columns.parts}
@@ -148,7 +150,7 @@ class Stages(Generic[_Product]):
         self.forward = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
         self.tiles = compute("tiles", axes, self.forward.value)
         self.product = kind(
-            plan.packed_format(), task, plan.points, plan.strips, plan.rows, plan.runs, plan.steps, transformed
+            knobs, plan.packed_format(), task, plan.points, plan.strips, plan.rows, plan.runs, plan.steps, transformed
         )
         axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
         axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}

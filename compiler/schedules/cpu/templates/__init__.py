@@ -13,6 +13,7 @@ from .planar import Planar
 from .planar_winograd import PlanarWinograd
 from .pooling import Pool
 from .row_winograd import RowWinograd
+from .sliding_depthwise import SlidingDepthwise
 from .staged_winograd import StagedWinograd
 from .statistics import Statistics
 from .winograd import Winograd
@@ -26,6 +27,7 @@ TEMPLATES: list[type[Template]] = [
     RowWinograd,
     Direct,
     Depthwise,
+    SlidingDepthwise,
     WinogradGradient,
     DirectGradient,
     DepthwiseGradient,

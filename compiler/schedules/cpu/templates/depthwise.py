@@ -10,7 +10,7 @@ from ....ir.operators import Convolution
 from ....prices import NOMINAL, Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
-from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, reduce, within
+from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, within
 from ...template import ceil_div, even_part, lanes_of
 from ..estimate import FMA_LATENCY, Estimate
 from ..families import LaneWise
@@ -18,6 +18,7 @@ from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Columns, Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
+from ..steps.sliding import SlidingSum, most_rows
 from ..steps.tiling import (
     BOXES,
     Tiling,
@@ -42,11 +43,12 @@ class Depthwise(LaneWise):
     box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
     rows: int  # neighbours along the width that accumulate at once, and share their loads
     panels: int  # vectors of channels in one task
+    ahead: bool = True  # prefetch the inputs and the results of the next task
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         boxes = box_sizes(kernel.convolution, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
-        return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16)}
+        return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16), "ahead": (True, False)}
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return self.rows + 4 <= target.registers
@@ -55,9 +57,8 @@ class Depthwise(LaneWise):
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
         columns = Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).count
-        most_rows = min(target.registers - 6, 14)  # three weights, an input, and room for the epilogue
-        boxes = cls.space(kernel, target)["box"]
-        candidates = [cls(box, even_part(box[2], most_rows), even_part(columns, 16)) for box in boxes]
+        boxes, rows = cls.space(kernel, target)["box"], most_rows(convolution.kernel[2], target)
+        candidates = [cls(box, even_part(box[2], rows), even_part(columns, 16)) for box in boxes]
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
@@ -102,19 +103,15 @@ class Depthwise(LaneWise):
         slab = lane_slab(operands, boxes, task, columns.lanes, columns.filter)
         voxels = {"d": self.box[0], "h": self.box[1], "strip": boxes[2].tile // self.rows, "row": self.rows}
         axes = dict([*task.items(), *voxels.items(), lane])
-        over = sum_axes(convolution)
-        total = reduce("total", axes, over, lambda at: slab(at, voxel(at), at.on(TAPS)) * weights(at, run=0))
-        result = Result(operands, axes, total, locate, columns, summed=list(voxels), summed_at="h")
+        factors = (lambda at: slab(at, voxel(at), at.on(TAPS))), (lambda at: weights(at, run=0))
+        total = SlidingSum(axes, sum_axes(convolution), boxes[2], *factors)
+        result = Result(operands, axes, total.stage, locate, columns, summed=list(voxels), summed_at="h")
 
         nest = result.nest(weights)
         nest.arrange(result.stage, unrolled=["row"])
         result.sum_statistics(nest)
-        nest.compute_at(total, result.stage, "strip")
-        unrolled = ["tap_w"] if convolution.kernel[2] <= 7 else []
-        rolled = {axis: size for axis, size in over.items() if axis not in unrolled}
-        # A few weights stay in registers while the inputs slide by. The other way, LLVM spills the inputs it reuses.
-        nest.arrange(total, list(rolled), ["row", *unrolled] if convolution.kernel[2] <= 3 else [*unrolled, "row"])
-        nest.zero_before(total, "channel")
+        nest.compute_at(total.stage, result.stage, "strip")
+        total.schedule(nest)
         nest.compute_at(slab.stage, result.stage, "vector")
         slab.schedule(nest)
         nest.parallel(result.stage, list(task)[:-2])
@@ -124,11 +121,9 @@ class Depthwise(LaneWise):
         # A pass over one vector of channels would wait for a line of memory at every voxel.
         at = nest.variables(result.stage, list(task)[:-3])
         turns = {axis: axes[axis] for axis in ("part", "panel", "d", "h", "strip")}
-        for rows in (
-            next_box(operands, boxes, at, convolution.channels),
-            result.next_box(boxes, at, convolution.filters),
-        ):
-            prefetch_rows(nest, rows, [(result.stage, turns)], (total, rolled))
+        ahead = next_box(operands, boxes, at, convolution.channels), result.next_box(boxes, at, convolution.filters)
+        for rows in ahead if self.ahead else ():
+            prefetch_rows(nest, rows, [(result.stage, turns)], (total.stage, total.rolled))
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:

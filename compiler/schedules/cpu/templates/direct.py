@@ -19,7 +19,7 @@ from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
-from ..steps.product import Product
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_sizes, box_voxel, direct_boxes, slab_voxels
@@ -28,7 +28,7 @@ _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about ha
 
 
 @dataclass(frozen=True)
-class Direct(EstimatedTemplate):
+class Direct(EstimatedTemplate, ProductKnobs):
     name = "direct"
     computes = Convolution
     gathers_statistics = True
@@ -41,7 +41,8 @@ class Direct(EstimatedTemplate):
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         boxes = box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 2, 4, 8, 16), (12, 24, 48, 96, 192))
-        return {"box": boxes, "rows": range(1, 15), "vectors": range(1, 5), "panels": (1, 2, 3, 4, 8, 16)}
+        registers = {"rows": range(1, 15), "vectors": range(1, 5)}
+        return {"box": boxes, **registers, "panels": (1, 2, 3, 4, 8, 16), **PRODUCT_SPACE}
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return fits_registers(self.rows, self.vectors, target)
@@ -74,10 +75,11 @@ class Direct(EstimatedTemplate):
         near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
         packing = 0 if kernel.constant_weights else 2.5 * all_weights / target.memory_bytes_per_cycle
+        read_again = products * bool(math.prod(runs.values()) > 1 or kernel.norm)
         around = Work(
             copies=slab / target.l3_bytes_per_cycle,
             starts=50 * boxes[0].span * boxes[1].span + 1000,
-            past_l1=products / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5,
+            past_l1=read_again / 32 * (products > target.l1_bytes / 2) * math.prod(runs.values()) ** 0.5,
             past_l2=0.2 * product.product * max(0, (slab + products) / target.l2_bytes - 0.4),
             streamed=streaming,
         )
@@ -132,7 +134,7 @@ class Direct(EstimatedTemplate):
             source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, clamped, at.on(TAPS))]
             return operands.read((at.sample, at.group * channels + channel, *source))
 
-        product = Product(self.packed_format(kernel, target), task, {}, strips, self.rows, runs, steps, left)
+        product = Product(self, self.packed_format(kernel, target), task, {}, strips, self.rows, runs, steps, left)
         result = Result(operands, product.axes, product, locate, columns, summed=["strip", "row"])
 
         nest = result.nest(product.weights)

@@ -51,7 +51,9 @@ class DirectGradient(EstimatedTemplate):
             most_rows = min(most_scalars(vectors, target), 10)  # each may need a general register
             rows = {even_part(_depth(kernel), most_rows), divisor(convolution.group_channels, most_rows)}
             panels = {even_part(ceil_div(columns, vectors), most) for most in (1, 2, 4, 8)}
-            candidates += [cls(box, r, vectors, p, s) for r, p, s in itertools.product(rows, panels, (1, 4, 16, 32))]
+            candidates += [
+                cls(box, r, vectors, p, s) for r, p, s in itertools.product(rows, panels, (1, 4, 16, 32, 128))
+            ]
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:

@@ -23,6 +23,7 @@ from ..steps.tiling import box_input, tilings
 from ..steps.transform import Transform, algorithms, tile_choices
 
 _LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
+_SHORTEST_SUM = 32  # in a default; with fewer, a kernel takes up to half as long again
 _MOST_SHARED_BYTES = 64 << 20
 
 
@@ -70,8 +71,9 @@ class WinogradGradient(Transforming):
                 lines, panels = even_part(all_lines, most_lines), even_part(ceil_div(columns, vectors), most_panels)
                 channels = lines * min(lanes, convolution.group_channels)
                 rows = even_part(channels, min(most_scalars(vectors, target), 14))
-                for most, splits, shared in itertools.product((24, 32, 64), (1, 4, 16), (False, True)):
-                    block = even_part(ceil_div(tiles, splits), most)
+                for most, splits, shared in itertools.product((32, 48, 64), (1, 4, 8, 16, 64, 128), (False, True)):
+                    block = max(even_part(ceil_div(tiles, splits), most), min(tiles, _SHORTEST_SUM))
+                    block += -block % 4 * (block > 8)  # its steps unroll by four, or by what divides it
                     found.append(cls(tile, rows, vectors, block, lines, panels, splits, shared))
             return found
 
@@ -97,10 +99,14 @@ class WinogradGradient(Transforming):
         held = (inputs + gradients + totals) * size
         traffic = (inputs + gradients + totals) * size / target.l3_bytes_per_cycle * min(1, held / target.l2_bytes)
         traffic *= max(1, 4 * held / target.l3_bytes)
-        block = product + Work(forward=sum(transforms), past_l2=crowding * sum(transforms) + traffic / 2)
+        missed = (crowding * sum(transforms) + traffic / 2) / (4 if target.prefetch_hides_l3 else 1)
+        # Passes of their own wait for the last cache, with no product to do meanwhile.
+        waited = sum(transforms) * (self.shared and target.prefetch_hides_l3)
+        block = product + Work(forward=transforms[0], inverse=transforms[1], past_l2=missed, awaited=waited)
         gathering = plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
         finishing = Work(inverse=totals * (passes + 0.5), awaited=totals * size / target.l3_bytes_per_cycle + gathering)
-        work = tasks * (walk.blocks * block + finishing)
+        unfetched = Work(awaited=sum(transforms) * (not self.shared))  # nothing prefetches a task's first block
+        work = tasks * (unfetched + walk.blocks * block + finishing)
         if self.shared and plan.shared_bytes > target.l3_bytes / 2:
             work += Work(awaited=2 * plan.shared_bytes / target.memory_bytes_per_cycle)
         return Estimate(

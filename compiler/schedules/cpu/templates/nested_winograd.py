@@ -22,7 +22,7 @@ from ..estimate import Estimate, fits_registers, most_scalars, vector_counts
 from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.prefetch import next_box
-from ..steps.product import Product, prefetched_bytes_per_cycle
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
 from ..steps.result import Result, filter_vectors
 from ..steps.tiling import Tiling, box_axes, box_input, box_limits, box_voxel, tilings, winograd_tilings
 from ..steps.transform import along, tile_choices, winograd_refusal
@@ -30,7 +30,7 @@ from ..steps.winograd_tiles import Plan
 
 
 @dataclass(frozen=True)
-class NestedWinograd(Transforming):
+class NestedWinograd(Transforming, ProductKnobs):
     name = "nested_winograd"
     computes = Convolution
     gathers_statistics = True
@@ -46,7 +46,8 @@ class NestedWinograd(Transforming):
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
-        return {"tile": _tiles(kernel), "rows": range(1, 15), "vectors": range(1, 5), "strips": range(1, 9)}
+        registers = {"rows": range(1, 15), "vectors": range(1, 5)}
+        return {"tile": _tiles(kernel), **registers, "strips": range(1, 9), **PRODUCT_SPACE}
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         return fits_registers(self.rows, self.vectors, target)
@@ -129,9 +130,8 @@ class NestedWinograd(Transforming):
         rows = compute("rows", axes, along("h", forward["h"], of_strip))
         axes = {**row, "w": points["w"], "strip": self.strips, "row": self.rows, **channels}
         tiles = compute("tiles", axes, along("w", forward["w"], of_tile))
-        product = Product(
-            plan.packed_format(), row, {"w": points["w"]}, self.strips, self.rows, plan.runs, plan.steps, transformed
-        )
+        packed, each = plan.packed_format(), {"w": points["w"]}
+        product = Product(self, packed, row, each, self.strips, self.rows, plan.runs, plan.steps, transformed)
         filters = {"panel": columns.panels, "vector": columns.vectors, "lane": columns.lanes}
         outputs = {"row": self.rows, "w": self.tile[2], **filters}
         rows_back = compute("rows_back", {**row, "strip": self.strips, **outputs}, along("w", inverse["w"], product))

@@ -23,7 +23,7 @@ from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars
 from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
-from ..steps.product import Product, prefetched_bytes_per_cycle
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
@@ -34,7 +34,7 @@ _SCATTER_CYCLES = 4  # for each element of a planar result
 
 
 @dataclass(frozen=True)
-class RowWinograd(EstimatedTemplate):
+class RowWinograd(EstimatedTemplate, ProductKnobs):
     name = "row_winograd"
     computes = Convolution
     is_direct = False
@@ -66,6 +66,7 @@ class RowWinograd(EstimatedTemplate):
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8),
             "pieces": (1, 2, 4, 8, 16, 32),
+            **PRODUCT_SPACE,
         }
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
@@ -143,7 +144,7 @@ class RowWinograd(EstimatedTemplate):
 
         slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=plan.matrices("inputs", "hd"))
         packed = self.packed_format(kernel, target)
-        product = Product(packed, piece, plan.points, self.strips, self.rows, plan.runs, plan.steps, transformed)
+        product = Product(self, packed, piece, plan.points, self.strips, self.rows, plan.runs, plan.steps, transformed)
         axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
         inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
         result = Result(operands, axes, inverse.value, locate, columns, summed=["piece", "strip", "row", *plan.points])

@@ -20,7 +20,7 @@ from ...template import ceil_div, divisor, element_bytes, even_part
 from ..estimate import ENOUGH_TASKS, Estimate, fits_registers, vector_counts
 from ..families import Transforming
 from ..steps.panels import Panels
-from ..steps.product import ProductPass
+from ..steps.product import PRODUCT_SPACE, ProductKnobs, ProductPass
 from ..steps.result import filter_vectors
 from ..steps.transform import tile_choices
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
@@ -30,7 +30,7 @@ _OPEN_STRIPS = 8  # a small typical size asks for fewer only because it has no m
 
 
 @dataclass(frozen=True)
-class StagedWinograd(Transforming):
+class StagedWinograd(Transforming, ProductKnobs):
     name = "staged_winograd"
     computes = Convolution
     gathers_statistics = True
@@ -54,6 +54,7 @@ class StagedWinograd(Transforming):
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": strips,
+            **PRODUCT_SPACE,
         }
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
@@ -99,7 +100,8 @@ class StagedWinograd(Transforming):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         plan = self._plan(kernel, target)
-        stages = Stages(plan, {"group": plan.columns.groups, **plan.points, **plan.blocks}, ProductPass, summed=VOXEL)
+        matrices = {"group": plan.columns.groups, **plan.points, **plan.blocks}
+        stages = Stages(plan, self, matrices, ProductPass, summed=VOXEL)
         result, tiles = stages.result, stages.tiles
 
         nest = result.nest(stages.product.weights)

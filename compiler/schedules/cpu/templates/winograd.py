@@ -21,14 +21,14 @@ from ..estimate import Estimate, fits_registers, vector_counts
 from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.prefetch import Rows
-from ..steps.product import Product, prefetched_bytes_per_cycle
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
 from ..steps.result import filter_vectors
 from ..steps.transform import tile_choices
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 
 @dataclass(frozen=True)
-class Winograd(Transforming):
+class Winograd(Transforming, ProductKnobs):
     name = "winograd"
     computes = Convolution
     gathers_statistics = True
@@ -47,6 +47,7 @@ class Winograd(Transforming):
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8, 12, 16),
             "panels": (1, 2, 3, 4, 8),
+            **PRODUCT_SPACE,
         }
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
@@ -99,7 +100,7 @@ class Winograd(Transforming):
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         plan = self._plan(kernel, target)
         block = {**plan.blocks, "group": plan.columns.groups}
-        stages = Stages(plan, {**block, **plan.points}, Product, summed=["strip", "row", *VOXEL])
+        stages = Stages(plan, self, {**block, **plan.points}, Product, summed=["strip", "row", *VOXEL])
         result, tiles = stages.result, stages.tiles
 
         nest = result.nest(stages.product.weights)
