@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import whole_file
 
+from .ir.arrangement import Arrangement
 from .ir.kernel import Kernel
 from .systems import Targets
 
@@ -29,6 +30,7 @@ class Options:
     progress: Callable[[int, int], None] = lambda done, total: None  # counts kernels
     forced: Mapping[Kernel, "Template"] = field(default_factory=dict)  # in place of a record or the default
     system: str | Sequence[str] | None = None
+    arrangement: Arrangement | None = None  # likewise
 
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "direct"):

@@ -16,6 +16,7 @@ from voxc_runtime._toolchain import MAX_THREADS
 from ..export.tools import check_compilers
 from ..ir.graph import Graph
 from ..records.file import append_records, read_records, records_path
+from ..records.lookup import Lookup
 from ..systems import fits, on_system
 from ..target import DpuTarget, Target, architecture_of, load_target
 from .fleet import FleetRunner, parse_address
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
     from .tasks import Task
 
 _TRIALS_PER_KERNEL = 32
+# Each layout or fusion costs a compile of the whole model, so a smaller budget all goes to the kernels.
+_ARRANGING_SECONDS, _ARRANGING_TRIALS, _ARRANGING_SHARE = 300, 200, 0.2
 
 
 def tune(
@@ -71,6 +74,7 @@ def tune(
 
         # Importing TVM takes seconds, so it waits until the arguments are known to be good.
         from ..frontend.models import import_model
+        from .arrangements import try_arrangements
         from .builders import Builders
         from .tasks import extract_tasks
         from .trials import Trials
@@ -78,9 +82,15 @@ def tune(
 
         builders = stack.enter_context(contextlib.closing(Builders(folder)))
         graphs = model if isinstance(model, list) else [import_model(model, input_shapes, None, typical_shapes)]
-        tasks = list({task.kernel: task for graph in graphs for task in extract_tasks(graph, processor)}.values())
         append_records(path, [])
         measuring = Trials(builders, runner, int(threads or runner.machine.threads), path)
+        if (time_limit or math.inf) >= _ARRANGING_SECONDS and (trials is None or trials >= _ARRANGING_TRIALS):
+            deadline = start + _ARRANGING_SHARE * (time_limit or math.inf)
+            for graph in graphs:
+                records += try_arrangements(graph, processor, runner, measuring.threads, path, records, deadline)
+        lookup = Lookup(records, processor=runner.machine.name_for(processor))
+        every_task = (task for graph in graphs for task in extract_tasks(graph, processor, lookup, measuring.threads))
+        tasks = list({task.kernel: task for task in every_task}.values())
         tuner = Tuner(tasks, measuring, records)
         most = trials if trials is not None else math.inf if time_limit else _TRIALS_PER_KERNEL * len(tasks)
         with live_progress(tasks, most) as measuring.on_record:

@@ -12,6 +12,7 @@ import typer
 
 from voxc_runtime._toolchain import new_app, run_app, say, whole_file
 
+from ..ir.arrangement import ARRANGEMENT
 from ..records.file import Record, read_records
 from ..records.knobs import Space, Unusable
 from ..records.lookup import log_name, winners
@@ -25,7 +26,7 @@ def boil_down(records: Iterable[Record], trials: int) -> list[Record]:
     """A compile takes the same knobs from the result as from the whole, where the finals were held."""
     targets = {target.name: target for target in map(device_of, shipped_targets())}
     kept = []
-    for group in _grouped(record for record in records if record.target in targets).values():
+    for group in _grouped(own for own in records if own.target in targets and own.template != ARRANGEMENT).values():
         space = Space(group[0].kernel, targets[group[0].target])
         if defaults := [record for record in group if record.default and record.seconds]:
             if _usable(defaults[-1], space) != space.default:

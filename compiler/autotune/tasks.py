@@ -15,7 +15,7 @@ from ..ir.sizes import typical
 from ..options import Options
 from ..records.file import Record
 from ..records.knobs import Space, Unusable
-from ..records.lookup import winners
+from ..records.lookup import Lookup, winners
 from ..schedules.template import Template
 from ..target import CpuTarget, Device
 from .search import Search
@@ -83,9 +83,11 @@ class Task:
         return self.records[ahead[0]], beside, ahead[0].seconds
 
 
-def extract_tasks(graph: Graph, target: Device) -> list[Task]:
+def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, threads: int = 1) -> list[Task]:
     """Generic kernels have no knobs, and are left out. Open sizes are tuned at their typical values."""
-    _, _, every_call = as_calls(simplified(graph, Options()), target, Options())
+    graph = simplified(graph, Options())
+    arrangement = records.arrangement(graph, target, threads) if records else None
+    _, _, every_call = as_calls(graph, target, Options(arrangement=arrangement))
     calls = [(typical(call.kernel), call) for call in every_call if isinstance(call.kernel, Kernel)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
     tasks = [Task(typical(first[kernel].summary), count, Space(kernel, target)) for kernel, count in counts.items()]

@@ -117,16 +117,22 @@ class Trials:
         knobs = {name: encode(value) for name, value in template.knobs.items()}
         machine = (task.space.target.name, self.runner.machine.name_for(task.space.target), self.threads)
         record = Record(*machine, template.name, knobs, task.kernel, default=template == task.space.default)
-        if isinstance(result, str):
-            return replace(record, error=result)
-        gain = round(sure_gain(base, result), 3) if base else None
-        return replace(record, seconds=float(f"{min(result):.4g}"), gain=gain, cold=bool(task.swept_bytes))
+        return with_result(replace(record, cold=bool(task.swept_bytes) and isinstance(result, list)), result, base)
 
     def _append(self, task: Task, records: Mapping[Record, Template]) -> None:
         append_records(self.output, records)
         for record, template in records.items():
             task.note(record, template)
         self.on_record(task)
+
+
+def with_result(record: Record, result: Result, base: Sequence[float] = ()) -> Record:
+    """`base` has the default's times in the same rounds."""
+    if isinstance(result, str):
+        return replace(record, error=result)
+    return replace(
+        record, seconds=float(f"{min(result):.4g}"), gain=round(sure_gain(base, result), 3) if base else None
+    )
 
 
 def sure_gain(default: Sequence[float], own: Sequence[float]) -> float:

@@ -49,7 +49,7 @@ class Call:
     summary: Summary  # with no template yet
 
 
-def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -> list[Call]:
+def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device, gathers: bool = True) -> list[Call]:
     # Statistics can join the kernel before them only if their scale and bias are there from the start.
     norms = [(node, node.operator.norm) for node in graph.nodes if isinstance(node.operator, Statistics)]
     early = {node.inputs[0]: (node, norm) for node, norm in norms if graph.producers.keys().isdisjoint(node.inputs[1:])}
@@ -63,7 +63,8 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device) -
             continue
         kernels, words = list(_kernels(node, places, target, has_norms=bool(norms))), describe_node(node)
         tensors, (first, *others) = _arguments(node), kernels
-        if node.outputs[0] in early and not others and isinstance(first, Kernel) and gathers_statistics(first, target):
+        is_alone = gathers and node.outputs[0] in early and not others
+        if is_alone and isinstance(first, Kernel) and gathers_statistics(first, target):
             statistics, norm = early[node.outputs[0]]
             kernels, words = [replace(first, norm=norm)], f"{words} + statistics"
             tensors = _arguments(statistics) | tensors

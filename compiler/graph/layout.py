@@ -10,7 +10,7 @@ from ..ir.formulas import GridSample
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming
-from ..ir.operators import Concat, Part, Permute, Reshape, WeightGradient
+from ..ir.operators import Concat, Convolution, Part, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
 from ..ir.sizes import is_open, smaller
@@ -30,10 +30,10 @@ class Place:
     view: View
 
 
-def place_tensors(graph: Graph, target: Device) -> tuple[Graph, dict[Tensor, Place]]:
+def place_tensors(graph: Graph, target: Device, planar_filters: int = 0) -> tuple[Graph, dict[Tensor, Place]]:
     """Copies come in where a view cannot do. Views and concatenations stay in the graph, and need no kernel."""
     graph, pinned = _with_own_outputs(graph)
-    planner = _Planner(graph, target, pinned)
+    planner = _Planner(graph, target, pinned, planar_filters)
     for node in graph.nodes:
         planner.add(node)
     graph = replace(graph, nodes=planner.nodes)
@@ -70,9 +70,9 @@ def _before(node: Node, view: View) -> View | None:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, target: Device, pinned: dict[Tensor, View]) -> None:
+    def __init__(self, graph: Graph, target: Device, pinned: dict[Tensor, View], planar_filters: int) -> None:
         self.nodes: list[Node] = []
-        self._graph, self._target, self._pinned = graph, target, pinned
+        self._graph, self._target, self._pinned, self._planar_filters = graph, target, pinned, planar_filters
         self._views = dict(pinned)  # with no gaps, as if none were a slice
         self._slices: dict[Tensor, tuple[Tensor, int, int]] = {}  # of a whole, along an axis, from a start
         self._aliases: dict[Tensor, tuple[Tensor, int]] = {}  # of another, from an offset
@@ -172,7 +172,8 @@ class _Planner:
             free = _in_order(result, self._by_channels(result))
             own = (self._pinned.get(result) or free).in_5d()
             kernel = Kernel(operator, views["source"], own, gradient=views.get("gradient"))
-            axes |= contiguous_axes(kernel, self._target)
+            stays_planar = isinstance(operator, Convolution) and operator.filters <= self._planar_filters
+            axes |= {"source": WIDTH, "result": WIDTH} if stays_planar else contiguous_axes(kernel, self._target)
             orders = [_along(axes.get("result", _nearest(own)), result)]
         inputs = [self._along(axes[name], tensor, node) for name, tensor in zip(names, node.inputs)]
         node = replace(node, inputs=[*inputs, *node.inputs[len(inputs) :]])

@@ -1,5 +1,6 @@
 """The passes, in order. Each makes a new graph, which is verified and may be dumped."""
 
+from ..ir.arrangement import Arrangement
 from ..ir.graph import Graph, Tensor
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax
 from ..ir.text import graph_text
@@ -35,10 +36,13 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     graph = checked(rewritten(graph, [fewer_views, *MOVES, *detections]), "3-detect", options)
     later = [matmul] if MatMul in layers else []  # attention has had its pick of the products by then
     graph = checked(rewritten(graph, [*later, *expansions(layers)]), "3-expand", options)
-    for number, fuse in enumerate((fuse_epilogues, fuse_scalars, fuse_prologues, fuse_generic), 4):
-        graph = checked(fuse(graph), f"{number}-{fuse.__name__.replace('_', '-')}", options)
-    graph, places = place_tensors(graph, target)
-    return checked(graph, "8-layout", options), places, kernel_calls(graph, places, target)
+    arrangement = options.arrangement or Arrangement()
+    graph = checked(fuse_epilogues(graph), "4-fuse-epilogues", options)
+    graph = checked(fuse_scalars(graph), "5-fuse-scalars", options)
+    graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
+    graph = checked(fuse_generic(graph), "7-fuse-generic", options)
+    graph, places = place_tensors(graph, target, arrangement.planar)
+    return checked(graph, "8-layout", options), places, kernel_calls(graph, places, target, arrangement.statistics)
 
 
 def checked(graph: Graph, stage: str, options: Options) -> Graph:

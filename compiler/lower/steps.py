@@ -41,7 +41,8 @@ class _Compiled:
 def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Program:
     """The graph is a simplified one."""
     sizes = _with_no_empty_axis(graph)
-    graph, places, calls = as_calls(graph, target, options)
+    arrangement = options.arrangement or records.arrangement(graph, target, default_threads())
+    graph, places, calls = as_calls(graph, target, replace(options, arrangement=arrangement))
     compiled = _compile_all({call.kernel: call.summary.name for call in calls}, target, options, records)
     prepare: list[Step] = []
     run: list[Step] = []

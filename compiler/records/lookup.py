@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
+from ..ir.arrangement import CHOICES, Arrangement, anchor_of
+from ..ir.graph import Graph
 from ..ir.kernel import Kernel
 from ..target import CudaTarget, Device
 from .file import Record, parse_records, this_processor
@@ -85,6 +87,17 @@ class Lookup:
                 best = winners(self._nearest(records, threads))
                 return _first_usable(best, kernel, target, algorithm, warn=log is self._own)
         return None
+
+    def arrangement(self, graph: Graph, target: Device, threads: int) -> Arrangement:
+        """Of a simplified graph. Only the user's records have any."""
+        if not self._own.exact or not (anchor := anchor_of(graph)) or (target.name, anchor) not in self._own.exact:
+            return Arrangement()
+        self.own_matches += 1
+        for record in winners(self._nearest(self._own.exact[target.name, anchor], threads)):
+            if all(repr(value) in map(repr, CHOICES.get(name, ())) for name, value in record.knobs.items()):
+                return Arrangement(**record.knobs)
+            warnings.warn(f"{record.place} has an arrangement that this voxc lacks; it is skipped", stacklevel=2)
+        return Arrangement()
 
     def _nearest(self, records: Sequence[Record], threads: int) -> list[Record]:
         """Times compare only within one kernel, processor and thread count. Of equals, the last in the file counts."""

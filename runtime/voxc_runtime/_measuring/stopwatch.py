@@ -28,7 +28,7 @@ _LEAST_RUNS = 3
 
 @dataclass(frozen=True)
 class Package:
-    """A module of one kernel over flat arrays. Its weights are left out, and drawn where it is measured."""
+    """A whole model, or one kernel over flat arrays, whose weights are left out and drawn where it is measured."""
 
     manifest: Manifest
     libraries: dict[str, bytes]
@@ -53,17 +53,17 @@ def save_reference(job: Job, folder: Path) -> None:
     module = _load(job.reference, job.threads)
     outputs = _blank_outputs(module)
     module.run(_inputs(module, job.reference), outputs)
-    for name, values in outputs.items():
-        with whole_file(folder / name) as file:
-            file.write(values.view(np.uint8).data)
+    for number, values in enumerate(outputs.values()):
+        with whole_file(folder / str(number)) as file:
+            file.write(values.reshape(-1).view(np.uint8).data)
 
 
 def measure(job: Job, folder: Path) -> list[list[float] | str]:
     """For each candidate, its best time in each round, or why it is wrong."""
     modules = [_load(package, job.threads) for package in job.candidates]
     inputs, outputs = _inputs(modules[0], job.candidates[0]), _blank_outputs(modules[0])
-    ports = map(Port, job.reference.manifest["outputs"])
-    expected = {port.name: np.memmap(folder / port.name, port.dtype, "r") for port in ports}
+    ports = enumerate(map(Port, job.reference.manifest["outputs"]))
+    expected = {port.name: np.memmap(folder / str(at), port.dtype, "r", shape=port.shape) for at, port in ports}
     sweep = np.ones(job.sweep_bytes // 8, np.int64)
 
     def run(module: Module) -> float:
@@ -103,7 +103,7 @@ def _load(package: Package, threads: int) -> Module:
     if package.weights:
         weights = _seeded(package.weights, -package.weight_scale, package.weight_scale).tobytes()
     (variant,) = package.manifest["variants"]
-    files = {**package.libraries, variant["weights"]: weights.ljust(variant["weights_bytes"], b"\0")}
+    files = {variant["weights"]: weights.ljust(variant["weights_bytes"], b"\0"), **package.libraries}
     module = Module(Contents.in_memory(package.manifest, files), threads)
     if isinstance(native := module._load(), CudaNative):
         native.uploads_outputs = True
@@ -118,13 +118,13 @@ def _inputs(module: Module, package: Package) -> Mapping[str, Array]:
 
 def _seeded(spec: Spec, low: float, high: float) -> Array:
     """The same numbers in float32 and in float64."""
-    values, seed = _allocate(spec), sum(spec.name.encode())
+    values, seed = _allocate(spec).reshape(-1), sum(spec.name.encode())
     rng, period = np.random.default_rng(seed), _PERIOD + 2 * seed
     drawn = rng.integers(-4, 5, period) if values.dtype.kind in "iu" else rng.uniform(low, high, period).astype("f")
     drawn = drawn.astype(values.dtype)
     for start in range(0, len(values), period):
         values[start : start + period] = drawn[: len(values) - start]
-    return values
+    return values.reshape(spec.shape)
 
 
 def _blank_outputs(module: Module) -> dict[str, Array]:
@@ -140,7 +140,8 @@ def _blank(values: Array) -> Array:
 def _allocate(spec: Spec) -> Array:
     """On the same kind of pages as a module's arena."""
     dtype = np.dtype(spec.dtype)
-    return np.frombuffer(Area(spec.shape[0] * dtype.itemsize, f"the array {spec.name!r}").bytes, dtype)
+    area = Area(math.prod(spec.shape) * dtype.itemsize, f"the array {spec.name!r}")
+    return np.frombuffer(area.bytes, dtype).reshape(spec.shape)
 
 
 def _main() -> None:
