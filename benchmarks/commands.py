@@ -243,6 +243,22 @@ def tune(
 
 
 @app.command()
+def prices(
+    names: Names = None,
+    file: Annotated[Path, typer.Option(help="The measured candidates. A run resumes it.")] = Path("prices.jsonl"),
+    seed: Annotated[int, typer.Option(help="It draws the layers.")] = 1,
+    candidates: Annotated[int, typer.Option(min=0, help="How many to measure of each kernel; 0 only fits.")] = 7,
+    threads: options.Threads = None,
+) -> None:
+    """Fit this processor's prices for the cost model, and print them as a target file takes them."""
+    from .prices import fitted_table, measure_contenders
+
+    if candidates:
+        measure_contenders(_layers(names, None, seed), candidates, threads or default_threads(), file)
+    print(fitted_table(file))
+
+
+@app.command()
 def scan(
     convention: Annotated[str, typer.Option(help="monai or nnunet.")] = "monai", threads: options.Threads = None
 ) -> None:
@@ -259,6 +275,14 @@ def nnunet(
     from .nnunet import LARGE, USUAL, benchmark_nnunet  # the other commands need no nnU-Net
 
     print(benchmark_nnunet(LARGE if large else USUAL, threads or default_threads()))
+
+
+@app.command()
+def chart() -> None:
+    """Draw the README's chart again, from docs/performance.md."""
+    from .chart import DOCS, draw_chart
+
+    draw_chart(DOCS / "performance.md", DOCS / "speed.svg")
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Replays searches against a table of measured candidates, and counts the trials that each needs."""
 
 import contextlib
+import itertools
 import math
 import random
 import statistics
@@ -23,7 +24,7 @@ from voxc.target import device_of, load_target
 
 from .tuning import layer_graph
 
-_NEAR = 1.05
+_NEAR = 1.03
 _TABLE_BATCH = 16
 
 
@@ -33,18 +34,18 @@ def _convolution(channels: int, filters: int, volume: tuple[int, ...], taps: int
     return Convolution(batch=1, channels=channels, filters=filters, **window, **settings)
 
 
-# Each takes about a millisecond. The second value says whether it is channels-last.
+# Each takes about a millisecond, and nothing was fitted on it. The second value says whether it is channels-last.
 KERNELS = {
-    "dense": (_convolution(48, 48, (12, 20, 20), 3), True),
-    "strided": (_convolution(32, 64, (24, 24, 24), 3, stride=(2, 2, 2)), True),
-    "pointwise": (_convolution(96, 216, (8, 14, 14), 1), True),
-    "depthwise": (_convolution(108, 108, (8, 28, 28), 3, groups=108), True),
-    "narrow": (_convolution(5, 5, (40, 40, 40), 3, dilation=(2, 2, 2)), False),
+    "dense": (_convolution(40, 56, (11, 22, 26), 3), True),
+    "strided": (_convolution(24, 72, (18, 30, 34), 3, stride=(2, 2, 2)), True),
+    "pointwise": (_convolution(88, 200, (7, 18, 18), 1), True),
+    "depthwise": (_convolution(120, 120, (9, 26, 30), 3, groups=120), True),
+    "narrow": (_convolution(6, 4, (36, 44, 52), 3, dilation=(2, 2, 2)), False),
 }
 
 
 def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Path) -> dict[str, Group]:
-    """Random legal draws from each kernel's space, without its default. What the file holds is not measured again."""
+    """Each begins with the kernel's default. What the file holds is not measured again."""
     target, records, tables = device_of(load_target("host")), read_records(file) if file.exists() else [], {}
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Builders(Path(folder))) as builders:
         trials = Trials(builders, LocalRunner(Path(folder)), threads, file)
@@ -55,7 +56,7 @@ def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Pa
                 if (record.kernel, record.target, record.processor, record.threads) == own:
                     task.resume(record)
             drawn = _draw(task, candidates)
-            missing = [template for template in (task.space.default, *drawn) if template not in task.measured]
+            missing = [template for template in drawn if template not in task.measured]
             for start in range(0, len(missing), _TABLE_BATCH):
                 print(f"{name}: {len(missing) - start} candidates to measure", file=sys.stderr)
                 trials.measure([(task, each) for each in missing[start : start + _TABLE_BATCH]], math.inf)
@@ -65,9 +66,12 @@ def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Pa
 
 
 def _draw(task: Task, count: int) -> list[Template]:
-    """A longer table begins with a shorter one."""
-    draws = task.space.sample(10_000, random.Random(0))
-    return [template for template in draws if template != task.space.default][:count]
+    """The default, and then in turn a contender, a mutation of the default and a random draw, as a tuner meets them."""
+    space, rng = task.space, random.Random(0)
+    contenders, draws = space.contenders(rng), space.sample(3000, rng)
+    mutants = [space.mutate(space.default, rng) for _ in draws]
+    mixed = itertools.chain(*itertools.zip_longest(contenders, mutants, draws, fillvalue=space.default))
+    return list(dict.fromkeys([space.default, *mixed]))[:count]
 
 
 def random_order(table: Group, seed: int) -> Iterator[int]:
@@ -107,8 +111,8 @@ def _replay_one(name: str, tables: Mapping[str, Group], seeds: int) -> dict[str,
         "random": lambda seed: random_order(table, seed),
         "XGBoost": lambda seed: guided_order(table, seed, others),
         "XGBoost, no other kernels": lambda seed: guided_order(table, seed),
-        "XGBoost, no estimate": lambda seed: guided_order(_unestimated(table), seed, list(map(_unestimated, others))),
-        "estimate alone": lambda seed: guided_order(table, seed, learns=False),
+        "XGBoost, no cost model": lambda seed: guided_order(_unestimated(table), seed, list(map(_unestimated, others))),
+        "cost model alone": lambda seed: guided_order(table, seed, learns=False),
     }
     medians = {
         search: statistics.median(trials_needed(table, order(seed)) for seed in range(seeds))
@@ -118,7 +122,8 @@ def _replay_one(name: str, tables: Mapping[str, Group], seeds: int) -> dict[str,
         "kernel": name,
         "candidates": len(table.seconds),
         "failed": sum(map(math.isinf, table.seconds)),
-        "within 5%": sum(seconds <= _NEAR * min(table.seconds) for seconds in table.seconds),
+        "default / best": round(table.seconds[0] / min(table.seconds), 2),
+        "within 3%": sum(seconds <= _NEAR * min(table.seconds) for seconds in table.seconds),
         **medians,
         "XGBoost / random": round(medians["XGBoost"] / medians["random"], 2),
     }
@@ -128,8 +133,8 @@ def as_markdown(rows: Sequence[Mapping[str, Any]], seeds: int) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *([str(value) for value in row.values()] for row in rows)]
     return "\n".join(
         [
-            f"Median trials, over {seeds} seeds, to come within 5% of the best candidate in the table.",
-            "XGBoost starts from the templates' analytic estimate and from the other kernels' tables.",
+            f"Median trials, over {seeds} seeds, to come within 3% of the best candidate in the table.",
+            "XGBoost starts from the priced cost model and from the other kernels' tables.",
             "",
             *(f"| {' | '.join(line)} |" for line in lines),
             "",

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from voxc.autotune.session import tune
-from voxc.ir.graph import Graph
-from voxc.ir.operators import Convolution
+from voxc.ir.graph import Graph, Node, Tensor
+from voxc.ir.operators import Convolution, WeightGradient
+from voxc.ir.view import CHANNELS, order_along
 
 from . import networks
 from .graphs import convolution_graph
@@ -20,6 +21,17 @@ def layer_graph(operator: Convolution, channels_last: bool, name: str = "layer")
     weight, bias = np.ones(operator.weight_shape, np.float32), np.ones(operator.filters, np.float32)
     label = f"{name}, {'channels-last' if channels_last else 'planar'}"
     return convolution_graph(operator, weight, bias, channels_last, label)
+
+
+def weight_gradient_graph(operator: Convolution, name: str) -> Graph:
+    x, dy, dw = (
+        Tensor(shape, "float32") for shape in (operator.input_shape, operator.output_shape, operator.weight_shape)
+    )
+    node, orders = (
+        Node(WeightGradient(operator), [x, dy], [dw], name),
+        dict.fromkeys(("x", "dy"), order_along(CHANNELS, 5)),
+    )
+    return Graph({"x": x, "dy": dy}, {"dw": dw}, [node], orders)
 
 
 def tune_workloads(names: Sequence[str], output: Path, **budget: Any) -> Iterator[tuple[str, list[dict[str, Any]]]]:

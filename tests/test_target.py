@@ -115,6 +115,10 @@ def test_a_file_is_named_by_its_stem(tmp_path, content, kind):
         ("features", 'features = "avx2"', "a list of names"),
         ("features", 'features = ["avx2 fma"]', "a list of names"),
         ("registers", "registers = 16\nmasked_loads = 0", "true or false"),
+        ("prices.loads", "prices.laods = 1", "'prices' must be a table of numbers from 0.01 to 100 for multiply_adds"),
+        ("prices.loads", "prices.loads = 0", "'prices' must be a table"),
+        ("prices.loads", "prices.loads = nan", "'prices' must be a table"),
+        ("prices.loads", "prices.loads = true", "'prices' must be a table"),
         ("cpu", 'cpu = ""', "'cpu' must be one word"),
         ("description", "description = 3", "text in quotes"),
     ],
@@ -124,6 +128,19 @@ def test_a_wrong_fact_is_named(tmp_path, key, line, message):
     path.write_text(with_line(key, line))
     with pytest.raises(VoxcError, match=f"mine.toml.*{message}"):
         load_target(path)
+
+
+def test_a_price_steers_the_default_and_one_that_is_left_out_is_nominal(tmp_path):
+    facts = "\n".join(line for line in AVX2.splitlines() if not line.startswith("prices"))
+    c = Convolution(batch=1, channels=32, filters=32, volume=(32, 32, 32), kernel=(3, 3, 3))
+    kernel = Kernel(c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)))
+    names = []
+    for prices in ("", "[prices]\nforward = 100\ninverse = 100"):
+        (tmp_path / "mine.toml").write_text(f"{facts}\n{prices}")
+        target = load_target(tmp_path / "mine.toml")
+        assert target.prices.copies == 1
+        names.append(choose(kernel, target, "auto").name)
+    assert ("winograd" in names[0], names[1]) == (True, "direct")
 
 
 def test_an_unreadable_file_is_explained(tmp_path):
