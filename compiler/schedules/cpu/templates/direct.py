@@ -18,7 +18,7 @@ from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, usuall
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.panels import Panels, panels
-from ..steps.prefetch import next_box
+from ..steps.prefetch import box_after, next_box
 from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
@@ -141,7 +141,14 @@ class Direct(EstimatedTemplate, ProductKnobs):
         if math.prod(runs.values()) > 1:
             nest.arrange(result.stage, unrolled=["vector"])
         at = nest.variables(result.stage, list(task))
+        after = box_after(operands, boxes, at) if columns.parts == 1 else at.but(part=at.part + 1)
+
+        def written(row: Expr) -> Index:
+            return after.but(strip=row * self.box[2] // self.rows, row=row * self.box[2] % self.rows)
+
         ahead = [next_box(operands, boxes, at)]
+        if kernel.phase_count == 1:
+            ahead += [result.rows(self.box[0] * self.box[1], columns.in_part, self.box[2], written, boxes[2].spacing)]
         weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)
         # Where all of a task's weights fit in the first cache, go through the voxels once, in order.
         product.schedule(nest, result.stage, ahead, strips_first=weights <= target.l1_bytes // 2)
