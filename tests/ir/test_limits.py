@@ -179,7 +179,8 @@ def test_any_value_for_any_key_is_read_or_gives_a_message(tmp_path, content, rea
             (tmp_path / "file.toml").write_text("\n".join(changed))
             with contextlib.suppress(VoxcError):
                 read(tmp_path / "file.toml")
-                assert value not in ("nan", "inf", "{}", "2020-01-01", "-1", "1.5"), changed[number]
+                assert value not in ("nan", "inf", "{}", "2020-01-01", "-1"), changed[number]
+                assert value != "1.5" or line.startswith("prices."), changed[number]
 
 
 @pytest.fixture(scope="module")

@@ -71,15 +71,15 @@ def test_the_product_is_vector_multiply_adds_without_spills(name, target):
     def multiply_adds(loop):
         return sum(line.startswith("vfmadd") and "ps\t" in line and register in line for line in loop)
 
-    def stores(loop):
-        return [line for line in loop if re.search(r"mm\d+, \S*\(", line)]
+    def stores(loop, *, spilled):
+        return sum(bool(re.search(r"mm\d+, \S*\(", line)) and ("%rsp" in line) == spilled for line in loop)
 
-    # A transform stores its results as it goes; a product stores only what it spills.
-    products = [loop for loop in innermost_loops(text) if all("%rsp" in line for line in stores(loop))]
+    # A transform stores its results as it goes. A product stores none, unless it is so short that it has no loop.
+    products = [loop for loop in innermost_loops(text) if 8 * stores(loop, spilled=False) <= multiply_adds(loop)]
     best = max(products, key=lambda loop: multiply_adds(loop) / len(loop))
     assert multiply_adds(best) >= max(8, 0.35 * len(best))
     # LLVM keeps a depthwise gradient's inputs for the next voxel, and has to put a few of them on the stack.
-    assert len(stores(best)) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)
+    assert stores(best, spilled=True) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)
     assert not re.search(r"\bvfmadd\w+ss\b", text)
 
 

@@ -128,3 +128,11 @@ def test_norm_and_elementwise(template, target, seed):
     y = b.binary(b.pick(list(OPERANDS)), b.activation(b.norm(x)), other)
     program = b.check([y], runnable(target), [tensor for tensor in (x, other, y) if b.pick([False, True])], template)
     assert templates_used(program) == {"elementwise", "statistics"}
+
+
+@pytest.mark.parametrize(("taps", "stride", "template"), [(3, 2, SlidingDepthwise), (7, 1, Depthwise)])
+def test_a_depthwise_layer_takes_a_slab_only_where_its_taps_repay_one(taps, stride, template):
+    b, window = Builder(0), {"kernel": (taps,) * 3, "stride": (1, stride, stride)}
+    operator = Convolution(batch=1, channels=80, filters=80, groups=80, volume=(10, 30, 30), **window)
+    y = b.window(operator, x := b.input(b.normal(operator.input_shape)))
+    assert templates_used(b.check([y], runnable("x86-avx2"), [x, y])) == {template.name}

@@ -83,7 +83,7 @@ class SlidingDepthwise(LaneWise):
             multiply_adds=tap_rows * wide.taps * max(self.rows / FMAS_PER_CYCLE, FMA_LATENCY),
             loads=(inputs + tap_rows * wide.taps) / 4,
             register_tiles=10,
-            past_l1=inputs * min(3, max(0, math.log2(2 * inputs * apart / target.l1_bytes) / 2)),
+            past_l1=inputs * min(3, max(0, math.log2(2 * inputs * apart / target.l1_bytes) * 0.8)),
         )
         # A part wastes what it leaves of a cache line, and the processor's own prefetcher loses its way.
         voxel = self.panels * target.vector_bytes + 2 * CACHE_LINE * (columns.parts > 1)
