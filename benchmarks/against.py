@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import voxc_runtime
-from voxc.ir.operators import TransposedConvolution
+from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._arrays import Array
 from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT, network_limit, relative_error
@@ -77,7 +77,7 @@ def compile_layers(
     cases = []
     jobs: dict[str, Job] = {}
     for layer in layers:
-        operator, transposed = dataclasses.asdict(layer.operator), isinstance(layer.operator, TransposedConvolution)
+        operator, transposed = stated_fields(layer.operator), isinstance(layer.operator, TransposedConvolution)
         for gradient in gradients:
             suffix = f" {gradient}" if gradient else ""
             modules = {layout: f"{layer.shape}{suffix}, {layout}, {algorithm}" for layout in layouts}
@@ -87,6 +87,12 @@ def compile_layers(
     for checkout in sides.values():
         checkout.compile_layers(jobs)
     return cases
+
+
+def stated_fields(operator: Convolution) -> dict[str, object]:
+    """Less those at their defaults, which an older checkout may lack."""
+    values = ((own, getattr(operator, own.name)) for own in dataclasses.fields(operator))
+    return {own.name: value for own, value in values if value != own.default}
 
 
 def compare(case: Case, checkouts: Mapping[str, Checkout], settings: Settings) -> Comparison:

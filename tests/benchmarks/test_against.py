@@ -96,6 +96,14 @@ def test_a_model_is_compiled_from_an_empty_cache_and_then_from_the_same_one(tmp_
     assert found == [[], ["kernel"]] and len(checkout.compile_seconds("net")) == 2
 
 
+def test_a_layer_is_described_in_the_fields_that_every_checkout_has():
+    released = {"batch", "channels", "filters", "groups", "volume", "kernel", "stride", "dilation", "before", "after"}
+    for layer in drawn_layers.draw_layers(1):
+        fields = against.stated_fields(layer.operator)
+        assert fields.keys() <= released
+        assert type(layer.operator)(**fields) == layer.operator
+
+
 def test_a_python_that_imports_another_checkout_is_refused(tmp_path):
     (tmp_path / "compiler").mkdir()
     (tmp_path / "compiler/__init__.py").touch()
