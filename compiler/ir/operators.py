@@ -3,6 +3,7 @@
 Volumes are (D, H, W). An operator in 1D or 2D has leading unit axes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -51,12 +52,12 @@ class Window:
         settings = ", ".join(f"{own.name}={typical(getattr(self, own.name))}" for own in fields(self) if own.repr)
         return ArgumentError(f"{problem} ({settings})")
 
-    @property
+    @functools.cached_property
     def reach(self) -> Shape:
         """The size of the dilated kernel."""
         return tuple((taps - 1) * gap + 1 for taps, gap in zip(self.kernel, self.dilation))
 
-    @property
+    @functools.cached_property
     def out_volume(self) -> Shape:
         axes = zip(self.volume, self.before, self.after, self.reach, self.stride)
         return tuple((size + before + after - reach) // stride + 1 for size, before, after, reach, stride in axes)
@@ -142,7 +143,7 @@ class TransposedConvolution(Convolution):
 
     apart: bool = field(default=False, repr=False)  # each phase of the output has a kernel of its own
 
-    @property
+    @functools.cached_property
     def out_volume(self) -> Shape:
         axes = zip(self.volume, self.before, self.after, self.reach, self.stride)
         return tuple((size - 1) * stride + reach - before - after for size, before, after, reach, stride in axes)
@@ -174,7 +175,7 @@ class Pooling(Window):
     ceil_mode: bool = False
     count_padding: bool = False  # in an average's divisor; what overhangs the padding never counts
 
-    @property
+    @functools.cached_property
     def out_volume(self) -> Shape:
         if not self.ceil_mode:
             return super().out_volume

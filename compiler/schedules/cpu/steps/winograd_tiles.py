@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from tvm import tirx
 
 from ....ir.kernel import Kernel
+from ....ir.operators import Convolution
 from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
@@ -32,7 +33,12 @@ _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit 
 
 def tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:
     """The samples and the tiles that blocks are cut from. A block that keeps statistics stays in one sample."""
-    return [1 if kernel.norm else kernel.convolution.batch, *(axis.count for axis in tilings(kernel.convolution, tile))]
+    return [1 if kernel.norm else kernel.convolution.batch, *_tile_counts(kernel.convolution, tuple(tile))]
+
+
+@functools.lru_cache(maxsize=256)  # a default asks for each tile's dozens of times
+def _tile_counts(convolution: Convolution, tile: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis.count for axis in tilings(convolution, tile))
 
 
 def even_block(tiles: int, most_strips: int, vectors: int, target: CpuTarget) -> tuple[int, int]:
