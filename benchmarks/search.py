@@ -56,6 +56,8 @@ def measure_tables(names: Sequence[str], candidates: int, threads: int, file: Pa
                 if (record.kernel, record.target, record.processor, record.threads) == own:
                     task.resume(record)
             drawn = _draw(task, candidates)
+            if task.space.default not in task.measured:  # the others are timed beside it
+                trials.measure([(task, task.space.default)], math.inf)
             missing = [template for template in drawn if template not in task.measured]
             for start in range(0, len(missing), _TABLE_BATCH):
                 print(f"{name}: {len(missing) - start} candidates to measure", file=sys.stderr)

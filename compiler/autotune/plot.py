@@ -30,7 +30,7 @@ def check_plot(plot: object, records: Path) -> Path:
 
 def curve(tasks: "Sequence[Task]", records: Path) -> list[float]:
     """The seconds of all measured kernels: with the defaults, and then with the best so far after each trial."""
-    best = {task: task.measured.get(task.space.default, math.inf) for task in tasks}
+    best = {task: task.default_seconds for task in tasks}
     best = {task: seconds for task, seconds in best.items() if math.isfinite(seconds)}
     owners = {record.line(): task for task in best for record in task.records if not (record.gain or record.default)}
     totals = [sum(task.calls * seconds for task, seconds in best.items())]

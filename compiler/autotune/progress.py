@@ -44,7 +44,7 @@ def live_progress(tasks: "Sequence[Task]", trials: float) -> "Iterator[Callable[
 
 
 def _line(task: "Task") -> str:
-    default, name = task.measured.get(task.space.default, math.inf), ascii(task.summary.name)[1:-1]
+    default, name = task.default_seconds, ascii(task.summary.name)[1:-1]
     failed = sum(math.isinf(seconds) for seconds in task.measured.values())
     times = f"default {1000 * default:8.3f} ms, best {1000 * task.best_seconds:8.3f} ms"
     return f"{times}, {task.trials:3} trials{f' ({failed} failed)' if failed else ''}: {name} {task.summary.operator}"

@@ -49,6 +49,10 @@ class Task:
         return len(self.measured) - (self.space.default in self.measured)
 
     @property
+    def default_seconds(self) -> float:
+        return self.measured.get(self.space.default, math.inf)
+
+    @property
     def best_seconds(self) -> float:
         return min(self.measured.values(), default=math.inf)
 
@@ -74,7 +78,7 @@ class Task:
     def verdict(self) -> tuple[Template, float | None, float | None]:
         """What the compiler will take, the default's time beside it, and its own."""
         default, records = self.space.default, list(self.records)
-        if math.isinf(seconds := self.measured.get(default, math.inf)):
+        if math.isinf(seconds := self.default_seconds):
             return default, None, None
         if not (ahead := winners(records)):
             return default, seconds, seconds

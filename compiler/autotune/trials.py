@@ -19,7 +19,7 @@ from .candidate import build_candidate, build_reference, error_limit
 from .runner import LOST, NO_REFERENCE, OUT_OF_TIME, Result, Runner
 from .tasks import Task
 
-FINAL_ROUNDS = 9
+FINAL_ROUNDS, _PACED_ROUNDS = 9, 3
 _LEAST_TIME_LIMIT = 15  # seconds; the default gets far longer, since nothing is known of the machine yet
 _FIRST_TIME_LIMIT = 600
 _RUNS_IN_LIMIT = 100
@@ -37,12 +37,20 @@ class Trials:
     on_record: Callable[[Task], None] = lambda task: None
 
     def measure(self, batch: Sequence[tuple[Task, Template]], deadline: float) -> None:
-        ready = self._build(batch, deadline)
+        """Once a default has a time, it runs in turns with each candidate, so that the machine's drift cancels."""
+        pacers = [(task, task.space.default) for task, _ in batch if math.isfinite(task.default_seconds)]
+        built = self._build(list(dict.fromkeys([*pacers, *batch])), deadline)
+        ready, paced = [each for each in built if each in batch], {each[0] for each in pacers if each in built}
         for attempt in range(_ATTEMPTS):
-            jobs = [self._job(task, [template]) for task, template in ready]
+            jobs = [
+                self._job(task, [task.space.default, own], _PACED_ROUNDS) if task in paced else self._job(task, [own])
+                for task, own in ready
+            ]
             lost = []
-            for number, (result,) in self.runner.run(jobs, deadline):
+            for number, (*pacer, result) in self.runner.run(jobs, deadline):
                 task, template = ready[number]
+                if pacer and isinstance(pacer[0], list) and isinstance(result, list):
+                    result = [task.default_seconds * min(result) / min(pacer[0])]
                 if result == LOST and template == task.space.default and attempt + 1 < _ATTEMPTS:
                     lost.append((task, template))
                 else:
@@ -94,8 +102,7 @@ class Trials:
 
     def _job(self, task: Task, templates: Sequence[Template], rounds: int = 1) -> Job:
         assert task.reference
-        known = task.measured.get(task.space.default, math.inf)
-        limit = min(_LEAST_TIME_LIMIT + _RUNS_IN_LIMIT * known * len(templates), _FIRST_TIME_LIMIT)
+        limit = min(_LEAST_TIME_LIMIT + _RUNS_IN_LIMIT * task.default_seconds * len(templates), _FIRST_TIME_LIMIT)
         packages = tuple(task.packages[template] for template in templates)
         job = Job(task.reference, packages, self.threads, error_limit(task.kernel), limit, 2 * limit)
         return replace(job, sweep_bytes=task.swept_bytes, rounds=rounds, hopeless=_HOPELESS * task.best_seconds)

@@ -76,7 +76,7 @@ class Tuner:
                 self._trials.retime(task, finalists, deadline + _GRACE)
 
     def _has_default(self, task: Task) -> bool:
-        return math.isfinite(task.measured.get(task.space.default, math.inf))
+        return math.isfinite(task.default_seconds)
 
     def _next_task(self) -> Task | None:
         """Each kernel's share of the trials tends to its share of the time."""
@@ -108,7 +108,7 @@ class Tuner:
         return [] if retimed.issuperset([default, *finalists]) else finalists
 
     def _trial_seconds(self, task: Task) -> float:
-        return (1.2 + 6 * task.expected_seconds(self._trials.threads)) / math.sqrt(self._trials.runner.width)
+        return (1.2 + 9 * task.expected_seconds(self._trials.threads)) / math.sqrt(self._trials.runner.width)
 
     def _finals_seconds(self, task: Task) -> float:
         if not task.trials:

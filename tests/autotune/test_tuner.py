@@ -232,6 +232,14 @@ def test_trials_go_where_the_time_is_and_defaults_come_first(file):
     assert file.read_bytes() == before
 
 
+def test_a_machine_that_slows_down_does_not_slow_the_later_trials(file):
+    simulation = Simulation(lambda kernel, template: misjudged(kernel, template) * simulation.now)
+    heavy = max(simulation.tune(two_layers(), file, 16), key=lambda task: task.summary.flops)
+    drifts = [seconds / misjudged(heavy.kernel, template) for template, seconds in heavy.measured.items()]
+    assert heavy.trials >= 8
+    assert drifts == pytest.approx([drifts[0]] * len(drifts), rel=2e-3)
+
+
 def test_a_time_limit_leaves_room_for_the_finals(file):
     simulation = Simulation(misjudged)
     simulation.tune(two_layers(), file, NEVER, 40)
