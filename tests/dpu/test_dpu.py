@@ -3,6 +3,7 @@
 VOXC_TEST_DPU_LIBRARY names a build of the real routines for this machine, to run on in the model's place.
 """
 
+import dataclasses
 import os
 
 import numpy as np
@@ -152,7 +153,7 @@ def random_square_window(b, window_type, kernels, **fields):
         if window_type is Pooling and max(own.before[1:] + own.after[1:]) > kernel // 2:
             continue
         try:
-            return window_type(**vars(own) | square)
+            return dataclasses.replace(own, **square)
         except ArgumentError:
             continue
 
