@@ -15,6 +15,7 @@ from voxc.options import Options
 from voxc.pipeline import compile_graph
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
+from voxc.schedules.cpu.templates.gradient_winograd import WinogradGradient
 from voxc.schedules.cpu.templates.pooling import Pool
 from voxc.schedules.cpu.templates.statistics import Statistics
 from voxc_runtime import ArgumentError
@@ -44,6 +45,17 @@ def test_weight_gradient(template, seed):
     dw = gradients.weight_gradient(b, convolution, x, dy)
     last = [tensor for tensor in (x, dy, dw) if b.pick([False, True])]
     assert template.name in templates_used(check_open(b, [dw], runnable(TARGETS[seed % 2]), last, template))
+
+
+def test_a_weight_gradient_with_more_padding_than_taps():
+    b, padding = Builder(0), {"before": (0, 1, 2), "after": (1, 5, 2)}
+    window = {"volume": (4, 4, 13), "kernel": (1, 5, 5), "stride": (1, 1, 3), **padding}
+    convolution = Convolution(batch=3, channels=8, filters=16, **window)
+    x, dy = b.input(b.normal(convolution.input_shape)), b.input(b.normal(convolution.output_shape))
+    b.random_knobs = lambda *_: WinogradGradient((1, 2, 2), 3, 1, 24, 2, 5, 8, shared=False)
+    dw = gradients.weight_gradient(b, convolution, x, dy)
+    program = check_open(b, [dw], runnable(TARGETS[0]), [x, dy], WinogradGradient)
+    assert "winograd_gradient" in templates_used(program)
 
 
 @seeds

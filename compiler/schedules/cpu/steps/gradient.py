@@ -57,7 +57,9 @@ class Walk:
 
     def place(self, at: Index) -> Index:
         """`at`, with its sample and its box. Tiles past the last one repeat it."""
-        sample, *boxes = unravel(at_most(self._number(at), self.tiles - 1), self.grid)
+        # In a branch that is never taken, TVM may find an open count to be 0, and then refuses to divide by it.
+        grid = [tirx.max(index(count), index(1)) if is_open(count) else count for count in self.grid]
+        sample, *boxes = unravel(at_most(self._number(at), self.tiles - 1), grid)
         return at.but(sample=sample, **dict(zip(BOXES, boxes)))
 
     def gradient(self, operands: Operands, at: Index, channel: Expr, voxel: Sequence[Expr]) -> Expr:
