@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,11 +17,18 @@ _POINTS = {
     4: ("0", "1", "-1"),
     5: ("1/3", "-1/3", "4/3", "-4/3"),
     6: ("0", "2/3", "-2/3", "3/2", "-3/2"),
+    7: ("1/3", "-1/3", "7/8", "-7/8", "8/5", "-8/5"),
+    8: ("0", "1/2", "-1/2", "1", "-1", "2", "-2"),
 }
 # With 1 among the points, a constant lands on that point alone, and every output gets the same bits from it. These
 # are as accurate as the others, and take half as many operations again to transform an input.
-_LEVEL_POINTS = _POINTS | {5: ("1", "-1", "1/3", "-1/3"), 6: ("1", "-1", "1/3", "-1/3", "3", "-3")}
-MOST_POINTS = max(_POINTS)  # more would break float32's accuracy limit
+_LEVEL_POINTS = _POINTS | {
+    5: ("1", "-1", "1/3", "-1/3"),
+    6: ("1", "-1", "1/3", "-1/3", "3", "-3"),
+    7: ("1", "-1", "1/5", "-1/5", "8/5", "-8/5"),
+}
+SAFE_POINTS = 6  # with no more on any axis, a tile keeps float32's accuracy limit
+_MOST_TAPS = 5  # in one piece of a kernel; up to twice as many are cut in two
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,34 @@ class Algorithm:
     @property
     def points(self) -> int:
         return len(self.inputs)
+
+    @functools.cached_property
+    def growth(self) -> float:
+        """How many times the plain sum's rounding error its worst output has, on random inputs and weights."""
+        squares = [math.hypot(*a) ** 2 * math.hypot(*b) ** 2 for a, b in zip(self.inputs, self.weights)]
+        worst = max(sum(own**2 * square for own, square in zip(row, squares)) for row in self.outputs)
+        return math.sqrt(worst / len(self.weights[0]))
+
+    def on_inputs(self, present: range) -> "Algorithm":
+        """For a window whose other inputs are zeros. Points that would see only those are left out."""
+        if (self, present) == (algorithm(2, 3), range(1, 3)):
+            return _BETWEEN_ZEROS
+        inputs = [tuple(own * (column in present) for column, own in enumerate(row)) for row in self.inputs]
+        kept = [any(row) for row in inputs]
+        outputs = tuple(tuple(itertools.compress(row, kept)) for row in self.outputs)
+        return Algorithm(*(tuple(itertools.compress(rows, kept)) for rows in (inputs, self.weights)), outputs)
+
+
+def _matrix(*rows: Sequence[int]) -> Matrix:
+    return tuple(tuple(map(Fraction, row)) for row in rows)
+
+
+# Two inputs give two outputs with three products, as in Karatsuba's.
+_BETWEEN_ZEROS = Algorithm(
+    inputs=_matrix((0, 1, 1, 0), (0, 0, 1, 0), (0, 1, 0, 0)),
+    weights=_matrix((0, 1, 0), (0, -1, 1), (1, -1, 0)),
+    outputs=_matrix((1, 1, 0), (1, 0, 1)),
+)
 
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
@@ -69,26 +105,36 @@ def _unit_stride(tile: int, taps: int, level: bool) -> tuple[list[list[Any]], li
     return [*inputs, _with_roots(points)], [*weights, unit(taps - 1, taps)], [*outputs, unit(tile - 1, tile)]
 
 
-def exists(tile: int, taps: int, stride: int) -> bool:
-    return tile == 1 or (taps > stride and tile + -(-taps // stride) - 1 <= MOST_POINTS)
+def exists(tile: int, taps: int, stride: int, most_points: int = max(_POINTS)) -> bool:
+    if tile == 1:
+        return True
+    return stride < taps <= 2 * _MOST_TAPS * stride and tile + len(_pieces(taps, stride)[0]) - 1 <= most_points
+
+
+def _pieces(taps: int, stride: int) -> list[range]:
+    """The taps of each phase of the input, and of each half of a long one. The first piece is the longest."""
+    phases = [range(phase, taps, stride) for phase in range(min(stride, taps))]
+    if len(phases[0]) <= _MOST_TAPS:
+        return phases
+    half = -(-len(phases[0]) // 2)
+    return [piece for phase in phases for piece in (phase[:half], phase[half:])]
 
 
 @functools.cache
 def algorithm(tile: int, taps: int, stride: int = 1, level: bool = False) -> Algorithm:
-    """With a stride, each phase of the input meets its own taps in a stride-1 algorithm, and the results add up."""
+    """Each piece of the taps meets its own inputs in a stride-1 algorithm, and the results add up."""
 
-    def spread(row: list[Any], phase: int, size: int) -> tuple[Fraction, ...]:
-        return tuple(
-            Fraction(row[at // stride] if at in range(phase, len(row) * stride, stride) else 0) for at in range(size)
-        )
+    def spread(row: list[Any], first: int, size: int) -> list[Any]:
+        placed = dict(zip(itertools.count(first, stride), row))
+        return [placed.get(at, 0) for at in range(size)]
 
     inputs, weights, columns = [], [], []
-    for phase in range(min(stride, taps)):
-        own_inputs, own_weights, own_columns = _unit_stride(tile, len(range(phase, taps, stride)), level)
-        inputs += [spread(row, phase, (tile - 1) * stride + taps) for row in own_inputs]
-        weights += [spread(row, phase, taps) for row in own_weights]
+    for piece in _pieces(taps, stride):
+        own_inputs, own_weights, own_columns = _unit_stride(tile, len(piece), level)
+        inputs += [spread(row, piece.start, (tile - 1) * stride + taps) for row in own_inputs]
+        weights += [spread(row, piece.start, taps) for row in own_weights]
         columns += own_columns
-    return Algorithm(tuple(inputs), tuple(weights), tuple(tuple(map(Fraction, row)) for row in zip(*columns)))
+    return Algorithm(_matrix(*inputs), _matrix(*weights), _matrix(*zip(*columns)))
 
 
 def combinations(matrix: Matrix, element: Callable[[int], Expr], constant: Callable[[float], Expr]) -> list[Expr]:
@@ -118,5 +164,5 @@ def combinations(matrix: Matrix, element: Callable[[int], Expr], constant: Calla
             if coefficient:
                 key = column % 2 if is_tall else tuple(abs(other[column]) for other in matrix)
                 groups.setdefault(key, []).append((coefficient, element(column)))
-        rows.append(total([factored(terms) for terms in groups.values()]))
+        rows.append(total([factored(terms) for terms in groups.values()]) if groups else constant(0))
     return rows

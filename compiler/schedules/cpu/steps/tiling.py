@@ -28,6 +28,7 @@ class Tiling:
     may_overlap: bool = False  # the last tile may step back over the one before, and then needs no guards
     level: bool = False  # Winograd's transforms must keep a constant
     edge: int | None = None  # the last input, if those past it repeat it
+    present: range | None = None  # of the only tile's inputs, those that are not zeros of the padding
 
     @property
     def spacing(self) -> int:
@@ -79,9 +80,19 @@ def tilings(window: Window, tile: Sequence[int]) -> list[Tiling]:
     return [Tiling(*axis) for axis in axes]
 
 
+def transformed_tilings(convolution: Convolution, tile: Sequence[int]) -> list[Tiling]:
+    """An axis as short as a clip's last layers have is mostly padding, which need not be multiplied."""
+    axes = tilings(convolution, tile)
+    for number, (axis, size) in enumerate(zip(axes, convolution.volume)):
+        is_whole = not is_open((size, axis.size, axis.before)) and axis.size == axis.tile and axis.dilation == 1
+        if is_whole and convolution.padding_mode == "zeros" and 1 < axis.taps and 0 <= axis.before < axis.taps:
+            axes[number] = replace(axis, present=range(axis.before, min(axis.before + size, axis.span)))
+    return axes
+
+
 def winograd_tilings(kernel: Kernel, tile: Sequence[int], transformed: int = 3) -> list[Tiling]:
     """Of which the first axes are `transformed`."""
-    axes = tilings(kernel.convolution, tile)
+    axes = transformed_tilings(kernel.convolution, tile)
     if kernel.is_level:
         for number, (axis, edge) in enumerate(zip(axes[:transformed], kernel.convolution.edges)):
             axes[number] = replace(axis, level=True, edge=edge if axis.size % (axis.tile * axis.spacing) else None)

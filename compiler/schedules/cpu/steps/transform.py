@@ -1,18 +1,23 @@
 """A separable Winograd transform: one pass for each axis, with a line of the tile in registers."""
 
+import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import typical
 from ....te_ops import toom_cook
 from ....te_ops.functions import dtype_of
 from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, choose, compute, index
-from ....te_ops.toom_cook import Matrix, combinations
+from ....te_ops.toom_cook import SAFE_POINTS, Matrix, combinations
 from ...nest import Nest
-from .tiling import Tiling
+from .tiling import Tiling, tilings
+
+_MOST_GROWTH = toom_cook.algorithm(4, 3).growth ** 3  # of the error, as with 4x4x4 tiles of a 3x3x3 kernel
 
 
 def is_stem(convolution: Convolution) -> bool:
@@ -20,13 +25,32 @@ def is_stem(convolution: Convolution) -> bool:
     return convolution.group_channels < 5
 
 
-def tile_choices(convolution: Convolution) -> list[tuple[int, ...]]:
-    """Every tile that saves multiplications along some axis."""
+@functools.lru_cache(maxsize=256)
+def tile_choices(convolution: Convolution, transformed: int = 3) -> tuple[tuple[int, ...], ...]:
+    """Along the first axes: every small tile that saves multiplications, and the larger ones that save more than any.
+
+    Errors multiply across the axes, so a tile may be large along one where the others are plain or gentle.
+    """
+    convolution = typical(convolution)
     along_each = [
-        [tile for tile in range(1, 5) if toom_cook.exists(tile, taps, stride) and 1 in (tile, stride, dilation)]
-        for taps, stride, dilation in zip(convolution.kernel, convolution.stride, convolution.dilation)
+        [axis for axis in sizes if toom_cook.exists(axis.tile, axis.taps, axis.stride) and _is_even(axis)]
+        for sizes in zip(*(tilings(convolution, (size,) * transformed) for size in range(1, 7)))
     ]
-    return list(itertools.product(*along_each))[1:]
+    small, large = {}, {}
+    for axes in itertools.product(*along_each):
+        tile, own = tuple(axis.tile for axis in axes), algorithms(axes).values()
+        products = math.prod(axis.count * algorithm.points for axis, algorithm in zip(axes, own))
+        if all(axis.tile <= 4 and toom_cook.exists(axis.tile, axis.taps, axis.stride, SAFE_POINTS) for axis in axes):
+            small[tile] = products
+        elif math.prod(algorithm.growth for algorithm in own) <= _MOST_GROWTH:
+            large[tile] = products
+    fewest = min(small.values())
+    return (*list(small)[1:], *(tile for tile, products in large.items() if products < fewest))
+
+
+def _is_even(axis: Tiling) -> bool:
+    """Whether the outputs of a tile read evenly spaced inputs."""
+    return 1 in (axis.tile, axis.stride, axis.dilation)
 
 
 def winograd_refusal(kernel: Kernel) -> str | None:
@@ -39,9 +63,9 @@ def winograd_refusal(kernel: Kernel) -> str | None:
     return None
 
 
-def plane_tiles(convolution: Convolution) -> list[tuple[int, ...]]:
+def plane_tiles(convolution: Convolution) -> tuple[tuple[int, ...], ...]:
     """Along D and H, for the templates that leave the width as it is."""
-    return [tile[:2] for tile in tile_choices(convolution) if tile[2] == 1]
+    return tile_choices(convolution, 2)
 
 
 def plane_refusal(kernel: Kernel) -> str | None:
@@ -52,8 +76,15 @@ def plane_refusal(kernel: Kernel) -> str | None:
 
 def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:
     return {
-        name: toom_cook.algorithm(axis.tile, axis.taps, axis.stride, axis.level) for name, axis in zip(VOXEL, tilings)
+        name: _algorithm(axis.tile, axis.taps, axis.stride, axis.level, axis.present)
+        for name, axis in zip(VOXEL, tilings)
     }
+
+
+@functools.cache
+def _algorithm(tile: int, taps: int, stride: int, level: bool, present: range | None) -> toom_cook.Algorithm:
+    whole = toom_cook.algorithm(tile, taps, stride, level)
+    return whole.on_inputs(present) if present else whole
 
 
 class Transform:

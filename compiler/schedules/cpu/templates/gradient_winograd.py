@@ -19,7 +19,7 @@ from ..families import Transforming
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.prefetch import Rows
 from ..steps.result import Columns, channel_of
-from ..steps.tiling import box_input, tilings
+from ..steps.tiling import box_input, transformed_tilings
 from ..steps.transform import Transform, algorithms, tile_choices
 
 _LONGEST_SUM = 64  # tiles in one accumulator; one sum over a whole scan would break the accuracy limit
@@ -65,7 +65,7 @@ class WinogradGradient(Transforming):
         columns, all_lines = (ceil_div(size, lanes) for size in (convolution.group_filters, convolution.group_channels))
 
         def variants(tile: tuple[int, ...], sizes: Sequence[int]) -> list[Self]:
-            tiles = Walk(convolution.batch, tilings(convolution, tile), 1).tiles
+            tiles = Walk(convolution.batch, transformed_tilings(convolution, tile), 1).tiles
             found = []
             for vectors, most_lines, most_panels in itertools.product(vector_counts(columns), sizes, (1, 2, 4)):
                 lines, panels = even_part(all_lines, most_lines), even_part(ceil_div(columns, vectors), most_panels)
@@ -196,7 +196,7 @@ class _Plan:
 
     def __init__(self, knobs: WinogradGradient, kernel: Kernel, target: CpuTarget) -> None:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
-        self.walk = Walk(convolution.batch, tilings(convolution, knobs.tile), knobs.splits, knobs.block)
+        self.walk = Walk(convolution.batch, transformed_tilings(convolution, knobs.tile), knobs.splits, knobs.block)
         self._algorithms = algorithms(self.walk.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
         groups, filters = convolution.groups, convolution.group_filters

@@ -205,7 +205,8 @@ def _tile_choices(kernel: Kernel) -> list[tuple[int, ...]]:
     convolution = kernel.convolution
 
     def sizes(taps: int, stride: int, gap: int) -> list[int]:
-        return [1] if taps == 1 else [size for size in (2, 4) if stride == gap == 1 and toom_cook.exists(size, taps, 1)]
+        fitting = [size for size in (2, 4) if size + taps - 1 <= toom_cook.SAFE_POINTS]
+        return [1] if taps == 1 else fitting if stride == gap == 1 else []
 
     def workspace_bytes(tile: Sequence[int]) -> int:
         points = math.prod(size + taps - 1 for size, taps in zip(tile, convolution.kernel))
