@@ -94,7 +94,7 @@ def _arguments(node: Node) -> dict[str, Tensor]:
     elif isinstance(operator, Norm):
         reads, writes = ["source", "scale", "bias", "running_mean", "running_variance"], ["result", "mean", "variance"]
     elif isinstance(operator, NormGradients):
-        reads = ["source", "gradient", "mean", "variance", "scale"]
+        reads = ["source", "gradient", "mean", "variance", "scale", "bias"]
         writes = [name for name, wanted in zip(("result", "of_scale", "of_bias"), operator.wanted) if wanted]
     fused = {f"prologue{number}": tensor for number, tensor in enumerate(node.prologue.operands)}
     fused |= {f"epilogue{number}": tensor for number, tensor in enumerate(operands)}

@@ -101,7 +101,7 @@ class Kernel:
             writes |= dict.fromkeys(("mean", "variance"), View.planar(operator.sets(whole.shape), "float64"))
         elif isinstance(operator, NormGradients):
             statistic = View.planar(operator.norm.sets(whole.shape), "float64")
-            reads |= {"mean": statistic, "variance": statistic, "scale": by_channel}
+            reads |= {"mean": statistic, "variance": statistic, "scale": by_channel, "bias": by_channel}
             writes |= {name: by_channel for name, wanted in zip(("of_scale", "of_bias"), operator.wanted[1:]) if wanted}
         return Signature(reads, writes)
 

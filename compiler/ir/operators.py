@@ -198,6 +198,7 @@ class Norm:
     groups: int | None = None  # of neighbouring channels that share their statistics; None where each has its own
     over_batch: bool = False  # the samples share them too
     running: bool = False  # they are given, and so have no gradient
+    slope: float | None = None  # in training, of a leaky ReLU that follows; 0 is a plain one
 
     def sets(self, shape: Shape) -> Shape:
         """How many statistics there are, along the samples and along the channels."""
@@ -206,7 +207,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class NormGradients:
-    """Inputs: the norm's input, the gradient of its result, its mean, its variance and its scale."""
+    """Inputs: the norm's input, the gradient of its result, its mean, its variance, its scale and its bias."""
 
     norm: Norm
     wanted: tuple[bool, bool, bool]  # as outputs: the gradients of the input, the scale and the bias

@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from voxc_runtime import ArgumentError
 
-from ._layers import LAYERS, Result, is_dense
+from ._layers import LAYERS, NORMS, Result, is_dense
 from ._layout import looks_channels_last, shown
 from ._notices import as_one_model, left_to_pytorch
 
@@ -75,20 +75,26 @@ class _Layer(_Accelerated):
 
 
 class _Sequence(_Accelerated):
-    """Between layers whose results no other code can see, tensors stay in the layout that suits voxc."""
+    """Between layers whose results no other code can see, tensors stay in the layout that suits voxc.
+
+    There a norm also takes on the ReLU after it.
+    """
 
     def forward(self, input: Any) -> Any:
         if torch.compiler.is_compiling() or not _is_ordinary(input) or _has_any_global_hook():  # type: ignore[no-untyped-call]
             return self._voxc_original.forward(self, input)
         layers = list(_flattened(self))
         looks_last: bool | None = None  # in PyTorch, of a result that is not yet in that layout
-        for number, layer in enumerate(layers):
+        while layers:
+            layer = layers.pop(0)
             is_ours = _is_unseen_layer(layer) and _is_ordinary(input)
-            if result := is_ours and _attempt(layer, input, looks_last):
+            fused = _as_slope(layers[0]) if layers and isinstance(layer, tuple(NORMS)) else {}
+            if result := is_ours and _attempt(layer, input, looks_last, **fused):
                 input, looks_last = result
+                del layers[: bool(fused)]
                 continue
             # A last activation gets the final layout, or it would keep a second copy for its gradient.
-            is_inner = _is_elementwise(layer) and _reaches_unseen_layer(layers[number + 1 :])
+            is_inner = _is_elementwise(layer) and _reaches_unseen_layer(layers)
             if looks_last is not None and not is_inner:
                 input, looks_last = shown(input, looks_last), None
             input = layer(input)
@@ -188,6 +194,14 @@ def _is_unseen_layer(layer: nn.Module) -> bool:
 
 def _is_elementwise(layer: nn.Module) -> bool:
     return type(layer) in _ELEMENTWISE and _is_unseen(layer)
+
+
+def _as_slope(layer: nn.Module) -> dict[str, float]:
+    """The argument by which a norm does this layer's work, if it can."""
+    if type(layer) is nn.ReLU and _is_unseen(layer):
+        return {"slope": 0.0}
+    slope = layer.negative_slope if type(layer) is nn.LeakyReLU and _is_unseen(layer) else None
+    return {"slope": float(slope)} if isinstance(slope, int | float) and 0 < slope <= 1 else {}
 
 
 def _reaches_unseen_layer(layers: list[nn.Module]) -> bool:

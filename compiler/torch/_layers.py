@@ -110,14 +110,14 @@ def _each_axis(rank: int, *settings: Any) -> list[tuple[int, ...]] | None:
     return spread if all(len(each) == rank and all(isinstance(size, int) for size in each) for each in spread) else None
 
 
-def _batch_norm(layer: Any, x: Tensor, looks_last: bool) -> Result:
+def _batch_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None = None) -> Result:
     layer._check_input_dim(x)
     running = (layer.running_mean, layer.running_var)
     if not _can_normalize(layer, x, x.numel() // x.shape[1], *running):
         return None
     if not layer.training and running[0] is not None:
-        return _normalize(layer, x, None, running)[0], looks_last
-    y, mean, variance = _normalize(layer, x, None)
+        return _normalize(layer, x, None, slope, running)[0], looks_last
+    y, mean, variance = _normalize(layer, x, None, slope)
     if layer.training and layer.track_running_stats:
         momentum = layer.momentum or 0.0
         if layer.num_batches_tracked is not None:
@@ -127,7 +127,7 @@ def _batch_norm(layer: Any, x: Tensor, looks_last: bool) -> Result:
     return y, looks_last
 
 
-def _instance_norm(layer: Any, x: Tensor, looks_last: bool) -> Result:
+def _instance_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None = None) -> Result:
     """PyTorch's result is always planar."""
     if x.dim() != layer._get_no_batch_dim() + 1 or x.shape[1] != layer.num_features:
         return None
@@ -135,18 +135,18 @@ def _instance_norm(layer: Any, x: Tensor, looks_last: bool) -> Result:
     if not _can_normalize(layer, x, voxels, *running):
         return None
     if not layer.training and layer.track_running_stats:
-        return None if running[0] is None else (_normalize(layer, x, None, running)[0], False)
-    y, mean, variance = _normalize(layer, x, x.shape[1])
+        return None if running[0] is None else (_normalize(layer, x, None, slope, running)[0], False)
+    y, mean, variance = _normalize(layer, x, x.shape[1], slope)
     _track(layer, mean, variance, voxels, layer.momentum or 0.0)
     return y, False
 
 
-def _group_norm(layer: Any, x: Tensor, looks_last: bool) -> Result:
+def _group_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None = None) -> Result:
     if x.dim() < 2 or x.shape[1] % layer.num_groups:
         return None
     if not _can_normalize(layer, x, math.prod(x.shape[1:]) // layer.num_groups):
         return None
-    return _normalize(layer, x, layer.num_groups)[0], looks_last
+    return _normalize(layer, x, layer.num_groups, slope)[0], looks_last
 
 
 def _can_normalize(layer: Any, x: Tensor, count: int, mean: Tensor | None = None, var: Tensor | None = None) -> bool:
@@ -156,9 +156,9 @@ def _can_normalize(layer: Any, x: Tensor, count: int, mean: Tensor | None = None
 
 
 def _normalize(
-    layer: Any, x: Tensor, groups: int | None, running: Sequence[Tensor | None] = (None, None)
+    layer: Any, x: Tensor, groups: int | None, slope: float | None, running: Sequence[Tensor | None] = (None, None)
 ) -> tuple[Tensor, ...]:
-    return tuple(normalize(x, layer.weight, layer.bias, *running, groups, layer.eps, is_channels_last(x)))
+    return tuple(normalize(x, layer.weight, layer.bias, *running, groups, layer.eps, slope, is_channels_last(x)))
 
 
 def _track(layer: Any, mean: Tensor, variance: Tensor, count: int, momentum: float) -> None:
@@ -169,13 +169,17 @@ def _track(layer: Any, mean: Tensor, variance: Tensor, count: int, momentum: flo
             running.data.mul_(1 - momentum).add_(value.mean(0), alpha=momentum)
 
 
+# These also take the `slope` of a leaky ReLU that follows.
+NORMS: dict[type[nn.Module], Callable[..., Result]] = {
+    _BatchNorm: _batch_norm,
+    _InstanceNorm: _instance_norm,
+    nn.GroupNorm: _group_norm,
+}
 LAYERS: dict[type[nn.Module], Callable[..., Result]] = {
     **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _convolution),
     **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _convolution),
     **{getattr(nn, f"MaxPool{rank}d"): partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{getattr(nn, f"AvgPool{rank}d"): partial(_average_pool, rank) for rank in (1, 2, 3)},
     **{getattr(nn, f"AdaptiveAvgPool{rank}d"): partial(_adaptive_pool, rank) for rank in (1, 2, 3)},
-    _BatchNorm: _batch_norm,
-    _InstanceNorm: _instance_norm,
-    nn.GroupNorm: _group_norm,
+    **NORMS,
 }

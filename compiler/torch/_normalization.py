@@ -29,10 +29,14 @@ def normalize(
     running_variance: Tensor | None,
     groups: int | None,
     epsilon: float,
+    slope: float | None,
     channels_last: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, the mean and the variance. Without `groups` the statistics are each channel's, over the batch."""
-    norm, view = _describe(x, groups, epsilon, channels_last, running_mean is not None)
+    """The result, the mean and the variance. Without `groups` the statistics are each channel's, over the batch.
+
+    With a `slope`, the result goes through a leaky ReLU.
+    """
+    norm, view = _describe(x, running_mean is not None, groups, epsilon, slope, channels_last)
     y = empty(x, x.shape, channels_last)
     given = [_or_filled(weight, x, 1), _or_filled(bias, x, 0)]
     given += [tensor for tensor in (running_mean, running_variance) if tensor is not None]
@@ -47,17 +51,20 @@ def normalize_backward(
     mean: Tensor,
     variance: Tensor,
     weight: Tensor | None,
+    bias: Tensor | None,
     running: bool,
     groups: int | None,
     epsilon: float,
+    slope: float | None,
     channels_last: bool,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, the weight and the bias."""
     if gradient.shape != x.shape:
         raise ArgumentError(f"the gradient has shape {tuple(gradient.shape)}, and the input {tuple(x.shape)}")
-    norm, view = _describe(x, groups, epsilon, channels_last, running)
-    tensors = [*(_rows(own, view, channels_last) for own in (x, gradient)), mean, variance, _or_filled(weight, x, 1)]
+    norm, view = _describe(x, running, groups, epsilon, slope, channels_last)
+    tensors = [_rows(own, view, channels_last) for own in (x, gradient)]
+    tensors += [mean, variance, _or_filled(weight, x, 1), _or_filled(bias, x, 0)]
     dx = empty(x, x.shape, channels_last) if wanted[0] else x.new_empty(0)
     call = _call(NormGradients(norm, (wanted[0], wanted[1], wanted[2])), view)
     found = call(*tensors, first_output=_seen_as(dx, view) if wanted[0] else None)
@@ -88,7 +95,7 @@ def norm_graph(operator: Norm | NormGradients, view: View) -> ir.Graph:
     if isinstance(operator, Norm):
         reads, writes = [whole, *[parameter] * (4 if norm.running else 2)], [whole, statistic, statistic]
     else:
-        reads = [whole, whole, statistic, statistic, parameter]
+        reads = [whole, whole, statistic, statistic, parameter, parameter]
         writes = list(itertools.compress((whole, parameter, parameter), operator.wanted))
     inputs, outputs = (
         {f"{role}{number}": ir.Tensor(*kind) for number, kind in enumerate(kinds)}
@@ -102,14 +109,17 @@ def _or_filled(parameter: Tensor | None, x: Tensor, fill: float) -> Tensor:
     return x.new_full(x.shape[1:2], fill) if parameter is None else parameter
 
 
-def _describe(x: Tensor, groups: int | None, epsilon: float, channels_last: bool, running: bool) -> tuple[Norm, View]:
+def _describe(
+    x: Tensor, running: bool, groups: int | None, epsilon: float, slope: float | None, channels_last: bool
+) -> tuple[Norm, View]:
     if x.dim() < 2 or not x.numel() or (groups is not None and (running or groups < 1 or x.shape[1] % groups)):
         raise ArgumentError(f"cannot normalise a tensor of shape {tuple(x.shape)} with groups={groups}")
     batch, channels, voxels = x.shape[0], x.shape[1], math.prod(x.shape[2:])
     channels_last = channels_last or voxels == 1  # both layouts are the same, and this one fills vectors
     if groups is None and channels_last:
         batch, voxels = 1, batch * voxels
-    return Norm(epsilon, groups, groups is None, running), view_of((batch, channels, voxels), x.dtype, channels_last)
+    norm = Norm(epsilon, groups, groups is None, running, slope)
+    return norm, view_of((batch, channels, voxels), x.dtype, channels_last)
 
 
 def _rows(tensor: Tensor, view: View, channels_last: bool) -> Tensor:
@@ -122,7 +132,7 @@ def _seen_as(dense: Tensor, view: View) -> Tensor:
 
 @normalize.register_fake
 def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *_, groups, _, channels_last = arguments
+    *_, groups, _, _, channels_last = arguments
     sets = (1, x.shape[1]) if groups is None else (x.shape[0], groups)
     mean, variance = (x.new_empty(sets, dtype=torch.float64) for _ in range(2))
     return empty(x, x.shape, channels_last), mean, variance
@@ -139,27 +149,32 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, T
     x, weight, bias, running_mean, _, *settings = inputs
     ctx.settings = (running_mean is not None, *settings)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(x, weight, *output[1:])
+    # A copy, since PyTorch's own layers let the bias change before the backward pass.
+    ctx.save_for_backward(x, *output[1:], weight, None if bias is None else bias.detach().clone())
 
 
 def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, mean, variance = ctx.saved_tensors
-    running, groups, epsilon, _ = ctx.settings
+    x, mean, variance, weight, bias = saved = ctx.saved_tensors
+    running, groups, epsilon, slope, _ = ctx.settings
     wanted = ctx.needs_input_grad[:3]
 
-    def by_pytorch(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if groups is not None:
             return torch.group_norm(x.contiguous(), groups, weight, bias, epsilon)
         if running:
             return functional.batch_norm(x, mean[0].to(x.dtype), variance[0].to(x.dtype), weight, bias, eps=epsilon)
         return functional.batch_norm(x, None, None, weight, bias, training=True, eps=epsilon)
 
+    def by_pytorch(*inputs: Any) -> Tensor:
+        y = normalised(*inputs)
+        return y if slope is None else functional.leaky_relu(y, slope) if slope else torch.relu(y)
+
     if torch.is_grad_enabled():
-        bias = x.new_zeros(x.shape[1], requires_grad=True)  # no gradient depends on its value
+        bias = _or_filled(bias, x, 0).detach().requires_grad_()  # no gradient has a derivative along it
         gradients = differentiable_gradients(by_pytorch, (x, weight, bias), wanted, gradient)
     else:
-        gradients = only_wanted(normalize_backward(gradient, x, mean, variance, weight, *ctx.settings, wanted), wanted)
-    return (*gradients, *[None] * 5)
+        gradients = only_wanted(normalize_backward(gradient, *saved, *ctx.settings, wanted), wanted)
+    return (*gradients, *[None] * 6)
 
 
 normalize.register_autograd(_backward, setup_context=_remember)

@@ -28,7 +28,7 @@ def check(norm, view, wanted, target, mean, seed=0):
     x, dy = (rng.normal(centre, 1, view.shape).astype(dtype) for centre in (mean, 0))
     weight, bias, *running = (rng.uniform(0.5, 2, channels).astype(dtype) for _ in range(4))
     y, *statistics = run(norm, view, target, [x, weight, bias, *running * norm.running], seed % 2)
-    gradients = run(NormGradients(norm, wanted), view, target, [x, dy, *statistics, weight], seed % 2)
+    gradients = run(NormGradients(norm, wanted), view, target, [x, dy, *statistics, weight, bias], seed % 2)
 
     # Taking the mean away is exact, and spares the reference its own cancellation.
     inputs = [x.astype(np.float64) - mean, weight, bias]
@@ -39,6 +39,9 @@ def check(norm, view, wanted, target, mean, seed=0):
         moments = [torch.tensor(array).double() for array in running]
         moments = (moments[0] - mean, moments[1]) if norm.running else (None, None)
         exact = functional.batch_norm(inputs[0], *moments, *inputs[1:], not norm.running, eps=norm.epsilon)
+    if norm.slope is not None:
+        assert (exact < 0).any()
+        exact = functional.leaky_relu(exact, norm.slope)
     references = torch.autograd.grad(exact, [t for t, is_wanted in zip(inputs, wanted) if is_wanted], torch.tensor(dy))
     for found, reference in zip([y, *gradients], [exact.detach(), *references], strict=True):
         assert np.abs(found - reference.numpy()).max() <= LIMITS[dtype] * reference.abs().max()
@@ -56,6 +59,12 @@ def test_random_settings(seed):
     wanted = pick([(True, True, True), (True, False, False), (False, True, False), (False, False, True)])
     target = dataclasses.replace(load_target(pick(["host", "x86-avx2"])), l2_bytes=1024)  # gives several blocks
     check(norm, view, wanted, target, pick([0, 100]), seed)
+
+
+@pytest.mark.parametrize("layout", [View.planar, View.channels_last])
+@pytest.mark.parametrize("norm", [Norm(1e-5, 3, slope=0.2), Norm(1e-5, None, True, True, slope=0.0)])
+def test_a_relu_inside_the_norm(norm, layout):
+    check(norm, layout((2, 21, 75), "float32"), (True, True, True), load_target("host"), 0)
 
 
 @pytest.mark.parametrize("layout", [View.planar, View.channels_last])

@@ -327,13 +327,37 @@ def test_bad_input_gets_pytorchs_own_error():
         accelerate(model.state_dict())
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU(inplace=True), nn.LeakyReLU(0.1)], ids=["ReLU", "LeakyReLU"])
+def test_a_norm_takes_on_the_relu_after_it_unless_that_has_a_hook(activation):
+    model = randomised(nn.Sequential(nn.GroupNorm(2, 8), nn.Sequential(copy.deepcopy(activation)))).double()
+    x = torch.randn(2, 8, 4, 4, dtype=torch.float64, requires_grad=True)
+    assert_same_training(model, x.detach())
+    ours = accelerate(copy.deepcopy(model))
+    assert "voxc_normalize" in ours(x).grad_fn.name()
+
+    def second_derivative(own):
+        (first,) = torch.autograd.grad(own(x).pow(3).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    assert_near(second_derivative(ours), second_derivative(model))
+
+    def at_the_kink(own):
+        own[0].bias.data.zero_()
+        return torch.autograd.grad(own(torch.ones_like(x)).sum(), own[0].bias)[0]
+
+    assert_near(at_the_kink(ours), at_the_kink(model))
+    seen = []
+    ours[1][0].register_forward_hook(lambda _, inputs, y: seen.append(y))
+    assert ours(x) is seen[0]
+
+
 def operator_calls():
     model, x = small()
     y = channels_last(torch.randn(2, 8, 4, 4, dtype=torch.float64)).requires_grad_()
     ones, zeros, ops = [1, 1], [0, 0], torch.ops.voxc
     return [
         (ops.convolution, (x.requires_grad_(), *model[0].parameters()), (ones, zeros, zeros, ones, zeros, 1, 0, True)),
-        (ops.normalize, (y, *model[1].parameters()), (None, None, None, 1e-5, True)),
+        (ops.normalize, (y, *model[1].parameters()), (None, None, None, 1e-5, 0.1, True)),
         (ops.pool, (y,), ("max", [2, 2], [2, 2], zeros, ones, False, True, None, True, True)),
         (ops.relayout, (y,), (False,)),
     ]

@@ -83,25 +83,27 @@ class Sets:
     def deviation(self, moments: Moments, at: Index) -> Expr:
         return tirx.sqrt(moments.variance(at) + real(self.norm.epsilon))
 
-    def terms(self, moments: Moments, scale: Element, bias: Element, dtype: str) -> dict[str, Stage]:
+    def terms(self, moments: Moments, scale: Element, bias: Element, dtype: str, prefix: str = "") -> dict[str, Stage]:
         """The mean, the factor and the shift, stored for each channel so that they can be read in vectors."""
 
         def factor(at: Index) -> Expr:
             return wide(scale(at)) / self.deviation(moments, at)
 
-        return self.affine(moments, factor, lambda at: wide(bias(at)), dtype)
+        return self.affine(moments, factor, lambda at: wide(bias(at)), dtype, prefix)
 
-    def affine(self, moments: Moments, factor: Element, offset: Element, dtype: str) -> dict[str, Stage]:
+    def affine(
+        self, moments: Moments, factor: Element, offset: Element, dtype: str, prefix: str = ""
+    ) -> dict[str, Stage]:
         """The terms of `(x - the exact mean) * factor + offset`. The shift makes up for the rounding of the mean."""
-        mean = self.stored("centre", moments.mean, dtype)
+        mean = self.stored(f"{prefix}centre", moments.mean, dtype)
 
         def shift(at: Index) -> Expr:
             return ((wide(mean(at)) - moments.pivot(at)) - moments.distance(at)) * factor(at) + offset(at)
 
         return {
             "mean": mean,
-            "factor": self.stored("factor", factor, dtype),
-            "shift": self.stored("shift", shift, dtype),
+            "factor": self.stored(f"{prefix}factor", factor, dtype),
+            "shift": self.stored(f"{prefix}shift", shift, dtype),
         }
 
     def stored(self, name: str, formula: Element, dtype: str = "float64") -> Stage:

@@ -1,13 +1,18 @@
 """A norm for training: the statistics, the result, and the gradients.
 
 Each direction is two sums over every channel's voxels, a few terms for each channel, and one map over the tensor.
+A ReLU that follows costs no pass: the way back computes the result's sign again, so nothing need be kept for it.
 """
 
 from collections.abc import Callable
 
+from tvm import tirx
+
 from ...ir.operators import Norm, NormGradients
-from ..functions import let
+from ...ir.scalar import Elementwise
+from ..functions import let, like
 from ..operands import Operands
+from ..scalars import evaluate
 from ..stages import Element, Expr, Index, Stage, choose, compute, reduce
 from .terms import Moments, Sets, moment, real, wide
 
@@ -32,19 +37,38 @@ def forward(norm: Norm, operands: Operands, over_voxels: OverVoxels) -> Formulas
         return compute(name, sets.axes, lambda at: formula(at.but(channel=at.group * sets.members)))
 
     used = {"mean": of_sets("mean", moments.mean), "variance": of_sets("variance", moments.variance)}
-    return lambda at: sets.normalised(source(at), terms, at), used
+    return lambda at: _activated(sets.normalised(source(at), terms, at), norm.slope), used
+
+
+def _activated(value: Expr, slope: float | None) -> Expr:
+    if slope is None:
+        return value
+    return evaluate(Elementwise.of("leaky_relu", (slope,)) if slope else Elementwise.of("relu"), [value])
+
+
+def _before_activation(gradient: Expr, value: Expr, slope: float) -> Expr:
+    """At 0 and at a NaN, each takes the side that PyTorch's does."""
+    if slope:
+        return let(gradient, lambda dy: tirx.Select(value > like(dy, 0), dy, dy * like(dy, slope)))
+    return let(gradient, lambda dy: tirx.Select(value <= like(dy, 0), like(dy, 0), dy))
 
 
 def backward(operator: NormGradients, operands: Operands, over_voxels: OverVoxels) -> Formulas:
     assert operands.source
     shape, dtype, scale = operands.source.view.shape, operands.dtype, operands.by_channel("scale")
-    sets, source, gradient = Sets(operator.norm, shape), _element(operands, "source"), _element(operands, "gradient")
+    sets, source, given = Sets(operator.norm, shape), _element(operands, "source"), _element(operands, "gradient")
 
     def statistic(name: str) -> Element:
         return lambda at: operands.arrays[name][sets.of(at).on(list(sets.axes))]
 
     moments = Moments.known(statistic("mean"), statistic("variance"))
     pivot = sets.stored("pivot", moments.mean)
+    as_forward = sets.terms(moments, scale, operands.by_channel("bias"), dtype, "forward_")
+
+    def gradient(at: Index) -> Expr:
+        if operator.norm.slope is None:
+            return given(at)
+        return _before_activation(given(at), sets.normalised(source(at), as_forward, at), operator.norm.slope)
 
     def precision(at: Index) -> Expr:
         return real(1) / sets.deviation(moments, at)
