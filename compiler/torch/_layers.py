@@ -17,7 +17,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ._calls import is_channels_last
 from ._convolution import Settings, convolution
-from ._layout import looks_channels_last
+from ._layout import is_only_shown, looks_channels_last, shown
 from ._normalization import normalize
 from ._pooling import Settings as Pooling
 from ._pooling import pool
@@ -64,6 +64,8 @@ def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int]
     # A pointwise head reads its input once, so a copy would cost more than it saves.
     is_wide = filters >= _WIDE or (x.shape[1] >= _WIDE and (is_channels_last(x) or math.prod(weight.shape[2:]) > 1))
     looks_last = (looks_last or looks_channels_last(weight)) and _keeps_channels_last(x, weight, bias, settings)
+    if is_wide and is_only_shown(x):  # keeping the copy in its place spares the backward pass three more
+        x = shown(x, channels_last=True)
     return convolution(x, weight, bias, *settings, is_wide), looks_last
 
 

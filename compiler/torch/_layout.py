@@ -25,6 +25,17 @@ def looks_channels_last(tensor: Tensor) -> bool:
     )
 
 
+def is_only_shown(tensor: Tensor) -> bool:
+    """Whether it is results of `shown`, alone or concatenated. Those are not kept, and take a gradient in any layout."""
+
+    def shows(node: Any) -> bool:
+        return node is not None and "voxc_relayout" in node.name()
+
+    if torch.compiler.is_compiling() or (node := tensor.grad_fn) is None:
+        return False
+    return shows(node) or (node.name() == "CatBackward0" and all(shows(own) for own, _ in node.next_functions))
+
+
 @torch.library.custom_op("voxc::relayout", mutates_args=(), device_types="cpu")
 def relayout(x: Tensor, channels_last: bool) -> Tensor:
     y = in_layout(x, channels_last)

@@ -12,8 +12,11 @@ from ....te_ops.stages import TAPS, VOXEL, Axes, Expr, Index, compute, index, un
 from ....te_ops.toom_cook import Matrix
 from ...nest import Nest
 from ...packing import PackedFormat
+from ...template import divisor
 from .result import Columns
 from .transform import Transform
+
+_CHUNK = 8  # input channels that are transformed together; one at a time, each point would get a piece of a cache line
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Panels(PackedFormat):
         transform = Transform("taps", axes, matrices, given, load_once=True)
         packed, tasks = compute("packed", axes, transform.value), ["group", "part", "panel", "run"]
         nest = Nest([weights.stage, packed])
-        transform.schedule(nest, packed, [*tasks, "channel", *(tap for tap in TAPS if tap in axes), "vector"])
+        nest.split(packed, "channel", "in_chunk", divisor(axes["channel"], _CHUNK))
+        inner = ["in_chunk", *(tap for tap in TAPS if tap in axes), "vector"]
+        transform.schedule(nest, packed, [*tasks, "channel"], together=inner)
         nest.parallel(packed, tasks)
         return nest.function()
 

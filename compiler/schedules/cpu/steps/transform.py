@@ -108,11 +108,16 @@ class Transform:
                 self._stages.append((done, source))
             self.value, sizes[axis] = along(axis, matrix, source), len(matrix)
 
-    def schedule(self, nest: Nest, last: Stage, outer: Sequence[str]) -> str:
-        """Transform one tile in each iteration of `outer`. Returns the loop in which `last` does one line."""
+    def schedule(self, nest: Nest, last: Stage, outer: Sequence[str], together: Sequence[str] = ()) -> str:
+        """Transform one tile in each iteration of `outer`. Returns the loop in which `last` does one line.
+
+        The tiles of the loops `together` go through each pass at once, so the last one writes a few long runs.
+        """
         order = self._order
+        if len(order) < 2:
+            outer, together = [*outer, *together], ()
         outer = [*outer, *self._untouched]
-        nest.arrange(last, [*outer, *order[:-1]], order[-1:])
+        nest.arrange(last, [*outer, *order[:-1], *together], order[-1:])
         consumer = last
         for done, stage in reversed(self._stages):
             nest.compute_at(stage, consumer, order[done + 1] if done + 1 < len(order) else outer[-1])
@@ -121,6 +126,8 @@ class Transform:
                 [*order[done:][::-1][: None if done else -1], *order[: max(done - 1, 0)]],
                 [order[max(done - 1, 0)]],
             )
+            if together and done:
+                nest.pad(stage, [axis for axis in stage.axes if axis in order][-1])
             consumer = stage
         return [*outer, *order[:-1]][-1]
 
