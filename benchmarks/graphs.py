@@ -5,7 +5,7 @@ from typing import Any
 from voxc.export import Variant, build_variants
 from voxc.graph.passes import as_calls, simplified
 from voxc.ir.graph import Graph, Node, Tensor
-from voxc.ir.kernel import Kernel
+from voxc.ir.layers import Templated
 from voxc.ir.operators import Convolution
 from voxc.ir.program import Program
 from voxc.ir.scalar import Elementwise
@@ -38,10 +38,10 @@ def convolution_module(
     return compile_graph(convolution_graph(operator, weight, bias, channels_last), Options(algorithm=algorithm))
 
 
-def kernels_of(graph: Graph, target: Device) -> list[Kernel]:
+def kernels_of(graph: Graph, target: Device) -> list[Templated]:
     """Those that take a template, each once."""
     calls = as_calls(simplified(graph, Options()), target, Options())[2]
-    return list(dict.fromkeys(call.kernel for call in calls if isinstance(call.kernel, Kernel)))
+    return list(dict.fromkeys(call.kernel for call in calls if isinstance(call.kernel, Templated)))
 
 
 def lower(graph: Graph, target: Device, **settings: Any) -> Program:

@@ -10,7 +10,7 @@ from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import whole_file
 
 from .ir.arrangement import Arrangement
-from .ir.kernel import Kernel
+from .ir.layers import Templated
 from .systems import Targets
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Options:
     cc: str | None = None
     dpu_library: str | os.PathLike[str] | None = None
     progress: Callable[[int, int], None] = lambda done, total: None  # counts kernels
-    forced: Mapping[Kernel, "Template"] = field(default_factory=dict)  # in place of a record or the default
+    forced: Mapping[Templated, "Template"] = field(default_factory=dict)  # in place of a record or the default
     system: str | Sequence[str] | None = None
     arrangement: Arrangement | None = None  # likewise
 

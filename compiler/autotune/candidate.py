@@ -8,7 +8,7 @@ import numpy as np
 from voxc_runtime._toolchain import OPERATOR_LIMIT, Package, Spec, network_limit
 
 from ..ir.graph import Graph, Node, Tensor
-from ..ir.kernel import Kernel
+from ..ir.layers import Templated
 from ..options import Options
 from ..pipeline import compile_graph
 from ..schedules.choice import choose
@@ -18,7 +18,7 @@ from ..target import Device
 _MOST_FLOAT64_FLOPS = 20e9  # about a second on two cores
 
 
-def build_candidate(kernel: Kernel, template: Template, target: Device) -> Package:
+def build_candidate(kernel: Templated, template: Template, target: Device) -> Package:
     """Each array is flat, and includes the gaps of its view. Constant weights are drawn where it is measured."""
     reads, writes = ({name: Tensor((v.span,), v.dtype) for name, v in own.items()} for own in kernel.signature)
     inputs, constant, scale = dict(reads), None, 1.0
@@ -34,12 +34,12 @@ def build_candidate(kernel: Kernel, template: Template, target: Device) -> Packa
     return Package(contents.manifest, libraries, constant, scale)
 
 
-def build_reference(kernel: Kernel, target: Device) -> Package:
+def build_reference(kernel: Templated, target: Device) -> Package:
     """The plain algorithm, in float64 where that is cheap."""
     if kernel.dtype == "float32" and kernel.flops <= _MOST_FLOAT64_FLOPS:
         kernel = kernel.with_views(lambda view: replace(view, dtype="float64") if view.dtype == "float32" else view)
     return build_candidate(kernel, choose(kernel, target, "direct"), target)
 
 
-def error_limit(kernel: Kernel) -> float:
+def error_limit(kernel: Templated) -> float:
     return OPERATOR_LIMIT if kernel.dtype == "float32" else network_limit(kernel.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import xgboost
 
-from ..ir.kernel import Kernel
+from ..ir.layers import Templated
 from ..schedules.template import Template
 from ..target import Device
 
@@ -45,16 +45,16 @@ class Group:
     seconds: Sequence[float]
 
 
-def features_of(template: Template, kernel: Kernel, target: Device) -> Features:
+def features_of(template: Template, kernel: Templated, target: Device) -> Features:
     """Knobs, what the template derives from them, and the facts that tell kernels and targets apart."""
     named: dict[str, Any] = {f"is {template.name}": 1, **template.features(kernel, target)}
     named |= {f"{template.name} {knob}": value for knob, value in template.knobs.items()}
     window = getattr(kernel.operator, "convolution", kernel.operator)
     named |= {key: getattr(window, key, None) for key in ("group_channels", "group_filters", "kernel", "stride")}
     own = kernel.views
-    named |= {f"{name} is channels-last": view.is_channels_last for name, view in own.items()}
+    named |= {f"{name} is channels-last": view.is_channels_last for name, view in own.items() if view.shape[1:]}
     shape = (own.get("source") or own["result"]).shape
-    named |= {"voxels": math.prod(shape) / shape[1], "width": shape[-1], "vector bytes": target.vector_bytes}
+    named |= {"voxels": math.prod(shape[:1] + shape[2:]), "width": shape[-1], "vector bytes": target.vector_bytes}
     if cycles := template.cycles(kernel, target):
         named[_ESTIMATE] = math.log(cycles * target.vector_bytes / (kernel.flops or math.prod(shape)))
 

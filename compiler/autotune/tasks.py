@@ -9,7 +9,8 @@ from voxc_runtime._toolchain import Package
 
 from ..graph.passes import as_calls, simplified
 from ..ir.graph import Graph
-from ..ir.kernel import Kernel, item_bytes
+from ..ir.kernel import item_bytes
+from ..ir.layers import Templated
 from ..ir.program import Summary
 from ..ir.sizes import typical
 from ..options import Options
@@ -41,7 +42,7 @@ class Task:
         self.search = Search(self.space, seed=0)
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Templated:
         return self.space.kernel
 
     @property
@@ -61,7 +62,7 @@ class Task:
             return self.best_seconds
         target, views = self.space.target, (view for own in self.kernel.signature for view in own.values())
         moving = sum(view.span * item_bytes(view.dtype) for view in views) / target.memory_bytes_per_cycle
-        cycles = self.space.default.cycles(self.kernel, target)
+        cycles = self.space.default.cycles(self.kernel, target) or self.kernel.flops / target.vector_bytes
         return max(cycles, moving) / _CYCLES_PER_SECOND / threads
 
     def resume(self, record: Record) -> None:
@@ -92,7 +93,7 @@ def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, t
     graph = simplified(graph, Options())
     arrangement = records.arrangement(graph, target, threads) if records else None
     _, _, every_call = as_calls(graph, target, Options(arrangement=arrangement))
-    calls = [(typical(call.kernel), call) for call in every_call if isinstance(call.kernel, Kernel)]
+    calls = [(typical(call.kernel), call) for call in every_call if isinstance(call.kernel, Templated)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
     tasks = [Task(typical(first[kernel].summary), count, Space(kernel, target)) for kernel, count in counts.items()]
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]

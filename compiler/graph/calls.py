@@ -7,7 +7,7 @@ import numpy as np
 
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Applied, Copy, Kernel, Moments
-from ..ir.layers import Layer, LayerKernel
+from ..ir.layers import Layer, LayerKernel, Templated
 from ..ir.operators import (
     Concat,
     Convolution,
@@ -38,7 +38,7 @@ class GenericKernel:
     views: tuple[View, ...]
 
 
-AnyKernel = Kernel | LayerKernel | GenericKernel
+AnyKernel = Templated | GenericKernel
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _arguments(node: Node) -> dict[str, Tensor]:
 
 def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_norms: bool) -> Iterator[AnyKernel]:
     operator, views = node.operator, tuple(places[tensor].view for tensor in (*node.inputs, *node.outputs))
-    if isinstance(operator, Kernel):
+    if isinstance(operator, Templated):
         yield operator
     elif isinstance(operator, Generic | External):
         yield GenericKernel(operator, views)

@@ -9,7 +9,7 @@ import numpy as np
 from ..ir.formulas import GridSample
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
-from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming
+from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming, Templated
 from ..ir.operators import Concat, Convolution, Part, Permute, Reshape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
@@ -291,4 +291,4 @@ def _staggered(view: View) -> View:
 
 def _is_opaque(node: Node) -> bool:
     own = node.operator
-    return isinstance(own, External | Kernel) or (isinstance(own, Generic) and own.kind == "opaque")
+    return isinstance(own, External | Templated) or (isinstance(own, Generic) and own.kind == "opaque")

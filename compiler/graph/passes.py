@@ -6,7 +6,7 @@ from ..ir.layers import Attention, MatMul, RowNorm, Softmax
 from ..ir.text import graph_text
 from ..ir.verify import verify
 from ..options import Options
-from ..schedules.backend import backend_of
+from ..schedules.choice import layers_of
 from ..target import CpuTarget, Device
 from .absorb import enlargement_into_convolution, extension_into_convolution, phases_apart
 from .attention import attention
@@ -29,7 +29,7 @@ def simplified(graph: Graph, options: Options) -> Graph:
 
 
 def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:
-    layers = backend_of(target).LAYERS
+    layers = layers_of(target)
     detections = [rule for layer, rule in _DETECTIONS.items() if layer in layers]
     if isinstance(target, CpuTarget):
         detections += [extension_into_convolution, enlargement_into_convolution, phases_apart]

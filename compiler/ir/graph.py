@@ -11,8 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .formulas import Formula
-from .kernel import Kernel
-from .layers import Layer, Streaming
+from .layers import Layer, Streaming, Templated
 from .operators import (
     Concat,
     Convolution,
@@ -72,7 +71,7 @@ class External:
 Viewing = Permute | Reshape
 Windowed = Convolution | WeightGradient | Pooling
 Host = Windowed | Streaming  # these take an epilogue
-# A `Kernel` is called as it stands, on flat tensors in the order of its signature.
+# A kernel is called as it stands, on flat tensors in the order of its signature.
 Operator = (
     Windowed
     | Viewing
@@ -86,7 +85,7 @@ Operator = (
     | Layer
     | Generic
     | External
-    | Kernel
+    | Templated
 )
 
 

@@ -1,11 +1,12 @@
 """Layers that are no convolutions, and that a back end may have one kernel for. Their tensors have any rank."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 from .formulas import GridSample
-from .kernel import Applied
+from .kernel import Applied, Kernel, Signature
 from .operators import Shape
 from .scalar import Elementwise
 from .view import View
@@ -54,12 +55,36 @@ Layer = Streaming | Attention
 
 @dataclass(frozen=True)
 class LayerKernel:
-    """Its arguments are the inputs, the epilogue's operands and the result."""
+    """To a template, a record or the tuner it is like a `Kernel` with no weights and no statistics."""
 
     operator: Layer
     inputs: tuple[View, ...]
     epilogue: Applied
     result: View
+    weights: ClassVar[None] = None
+    norm: ClassVar[None] = None
+
+    @property
+    def signature(self) -> Signature:
+        picks = len(self.operator.listed) if isinstance(self.operator, Attention) else 0
+        names = [f"{'pick' if at >= len(self.inputs) - picks else 'input'}{at}" for at in range(len(self.inputs))]
+        operands = {f"epilogue{number}": view for number, view in enumerate(self.epilogue.operands)}
+        return Signature(dict(zip(names, self.inputs)) | operands, {"result": self.result})
+
+    @property
+    def views(self) -> dict[str, View]:
+        return {"source": self.inputs[0], "result": self.result}
+
+    @property
+    def dtype(self) -> str:
+        return self.result.dtype
+
+    def with_views(self, change: Callable[[View], View]) -> "LayerKernel":
+        epilogue = Applied(self.epilogue.expression, tuple(map(change, self.epilogue.operands)))
+        return LayerKernel(self.operator, tuple(map(change, self.inputs)), epilogue, change(self.result))
+
+    def bare(self) -> "LayerKernel":
+        return replace(self, epilogue=Applied())
 
     @property
     def flops(self) -> int:
@@ -70,3 +95,6 @@ class LayerKernel:
             return 0
         (*rows, channels), (keys, terms) = self.result.shape, self.inputs[1].shape[-2:]
         return 2 * math.prod(rows) * keys * (terms + channels)
+
+
+Templated = Kernel | LayerKernel

@@ -11,8 +11,7 @@ from typing import Any
 
 from ..cache import cached
 from ..ir.graph import Generic
-from ..ir.kernel import Kernel
-from ..ir.layers import LayerKernel
+from ..ir.layers import Templated
 from ..ir.program import KernelCode, Stage
 from ..ir.sizes import from_json, to_json
 from ..ir.view import View
@@ -23,7 +22,7 @@ from ..schedules.template import Template
 from ..target import Device
 
 
-def default_template(kernel: Kernel, target: Device, algorithm: str) -> Template:
+def default_template(kernel: Templated, target: Device, algorithm: str) -> Template:
     """Through the cache, since weighing the knobs takes longer than all else in a second compile."""
     kinds = {kind.name: kind for kind in backend_of(target).TEMPLATES}
 
@@ -35,18 +34,12 @@ def default_template(kernel: Kernel, target: Device, algorithm: str) -> Template
     return kinds[name](**knobs)
 
 
-def build_kernel(kernel: Kernel, template: Template, target: Device, dump: Path | None = None) -> KernelCode:
+def build_kernel(kernel: Templated, template: Template, target: Device, dump: Path | None = None) -> KernelCode:
     return _build(template.name, (kernel, template), lambda: template.schedule(kernel, target), target, dump)
 
 
 def build_packing(packed: PackedFormat, target: Device, dump: Path | None = None) -> KernelCode:
     return _build("pack", packed, packed.schedule, target, dump)
-
-
-def build_layer(kernel: LayerKernel, target: Device, dump: Path | None = None) -> tuple[KernelCode, str]:
-    """With the name of its template."""
-    name, schedule = backend_of(target).LAYERS[type(kernel.operator)]
-    return _build(name, kernel, lambda: schedule(kernel, target), target, dump), name
 
 
 def build_generic(operator: Generic, views: tuple[View, ...], target: Device, dump: Path | None = None) -> KernelCode:

@@ -17,7 +17,7 @@ from ..graph.layout import port_view
 from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
 from ..ir.kernel import Kernel, item_bytes
-from ..ir.layers import LayerKernel
+from ..ir.layers import Templated
 from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
@@ -25,7 +25,7 @@ from ..records.lookup import Lookup
 from ..schedules.packing import PackedFormat
 from ..schedules.template import Template
 from ..target import Device
-from .kernels import build_generic, build_kernel, build_layer, build_packing, default_template
+from .kernels import build_generic, build_kernel, build_packing, default_template
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def _compile_all(
     """`names` has the name of a node that runs each kernel."""
     dump = options.dump_folder()
 
-    def build(kernel: Kernel, template: Template, tuned: bool = False) -> _Compiled:
+    def build(kernel: Templated, template: Template, tuned: bool = False) -> _Compiled:
         form = template.packed_format(kernel, target) if kernel.weights else None
         packing = (form, build_packing(form, target, dump)) if form else None
         code = build_kernel(kernel, template, target, dump)
@@ -106,8 +106,6 @@ def _compile_all(
             if isinstance(kernel.operator, External):
                 return _Compiled(kernel.operator.code, kernel.operator.device)
             return _Compiled(build_generic(kernel.operator, kernel.views, target, dump), "generic")
-        if isinstance(kernel, LayerKernel):
-            return _Compiled(*build_layer(kernel, target, dump))
         if kernel in options.forced:
             return build(kernel, options.forced[kernel])
         recorded = records.find(typical(kernel), target, options.algorithm, default_threads())

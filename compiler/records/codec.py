@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..ir.formulas import GridSample
 from ..ir.kernel import Applied, Copy, Kernel, Moments, Phases
+from ..ir.layers import Attention, LayerKernel, MatMul, RowNorm, Softmax
 from ..ir.operators import Convolution, Norm, Pooling, WeightGradient
 from ..ir.scalar import BINARY, Elementwise, Step
 from ..ir.view import View
@@ -65,6 +67,13 @@ _FORMS = {
     "Elementwise": _Form(_Function, {"function": _REQUIRED, "constants": ()}),
     "Expression": _Form(_Expression, _required("steps operands")),
     "Step": _Form(Step, _required("function arguments") | {"constants": ()}),
+    "LayerKernel": _Form(LayerKernel, _required("operator inputs result") | {"epilogue": Applied()}),
+    "Attention": _Form(Attention, _required("scale adjust batches") | {"zeroed": "none", "listed": ()}),
+    "Scalars": _Form(Elementwise, _required("inputs steps")),
+    "MatMul": _Form(MatMul, {}),
+    "Softmax": _Form(Softmax, _required("axis")),
+    "RowNorm": _Form(RowNorm, _required("axis epsilon is_centred")),
+    "GridSample": _Form(GridSample, _required("is_nearest padding align_corners")),
 }
 _NAMES = {form.kind: name for name, form in _FORMS.items()}
 
@@ -97,7 +106,7 @@ def decode(value: Any) -> Any:
     own = {**form.keys, **{key: decode(item) for key, item in value.items() if key != "type"}}
     if len(own) > len(form.keys) or any(item is _REQUIRED for item in own.values()):
         raise ValueError("its keys are not those of its type")
+    own |= {key: _restored(own[key]) for key in ("prologue", "epilogue") if key in value}
     if form.kind is Kernel:
-        own |= {key: _restored(own[key]) for key in ("prologue", "epilogue") if key in value}
         own["operator"] = own["operator"] or (Copy() if own["result"] else Moments())
     return form.kind(**own)

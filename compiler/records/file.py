@@ -14,7 +14,7 @@ from typing import Any
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import cpuinfo, processor_name
 
-from ..ir.kernel import Kernel
+from ..ir.layers import Templated
 from .codec import decode, encode
 
 VERSION = 1
@@ -31,7 +31,7 @@ class Record:
     threads: int
     template: str
     knobs: dict[str, Any]
-    kernel: Kernel
+    kernel: Templated
     seconds: float | None = None
     error: str | None = None  # in place of the time
     default: bool = False  # these were the default knobs
@@ -144,9 +144,9 @@ def _parse(text: bytes, place: str) -> Record:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(text: str) -> Kernel:
+def _kernel(text: str) -> Templated:
     try:
-        kernel: Kernel = decode(json.loads(text))
+        kernel: Templated = decode(json.loads(text))
         hash((kernel, kernel.bare()))
     except Exception as error:  # the descriptions validate what the compiler makes, not what a text editor can
         raise ValueError("describes a kernel that this version of voxc does not know") from error

@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..ir.kernel import Kernel
+from ..ir.layers import Templated
 from ..schedules.backend import backend_of
 from ..schedules.choice import choose, worth_trying
 from ..schedules.template import Template
@@ -42,7 +42,7 @@ def restore(record: Record, target: Device) -> Template:
 
 
 class Space:
-    def __init__(self, kernel: Kernel, target: Device) -> None:
+    def __init__(self, kernel: Templated, target: Device) -> None:
         self.kernel, self.target = kernel, target
         self.choices: dict[type[Template], dict[str, Sequence[Any]]] = {
             kind: kind.space(kernel, target) for kind in worth_trying(kernel, target)
@@ -99,7 +99,7 @@ class Space:
         unchanged: Template = template
         return unchanged
 
-    def _stray_knob(self, template: Template, made_on: Kernel) -> str | None:
+    def _stray_knob(self, template: Template, made_on: Templated) -> str | None:
         """One that is no choice, and no default either here or for the kernel that it was tried on."""
         for name, value in template.knobs.items():
             offered = self.choices[type(template)].get(name, ())
@@ -112,7 +112,7 @@ class Space:
 
 
 @functools.lru_cache(maxsize=1024)
-def _default(kind: type[Template], kernel: Kernel, target: Device) -> Template:
+def _default(kind: type[Template], kernel: Templated, target: Device) -> Template:
     return kind.default(kernel, target)
 
 

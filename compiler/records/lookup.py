@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..ir.arrangement import CHOICES, Arrangement, anchor_of
 from ..ir.graph import Graph
-from ..ir.kernel import Kernel
+from ..ir.layers import Templated
 from ..target import CudaTarget, Device
 from .file import Record, parse_records, this_processor
 
@@ -56,10 +56,10 @@ class Log:
     """Records, by kernel."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self.exact: dict[tuple[str, Kernel], list[Record]] = defaultdict(list)
+        self.exact: dict[tuple[str, Templated], list[Record]] = defaultdict(list)
         for record in records:
             self.exact[record.target, record.kernel].append(record)
-        self.bare: dict[tuple[str, Kernel], list[Record]] = defaultdict(list)
+        self.bare: dict[tuple[str, Templated], list[Record]] = defaultdict(list)
         for (target, kernel), own in self.exact.items():
             self.bare[target, kernel.bare()] += own
 
@@ -73,7 +73,7 @@ class Lookup:
         self._logs = [self._own, _shipped_log(self._processor)] if shipped else [self._own]
         self.own_matches = 0  # look-ups that the user's records answered
 
-    def find(self, kernel: Kernel, target: Device, algorithm: str, threads: int) -> "Template | None":
+    def find(self, kernel: Templated, target: Device, algorithm: str, threads: int) -> "Template | None":
         """None means the default."""
         key, bare_key = (target.name, kernel), (target.name, kernel.bare())
         logs = self._logs
@@ -110,7 +110,7 @@ class Lookup:
 
 
 def _first_usable(
-    records: Sequence[Record], kernel: Kernel, target: Device, algorithm: str, warn: bool
+    records: Sequence[Record], kernel: Templated, target: Device, algorithm: str, warn: bool
 ) -> "Template | None":
     from .knobs import Space, Unusable  # it imports TVM
 

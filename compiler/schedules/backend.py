@@ -1,10 +1,9 @@
 """What the passes, the builder and the tuner need from one kind of device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..ir.layers import LayerKernel
 from ..ir.program import KernelCode
 from ..ir.view import View
 from ..target import CudaTarget, Device
@@ -14,7 +13,6 @@ from .template import Template
 
 class Backend(Protocol):
     TEMPLATES: list[type[Template]]
-    LAYERS: Mapping[type, tuple[str, Callable[[LayerKernel, Any], Any]]]  # the others are taken apart
     SLICE_MULTIPLE: int  # of channels, at which a part of a concatenation that a template uses must start
 
     def schedule_generic(self, function: Any, views: Sequence[View], target: Any) -> Any: ...

@@ -1,8 +1,10 @@
 """Which template computes a kernel, by what the templates declare."""
 
 import functools
+from typing import get_args
 
 from ..ir.kernel import Kernel
+from ..ir.layers import Layer, Templated
 from ..ir.sizes import typical
 from ..target import Device
 from .backend import backend_of
@@ -10,17 +12,23 @@ from .template import Template
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(kernel: Kernel, target: Device, algorithm: str) -> Template:
+def choose(kernel: Templated, target: Device, algorithm: str) -> Template:
     """With its default knobs."""
     usual = typical(kernel)
     defaults = [template.default(usual, target) for template in _leading(kernel, target, algorithm)]
     return min(defaults, key=lambda own: own.cycles(usual, target))
 
 
-def worth_trying(kernel: Kernel, target: Device, algorithm: str = "auto") -> list[type[Template]]:
+def worth_trying(kernel: Templated, target: Device, algorithm: str = "auto") -> list[type[Template]]:
     allowed = (template for template in backend_of(target).TEMPLATES if template.is_direct or algorithm == "auto")
     usual = typical(kernel)
     return [own for own in allowed if not own.refusal(kernel, target) and own.suits(usual, target)]
+
+
+def layers_of(target: Device) -> list[type]:
+    """Those that it has a template for. The others are taken apart."""
+    templates = backend_of(target).TEMPLATES
+    return [layer for layer in get_args(Layer) if any(issubclass(layer, own.computes) for own in templates)]
 
 
 def gathers_statistics(kernel: Kernel, target: Device) -> bool:
@@ -34,6 +42,6 @@ def contiguous_axes(kernel: Kernel, target: Device) -> dict[str, int]:
     return next((wish for own in templates if (wish := own.layouts(typical(kernel), target)) is not None), {})
 
 
-def _leading(kernel: Kernel, target: Device, algorithm: str) -> list[type[Template]]:
+def _leading(kernel: Templated, target: Device, algorithm: str) -> list[type[Template]]:
     ranks = {own: own.precedence(typical(kernel), target) for own in worth_trying(kernel, target, algorithm)}
     return [template for template, rank in ranks.items() if rank == max(ranks.values())]

@@ -10,28 +10,30 @@ from typing import Any, ClassVar, Generic, Self
 from typing_extensions import TypeVar
 
 from ..ir.kernel import Kernel, KernelOperator, arithmetic_dtype, item_bytes
+from ..ir.layers import Layer, Templated
 from ..ir.sizes import Size, typical
 from ..target import Device
 from .layouts import Layouts
 from .packing import PackedFormat
 
 _Device = TypeVar("_Device", bound=Device, default=Any)
+_Kernel = TypeVar("_Kernel", bound=Templated, default=Any)
 
 
-class Template(abc.ABC, Generic[_Device]):
+class Template(abc.ABC, Generic[_Device, _Kernel]):
     """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it.
 
     Only `refusal`, `schedule` and `packed_format` meet open sizes. The other methods get the typical kernel.
     """
 
     name: ClassVar[str]
-    computes: ClassVar[type[KernelOperator] | UnionType]
+    computes: ClassVar[type[KernelOperator | Layer] | UnionType]
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
     gathers_statistics: ClassVar[bool] = False
     takes_any_count: ClassVar[bool] = False  # a knob that is a number may be any from 1 to its largest choice
 
     @classmethod
-    def refusal(cls, kernel: Kernel, target: _Device) -> str | None:
+    def refusal(cls, kernel: _Kernel, target: _Device) -> str | None:
         """Why no choice of knobs can compute this kernel."""
         if not isinstance(kernel.operator, cls.computes):
             return "it is for another operator"
@@ -40,12 +42,12 @@ class Template(abc.ABC, Generic[_Device]):
         return cls.objection(kernel, target)
 
     @classmethod
-    def objection(cls, kernel: Kernel, target: _Device) -> str | None:
+    def objection(cls, kernel: _Kernel, target: _Device) -> str | None:
         """A reason to refuse a kernel that is of its kind."""
         return None
 
     @classmethod
-    def suits(cls, kernel: Kernel, target: _Device) -> bool:
+    def suits(cls, kernel: _Kernel, target: _Device) -> bool:
         """Whether it might be the fastest, and so is worth a trial."""
         return True
 
@@ -55,50 +57,50 @@ class Template(abc.ABC, Generic[_Device]):
         return None
 
     @classmethod
-    def precedence(cls, kernel: Kernel, target: _Device) -> int:
+    def precedence(cls, kernel: _Kernel, target: _Device) -> int:
         """Estimates leave out the cost of gathering lanes, so a default compares only those of the highest."""
         return 0
 
     @classmethod
     @abc.abstractmethod
-    def space(cls, kernel: Kernel, target: _Device) -> dict[str, Sequence[Any]]:
+    def space(cls, kernel: _Kernel, target: _Device) -> dict[str, Sequence[Any]]:
         """The choices for each knob."""
 
     @classmethod
     @abc.abstractmethod
-    def default(cls, kernel: Kernel, target: _Device) -> Self: ...
+    def default(cls, kernel: _Kernel, target: _Device) -> Self: ...
 
     @classmethod
-    def best(cls, candidates: Iterable[Self], kernel: Kernel, target: _Device) -> Self:
+    def best(cls, candidates: Iterable[Self], kernel: _Kernel, target: _Device) -> Self:
         legal = (knobs for knobs in dict.fromkeys(candidates) if knobs.is_legal(kernel, target))
         return min(legal, key=lambda knobs: knobs.cycles(kernel, target))
 
     @classmethod
-    def contenders(cls, kernel: Kernel, target: _Device, rng: random.Random) -> list[Self]:
+    def contenders(cls, kernel: _Kernel, target: _Device, rng: random.Random) -> list[Self]:
         """Knobs that would be the default if the estimates were a little different."""
         return []
 
-    def is_legal(self, kernel: Kernel, target: _Device) -> bool:
+    def is_legal(self, kernel: _Kernel, target: _Device) -> bool:
         """Whether these knobs go together."""
         return True
 
-    def cycles(self, kernel: Kernel, target: _Device) -> float:
+    def cycles(self, kernel: _Kernel, target: _Device) -> float:
         """Good enough to rank knobs and templates. It is 0 for one that has no rival."""
         return 0
 
-    def done_flops(self, kernel: Kernel, target: _Device) -> int:
+    def done_flops(self, kernel: _Kernel, target: _Device) -> int:
         """Two for each multiply-add that its product performs, wasted ones included. It is 0 where that is unknown."""
         return kernel.flops if self.is_direct else 0
 
     @abc.abstractmethod
-    def schedule(self, kernel: Kernel, target: _Device) -> Any:
+    def schedule(self, kernel: _Kernel, target: _Device) -> Any:
         """The scheduled function."""
 
-    def packed_format(self, kernel: Kernel, target: _Device) -> PackedFormat:
+    def packed_format(self, kernel: _Kernel, target: _Device) -> PackedFormat:
         """The form in which `schedule` reads the weights."""
         raise NotImplementedError(f"{self.name} has no weights")
 
-    def features(self, kernel: Kernel, target: _Device) -> dict[str, float]:
+    def features(self, kernel: _Kernel, target: _Device) -> dict[str, float]:
         """What a tuner's cost model sees besides the knobs."""
         return {}
 

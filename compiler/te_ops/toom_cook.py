@@ -55,7 +55,7 @@ class Algorithm:
         inputs = [tuple(own * (column in present) for column, own in enumerate(row)) for row in self.inputs]
         kept = [any(row) for row in inputs]
         outputs = tuple(tuple(itertools.compress(row, kept)) for row in self.outputs)
-        return Algorithm(*(tuple(itertools.compress(rows, kept)) for rows in (inputs, self.weights)), outputs)
+        return Algorithm(tuple(filter(any, inputs)), tuple(itertools.compress(self.weights, kept)), outputs)
 
 
 def _matrix(*rows: Sequence[int]) -> Matrix:

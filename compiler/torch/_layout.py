@@ -26,7 +26,7 @@ def looks_channels_last(tensor: Tensor) -> bool:
 
 
 def is_only_shown(tensor: Tensor) -> bool:
-    """Whether it is results of `shown`, alone or concatenated. Those are not kept, and take a gradient in any layout."""
+    """Whether it is results of `shown`, alone or concatenated, which are not kept and take any gradient layout."""
 
     def shows(node: Any) -> bool:
         return node is not None and "voxc_relayout" in node.name()

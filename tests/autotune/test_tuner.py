@@ -41,6 +41,7 @@ from voxc.autotune.search import Search
 from voxc.autotune.trials import Trials, sure_gain
 from voxc.autotune.tuner import Tuner
 from voxc.export import build
+from voxc.ir.layers import LayerKernel
 from voxc.ir.view import View
 from voxc.lower.kernels import build_kernel
 from voxc.records.knobs import Space
@@ -148,6 +149,32 @@ def test_operator_files_are_measured(measuring, file, text):
     task = max(tasks_of(file.with_suffix(".toml")), key=lambda task: task.summary.flops)
     measuring.measure([(task, each) for each in (task.space.default, *others(task, 1))], NEVER)
     assert [each.error for each in records_in(file)] == [None, None]
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_are_measured_and_their_records_apply(measuring, file):
+    net = Net(20)
+    q, k, v, grid = (net.input(shape) for shape in ((6, 40, 8), (6, 8, 50), (6, 50, 8), (1, 6, 40, 2)))
+    masks = np.tile(net.normal(2, 40, 50), (3, 1, 1))  # they repeat, so an index picks them
+    scores = net.Where(net.input(np.ones((40, 50), bool)), net.Add(net.MatMul(q, k), masks), np.float32(-1e4))
+    attended = net.MatMul(net.Softmax(scores), v)
+    product = net.Softmax(net.Relu(net.MatMul(attended, k)))
+    model = net.model(net.GridSample(net.Unsqueeze(product, [0]), grid))
+    tasks = [task for task in tasks_of(model) if isinstance(task.kernel, LayerKernel)]
+    assert [task.space.default.name for task in tasks] == ["attention", "matmul", "rows", "grid_sample"]
+    assert tasks[0].kernel.operator.listed
+
+    tried = {task: task.search.propose(1, {task.space.default: 1}, [])[0] for task in tasks}
+    measuring.measure([(task, each) for task in tasks for each in (task.space.default, tried[task])], NEVER)
+    records = records_in(file)
+    assert [own.error for own in records] == [None] * 8
+    assert [own.kernel for own in records[::2]] == [task.kernel for task in tasks]
+    file.write_bytes(b"".join(dataclasses.replace(own, gain=2).line() for own in records[1::2]))
+    module = api.compile(model, records=file)
+    applied = [(own["template"], own["knobs"]) for own in module._manifest["kernels"] if own["tuned"]]
+    assert applied == [(own.name, own.knobs) for own in tried.values()]
+    untuned = api.compile(model, records="none")
+    np.testing.assert_allclose(module(*net.feeds.values()), untuned(*net.feeds.values()), atol=1e-5)
 
 
 def test_weights_are_cold_only_where_the_network_overflows_the_cache(measuring, file):

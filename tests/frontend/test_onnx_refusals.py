@@ -100,7 +100,7 @@ def test_a_kernel_that_tvm_cannot_build_is_named(monkeypatch, tmp_path):
     def broken(*_):
         raise RuntimeError("Check failed: something\nStack trace:")
 
-    monkeypatch.setattr("voxc.lower.steps.build_layer", broken)
+    monkeypatch.setattr("voxc.lower.steps.build_kernel", broken)
     net = Net()
     onnx.save(net.model(net.Softmax(net.input((3,)))), tmp_path / "m.onnx")
     assert "'softmax_0': Check failed: something;" in failure("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.voxc")

@@ -1,6 +1,7 @@
 """The kernels of attention, rows and sampling, against PyTorch in float64 and between protected pages."""
 
 import os
+import random
 
 import numpy as np
 import pytest
@@ -13,9 +14,12 @@ from models import Net, assert_close
 from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
-from benchmarks.graphs import build_module, lower
+from benchmarks.graphs import build_module, kernels_of, lower
 from voxc.frontend.models import import_onnx
+from voxc.ir.layers import LayerKernel
 from voxc.ir.sizes import evaluate
+from voxc.ir.sizes import typical as typical_of
+from voxc.records.knobs import Space
 from voxc.target import load_target
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
@@ -27,10 +31,18 @@ def new_net(*labels, opset=20):
     return net
 
 
+def random_knobs(net, graph, target):
+    """For half of the layers. The others keep their defaults."""
+    rng = random.Random(int(net.random.integers(1 << 30)))
+    layers = [own for own in kernels_of(graph, target) if isinstance(own, LayerKernel) and rng.random() < 0.5]
+    return {own: Space(typical_of(own), target).sample(1, rng)[0] for own in layers}
+
+
 def check(net, y, reference, target=None, limit=None):
     """The steps of the program. `reference` takes the inputs."""
     target = target or runnable(net.pick(*TARGETS))
-    program, inputs = lower(import_onnx(net.model(y)), target), list(net.feeds.values())
+    graph, inputs = import_onnx(net.model(y)), list(net.feeds.values())
+    program = lower(graph, target, forced=random_knobs(net, graph, target))
     expected = reference(*(torch.from_numpy(x.astype(float) if x.dtype.kind == "f" else x) for x in inputs))
     for at_start in (False, True):
         if target is GPU:
@@ -46,7 +58,7 @@ def check(net, y, reference, target=None, limit=None):
 def check_open(net, y, reference, typical, shapes):
     target = runnable(net.pick(*TARGETS))
     graph = import_onnx(net.model(y), typical_shapes=dict(zip(net.feeds, typical)))
-    program = lower(graph, target)
+    program = lower(graph, target, forced=random_knobs(net, graph, target))
     for number, own in enumerate(shapes):
         inputs = [net.normal(*shape) for shape in own]
         declared = (axis.dim_param for value in net.inputs for axis in value.type.tensor_type.shape.dim)

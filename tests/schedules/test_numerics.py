@@ -7,8 +7,10 @@ from cases import ACTIVATIONS, LEAKY, LIMITS, RELU, TARGETS, Builder, assert_clo
 from guarded import run_guarded
 from test_gradient_templates import weight_gradient
 
-from benchmarks.graphs import build_module
+from benchmarks.graphs import build_module, kernels_of
 from voxc.ir.operators import Convolution, Pooling, WeightGradient
+from voxc.schedules.choice import choose
+from voxc.schedules.cpu.steps.transform import tile_choices
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.winograd import Winograd
 from voxc.te_ops import toom_cook
@@ -27,15 +29,18 @@ def same_size(x, filters):
 
 def test_winograd_is_exact_in_fractions():
     checked = 0
-    for tile, taps, stride in np.ndindex(5, 8, 4):
+    for tile, taps, stride in np.ndindex(7, 12, 4):
         if min(tile, taps, stride) and toom_cook.exists(tile, taps, stride):
             algorithm = toom_cook.algorithm(tile, taps, stride)
-            inputs, weights, outputs = (np.array(matrix) for matrix in vars(algorithm).values())
-            window, kernel = np.arange(inputs.shape[1]) ** 3 - 7, np.arange(taps) ** 2 + 2
-            expected = [window[at * stride :][:taps] @ kernel for at in range(tile)]
-            assert list(outputs @ ((weights @ kernel) * (inputs @ window))) == expected
-            checked += 1
-    assert checked > 40
+            span = len(algorithm.inputs[0])
+            for present in filter(None, (range(span), range(1, span - 1), range(1, min(span, 2)))):
+                own = algorithm.on_inputs(present)
+                inputs, weights, outputs = map(np.array, (own.inputs, own.weights, own.outputs))
+                window, kernel = (np.arange(span) ** 3 - 7) * np.isin(range(span), present), np.arange(taps) ** 2 + 2
+                expected = [window[at * stride :][:taps] @ kernel for at in range(tile)]
+                assert list(outputs @ ((weights @ kernel) * (inputs @ window))) == expected
+                checked += 1
+    assert checked > 300
 
 
 def test_edge_filters_on_a_large_mean():
@@ -48,7 +53,7 @@ def test_edge_filters_on_a_large_mean():
     assert b.check([y], HOST, [x, y]).run[0].summary.template.endswith("winograd")
 
 
-@pytest.mark.parametrize(("channels", "taps", "stride"), [(1, 3, 1), (3, 3, 1), (3, 7, 2), (4, 5, 1)])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(1, 3, 1), (3, 3, 1), (3, 7, 2), (4, 5, 1), (1, 7, 1)])
 def test_a_stems_largest_tile_on_raw_intensities(channels, taps, stride):
     b = Builder(0)
     x = b.input(b.normal((1, channels, 12, 20, 24), mean=30))
@@ -72,6 +77,43 @@ def test_the_largest_tiles_keep_half_the_limit_after_a_relu(taps, tile):
     y = b.window(Convolution(batch=1, channels=128, filters=16, volume=x.shape[2:], kernel=(taps,) * 3), x)
     b.random_knobs = lambda *_: Winograd((tile,) * 3, rows=4, vectors=2, strips=1, panels=1)
     b.check([y], HOST, [x, y], Winograd, limit=LIMITS["float32"] / 2)
+
+
+def roughest(kernel):
+    def growth(tile):
+        return np.prod([toom_cook.algorithm(*axis).growth for axis in zip(tile, kernel.convolution.kernel)])
+
+    return Winograd(max(tile_choices(kernel.convolution), key=growth), rows=4, vectors=2, strips=1, panels=1)
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("taps", [(1, 3, 3), (3, 1, 1), (5, 5, 5), (1, 7, 7)])
+def test_tiles_of_over_six_points_on_edge_filters_and_on_a_constant(taps, padding):
+    b, window = Builder(0), {"before": (0, 0, padding), "after": (0, 0, padding), "kernel": taps}
+    volume = tuple(np.add((6, 12, 12 - 2 * padding), taps) - 1)
+    values = b.normal((2, 64, *volume), mean=3)
+    values[1] = 3.7
+    operator = Convolution(batch=2, channels=64, filters=16, volume=tuple(map(int, volume)), **window)
+    x, w = b.input(values), b.normal(operator.weight_shape)
+    w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
+    y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
+    b.random_knobs = lambda _, kernel, target: roughest(kernel)
+    program = b.lower([y], HOST, [x, y], Winograd)
+    assert max(np.add(program.run[0].summary.knobs["tile"], taps)) > toom_cook.SAFE_POINTS + 1
+    (actual,) = run_guarded(program, HOST, b.inputs())
+    assert_close(actual, b.values[y])
+    assert padding or (actual[1] == actual[1, :, :1, :1, :1]).all()
+
+
+@pytest.mark.parametrize(("depth", "stride", "points"), [(1, 1, 1), (2, 1, 3), (2, 2, 2)])
+def test_the_padding_of_a_short_axis_is_not_multiplied(depth, stride, points):
+    b = Builder(0)
+    x = b.input(b.normal((2, 128, depth, 7, 7)))
+    y = b.conv(x, 128, stride=(stride, 1, 1))
+    outputs = [y, weight_gradient(b, b.graph.nodes[0].operator, x, b.input(b.normal(y.shape)))]
+    assert [step.summary.template for step in b.check(outputs, HOST, [x, y]).run][-1] == "winograd_gradient"
+    forward = kernels_of(b.finished([y], [x, y]), HOST)[0]
+    assert choose(forward, HOST, "auto").packed_format(forward, HOST).axes["d"] == points
 
 
 def test_a_weight_gradient_over_a_whole_scan():

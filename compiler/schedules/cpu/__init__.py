@@ -2,9 +2,8 @@
 
 from ...codegen.llvm import compile_function
 from .generic import schedule_generic
-from .layers import LAYERS
 from .templates import TEMPLATES
 
-__all__ = ["LAYERS", "SLICE_MULTIPLE", "TEMPLATES", "compile_function", "schedule_generic"]
+__all__ = ["SLICE_MULTIPLE", "TEMPLATES", "compile_function", "schedule_generic"]
 
 SLICE_MULTIPLE = 1

@@ -113,7 +113,10 @@ def _load(package: Package, threads: int) -> Module:
 def _inputs(module: Module, package: Package) -> Mapping[str, Array]:
     """The source has a mean, as after a ReLU. Results stay small, so that no activation saturates and hides them."""
     ranges = {"source": (-0.25, 0.5), "weights": (-package.weight_scale, package.weight_scale)}
-    return {spec.name: _seeded(spec, *ranges.get(spec.name, (-0.5, 0.5))) for spec in module.inputs}
+    inputs = {spec.name: _seeded(spec, *ranges.get(spec.name, (-0.5, 0.5))) for spec in module.inputs}
+    for name in filter(lambda name: name.startswith("pick"), inputs):  # an index into a list
+        inputs[name].fill(0)
+    return inputs
 
 
 def _seeded(spec: Spec, low: float, high: float) -> Array:
@@ -121,7 +124,7 @@ def _seeded(spec: Spec, low: float, high: float) -> Array:
     values, seed = _allocate(spec).reshape(-1), sum(spec.name.encode())
     rng, period = np.random.default_rng(seed), _PERIOD + 2 * seed
     drawn = rng.integers(-4, 5, period) if values.dtype.kind in "iu" else rng.uniform(low, high, period).astype("f")
-    drawn = drawn.astype(values.dtype)
+    drawn = drawn > 0 if values.dtype == bool else drawn.astype(values.dtype)
     for start in range(0, len(values), period):
         values[start : start + period] = drawn[: len(values) - start]
     return values.reshape(spec.shape)

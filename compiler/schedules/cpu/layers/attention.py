@@ -6,7 +6,8 @@ keys and values are read as scalars from where they lie.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from tvm import tirx
@@ -20,38 +21,54 @@ from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr, at_most, index, unravel
 from ...nest import CACHE_LINE, prefetch
 from ...template import even_part
+from ..estimate import ENOUGH_TASKS
 from ..loops import Statement, grid, loop, pieces
 from ..steps.result import element_of
 from .memory import Arguments, Array, Position, Scratch, using
-from .tile import VECTORS, most_rows, register_tile
+from .tile import TILE_CHOICES, Tiled, register_tile
 
-_KEYS = 96  # of a block: its scores and a strip of queries then take half of the first cache
-_ENOUGH_TASKS = 128
+_SHORT_HEAD = 32
 
 
-def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
-    arguments = Arguments(kernel, target)
-    *batch, queries, channels = kernel.result.shape
-    width = VECTORS * arguments.lanes
-    width = width if isinstance(queries, Size) else min(width, queries)
-    # The strips of one task share each block of keys and values while it is in cache.
-    strips, heads = pieces(queries, width), math.prod(batch)
-    strip_bytes = (kernel.inputs[0].shape[-1] + channels) * width * item_bytes(arguments.dtype)
-    most = min(target.l2_bytes // 4 // strip_bytes, typical(strips * heads) // _ENOUGH_TASKS)
-    together = even_part(typical(strips), most)
-    parts = pieces(strips, together)
+@dataclass(frozen=True)
+class BlockAttention(Tiled):
+    name = "attention"
+    computes = Attention
+    choices: ClassVar = {**TILE_CHOICES, "keys": (24, 48, 96, 192, 384)}
 
-    def task(number: Expr) -> Statement:
-        head, first = number // index(parts), number % index(parts) * together
-        own = _Task(kernel, arguments, target, head, first, width, together)
-        return own.statement(together if strips % together == 0 else tirx.min(index(strips) - first, index(together)))
+    keys: int = 96  # of a block: its scores and a strip of queries then take half of the first cache
 
-    return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
+    @classmethod
+    def default(cls, kernel: LayerKernel, target: CpuTarget) -> Self:
+        """After a short sum, what is done to the scores needs half of the registers."""
+        return cls(rows=min(cls.rows, target.registers // 4)) if kernel.inputs[0].shape[-1] <= _SHORT_HEAD else cls()
+
+    def schedule(self, kernel: LayerKernel, target: CpuTarget) -> Any:
+        arguments = Arguments(kernel, target)
+        *batch, queries, channels = kernel.result.shape
+        width = self.vectors * arguments.lanes
+        width = width if isinstance(queries, Size) else min(width, queries)
+        # The strips of one task share each block of keys and values while it is in cache.
+        strips, heads = pieces(queries, width), math.prod(batch)
+        strip_bytes = (kernel.inputs[0].shape[-1] + channels) * width * item_bytes(arguments.dtype)
+        most = min(target.l2_bytes // 4 // strip_bytes, typical(strips * heads) // ENOUGH_TASKS)
+        together = even_part(typical(strips), most)
+        parts = pieces(strips, together)
+
+        def task(number: Expr) -> Statement:
+            head, first = number // index(parts), number % index(parts) * together
+            own = _Task(self, kernel, arguments, target, head, first, width, together)
+            return own.statement(
+                together if strips % together == 0 else tirx.min(index(strips) - first, index(together))
+            )
+
+        return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
 
 
 class _Task:
     def __init__(
         self,
+        knobs: BlockAttention,
         kernel: LayerKernel,
         arguments: Arguments,
         target: CpuTarget,
@@ -69,9 +86,9 @@ class _Task:
         self._heads = {array: unravel(head, shape) if shape else [] for array, shape in arrays}
         self._picks = {at: Scratch("pick", [1], "int64") for at in self._layer.listed}
         self._heads |= {arguments.inputs[at]: [pick(0)] for at, pick in self._picks.items()}
-        self._rows = most_rows(target)
+        self._rows = knobs.most_rows(target)
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
-        keys = _KEYS if isinstance(self._keys, Size) else even_part(self._keys, _KEYS)
+        keys = knobs.keys if isinstance(self._keys, Size) else even_part(self._keys, knobs.keys)
         self._block = pieces(keys, self._rows) * self._rows
         self._scaled = Scratch("queries", [strips, self._terms, width], self._dtype)
         self._sums = Scratch("sums", [strips, self._channels, width], self._dtype)

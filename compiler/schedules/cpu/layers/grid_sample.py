@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from tvm import tirx
 
@@ -12,97 +13,108 @@ from ....ir.sizes import Size, bounds, smaller
 from ....target import CpuTarget
 from ....te_ops.sampling import blended, first_tap, position
 from ....te_ops.stages import Expr, index
+from ..families import OfLayer
 from ..loops import Statement, grid, lanes, loop, pieces, tasks
 from ..steps.result import element_of
 from .memory import Arguments, Scratch, using
 
-_POINTS = 64  # so that the stores which gather a vector have left the core before it is loaded
 
+@dataclass(frozen=True)
+class Sampling(OfLayer):
+    name = "grid_sample"
+    computes = GridSample
+    choices: ClassVar = {"points": (16, 32, 64, 128, 256, 512)}
 
-def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
-    assert isinstance(layer := kernel.operator, GridSample)
-    arguments = Arguments(kernel, target)
-    (source, coordinates), dtype, (samples, channels, points) = arguments.inputs, arguments.dtype, kernel.result.shape
-    volume, strides = source.view.shape[2:], source.view.strides[2:]
-    width = arguments.lanes if isinstance(points, Size) else min(arguments.lanes, points)
-    vectors = _POINTS // width if isinstance(points, Size) else min(_POINTS // width, pieces(points, width))
-    whole = "int32" if bounds(source.view.span)[1] < 1 << 31 else "int64"
-    offsets = Scratch("offsets", [vectors, width], whole)
-    distances = Scratch("distances", [len(volume), vectors, width], dtype)
-    rows = list(itertools.product(*(range(1 if size == 1 else layer.taps) for size in volume[:-1])))
-    pairs = Scratch("pairs", [len(rows), vectors, width, layer.taps], dtype)
+    points: int = 64  # of a block, so that the stores which gather a vector have left the core before it is loaded
 
-    def block(numbers: Sequence[Expr]) -> Statement:
-        sample, number = numbers
+    def schedule(self, kernel: LayerKernel, target: CpuTarget) -> Any:
+        assert isinstance(layer := kernel.operator, GridSample)
+        arguments = Arguments(kernel, target)
+        (source, coordinates), dtype, (samples, channels, points) = (
+            arguments.inputs,
+            arguments.dtype,
+            kernel.result.shape,
+        )
+        volume, strides = source.view.shape[2:], source.view.strides[2:]
+        width = arguments.lanes if isinstance(points, Size) else min(arguments.lanes, points)
+        vectors = self.points // width if isinstance(points, Size) else min(self.points // width, pieces(points, width))
+        whole = "int32" if bounds(source.view.span)[1] < 1 << 31 else "int64"
+        offsets = Scratch("offsets", [vectors, width], whole)
+        distances = Scratch("distances", [len(volume), vectors, width], dtype)
+        rows = list(itertools.product(*(range(1 if size == 1 else layer.taps) for size in volume[:-1])))
+        pairs = Scratch("pairs", [len(rows), vectors, width, layer.taps], dtype)
 
-        def point(vector: Expr, lane: Expr) -> Expr:
-            return element_of(number * vectors + vector, lane, points, width)
+        def block(numbers: Sequence[Expr]) -> Statement:
+            sample, number = numbers
 
-        def locate(vector: Expr) -> Statement:
-            first = Scratch("first", [width], "int32")
+            def point(vector: Expr, lane: Expr) -> Expr:
+                return element_of(number * vectors + vector, lane, points, width)
 
-            def along(axis: int) -> Statement:
-                def place(lane: Expr) -> Expr:
-                    return position(layer, coordinates(sample, point(vector, lane), len(volume) - 1 - axis), size)
+            def locate(vector: Expr) -> Statement:
+                first = Scratch("first", [width], "int32")
 
-                size, row, stride = volume[axis], [axis, vector], index(strides[axis]).astype(whole)
-                return tirx.stmt_seq(
-                    distances.fill(row, place),
-                    first.fill([], lambda lane: first_tap(layer, distances(*row, lane), size)),
-                    distances.fill(row, lambda lane: distances(*row, lane) - first(lane).astype(dtype)),
-                    offsets.fill([vector], lambda lane: offsets(vector, lane) + first(lane).astype(whole) * stride),
-                )
+                def along(axis: int) -> Statement:
+                    def place(lane: Expr) -> Expr:
+                        return position(layer, coordinates(sample, point(vector, lane), len(volume) - 1 - axis), size)
 
-            return using([first], offsets.cleared(vector), *map(along, range(len(volume))))
+                    size, row, stride = volume[axis], [axis, vector], index(strides[axis]).astype(whole)
+                    return tirx.stmt_seq(
+                        distances.fill(row, place),
+                        first.fill([], lambda lane: first_tap(layer, distances(*row, lane), size)),
+                        distances.fill(row, lambda lane: distances(*row, lane) - first(lane).astype(dtype)),
+                        offsets.fill([vector], lambda lane: offsets(vector, lane) + first(lane).astype(whole) * stride),
+                    )
 
-        def read(channel: Expr, first: Expr, steps: Sequence[Expr]) -> Expr:
-            voxel = [step * smaller(size - 1, 1) for size, step in zip(volume, steps)]
-            return source.at(first.astype("int64") + source.offset([sample, channel, *voxel]))
+                return using([first], offsets.cleared(vector), *map(along, range(len(volume))))
 
-        def write(channel: Expr, vector: Expr, lane: Expr, tap: Callable[[Sequence[int]], Expr]) -> Statement:
-            value = blended(layer, volume, [distances(axis, vector, lane) for axis in range(len(volume))], tap)
-            return arguments.write([sample, channel, point(vector, lane)], value)
+            def read(channel: Expr, first: Expr, steps: Sequence[Expr]) -> Expr:
+                voxel = [step * smaller(size - 1, 1) for size, step in zip(volume, steps)]
+                return source.at(first.astype("int64") + source.offset([sample, channel, *voxel]))
 
-        def with_first(at: Sequence[Expr], body: Callable[[Expr], Statement]) -> Statement:
-            first = Scratch("first", [1], whole)
-            return using([first], first.store([0], offsets(*at)), body(first(0)))
+            def write(channel: Expr, vector: Expr, lane: Expr, tap: Callable[[Sequence[int]], Expr]) -> Statement:
+                value = blended(layer, volume, [distances(axis, vector, lane) for axis in range(len(volume))], tap)
+                return arguments.write([sample, channel, point(vector, lane)], value)
 
-        def one_channel(channel: Expr) -> Statement:
-            """The two taps of a row are one load. That beats a gather, which LLVM would make of scalar loads."""
+            def with_first(at: Sequence[Expr], body: Callable[[Expr], Statement]) -> Statement:
+                first = Scratch("first", [1], whole)
+                return using([first], first.store([0], offsets(*at)), body(first(0)))
 
-            def gather(at: Sequence[Expr], first: Expr) -> Statement:
-                def copy(number: int, row: Sequence[int]) -> Statement:
-                    return pairs.fill([number, *at], lambda step: read(channel, first, [*row, step]))
+            def one_channel(channel: Expr) -> Statement:
+                """The two taps of a row are one load. That beats a gather, which LLVM would make of scalar loads."""
 
-                return tirx.stmt_seq(*itertools.starmap(copy, enumerate(rows)))
+                def gather(at: Sequence[Expr], first: Expr) -> Statement:
+                    def copy(number: int, row: Sequence[int]) -> Statement:
+                        return pairs.fill([number, *at], lambda step: read(channel, first, [*row, step]))
 
-            def blend(vector: Expr) -> Statement:
-                taps = {(*row, step): Scratch("tap", [width], dtype) for row in rows for step in range(layer.taps)}
-                parting = (_part(pairs, [rows.index(at[:-1]), vector], at[-1], own) for at, own in taps.items())
-                last = lanes(width, lambda lane: write(channel, vector, lane, lambda at: taps[tuple(at)](lane)))
-                return using(list(taps.values()), *parting, last)
+                    return tirx.stmt_seq(*itertools.starmap(copy, enumerate(rows)))
 
-            gathering = grid([vectors, width], lambda at: with_first(at, lambda first: gather(at, first)))
-            return using([pairs], gathering, loop(vectors, blend))
+                def blend(vector: Expr) -> Statement:
+                    taps = {(*row, step): Scratch("tap", [width], dtype) for row in rows for step in range(layer.taps)}
+                    parting = (_part(pairs, [rows.index(at[:-1]), vector], at[-1], own) for at, own in taps.items())
+                    last = lanes(width, lambda lane: write(channel, vector, lane, lambda at: taps[tuple(at)](lane)))
+                    return using(list(taps.values()), *parting, last)
 
-        def one_point(at: Sequence[Expr]) -> Statement:
-            count = min(arguments.lanes, channels)
+                gathering = grid([vectors, width], lambda at: with_first(at, lambda first: gather(at, first)))
+                return using([pairs], gathering, loop(vectors, blend))
 
-            def blend(first: Expr, channel: Expr) -> Statement:
-                return write(channel, at[0], at[1], lambda steps: read(channel, first, steps))
+            def one_point(at: Sequence[Expr]) -> Statement:
+                count = min(arguments.lanes, channels)
 
-            def vector(first: Expr, number: Expr) -> Statement:
-                return lanes(count, lambda lane: blend(first, element_of(number, lane, channels, count)))
+                def blend(first: Expr, channel: Expr) -> Statement:
+                    return write(channel, at[0], at[1], lambda steps: read(channel, first, steps))
 
-            return with_first(at, lambda first: loop(pieces(channels, count), lambda number: vector(first, number)))
+                def vector(first: Expr, number: Expr) -> Statement:
+                    return lanes(count, lambda lane: blend(first, element_of(number, lane, channels, count)))
 
-        has_vectors = source.view.is_channels_last and bounds(2 * channels - arguments.lanes)[0] >= 0
-        along_channels = has_vectors and not isinstance(channels, Size)
-        rest = grid([vectors, width], one_point) if along_channels else loop(channels, one_channel)
-        return using([offsets, distances], loop(vectors, locate), rest)
+                return with_first(at, lambda first: loop(pieces(channels, count), lambda number: vector(first, number)))
 
-    work = vectors * width * (channels + 1) * len(rows)
-    return arguments.function(tasks([samples, pieces(points, vectors * width)], work, block))
+            has_vectors = source.view.is_channels_last and bounds(2 * channels - arguments.lanes)[0] >= 0
+            along_channels = has_vectors and not isinstance(channels, Size)
+            rest = grid([vectors, width], one_point) if along_channels else loop(channels, one_channel)
+            return using([offsets, distances], loop(vectors, locate), rest)
+
+        work = vectors * width * (channels + 1) * len(rows)
+        return arguments.function(tasks([samples, pieces(points, vectors * width)], work, block))
 
 
 def _part(pairs: Scratch, row: Sequence[Expr], step: int, result: Scratch) -> Statement:

@@ -2,77 +2,86 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from tvm import tirx
 
-from ....ir.layers import LayerKernel
+from ....ir.layers import LayerKernel, MatMul
 from ....ir.sizes import Size, typical
 from ....target import CpuTarget
 from ....te_ops.stages import Expr, at_most, index
 from ...template import even_part
+from ..estimate import ENOUGH_TASKS
 from ..loops import FLOAT32_TERMS, Statement, grid, lanes, loop, pieces, tasks
 from ..steps.result import element_of
 from .memory import Arguments, Scratch, regroup, using
-from .tile import VECTORS, most_rows, register_tile
+from .tile import TILE_CHOICES, Tiled, register_tile
 
-_MOST_TILES = 32  # in a task, beside which copying its panel costs little
-_FEWEST_TILES, _ENOUGH_TASKS = 8, 128
+_FEWEST_TILES = 8
 
 
-def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
-    arguments = Arguments(kernel, target)
-    (left, right), result, rank = arguments.inputs, arguments.result, len(kernel.result.shape)
-    for factor in (left, right):
-        factor.view = factor.view.broadcast_to((*kernel.result.shape[:-2], *factor.view.shape[-2:]))
-    if kernel.result.innermost == rank - 2:  # the lanes run along what is contiguous in the result
-        swapped = [[axis] for axis in (*range(rank - 2), rank - 1, rank - 2)]
-        regroup([left, right, *arguments.operands, result], swapped)
-        left, right = right, left
-    (*batch, height, columns), terms = result.view.shape, left.view.shape[-1]
-    rows, width = (
-        most if isinstance(size, Size) else min(most, size)
-        for most, size in ((most_rows(target), height), (VECTORS * arguments.lanes, columns))
-    )
-    tiles, strips, run = pieces(height, rows), pieces(columns, width), even_part(terms, FLOAT32_TERMS)
-    share = typical(math.prod(batch) * tiles * strips) // _ENOUGH_TASKS
-    together = even_part(typical(tiles), min(max(share, _FEWEST_TILES), _MOST_TILES))
-    panel = Scratch("panel", [terms, width], arguments.dtype)
+@dataclass(frozen=True)
+class PanelMatMul(Tiled):
+    name = "matmul"
+    computes = MatMul
+    choices: ClassVar = {**TILE_CHOICES, "tiles": (8, 16, 32, 64, 128)}
 
-    def task(numbers: Sequence[Expr]) -> Statement:
-        *sample, part, strip = numbers
+    tiles: int = 32  # in a task at the most, beside which copying its panel costs little
 
-        def column(lane: Expr) -> Expr:
-            return element_of(strip, lane, columns, width)
+    def schedule(self, kernel: LayerKernel, target: CpuTarget) -> Any:
+        arguments = Arguments(kernel, target)
+        (left, right), result, rank = arguments.inputs, arguments.result, len(kernel.result.shape)
+        for factor in (left, right):
+            factor.view = factor.view.broadcast_to((*kernel.result.shape[:-2], *factor.view.shape[-2:]))
+        if kernel.result.innermost == rank - 2:  # the lanes run along what is contiguous in the result
+            swapped = [[axis] for axis in (*range(rank - 2), rank - 1, rank - 2)]
+            regroup([left, right, *arguments.operands, result], swapped)
+            left, right = right, left
+        (*batch, height, columns), terms = result.view.shape, left.view.shape[-1]
+        rows, width = (
+            most if isinstance(size, Size) else min(most, size)
+            for most, size in ((self.most_rows(target), height), (self.vectors * arguments.lanes, columns))
+        )
+        tiles, strips, run = pieces(height, rows), pieces(columns, width), even_part(terms, FLOAT32_TERMS)
+        share = typical(math.prod(batch) * tiles * strips) // ENOUGH_TASKS
+        together = even_part(typical(tiles), min(max(share, _FEWEST_TILES), self.tiles))
+        panel = Scratch("panel", [terms, width], arguments.dtype)
 
-        def copy(lane: Expr, term: Expr) -> Statement:
-            return panel.store([term, lane], right(*sample, term, column(lane)))
+        def task(numbers: Sequence[Expr]) -> Statement:
+            *sample, part, strip = numbers
 
-        def tile(number: Expr) -> Statement:
-            totals = [Scratch("total", [width], arguments.dtype) for _ in range(rows)]
-            lines = [element_of(part * together + number, index(row), height, rows) for row in range(rows)]
+            def column(lane: Expr) -> Expr:
+                return element_of(strip, lane, columns, width)
 
-            def add(first: Expr) -> Statement:
-                return register_tile(
-                    [rows, width],
-                    run if terms % run == 0 else at_most(terms - first, run),
-                    lambda row, term: left(*sample, lines[row], first + term),
-                    lambda term, lane: panel(first + term, lane),
-                    lambda row, own: totals[row].fill([], lambda lane: totals[row](lane) + own(lane)),
-                )
+            def copy(lane: Expr, term: Expr) -> Statement:
+                return panel.store([term, lane], right(*sample, term, column(lane)))
 
-            def write(line: Expr, total: Callable[[Expr], Expr]) -> Statement:
-                return lanes(width, lambda lane: arguments.write([*sample, line, column(lane)], total(lane)))
+            def tile(number: Expr) -> Statement:
+                totals = [Scratch("total", [width], arguments.dtype) for _ in range(rows)]
+                lines = [element_of(part * together + number, index(row), height, rows) for row in range(rows)]
 
-            runs = loop(pieces(terms, run), lambda number: add(number * run))
-            return using(totals, *(own.cleared() for own in totals), runs, *map(write, lines, totals))
+                def add(first: Expr) -> Statement:
+                    return register_tile(
+                        [rows, width],
+                        run if terms % run == 0 else at_most(terms - first, run),
+                        lambda row, term: left(*sample, lines[row], first + term),
+                        lambda term, lane: panel(first + term, lane),
+                        lambda row, own: totals[row].fill([], lambda lane: totals[row](lane) + own(lane)),
+                    )
 
-        if right.view.strides[-1] == 1:
-            packing = loop(terms, lambda term: lanes(width, lambda lane: copy(lane, term)))
-        else:
-            packing = grid([width, terms], lambda at: copy(*at))
-        count = together if tiles % together == 0 else tirx.min(index(tiles) - part * together, index(together))
-        return using([panel], packing, loop(count, tile))
+                def write(line: Expr, total: Callable[[Expr], Expr]) -> Statement:
+                    return lanes(width, lambda lane: arguments.write([*sample, line, column(lane)], total(lane)))
 
-    work = together * rows * terms * VECTORS
-    return arguments.function(tasks([*batch, pieces(tiles, together), strips], work, task))
+                runs = loop(pieces(terms, run), lambda number: add(number * run))
+                return using(totals, *(own.cleared() for own in totals), runs, *map(write, lines, totals))
+
+            if right.view.strides[-1] == 1:
+                packing = loop(terms, lambda term: lanes(width, lambda lane: copy(lane, term)))
+            else:
+                packing = grid([width, terms], lambda at: copy(*at))
+            count = together if tiles % together == 0 else tirx.min(index(tiles) - part * together, index(together))
+            return using([panel], packing, loop(count, tile))
+
+        work = together * rows * terms * self.vectors
+        return arguments.function(tasks([*batch, pieces(tiles, together), strips], work, task))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import tirx
 
@@ -13,6 +13,7 @@ from ....ir.view import View
 from ....target import CpuTarget
 from ....te_ops.functions import decay, greater, let, like, lowest
 from ....te_ops.stages import Expr, index
+from ..families import OfLayer
 from ..loops import FLOAT32_TERMS, Statement, lanes, loop, pieces, tasks
 from ..steps.result import element_of
 from .memory import Arguments, Position, Scratch, regroup, using
@@ -56,33 +57,45 @@ class _Rows:
         return using([held], held.fill([], value)), held
 
 
-def schedule(kernel: LayerKernel, target: CpuTarget) -> Any:
-    assert isinstance(layer := kernel.operator, Softmax | RowNorm)
-    arguments = Arguments(kernel, target)
-    (source,), widest = arguments.inputs, arguments.lanes
-    arrays = [source, *arguments.operands, arguments.result]
-    regroup(arrays, [*_runs([own.view for own in arrays], layer.axis), [layer.axis]])
-    *outer, across, length = source.view.shape
-    is_along = (source.view.strides[-1] == 1 and 2 * length >= widest) or typical(across) < min(length, widest // 2)
-    if is_along:
-        width = min(length, widest * (2 if length >= 8 * widest else 1))  # two sums hide the latency of an addition
-    else:
-        width = 2 * widest if typical(across) >= 8 * widest else widest
-        width = width if isinstance(across, Size) else min(width, across)
-    rows = _Rows(length, width, is_along, arguments.dtype)
+@dataclass(frozen=True)
+class Rows(OfLayer):
+    name = "rows"
+    computes = Softmax | RowNorm
+    choices: ClassVar = {"vectors": (1, 2, 4)}
 
-    def tile(numbers: Sequence[Expr]) -> Statement:
-        def position(element: Expr, lane: Expr) -> Position:
-            return [*numbers[:-1], numbers[-1] if is_along else element_of(numbers[-1], lane, across, width), element]
+    vectors: int = 2  # at once, where there are eight or more; two sums hide the latency of an addition
 
-        def read(element: Expr, lane: Expr) -> Expr:
-            return source(*position(element, lane))
+    def schedule(self, kernel: LayerKernel, target: CpuTarget) -> Any:
+        assert isinstance(layer := kernel.operator, Softmax | RowNorm)
+        arguments = Arguments(kernel, target)
+        (source,), widest = arguments.inputs, arguments.lanes
+        arrays = [source, *arguments.operands, arguments.result]
+        regroup(arrays, [*_runs([own.view for own in arrays], layer.axis), [layer.axis]])
+        *outer, across, length = source.view.shape
+        is_along = (source.view.strides[-1] == 1 and 2 * length >= widest) or typical(across) < min(length, widest // 2)
+        if is_along:
+            width = min(length, widest * (self.vectors if length >= 8 * widest else 1))
+        else:
+            width = self.vectors * widest if typical(across) >= 8 * widest else widest
+            width = width if isinstance(across, Size) else min(width, across)
+        rows = _Rows(length, width, is_along, arguments.dtype)
 
-        passes, value = _softmax(rows, read) if isinstance(layer, Softmax) else _norm(layer, rows, read)
-        return tirx.stmt_seq(*passes, rows.each(lambda *at: arguments.write(position(*at), value(*at))))
+        def tile(numbers: Sequence[Expr]) -> Statement:
+            def position(element: Expr, lane: Expr) -> Position:
+                return [
+                    *numbers[:-1],
+                    numbers[-1] if is_along else element_of(numbers[-1], lane, across, width),
+                    element,
+                ]
 
-    together = 1 if is_along else width
-    return arguments.function(tasks([*outer, pieces(across, together)], length * together, tile))
+            def read(element: Expr, lane: Expr) -> Expr:
+                return source(*position(element, lane))
+
+            passes, value = _softmax(rows, read) if isinstance(layer, Softmax) else _norm(layer, rows, read)
+            return tirx.stmt_seq(*passes, rows.each(lambda *at: arguments.write(position(*at), value(*at))))
+
+        together = 1 if is_along else width
+        return arguments.function(tasks([*outer, pieces(across, together)], length * together, tile))
 
 
 def _softmax(rows: _Rows, read: Term) -> tuple[list[Statement], Term]:

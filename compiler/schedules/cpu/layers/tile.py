@@ -1,21 +1,32 @@
 """The innermost step of a product: rows of sums in registers, each a scalar times a vector that they share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tvm import tirx
 
+from ....ir.layers import LayerKernel
 from ....target import CpuTarget
 from ....te_ops.functions import dtype_of
 from ....te_ops.stages import Expr, index
+from ..estimate import most_scalars
+from ..families import OfLayer
 from ..loops import Statement, loop
 from .memory import Scratch, using
 
-VECTORS = 2  # in a row
-_MOST_ROWS = 8  # each reads a line of its own, and they may all fall on one set of the first cache
+TILE_CHOICES = {"rows": (2, 3, 4, 5, 6, 8, 12), "vectors": (1, 2, 4)}
 
 
-def most_rows(target: CpuTarget) -> int:
-    return min(_MOST_ROWS, (target.registers - 2 * VECTORS) // VECTORS)
+@dataclass(frozen=True)
+class Tiled(OfLayer):
+    rows: int = 8  # at the most; each reads a line of its own, and they may all fall on one set of the first cache
+    vectors: int = 2  # in a row
+
+    def is_legal(self, kernel: LayerKernel, target: CpuTarget) -> bool:
+        return self.rows <= max(most_scalars(self.vectors, target), Tiled.rows)
+
+    def most_rows(self, target: CpuTarget) -> int:
+        return min(self.rows, most_scalars(self.vectors, target))
 
 
 def register_tile(

@@ -85,7 +85,7 @@ def transformed_tilings(convolution: Convolution, tile: Sequence[int]) -> list[T
     axes = tilings(convolution, tile)
     for number, (axis, size) in enumerate(zip(axes, convolution.volume)):
         is_whole = not is_open((size, axis.size, axis.before)) and axis.size == axis.tile and axis.dilation == 1
-        if is_whole and convolution.padding_mode == "zeros" and 1 < axis.taps and 0 <= axis.before < axis.taps:
+        if is_whole and convolution.padding_mode == "zeros" and axis.taps > 1 and 0 <= axis.before < axis.taps:
             axes[number] = replace(axis, present=range(axis.before, min(axis.before + size, axis.span)))
     return axes
 

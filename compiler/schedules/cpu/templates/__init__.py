@@ -1,6 +1,10 @@
 """The listing of the templates for processors."""
 
 from ...template import Template
+from ..layers.attention import BlockAttention
+from ..layers.grid_sample import Sampling
+from ..layers.matmul import PanelMatMul
+from ..layers.rows import Rows
 from .depthwise import Depthwise
 from .direct import Direct
 from .elementwise import Map
@@ -35,4 +39,8 @@ TEMPLATES: list[type[Template]] = [
     Map,
     Statistics,
     Normalization,
+    BlockAttention,
+    PanelMatMul,
+    Rows,
+    Sampling,
 ]

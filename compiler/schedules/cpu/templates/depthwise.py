@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
-from ....ir.operators import Convolution
 from ....prices import NOMINAL, Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, within
-from ...template import ceil_div, even_part, lanes_of
+from ...template import ceil_div, even_part
 from ..estimate import FMA_LATENCY, Estimate
-from ..families import LaneWise
-from ..steps.panels import Panels, panels
+from ..families import Sliding
 from ..steps.prefetch import next_box, prefetch_rows
-from ..steps.result import Columns, Result
+from ..steps.result import Result
 from ..steps.slabs import ChannelSlab, GroupSlab, Place, as_named
 from ..steps.sliding import SlidingSum, most_rows
 from ..steps.tiling import (
@@ -35,34 +33,26 @@ _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
 
 @dataclass(frozen=True)
-class Depthwise(LaneWise):
-    name = "depthwise"
-    computes = Convolution
-    gathers_statistics = True
+class Depthwise(Sliding):
+    """A box has D, H and W, whose width is rounded up to whole strips."""
 
-    box: tuple[int, ...]  # outputs of one task along D, H and W; the width is rounded up to whole strips
-    rows: int  # neighbours along the width that accumulate at once, and share their loads
-    panels: int  # vectors of channels in one task
-    ahead: bool = True  # prefetch the inputs and the results of the next task
+    name = "depthwise"
 
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         boxes = box_sizes(kernel.convolution, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (8, 16, 32, 64))
         return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16), "ahead": (True, False)}
 
-    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
-        return self.rows + 4 <= target.registers
-
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
-        columns = Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).count
+        columns = cls.columns(kernel, target).count
         boxes, rows = cls.space(kernel, target)["box"], most_rows(convolution.kernel[2], target)
         candidates = [cls(box, even_part(box[2], rows), even_part(columns, 16)) for box in boxes]
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
-        convolution, columns = kernel.convolution, self._columns(kernel, target)
+        convolution, columns = kernel.convolution, self.columns(kernel, target, self.panels)
         boxes = direct_boxes(kernel, self._whole_box)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
         slab = slab_voxels(boxes) * convolution.group_channels
@@ -87,7 +77,7 @@ class Depthwise(LaneWise):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), self.columns(kernel, target, self.panels)
         boxes, volume = direct_boxes(kernel, self._whole_box), kernel.result.shape[2:]
         *column, lane = columns.axes.items()
         task = dict([*box_axes(convolution, boxes).items(), *column])
@@ -125,12 +115,6 @@ class Depthwise(LaneWise):
         for rows in ahead if self.ahead else ():
             prefetch_rows(nest, rows, [(result.stage, turns)], (total.stage, total.rolled))
         return result.function(nest)
-
-    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
-        return panels(kernel, self._columns(kernel, target), sum_axes(kernel.convolution))
-
-    def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
-        return Columns(kernel.phase_counts, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=self.panels)
 
 
 def lane_slab(

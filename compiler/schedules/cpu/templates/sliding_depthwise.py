@@ -10,35 +10,28 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel, arithmetic_dtype
-from ....ir.operators import Convolution
 from ....ir.sizes import typical
 from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Expr, Index, within
 from ...nest import CACHE_LINE
-from ...template import ceil_div, element_bytes, even_part, lanes_of
+from ...template import ceil_div, element_bytes, even_part
 from ..estimate import FMA_LATENCY, FMAS_PER_CYCLE, Estimate
-from ..families import LaneWise
-from ..steps.panels import Panels, panels
+from ..families import Sliding
 from ..steps.prefetch import Rows, prefetch_rows
-from ..steps.result import Columns, Result
+from ..steps.result import Result
 from ..steps.sliding import SlidingSum, most_rows
-from ..steps.tiling import box_axes, box_input, box_limits, box_sizes, box_voxel, direct_boxes, sum_axes, tilings
+from ..steps.tiling import box_axes, box_input, box_limits, box_sizes, box_voxel, direct_boxes, tilings
 
 _WAY_BYTES = 4096  # of a first cache
 
 
 @dataclass(frozen=True)
-class SlidingDepthwise(LaneWise):
-    name = "sliding_depthwise"
-    computes = Convolution
-    gathers_statistics = True
+class SlidingDepthwise(Sliding):
+    """A box has D and H, and takes the whole width."""
 
-    box: tuple[int, ...]  # outputs of one task along D and H
-    rows: int  # neighbours along the width that accumulate at once, and share their loads
-    panels: int  # vectors of channels in one task
-    ahead: bool = True  # prefetch the next row's inputs and results
+    name = "sliding_depthwise"
 
     @classmethod
     def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
@@ -58,13 +51,10 @@ class SlidingDepthwise(LaneWise):
         boxes = [box[:2] for box in box_sizes(kernel.convolution, (1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (1,))]
         return {"box": boxes, "rows": range(1, 15), "panels": (1, 2, 4, 8, 16, 32), "ahead": (True, False)}
 
-    def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
-        return self.rows + 4 <= target.registers
-
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         convolution = kernel.convolution
-        columns = Columns(kernel.phase_counts, 1, convolution.filters, lanes_of(kernel, target)).count
+        columns = cls.columns(kernel, target).count
         width = ceil_div(convolution.out_volume[2], tilings(convolution, (1, 1, 1))[2].spacing)
         rows = {even_part(width, most_rows(convolution.kernel[2], target) - fewer) for fewer in range(5)}
         parts = {even_part(columns, most) for most in (2, 4, 8, 16, 32)}
@@ -72,7 +62,7 @@ class SlidingDepthwise(LaneWise):
         return cls.best(itertools.starmap(cls, choices), kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
-        convolution, columns = kernel.convolution, self._columns(kernel, target)
+        convolution, columns = kernel.convolution, self.columns(kernel, target, self.panels)
         deep, high, wide = direct_boxes(kernel, (*self.box, self.rows))
         tasks = convolution.batch * deep.count * high.count * columns.parts
         tiles, tap_rows = math.prod(self.box) * wide.count * self.panels, deep.taps * high.taps
@@ -106,7 +96,7 @@ class SlidingDepthwise(LaneWise):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), self.columns(kernel, target, self.panels)
         boxes, volume = direct_boxes(kernel, (*self.box, self.rows)), kernel.result.shape[2:]
         source, (deep, high, wide) = operands.source, boxes
         assert source
@@ -157,9 +147,3 @@ class SlidingDepthwise(LaneWise):
         for rows in ahead if self.ahead and is_far else ():
             prefetch_rows(nest, rows, [(result.stage, {"panel": self.panels})], (total, sliding.rolled))
         return result.function(nest)
-
-    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
-        return panels(kernel, self._columns(kernel, target), sum_axes(kernel.convolution))
-
-    def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
-        return Columns(kernel.phase_counts, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=self.panels)
