@@ -11,6 +11,7 @@ from benchmarks.graphs import build_module, kernels_of
 from voxc.ir.operators import Convolution, Pooling, WeightGradient
 from voxc.schedules.choice import choose
 from voxc.schedules.cpu.steps.transform import tile_choices
+from voxc.schedules.cpu.templates.depthwise_winograd import DepthwiseWinograd
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.winograd import Winograd
 from voxc.te_ops import toom_cook
@@ -103,6 +104,21 @@ def test_tiles_of_over_six_points_on_edge_filters_and_on_a_constant(taps, paddin
     (actual,) = run_guarded(program, HOST, b.inputs())
     assert_close(actual, b.values[y])
     assert padding or (actual[1] == actual[1, :, :1, :1, :1]).all()
+
+
+@pytest.mark.parametrize(("taps", "tile"), [(3, 6), (5, 4), (7, 4)])
+def test_depthwise_tiles_on_edge_filters_and_on_a_constant(taps, tile):
+    b = Builder(0)
+    values = b.normal((2, 16, 11 + taps, 12, 14), mean=10)
+    values[1] = 3.7
+    operator = Convolution(batch=2, channels=16, filters=16, groups=16, volume=values.shape[2:], kernel=(taps,) * 3)
+    x, w = b.input(values), b.normal(operator.weight_shape)
+    w = b.constant(w - w.mean((2, 3, 4), keepdims=True))
+    y = b.add(operator, [x, w], convolve(operator, b.values[x], b.values[w]))
+    b.random_knobs = lambda *_: DepthwiseWinograd((tile, 4, 8), rows=4, panels=1)
+    (actual,) = run(b, [y], [x, y], template=DepthwiseWinograd)
+    assert_close(actual, b.values[y], LIMITS["float32"] / 2)
+    assert (actual[1] == actual[1, :, :1, :1, :1]).all()
 
 
 @pytest.mark.parametrize(("depth", "stride", "points"), [(1, 1, 1), (2, 1, 3), (2, 2, 2)])

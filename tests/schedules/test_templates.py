@@ -9,6 +9,7 @@ from cases import OPERANDS, TARGETS, Builder, builder, runnable
 from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
 from voxc.ir.scalar import Elementwise
 from voxc.schedules.cpu.templates.depthwise import Depthwise
+from voxc.schedules.cpu.templates.depthwise_winograd import DepthwiseWinograd
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
 from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
@@ -34,6 +35,7 @@ CHANNELS = {
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
     SlidingDepthwise: ([3, 8, 16, 27, 40], [1], [1]),
+    DepthwiseWinograd: ([3, 8, 16, 27, 40], [1], [1]),
     Planar: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
     PlanarWinograd: ([1, 1, 3], [1, 2, 5, 7], [1, 3, 5, 7]),
 }
@@ -53,6 +55,8 @@ def random_convolution(b, kind, template, choices, sizes):
             continue
         least = (lambda stride: stride + 1) if kind is Convolution else (lambda stride: 2 * stride)
         if template is NestedWinograd and not all(taps >= least(step) and 1 in (step, gap) for taps, step, gap in axes):
+            continue
+        if template is DepthwiseWinograd and not (transformable[0] and axes[0][0] >= least(axes[0][1])):
             continue
         if any(transformable[:2]) or "winograd" not in template.name:
             return operator
@@ -130,7 +134,7 @@ def test_norm_and_elementwise(template, target, seed):
     assert templates_used(program) == {"elementwise", "statistics"}
 
 
-@pytest.mark.parametrize(("taps", "stride", "template"), [(3, 2, SlidingDepthwise), (7, 1, Depthwise)])
+@pytest.mark.parametrize(("taps", "stride", "template"), [(3, 2, SlidingDepthwise), (7, 1, DepthwiseWinograd)])
 def test_a_depthwise_layer_takes_a_slab_only_where_its_taps_repay_one(taps, stride, template):
     b, window = Builder(0), {"kernel": (taps,) * 3, "stride": (1, stride, stride)}
     operator = Convolution(batch=1, channels=80, filters=80, groups=80, volume=(10, 30, 30), **window)

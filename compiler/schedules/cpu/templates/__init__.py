@@ -6,6 +6,7 @@ from ..layers.grid_sample import Sampling
 from ..layers.matmul import PanelMatMul
 from ..layers.rows import Rows
 from .depthwise import Depthwise
+from .depthwise_winograd import DepthwiseWinograd
 from .direct import Direct
 from .elementwise import Map
 from .gradient_depthwise import DepthwiseGradient
@@ -32,6 +33,7 @@ TEMPLATES: list[type[Template]] = [
     Direct,
     Depthwise,
     SlidingDepthwise,
+    DepthwiseWinograd,
     WinogradGradient,
     DirectGradient,
     DepthwiseGradient,
