@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass, fields
 
 
-@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one is slower to make
 class Work:
     """Each in the cycles of one core that the target's facts suggest. A price is what one of them really takes."""
 

@@ -22,6 +22,7 @@ from ..target import CpuTarget, Device
 from .search import Search
 
 _SWEPT_CACHES = 4  # a target states only the part of its last cache that a process can count on
+_WEIGHTY = 0.5  # of the volumes' bytes
 _CYCLES_PER_SECOND = 3e9  # roughly: it only orders kernels that have no timing yet
 
 
@@ -88,6 +89,12 @@ class Task:
         return self.records[ahead[0]], beside, ahead[0].seconds
 
 
+def _volume_bytes(kernel: Templated) -> int:
+    return sum(
+        math.prod(view.shape) * item_bytes(view.dtype) for name, view in kernel.views.items() if name != "weights"
+    )
+
+
 def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, threads: int = 1) -> list[Task]:
     """Generic kernels have no knobs, and are left out. Open sizes are tuned at their typical values."""
     graph = simplified(graph, Options())
@@ -99,7 +106,9 @@ def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, t
     constant = [task for task in tasks if task.kernel.weights and task.kernel.constant_weights]
     # Only a processor's caches are swept before a run.
     if isinstance(target, CpuTarget) and sum(task.calls for task in constant) > 1:
-        packed = sum(task.calls * task.space.default.packed_format(task.kernel, target).bytes for task in constant)
-        for task in constant if packed > target.l3_bytes else ():
-            task.swept_bytes = _SWEPT_CACHES * target.l3_bytes
+        packed = {task: task.space.default.packed_format(task.kernel, target).bytes for task in constant}
+        for task in constant if sum(task.calls * size for task, size in packed.items()) > target.l3_bytes else ():
+            # A sweep also chills the volumes, which a network leaves warm, so it is only for where the weights count.
+            if packed[task] > _WEIGHTY * _volume_bytes(task.kernel):
+                task.swept_bytes = _SWEPT_CACHES * target.l3_bytes
     return tasks

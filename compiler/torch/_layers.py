@@ -64,7 +64,7 @@ def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int]
     # A pointwise head reads its input once, so a copy would cost more than it saves.
     is_wide = filters >= _WIDE or (x.shape[1] >= _WIDE and (is_channels_last(x) or math.prod(weight.shape[2:]) > 1))
     looks_last = (looks_last or looks_channels_last(weight)) and _keeps_channels_last(x, weight, bias, settings)
-    if is_wide and is_only_shown(x):  # keeping the copy in its place spares the backward pass three more
+    if is_wide and is_only_shown(x):  # keeping the copy in its place spares the backward pass another
         x = shown(x, channels_last=True)
     return convolution(x, weight, bias, *settings, is_wide), looks_last
 

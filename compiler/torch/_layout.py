@@ -26,7 +26,7 @@ def looks_channels_last(tensor: Tensor) -> bool:
 
 
 def is_only_shown(tensor: Tensor) -> bool:
-    """Whether it is results of `shown`, alone or concatenated, which are not kept and take any gradient layout."""
+    """Whether it is results of `shown`, alone or concatenated, which nothing has kept for a gradient."""
 
     def shows(node: Any) -> bool:
         return node is not None and "voxc_relayout" in node.name()
@@ -48,7 +48,12 @@ def _(x: Tensor, channels_last: bool) -> Tensor:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-    return gradient, None  # the layer before takes it in any layout
+    """A planar source may be a tensor that the user holds, whose gradient a hook may `view`. No other can be seen."""
+    return shown(gradient, channels_last=False) if ctx.was_planar else gradient, None
 
 
-relayout.register_autograd(_backward)
+def _remember(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+    ctx.was_planar = inputs[1] and inputs[0].is_contiguous()
+
+
+relayout.register_autograd(_backward, setup_context=_remember)

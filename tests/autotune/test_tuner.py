@@ -183,6 +183,8 @@ def test_weights_are_cold_only_where_the_network_overflows_the_cache(measuring, 
     assert not any(task.swept_bytes for task in tasks_of(model))
     tasks = tasks_of(model, dataclasses.replace(HOST, l3_bytes=100_000))
     assert [bool(task.swept_bytes) for task in tasks] == [bool(task.kernel.weights) for task in tasks]
+    large = net.model(net.conv(net.conv(net.input((1, 128, 4, 8, 8)), 128, 1), 128, 1))
+    assert not any(task.swept_bytes for task in tasks_of(large, dataclasses.replace(HOST, l3_bytes=100_000)))
     task = next(task for task in tasks if task.swept_bytes)
     measuring.measure([(task, task.space.default)], NEVER)
     assert [each.cold for each in records_in(file)] == [True]

@@ -351,6 +351,19 @@ def test_a_norm_takes_on_the_relu_after_it_unless_that_has_a_hook(activation):
     assert ours(x) is seen[0]
 
 
+def test_a_concatenation_is_transposed_once_and_its_gradient_is_planar():
+    first, second = (nn.Conv2d(channels, 8, 3).double() for channels in (2, 16))
+    x, found = torch.randn(2, 2, 6, 6, dtype=torch.float64), []
+    for convert in (copy.deepcopy, accelerate):
+        joined = torch.cat([convert(first)(x)] * 2, 1)
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda own, kept=kept: kept.append(own) or own, lambda own: own):
+            y = convert(second)(joined)
+        found.append(torch.autograd.grad(y.square().sum(), joined)[0].view(2, -1))
+    assert joined.is_contiguous() and kept[0].is_contiguous(memory_format=torch.channels_last)
+    assert_near(found[1], found[0])
+
+
 def operator_calls():
     model, x = small()
     y = channels_last(torch.randn(2, 8, 4, 4, dtype=torch.float64)).requires_grad_()
