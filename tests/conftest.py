@@ -14,9 +14,13 @@ def pytest_configure(config):
     environment.setenv("VOXC_CACHE_DIR", folder.name)
     environment.setenv("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime otherwise sends usage data
     environment.setenv("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin in every process that a test starts
-    environment.delenv("OMP_NUM_THREADS", raising=False)  # it would lower the default count of threads
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(environment.undo)
+
+
+def pytest_runtest_setup():
+    """It would lower the default count of threads, and Dask's local cluster leaves it set."""
+    os.environ.pop("OMP_NUM_THREADS", None)
 
 
 def pytest_collection_finish():

@@ -61,13 +61,15 @@ _FORMS = {
     "Convolution": _Form(Convolution, _WINDOW | {"filters": _REQUIRED, "groups": 1, "padding_mode": "zeros"}),
     "WeightGradient": _Form(WeightGradient, _required("convolution")),
     "Pooling": _Form(Pooling, _WINDOW | {"kind": _REQUIRED, "ceil_mode": False, "count_padding": False}),
-    "InstanceNorm": _Form(Norm, {"epsilon": _REQUIRED, "groups": None, "over_batch": False, "running": False}),
+    "InstanceNorm": _Form(
+        Norm, {"epsilon": _REQUIRED, "groups": None, "over_batch": False, "running": False, "slope": None}
+    ),
     "Phases": _Form(Phases, {"count": 1, "start": 0, "step": 1, "first_tap": 0, "tap_step": 1}),
     "Applied": _Form(_Link, {"operator": _REQUIRED, "operand": None}),
     "Elementwise": _Form(_Function, {"function": _REQUIRED, "constants": ()}),
     "Expression": _Form(_Expression, _required("steps operands")),
     "Step": _Form(Step, _required("function arguments") | {"constants": ()}),
-    "LayerKernel": _Form(LayerKernel, _required("operator inputs result") | {"epilogue": Applied()}),
+    "LayerKernel": _Form(LayerKernel, _required("operator inputs") | {"epilogue": Applied(), "result": _REQUIRED}),
     "Attention": _Form(Attention, _required("scale adjust batches") | {"zeroed": "none", "listed": ()}),
     "Scalars": _Form(Elementwise, _required("inputs steps")),
     "MatMul": _Form(MatMul, {}),

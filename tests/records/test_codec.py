@@ -56,7 +56,9 @@ def test_each_kernel_finds_the_record_that_was_written_for_it(name):
 
 def test_no_field_of_a_kernel_is_left_out_of_its_record():
     for form in _FORMS.values():
-        assert list(form.keys) == list(inspect.signature(form.kind).parameters)
+        fields = dataclasses.fields(form.kind) if dataclasses.is_dataclass(form.kind) else ()
+        labels = {field.name for field in fields if not field.compare}
+        assert list(form.keys) == [name for name in inspect.signature(form.kind).parameters if name not in labels]
 
 
 def test_an_expression_that_is_no_chain_is_stored_whole():
