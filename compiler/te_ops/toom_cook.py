@@ -48,6 +48,11 @@ class Algorithm:
         worst = max(sum(own**2 * square for own, square in zip(row, squares)) for row in self.outputs)
         return math.sqrt(worst / len(self.weights[0]))
 
+    @functools.cached_property
+    def effort(self) -> float:
+        """Of its transforms for each point. Up to four terms hide behind a pass's loads and stores, which count 1."""
+        return max(1, *(sum(map(bool, row)) / 4 for row in self.inputs))
+
     def on_inputs(self, present: range) -> "Algorithm":
         """For a window whose other inputs are zeros. Points that would see only those are left out."""
         if (self, present) == (algorithm(2, 3), range(1, 3)):

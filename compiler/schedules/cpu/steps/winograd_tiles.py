@@ -68,7 +68,7 @@ class Plan:
         self.tilings = winograd_tilings(kernel, tile)
         self.algorithms = algorithms(self.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
-        self.passes = sum(size > 1 for size in tile)
+        self.passes = sum(own.effort for own, size in zip(self.algorithms.values(), tile) if size > 1)
         self.columns = Columns(
             kernel.phase_counts, convolution.groups, convolution.group_filters, widest, vectors, panels
         )

@@ -88,7 +88,7 @@ class WinogradGradient(Transforming):
         one = register_tile(self.rows, self.vectors, self.block, 1.5 * accumulators + 10)
         product = points * self.panels * plan.strips * one
 
-        passes = sum(tile > 1 for tile in self.tile)
+        passes = sum(own.effort for own, tile in zip(plan.algorithms.values(), self.tile) if tile > 1)
         inputs, gradients = (self.block * points * count for count in (self.lines, columns))
         transforms = [inputs * (1.5 * passes + 1), gradients * (passes + 1)]
         if self.shared:
@@ -197,8 +197,8 @@ class _Plan:
     def __init__(self, knobs: WinogradGradient, kernel: Kernel, target: CpuTarget) -> None:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
         self.walk = Walk(convolution.batch, transformed_tilings(convolution, knobs.tile), knobs.splits, knobs.block)
-        self._algorithms = algorithms(self.walk.tilings)
-        self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
+        self.algorithms = algorithms(self.walk.tilings)
+        self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
         groups, filters = convolution.groups, convolution.group_filters
         self.columns = Columns(kernel.phase_counts, groups, filters, widest, knobs.vectors, knobs.panels)
         self.in_lanes = min(widest, convolution.group_channels)
@@ -211,5 +211,5 @@ class _Plan:
 
     def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
         """The input's are those of the forward pass, and the others their transposes."""
-        matrices = {axis: getattr(self._algorithms[axis], kind) for axis in order}
+        matrices = {axis: getattr(self.algorithms[axis], kind) for axis in order}
         return matrices if kind == "inputs" else {axis: tuple(zip(*matrix)) for axis, matrix in matrices.items()}

@@ -72,7 +72,8 @@ class NestedWinograd(Transforming, ProductKnobs):
         tiles, products = (deep * high * wide * plan.block * count for count in (plan.lines, plan.column_vectors))
         rows_back = products * self.tile[2] / wide
         planes_back = rows_back * self.tile[1] / high
-        forward, inverse = 2.5 * planes + 1.5 * (rows + tiles), 1.5 * (products + rows_back + planes_back)
+        d, h, w = (1.5 * own.effort for own in plan.algorithms.values())
+        forward, inverse = (d + 1) * planes + h * rows + w * tiles, w * products + h * rows_back + d * planes_back
 
         weights = deep * high * wide * plan.depth * plan.column_vectors * size
         inner = (tiles + products) / (deep * high) * size
