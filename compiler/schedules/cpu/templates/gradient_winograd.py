@@ -102,6 +102,9 @@ class WinogradGradient(Transforming):
         missed = (crowding * sum(transforms) + traffic / 2) / (4 if target.prefetch_hides_l3 else 1)
         # Passes of their own wait for the last cache, with no product to do meanwhile.
         waited = sum(transforms) * (self.shared and target.prefetch_hides_l3)
+        if not (self.shared or target.prefetch_hides_l3):  # each task fetches its voxels again, and waits for half
+            fetched = self.block * math.prod(self.tile) * (self.lines * math.prod(kernel.convolution.stride) + columns)
+            waited = fetched * size / target.memory_bytes_per_cycle / 2
         block = product + Work(forward=transforms[0], inverse=transforms[1], past_l2=missed, awaited=waited)
         gathering = plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
         finishing = Work(inverse=totals * (passes + 0.5), awaited=totals * size / target.l3_bytes_per_cycle + gathering)
