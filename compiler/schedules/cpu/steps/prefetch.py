@@ -17,8 +17,6 @@ from ...nest import CACHE_LINE, Nest
 from ...template import ceil_div
 from .tiling import Tiling, box_axes, box_input
 
-_MOST_AT_ONCE = 4  # prefetches in one iteration; if that does not do, memory is the bound and the core may as well wait
-
 Loop = tuple[Stage, Mapping[str, int]]  # some of a stage's loops, and their extents
 
 
@@ -35,8 +33,11 @@ class Rows:
     gap: int = 1  # between the voxels
 
 
-def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop) -> None:
-    """An iteration of `outer` picks a row, or a few, and the iterations of `inner` go along it."""
+def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, most: int = 4) -> None:
+    """An iteration of `outer` picks a row, or a few, and the iterations of `inner` go along it.
+
+    If the `most` prefetches in each do not do, memory is the bound and the core may as well wait.
+    """
     if typical(rows.view.span) * np.dtype(rows.view.dtype).itemsize < 1 << 20 or not rows.view.is_channels_last:
         return
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
@@ -52,7 +53,7 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop) ->
             element, stride = start + offset, rows.gap * rows.view.strides[4]
             along = element if stride == rows.channels else element // rows.channels * stride + element % rows.channels
             lines.append((rows.parameter, first + along))
-    if len(lines) <= _MOST_AT_ONCE:
+    if len(lines) <= most:
         nest.prefetch(inner[0], list(inner[1])[-1], lines, into_l1=False)
 
 

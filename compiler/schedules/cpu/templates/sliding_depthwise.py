@@ -25,6 +25,7 @@ from ..steps.sliding import SlidingSum, most_rows
 from ..steps.tiling import box_axes, box_input, box_limits, box_sizes, box_voxel, direct_boxes, tilings
 
 _WAY_BYTES = 4096  # of a first cache
+_MOST_PREFETCHES = 8  # for a row of taps; under a stride, a strip reads four times what it writes
 
 
 @dataclass(frozen=True)
@@ -145,5 +146,6 @@ class SlidingDepthwise(Sliding):
         ]
         is_far = typical(source.view.span) * element_bytes(kernel) > target.l3_bytes // 2
         for rows in ahead if self.ahead and is_far else ():
-            prefetch_rows(nest, rows, [(result.stage, {"panel": self.panels})], (total, sliding.rolled))
+            outer = [(result.stage, {"panel": self.panels})]
+            prefetch_rows(nest, rows, outer, (total, sliding.rolled), _MOST_PREFETCHES)
         return result.function(nest)
