@@ -9,6 +9,7 @@ from ...ir.kernel import Kernel
 from ...prices import Work, amounts
 from ...target import CpuTarget
 from ..layouts import along_channels
+from ..nest import CACHE_LINE
 from ..template import Template, lanes_of
 
 FMA_LATENCY = 4  # cycles
@@ -74,6 +75,11 @@ class EstimatedTemplate(Template[CpuTarget]):
             "l2_share": estimate.task_bytes / target.l2_bytes,
             "l3_share": estimate.task_bytes / target.l3_bytes,
         }
+
+
+def cache_lines(vectors: float, target: CpuTarget) -> float:
+    """A copy's time goes with these, whatever the width of its vectors."""
+    return vectors * target.vector_bytes / CACHE_LINE
 
 
 def most_scalars(vectors: int, target: CpuTarget) -> int:

@@ -29,6 +29,7 @@ from .transform import Transform, algorithms
 _Product = TypeVar("_Product", bound=Product)
 
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
+_LEAST_BLOCK = 4  # tiles; with fewer the product waits for its weights, whichever cache they are in
 
 
 def tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:
@@ -44,7 +45,7 @@ def _tile_counts(convolution: Convolution, tile: tuple[int, ...]) -> tuple[int, 
 def even_block(tiles: int, most_strips: int, vectors: int, target: CpuTarget) -> tuple[int, int]:
     """The rows and the strips that waste the fewest tiles."""
     most_rows = min(most_scalars(vectors, target), 14)
-    block = even_part(tiles, most_strips * most_rows)
+    block = even_part(tiles, max(most_strips * most_rows, _LEAST_BLOCK))
     rows = even_part(block, most_rows)
     return rows, ceil_div(block, rows)
 

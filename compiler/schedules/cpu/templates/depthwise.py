@@ -11,7 +11,7 @@ from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import TAPS, Axes, Element, Expr, Index, within
 from ...template import ceil_div, even_part
-from ..estimate import FMA_LATENCY, Estimate
+from ..estimate import FMA_LATENCY, Estimate, cache_lines
 from ..families import Sliding
 from ..steps.prefetch import next_box, prefetch_rows
 from ..steps.result import Result
@@ -57,7 +57,8 @@ class Depthwise(Sliding):
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.parts
         slab = slab_voxels(boxes) * convolution.group_channels
         multiply_adds = math.prod(self._whole_box) * math.prod(convolution.weight_shape[1:])
-        work = Work(multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows), copies=2.5 * slab, starts=50)
+        sums = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows)
+        work = Work(sums, copies=5 * cache_lines(slab, target), starts=50)
         work += Work(past_l1=0.2 * work.at(NOMINAL) * (slab * target.vector_bytes > 0.75 * target.l1_bytes))
         held = slab * target.vector_bytes * self.panels
         if not target.prefetch_hides_l3:  # the second cache must also hold the next box, and the results of both

@@ -16,7 +16,7 @@ from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import Axes, Expr, Index, compute, within
 from ...template import ceil_div, even_part
-from ..estimate import FMA_LATENCY, Estimate
+from ..estimate import FMA_LATENCY, Estimate, cache_lines
 from ..families import Sliding
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box, prefetch_rows
@@ -68,7 +68,7 @@ class DepthwiseWinograd(Sliding):
         slab, products = points * high.span * wide.span, points * high.tile * wide.tile
         multiply_adds = products * high.taps * wide.taps
         sums = multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows)
-        work = Work(sums, copies=4.5 * slab, inverse=4 * products, starts=50)
+        work = Work(sums, copies=9 * cache_lines(slab, target), inverse=4 * products, starts=50)
         held = slab * target.vector_bytes * self.panels
         return Estimate(
             work=tasks * self.panels * work,

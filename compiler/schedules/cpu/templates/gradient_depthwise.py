@@ -13,7 +13,7 @@ from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, TAPS, VOXEL, Expr, Index, compute
 from ...template import divisor, lanes_of
-from ..estimate import FMA_LATENCY, Estimate
+from ..estimate import FMA_LATENCY, Estimate, cache_lines
 from ..families import LaneWise
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
 from ..steps.result import Columns
@@ -51,7 +51,7 @@ class DepthwiseGradient(LaneWise):
         ends = 2 * held + 6 * self.box[0] * self.box[1]
         block = taps / held * Work(voxels * max(held * 0.6, FMA_LATENCY), register_tiles=ends)
         overflows = slab * target.vector_bytes > 0.75 * target.l1_bytes
-        block += Work(copies=3 * (slab + voxels), past_l1=0.2 * block.product * overflows)
+        block += Work(copies=6 * cache_lines(slab + voxels, target), past_l1=0.2 * block.product * overflows)
         return Estimate(
             work=tasks * (walk.blocks * block + Work(starts=20 * taps)),
             tasks=tasks,
