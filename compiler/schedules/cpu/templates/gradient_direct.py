@@ -69,7 +69,9 @@ class DirectGradient(EstimatedTemplate):
         totals = strips * self.rows * self.panels * self.vectors * target.vector_bytes
         held = slab + self.panels * panel + totals
         crowded = 0.2 * product.product * max(0, slab / target.l2_bytes - 0.4)
+        runs = self.box[0] * (1 if self.box[2] >= convolution.out_volume[2] else self.box[1])
         around = Work(
+            awaited=0 if target.prefetch_hides_l3 else 200 * runs,  # each run of the gradient starts with a miss
             copies=(slab + self.panels * panel) / target.l3_bytes_per_cycle * 2,
             starts=50 * boxes[0].span * boxes[1].span,
             past_l1=0.1 * product.product * (panel > target.l1_bytes / 2),
