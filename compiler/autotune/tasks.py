@@ -90,9 +90,8 @@ class Task:
 
 
 def _volume_bytes(kernel: Templated) -> int:
-    return sum(
-        math.prod(view.shape) * item_bytes(view.dtype) for name, view in kernel.views.items() if name != "weights"
-    )
+    volumes = (view for name, view in kernel.views.items() if name != "weights")
+    return sum(math.prod(view.shape) * item_bytes(view.dtype) for view in volumes)
 
 
 def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, threads: int = 1) -> list[Task]:

@@ -55,15 +55,14 @@ _KERNEL = _required("operator source result") | {
     "norm": None,
 }
 _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_weights": True, "blind_filter": False}
+_NORM = _required("epsilon") | {"groups": None, "over_batch": False, "running": False, "slope": None}
 _FORMS = {
     "Kernel": _Form(Kernel, _KERNEL),
     "View": _Form(View, _required("shape strides dtype")),
     "Convolution": _Form(Convolution, _WINDOW | {"filters": _REQUIRED, "groups": 1, "padding_mode": "zeros"}),
     "WeightGradient": _Form(WeightGradient, _required("convolution")),
     "Pooling": _Form(Pooling, _WINDOW | {"kind": _REQUIRED, "ceil_mode": False, "count_padding": False}),
-    "InstanceNorm": _Form(
-        Norm, {"epsilon": _REQUIRED, "groups": None, "over_batch": False, "running": False, "slope": None}
-    ),
+    "InstanceNorm": _Form(Norm, _NORM),
     "Phases": _Form(Phases, {"count": 1, "start": 0, "step": 1, "first_tap": 0, "tap_step": 1}),
     "Applied": _Form(_Link, {"operator": _REQUIRED, "operand": None}),
     "Elementwise": _Form(_Function, {"function": _REQUIRED, "constants": ()}),

@@ -57,10 +57,8 @@ class BlockAttention(Tiled):
 
         def task(number: Expr) -> Statement:
             head, first = number // index(parts), number % index(parts) * together
-            own = _Task(self, kernel, arguments, target, head, first, width, together)
-            return own.statement(
-                together if strips % together == 0 else tirx.min(index(strips) - first, index(together))
-            )
+            count = together if strips % together == 0 else tirx.min(index(strips) - first, index(together))
+            return _Task(self, kernel, arguments, target, head, first, width, together).statement(count)
 
         return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
 

@@ -30,11 +30,8 @@ class Sampling(OfLayer):
     def schedule(self, kernel: LayerKernel, target: CpuTarget) -> Any:
         assert isinstance(layer := kernel.operator, GridSample)
         arguments = Arguments(kernel, target)
-        (source, coordinates), dtype, (samples, channels, points) = (
-            arguments.inputs,
-            arguments.dtype,
-            kernel.result.shape,
-        )
+        (source, coordinates), dtype = arguments.inputs, arguments.dtype
+        samples, channels, points = kernel.result.shape
         volume, strides = source.view.shape[2:], source.view.strides[2:]
         width = arguments.lanes if isinstance(points, Size) else min(arguments.lanes, points)
         vectors = self.points // width if isinstance(points, Size) else min(self.points // width, pieces(points, width))

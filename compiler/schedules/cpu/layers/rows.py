@@ -82,11 +82,8 @@ class Rows(OfLayer):
 
         def tile(numbers: Sequence[Expr]) -> Statement:
             def position(element: Expr, lane: Expr) -> Position:
-                return [
-                    *numbers[:-1],
-                    numbers[-1] if is_along else element_of(numbers[-1], lane, across, width),
-                    element,
-                ]
+                row = numbers[-1] if is_along else element_of(numbers[-1], lane, across, width)
+                return [*numbers[:-1], row, element]
 
             def read(element: Expr, lane: Expr) -> Expr:
                 return source(*position(element, lane))
