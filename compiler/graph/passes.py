@@ -11,6 +11,7 @@ from ..target import CpuTarget, Device
 from .absorb import enlargement_into_convolution, extension_into_convolution, phases_apart
 from .attention import attention
 from .calls import Call, kernel_calls
+from .chains import with_expansions
 from .expand import expansions
 from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
 from .layout import Place, place_tensors
@@ -42,7 +43,11 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
     graph = checked(fuse_generic(graph), "7-fuse-generic", options)
     graph, places = place_tensors(graph, target, arrangement.planar)
-    return checked(graph, "8-layout", options), places, kernel_calls(graph, places, target, arrangement.statistics)
+    calls = kernel_calls(checked(graph, "8-layout", options), places, target, arrangement.statistics)
+    if isinstance(target, CpuTarget):
+        outputs = {places[tensor].pointer.buffer for tensor in graph.outputs.values()}
+        calls = with_expansions(calls, outputs, target, arrangement.expansions)
+    return graph, places, calls
 
 
 def checked(graph: Graph, stage: str, options: Options) -> Graph:

@@ -9,7 +9,12 @@ from .sizes import typical
 from .view import View
 
 ARRANGEMENT = "arrangement"  # in a record, in place of a template's name
-CHOICES = {"planar": (0, 16, 32), "prologues": ("cheap", "none", "all"), "statistics": (True, False)}
+CHOICES = {
+    "planar": (0, 16, 32),
+    "prologues": ("cheap", "none", "all"),
+    "statistics": (True, False),
+    "expansions": ("large", "none", "all"),
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,7 @@ class Arrangement:
     planar: int = 0  # convolutions with no more filters than this keep the width in the lanes
     prologues: str = "cheap"  # the scalar operators that a convolution applies as it reads
     statistics: bool = True  # a convolution gathers those of the norm after it
+    expansions: str = "large"  # the pointwise layers that the depthwise layer after them computes as it reads
 
 
 def anchor_of(graph: Graph) -> Kernel | None:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,6 +80,8 @@ class Kernel:
     gradient: View | None = None  # of the output of the operator whose gradient this is
     constant_weights: bool = True  # if not, they are packed on every call, and their size counts
     blind_filter: bool = False  # a filter has next to no weight on the border taps, so only a plain sum keeps it level
+    # The weights, as (channels, filters, 1, 1, 1), of a pointwise layer between the source and the prologue.
+    expansion: View | None = None
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -109,7 +111,7 @@ class Kernel:
     def views(self) -> dict[str, View]:
         """Those of the operator itself."""
         own = {"source": self.source, "result": self.result, "weights": self.weights, "gradient": self.gradient}
-        return {name: view for name, view in own.items() if view}
+        return {name: view for name, view in (own | {"expansion": self.expansion}).items() if view}
 
     @property
     def convolution(self) -> Convolution:
@@ -126,7 +128,8 @@ class Kernel:
     def flops(self) -> int:
         """Of the plain formula, where there is a useful count."""
         is_product = isinstance(self.operator, Convolution | WeightGradient)
-        return self.convolution.flops * self.phase_count if is_product else 0
+        expanding = 2 * math.prod(self.convolution.input_shape) * self.expansion.shape[0] if self.expansion else 0
+        return self.convolution.flops * self.phase_count + expanding if is_product else 0
 
     @functools.cached_property
     def is_level(self) -> bool:
@@ -155,12 +158,8 @@ class Kernel:
         prologue, epilogue = (
             Applied(own.expression, tuple(map(change, own.operands))) for own in (self.prologue, self.epilogue)
         )
-        source, result, weights, gradient = (
-            view and change(view) for view in (self.source, self.result, self.weights, self.gradient)
-        )
-        return replace(
-            self, source=source, result=result, weights=weights, gradient=gradient, prologue=prologue, epilogue=epilogue
-        )
+        views: dict[str, Any] = {name: change(view) for name, view in self.views.items()}
+        return replace(self, prologue=prologue, epilogue=epilogue, **views)
 
     def as_bits(self) -> "Kernel":
         """A plain copy is the same for every dtype of one size."""

@@ -53,6 +53,7 @@ _KERNEL = _required("operator source result") | {
     "prologue": Applied(),
     "epilogue": Applied(),
     "norm": None,
+    "expansion": None,
 }
 _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_weights": True, "blind_filter": False}
 _NORM = _required("epsilon") | {"groups": None, "over_batch": False, "running": False, "slope": None}

@@ -30,6 +30,7 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
     computes: ClassVar[type[KernelOperator | Layer] | UnionType]
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
     gathers_statistics: ClassVar[bool] = False
+    expands: ClassVar[bool] = False  # it computes the kernels that have an expansion, and no others
     takes_any_count: ClassVar[bool] = False  # a knob that is a number may be any from 1 to its largest choice
 
     @classmethod
@@ -39,6 +40,8 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
             return "it is for another operator"
         if kernel.norm and not cls.gathers_statistics:
             return "it gathers no statistics"
+        if cls.expands != ("expansion" in kernel.views):
+            return "it needs a pointwise layer before it" if cls.expands else "it joins no pointwise layer"
         return cls.objection(kernel, target)
 
     @classmethod

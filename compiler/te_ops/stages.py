@@ -143,6 +143,11 @@ def opaque(condition: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, ALWAYS)
 
 
+def unbounded(value: Expr) -> Expr:
+    """An index hidden likewise, so that a stage which is read through it is computed whole, at a fixed extent."""
+    return tirx.call_llvm_pure_intrin("int64", "llvm.expect", value, index(0))
+
+
 def ravel(at: Mapping[str, Expr], axes: Axes) -> Expr:
     """The row-major offset of a point. An axis that `at` leaves out counts as 0."""
     flat: Expr = 0

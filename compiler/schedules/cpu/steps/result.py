@@ -110,9 +110,12 @@ class Columns:
         column = unravel(phase * self.per_phase + vector, (self.parts, self.panels, self.vectors))
         return dict(zip(COLUMNS, (channel // self.filters, *column, lane)))
 
+    def number(self, at: Index) -> Expr:
+        return (at.part * self.panels + at.panel) * self.vectors + at.vector
+
     def _column(self, at: Index) -> Expr:
         """Columns past the last one repeat it."""
-        return at_most((at.part * self.panels + at.panel) * self.vectors + at.vector, self.count - 1)
+        return at_most(self.number(at), self.count - 1)
 
 
 def filter_vectors(kernel: Kernel, target: CpuTarget) -> int:

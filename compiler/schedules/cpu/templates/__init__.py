@@ -9,6 +9,7 @@ from .depthwise import Depthwise
 from .depthwise_winograd import DepthwiseWinograd
 from .direct import Direct
 from .elementwise import Map
+from .expanded_depthwise import ExpandedDepthwise
 from .gradient_depthwise import DepthwiseGradient
 from .gradient_direct import DirectGradient
 from .gradient_winograd import WinogradGradient
@@ -34,6 +35,7 @@ TEMPLATES: list[type[Template]] = [
     Depthwise,
     SlidingDepthwise,
     DepthwiseWinograd,
+    ExpandedDepthwise,
     WinogradGradient,
     DirectGradient,
     DepthwiseGradient,

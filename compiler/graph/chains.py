@@ -1,0 +1,105 @@
+"""Joins a pointwise layer to the depthwise one that reads it, so that the tensor between them is never stored."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..ir.kernel import Applied, Kernel, item_bytes
+from ..ir.operators import Convolution
+from ..ir.program import Buffer, Pointer
+from ..ir.sizes import typical
+from ..ir.view import View
+from ..schedules.choice import choose, worth_trying
+from ..schedules.cpu.estimate import FMAS_PER_CYCLE
+from ..schedules.template import lanes_of
+from ..target import CpuTarget
+from .calls import Call
+
+_PASSES = 1.5  # over a stored tensor, a write and a read, less what the arithmetic hides
+
+
+def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: CpuTarget, which: str) -> list[Call]:
+    uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
+    pointwise = {call.writes[0]: number for number, call in enumerate(calls) if _is_pointwise(call.kernel)}
+    kept = dict(enumerate(calls))
+    for number, second in enumerate(calls if which != "none" else ()):
+        between = next(iter(second.reads), None)
+        if between not in pointwise or uses[between.buffer] > 2 or between.buffer in outputs:
+            continue
+        first = calls[pointwise[between]]
+        if not (isinstance(before := first.kernel, Kernel) and isinstance(after := second.kernel, Kernel)):
+            continue
+        both = _joined_kernel(before, after)
+        if both and worth_trying(both, target) and (which == "all" or _pays(both, before, after, target)):
+            kept[number] = _joined_call(both, first, second)
+            del kept[pointwise[between]]
+    return list(kept.values())
+
+
+def _is_pointwise(kernel: object) -> bool:
+    """With nothing around it but an epilogue that can be a prologue."""
+    if not isinstance(kernel, Kernel) or not isinstance(layer := kernel.operator, Convolution):
+        return False
+    is_plain = {*layer.kernel, *layer.stride, layer.groups} == {1} and not any(layer.before + layer.after)
+    is_alone = not (kernel.prologue or kernel.norm) and kernel.phases == Kernel.phases and kernel.constant_weights
+    by_channel = not any(stride for view in kernel.epilogue.operands for stride in view.strides[2:])
+    return is_plain and is_alone and by_channel and kernel.dtype == "float32"
+
+
+def _joined_kernel(before: Kernel, after: Kernel) -> Kernel | None:
+    """`before` sees its volume as one row, and `after` may see it through a permute or a reshape."""
+    if not isinstance(after.operator, Convolution) or after.prologue:
+        return None
+    assert before.source and before.result and after.source
+    (batch, filters, *volume), channels = after.source.shape, before.source.shape[1]
+    views = (before.source, before.result, after.source)
+    are_dense = all(view.same_order(View.channels_last(view.shape, view.dtype)) for view in views)
+    if not are_dense or (batch, filters) != before.result.shape[:2]:
+        return None
+    operands = tuple(replace(view, shape=after.source.shape) for view in before.epilogue.operands)
+    return replace(
+        after,
+        source=View.channels_last((batch, channels, *volume), after.dtype),
+        expansion=View.planar((channels, filters, 1, 1, 1), after.dtype),
+        prologue=Applied(before.epilogue.expression, operands),
+    )
+
+
+def _pays(both: Kernel, before: Kernel, after: Kernel, target: CpuTarget) -> bool:
+    """Whether the memory that is spared takes longer than the halos, which neighbouring tasks compute again."""
+    near = target.l3_bytes // 2 if target.prefetch_hides_l3 else 2 * target.l2_bytes
+    if (far := typical(_stored_bytes(after)) - near) <= 0:
+        return False
+    joined, *apart = (choose(own, target, "auto").done_flops(typical(own), target) for own in (both, before, after))
+    halos = (joined - sum(apart)) / (2 * lanes_of(both, target) * FMAS_PER_CYCLE)
+    return halos < _PASSES * far / target.memory_bytes_per_cycle
+
+
+def _joined_call(kernel: Kernel, first: Call, second: Call) -> Call:
+    before, after = first.kernel, second.kernel
+    assert isinstance(before, Kernel) and isinstance(after, Kernel) and before.weights
+    given, pointers = dict(zip(before.signature.reads, first.reads)), dict(zip(after.signature.reads, second.reads))
+    pointers["expansion"] = _transposed(given.pop("weights"), before.weights)
+    pointers |= {name.replace("epilogue", "prologue"): pointer for name, pointer in given.items()}
+    weights = pointers["expansion"].buffer.size
+    summary = replace(
+        second.summary,
+        operator=f"{first.summary.operator} + {second.summary.operator}",
+        flops=kernel.flops,
+        read_bytes=first.summary.read_bytes + weights + second.summary.read_bytes - _stored_bytes(after),
+    )
+    return Call(kernel, tuple(pointers[name] for name in kernel.signature.reads), second.writes, summary)
+
+
+def _stored_bytes(after: Kernel) -> int:
+    assert after.source
+    return after.source.span * item_bytes(after.dtype)
+
+
+def _transposed(weights: Pointer, view: View) -> Pointer:
+    assert weights.buffer.data is not None
+    channels, filters = np.indices((view.shape[2], view.shape[1]))
+    data = weights.buffer.data.ravel()[channels * view.strides[2] + filters * view.strides[1]]
+    return Pointer(Buffer(data.nbytes, data))
