@@ -7,6 +7,7 @@ import re
 import cases
 import pytest
 import small_networks
+import test_expansions
 import test_gradient_templates
 import test_templates
 from cases import LIMITS, assert_close, builder
@@ -19,6 +20,7 @@ import voxc_runtime
 from benchmarks.graphs import build_module
 from voxc.autotune.candidate import build_candidate
 from voxc.codegen.lanes import _vector_around
+from voxc.graph import chains
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.schedules.choice import choose
 from voxc.target import load_target
@@ -37,7 +39,7 @@ def target(request, monkeypatch):
         return run_module(build_module(program, target), inputs, at_start, CPUS[target.name])
 
     monkeypatch.setattr(cases, "run_guarded", run)
-    for tests in (test_templates, test_gradient_templates):
+    for tests in (test_templates, test_gradient_templates, test_expansions):
         monkeypatch.setattr(tests, "runnable", load_target)
     return builder(request.node.name).pick(list(CPUS))
 
@@ -61,6 +63,12 @@ def test_convolution_in_float64(template, target, seed):
 @pytest.mark.parametrize("template", list(test_gradient_templates.CHANNELS))
 def test_weight_gradient(template, target, seed):
     test_gradient_templates.test_weight_gradient(template, target, seed)
+
+
+@seeds
+def test_expansion(target, seed, monkeypatch):
+    monkeypatch.setattr(chains, "_pays", lambda *_: True)
+    test_expansions.test_random_pairs(None, target, seed)
 
 
 @seeds
