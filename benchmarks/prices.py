@@ -20,6 +20,7 @@ from voxc.autotune.builders import Builders
 from voxc.autotune.runner import LocalRunner
 from voxc.autotune.tasks import extract_tasks
 from voxc.autotune.trials import Trials
+from voxc.ir.kernel import Kernel
 from voxc.ir.operators import TransposedConvolution
 from voxc.prices import KINDS, NOMINAL, Work
 from voxc.records.file import Record, read_records, this_processor
@@ -73,6 +74,7 @@ def timed_kernels(records: Sequence[Record], target: CpuTarget) -> Kernels:
     kernels = defaultdict(list)
     for record in records:
         if record.seconds and isinstance(template := restore(record, target), EstimatedTemplate):
+            assert isinstance(record.kernel, Kernel)
             timed = Timed(template.estimate(record.kernel, target), record.seconds, record.threads)
             kernels[record.kernel, record.threads].append(timed)
     return [own for own in kernels.values() if len(own) > 1]

@@ -16,6 +16,7 @@ from typing import Any
 
 import voxc_runtime
 from voxc.ir.kernel import Kernel
+from voxc.ir.layers import Templated
 from voxc.ir.operators import TransposedConvolution
 from voxc.records.codec import encode
 from voxc.records.file import Record
@@ -77,7 +78,7 @@ def _build(layer: Layer, which: str, target: CudaTarget, count: int, folder: Pat
     file = f"{layer.name}-{which}.voxc".replace("/", "-")
     build_module(side_by_side(programs), target).save(folder / file)
 
-    def record(kernel: Kernel, template: Template) -> dict[str, Any]:
+    def record(kernel: Templated, template: Template) -> dict[str, Any]:
         """All but the processor and the time."""
         knobs = {name: encode(value) for name, value in template.knobs.items()}
         is_default = template == candidates(kernel, target)[0]
