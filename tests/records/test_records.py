@@ -25,7 +25,7 @@ from voxc.ir.scalar import Elementwise
 from voxc.records import lookup
 from voxc.records.codec import encode
 from voxc.records.file import Record, append_records, read_records, this_processor
-from voxc.records.knobs import Space
+from voxc.records.knobs import Space, restore
 from voxc.records.lookup import Lookup, log_name, shipped_records, winners
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.target import load_target
@@ -251,4 +251,7 @@ def test_the_shipped_logs_are_small_and_current():
         assert {log_name(each.processor) for each in records} == {file.name}
         for group in ship._grouped(records).values():
             for winner in winners(group):
-                Space(winner.kernel, load_target(winner.target)).validated(winner)
+                space = Space(winner.kernel, load_target(winner.target))
+                space.validated(winner)
+                # One that beat an older default may be slower than today's, and would hide it.
+                assert restore(group[0], space.target) == space.default, winner.place
