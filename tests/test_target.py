@@ -4,8 +4,9 @@ from importlib import resources
 import pytest
 
 from voxc import target as target_module
-from voxc.ir.kernel import Kernel
+from voxc.ir.kernel import Applied, Kernel
 from voxc.ir.operators import Convolution
+from voxc.ir.scalar import Elementwise
 from voxc.ir.view import View
 from voxc.schedules.choice import choose
 from voxc.target import load_target, shipped_targets
@@ -161,7 +162,8 @@ def test_an_unreadable_file_is_explained(tmp_path):
 )
 def test_a_slow_last_cache_gives_these_strided_layers_smaller_tasks(layer):
     c = Convolution(batch=1, kernel=(3, 3, 3), before=(1, 1, 1), after=(1, 1, 1), **layer)
-    kernel = Kernel(c, *(View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape)))
+    views = (View.channels_last(shape, "float32") for shape in (c.input_shape, c.output_shape))
+    kernel = Kernel(c, *views, prologue=Applied(Elementwise.of("relu")))  # with none, a depthwise layer needs no slab
     slow = load_target("x86-avx512")
     fast = dataclasses.replace(slow, prefetch_hides_l3=True)
     held = {target: choose(kernel, target, "auto").estimate(kernel, target).task_bytes for target in (slow, fast)}

@@ -53,9 +53,9 @@ _KERNEL = _required("operator source result") | {
     "prologue": Applied(),
     "epilogue": Applied(),
     "norm": None,
-    "expansion": None,
 }
 _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_weights": True, "blind_filter": False}
+_KERNEL |= {"expansion": None}
 _NORM = _required("epsilon") | {"groups": None, "over_batch": False, "running": False, "slope": None}
 _FORMS = {
     "Kernel": _Form(Kernel, _KERNEL),
