@@ -9,7 +9,7 @@ import numpy as np
 from ..ir.kernel import Applied, Kernel, item_bytes
 from ..ir.operators import Convolution
 from ..ir.program import Buffer, Pointer
-from ..ir.sizes import typical
+from ..ir.sizes import is_open, typical
 from ..ir.view import View
 from ..schedules.choice import choose, worth_trying
 from ..schedules.cpu.estimate import FMAS_PER_CYCLE
@@ -69,7 +69,10 @@ def _joined_kernel(before: Kernel, after: Kernel) -> Kernel | None:
 
 def _pays(both: Kernel, before: Kernel, after: Kernel, target: CpuTarget) -> bool:
     """Whether the memory that is spared takes longer than the halos, which neighbouring tasks compute again."""
-    near = target.l3_bytes // 2 if target.prefetch_hides_l3 else 2 * target.l2_bytes
+    # Boxes fit other volumes badly, and at an open one only a large layer with a stride repays that.
+    if (may_change := is_open(after.convolution.volume)) and max(after.convolution.stride) == 1:
+        return False
+    near = target.l3_bytes // 2 if target.prefetch_hides_l3 or may_change else 2 * target.l2_bytes
     if (far := typical(_stored_bytes(after)) - near) <= 0:
         return False
     joined, *apart = (choose(own, target, "auto").done_flops(typical(own), target) for own in (both, before, after))

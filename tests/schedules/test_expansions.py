@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cases import OPERANDS, RELU, TARGETS, Builder, assert_close, builder, runnable
-from open_cases import check_open
+from open_cases import check_open, opened
 from test_templates import templates_used
 from tuning import HOST
 
@@ -118,6 +118,12 @@ def bottleneck(b, channels, filters, volume, stride):
 def test_only_a_large_tensor_that_is_cheap_to_compute_is_spared(target, channels, volume, stride, kernels):
     graph, _ = bottleneck(Builder(0), channels, 96, volume, stride)
     assert len(kernels_of(graph, load_target(target))) == kernels
+
+
+@pytest.mark.parametrize(("stride", "kernels"), [(2, 1), (1, 2)])
+def test_at_open_sizes_only_a_strided_pair_joins(stride, kernels):
+    graph, target = bottleneck(Builder(0), 16, 96, (12, 60, 60), stride)[0], load_target("x86-avx512")
+    assert [len(kernels_of(own, target)) for own in (graph, opened(graph))] == [1, kernels]
 
 
 def test_an_arrangement_joins_a_small_pair_and_a_profile_counts_both_layers():

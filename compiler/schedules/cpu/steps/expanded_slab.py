@@ -4,20 +4,24 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from ....ir.sizes import is_open
 from ....te_ops.operands import Operands
 from ....te_ops.stages import VOXEL, Axes, Expr, Index, Stage, at_most, compute, index, reduce, unbounded, within
 from ...nest import Nest
 from ...template import divisor
 from .prefetch import Rows, prefetch_rows
 from .result import Columns
-from .tiling import Tiling, box_input
+from .tiling import BOXES, Tiling, box_input
 
 _UNROLLED = 4  # channels of the sum
 _MOST_PREFETCHES = 8
 
 
 class ExpandedSlab:
-    """It holds no padding: at a border it moves inward. A register tile has `voxels`, which divide the last extent."""
+    """It holds no padding: at a border it moves inward, and at the end of an open axis it stops short.
+
+    A register tile has `voxels`, which divide the last extent.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,10 @@ class ExpandedSlab:
         nest.zero_before(product, "channel")
         nest.compute_at(self._weights, consumer, "panel")
         nest.arrange(self._weights, unrolled=["vector"])
+        origin = self._origin(nest.variables(consumer, BOXES))
+        for axis, first, step, size in zip(VOXEL, origin, (1, 1, self._voxels), self._volume):
+            limit = first + nest.variables(slab, [axis])[axis] * step, size
+            nest.only_within(slab, axis, lambda _, limit=limit: [limit])  # type: ignore[misc]
         deep, high, wide = self._extents
         panels = {axis: slab.axes[axis] for axis in ("part", "panel")}
         turns = [(consumer, panels), (slab, {"d": deep, "h": high, "w": wide // self._voxels})]
@@ -72,4 +80,4 @@ class ExpandedSlab:
 
     def _origin(self, at: Index) -> list[Expr]:
         axes = zip(box_input(self._boxes, at, (0, 0, 0)), self._volume, self._extents)
-        return [tirx.max(at_most(first, size - extent), index(0)) for first, size, extent in axes]
+        return [tirx.max(own if is_open(size) else at_most(own, size - extent), index(0)) for own, size, extent in axes]
