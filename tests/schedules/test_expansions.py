@@ -120,6 +120,13 @@ def test_only_a_large_tensor_that_is_cheap_to_compute_is_spared(target, channels
     assert len(kernels_of(graph, load_target(target))) == kernels
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_small_volume_of_many_channels_still_has_tasks_for_many_cores(small_ones_too, target):
+    target = load_target(target)
+    (kernel,) = kernels_of(bottleneck(Builder(0), 128, 320, (16, 14, 14), 1)[0], target)
+    assert ExpandedDepthwise.default(kernel, target).estimate(kernel, target).tasks >= 128
+
+
 @pytest.mark.parametrize(("stride", "kernels"), [(2, 1), (1, 2)])
 def test_at_open_sizes_only_a_strided_pair_joins(stride, kernels):
     graph, target = bottleneck(Builder(0), 16, 96, (12, 60, 60), stride)[0], load_target("x86-avx512")

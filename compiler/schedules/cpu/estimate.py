@@ -30,9 +30,11 @@ class Estimate:
 
     def cycles(self, prices: Work) -> float:
         """The last tasks leave threads idle. A module may meet many more threads than the machine that compiles it."""
-        work = self.work.at(prices)
-        shortfall = max(0, 1 - self.tasks / min(ENOUGH_TASKS, work / _SHORTEST_TASK))
-        return work * (1 + 2 / self.tasks + 0.2 * shortfall)
+        return self.work.at(prices) * (1 + 2 / self.tasks + 0.2 * self.shortfall(prices))
+
+    def shortfall(self, prices: Work) -> float:
+        """The share that it lacks of enough tasks."""
+        return max(0, 1 - self.tasks / min(ENOUGH_TASKS, self.work.at(prices) / _SHORTEST_TASK))
 
 
 class EstimatedTemplate(Template[CpuTarget]):

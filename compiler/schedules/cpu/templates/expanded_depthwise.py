@@ -49,11 +49,13 @@ class ExpandedDepthwise(Sliding):
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns, rows = cls.columns(kernel, target).count, most_rows(kernel.convolution.kernel[2], target)
         choices = itertools.product(cls.space(kernel, target)["box"], range(min(columns, 2), 5), (1, 2, 4, 16))
-        candidates = (
+        candidates = [
             cls(box, even_part(box[2], rows), even_part(ceil_div(columns, vectors), most), vectors=vectors)
             for box, vectors, most in choices
-        )
-        return cls.best(candidates, kernel, target)
+        ]
+        # Halos cost more than a lack of tasks is priced at, so the cheapest of all may be a handful of whole volumes.
+        enough = [own for own in candidates if not own.estimate(kernel, target).shortfall(target.prices)]
+        return cls.best(enough or candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         assert kernel.source
