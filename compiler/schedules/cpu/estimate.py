@@ -30,11 +30,14 @@ class Estimate:
 
     def cycles(self, prices: Work) -> float:
         """The last tasks leave threads idle. A module may meet many more threads than the machine that compiles it."""
-        return self.work.at(prices) * (1 + 2 / self.tasks + 0.2 * self.shortfall(prices))
+        work = self.work.at(prices)
+        return work * (1 + 2 / self.tasks + 0.2 * self._shortfall(work))
 
-    def shortfall(self, prices: Work) -> float:
-        """The share that it lacks of enough tasks."""
-        return max(0, 1 - self.tasks / min(ENOUGH_TASKS, self.work.at(prices) / _SHORTEST_TASK))
+    def has_enough_tasks(self, prices: Work) -> bool:
+        return not self._shortfall(self.work.at(prices))
+
+    def _shortfall(self, work: float) -> float:
+        return max(0, 1 - self.tasks / min(ENOUGH_TASKS, work / _SHORTEST_TASK))
 
 
 class EstimatedTemplate(Template[CpuTarget]):

@@ -6,6 +6,7 @@ from ....target import CpuTarget
 from ....te_ops.functions import like
 from ....te_ops.stages import Axes, Element, Expr, Index, reduce, within
 from ...nest import Nest
+from .result import Result
 from .tiling import Tiling
 
 _MOST_UNROLLED = 7  # taps along the width
@@ -36,6 +37,13 @@ class SlidingSum:
             self.stage = reduce("total", axes, {**over, "tap_w": wide.local(axes["row"] - 1, taps - 1) + 1}, by_column)
         else:
             self.stage = reduce("total", axes, over, lambda at: source(at) * weight(at))
+
+    def schedule_into(self, nest: Nest, result: Result, axis: str) -> None:
+        """One strip in each iteration of the result's `axis`, which then stores it from the registers."""
+        nest.arrange(result.stage, unrolled=["row"])
+        result.sum_statistics(nest)
+        nest.compute_at(self.stage, result.stage, axis)
+        self.schedule(nest)
 
     def schedule(self, nest: Nest) -> None:
         nest.arrange(self.stage, list(self.rolled), [*self._unrolled, "row"])

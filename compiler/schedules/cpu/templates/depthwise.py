@@ -99,10 +99,7 @@ class Depthwise(Sliding):
         result = Result(operands, axes, total.stage, locate, columns, summed=list(voxels), summed_at="h")
 
         nest = result.nest(weights)
-        nest.arrange(result.stage, unrolled=["row"])
-        result.sum_statistics(nest)
-        nest.compute_at(total.stage, result.stage, "strip")
-        total.schedule(nest)
+        total.schedule_into(nest, result, "strip")
         nest.compute_at(slab.stage, result.stage, "vector")
         slab.schedule(nest)
         nest.parallel(result.stage, list(task)[:-2])

@@ -54,7 +54,7 @@ class ExpandedDepthwise(Sliding):
             for box, vectors, most in choices
         ]
         # Halos cost more than a lack of tasks is priced at, so the cheapest of all may be a handful of whole volumes.
-        enough = [own for own in candidates if not own.estimate(kernel, target).shortfall(target.prices)]
+        enough = [own for own in candidates if own.estimate(kernel, target).has_enough_tasks(target.prices)]
         return cls.best(enough or candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
@@ -109,10 +109,7 @@ class ExpandedDepthwise(Sliding):
         result = Result(operands, axes, total.stage, locate, columns, summed=list(outputs), summed_at="h")
 
         nest = result.nest(weights)
-        nest.arrange(result.stage, unrolled=["row"])
-        result.sum_statistics(nest)
-        nest.compute_at(total.stage, result.stage, "strip")
-        total.schedule(nest)
+        total.schedule_into(nest, result, "strip")
         nest.parallel(result.stage, list(task)[:-2])
         at = nest.variables(result.stage, ["sample", *BOXES, "group"])
         ahead = next_box(operands, boxes, at, kernel.source.shape[1]), result.next_box(boxes, at, convolution.filters)

@@ -125,10 +125,7 @@ class SlidingDepthwise(Sliding):
         result = Result(operands, axes, total, locate, columns, summed=["d", "h", "box_w", "row"], summed_at="h")
 
         nest = result.nest(weights)
-        nest.arrange(result.stage, unrolled=["row"])
-        result.sum_statistics(nest)
-        nest.compute_at(total, result.stage, "vector")
-        sliding.schedule(nest)
+        sliding.schedule_into(nest, result, "vector")
         nest.parallel(result.stage, list(task))
         nest.only_within(result.stage, "h", lambda at: box_limits(boxes, at, (at.d, at.h, 0))[:2])
         at = Index(nest.variables(result.stage, list(axes)[:-2]) | nest.variables(total, TAPS[:2]))
