@@ -38,6 +38,7 @@ def compile(
     *,
     system: str | Sequence[str] | None = None,
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
+    assume_any_size: bool = False,
     example_inputs: Sequence[Any] | None = None,
     folds: Sequence[int | str] | int | str | None = None,
     checkpoint: str | None = None,
@@ -59,6 +60,8 @@ def compile(
             size.
         records: A file that `tune` wrote. "none" ignores the shipped records too.
         typical_shapes: By input name, the shapes to be fastest at, where sizes are open.
+        assume_any_size: Lets a name open an axis that an ONNX file fixes. The exporter may have built that size into
+            the network, so give it only for one that is known to be the same at any size.
         example_inputs: For a PyTorch module, in place of `input_shapes`: the arguments of its `forward`, which may be
             lists, tuples and dicts of tensors. Those tensors, in order, are the module's inputs. `input_shapes` may
             then name open axes of them, and the examples are the typical shapes.
@@ -77,7 +80,14 @@ def compile(
         model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
     options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
     return pipeline.compile_model(
-        model, input_shapes, options, typical_shapes=typical_shapes, folds=folds, checkpoint=checkpoint, recipe=recipe
+        model,
+        input_shapes,
+        options,
+        typical_shapes=typical_shapes,
+        assume_any_size=assume_any_size,
+        folds=folds,
+        checkpoint=checkpoint,
+        recipe=recipe,
     )
 
 
@@ -88,6 +98,7 @@ def tune(
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     *,
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
+    assume_any_size: bool = False,
     example_inputs: Sequence[Any] | None = None,
     threads: int | None = None,
     trials: int | None = None,
@@ -104,6 +115,7 @@ def tune(
         target: As for `compile`.
         input_shapes: As for `compile`.
         typical_shapes: As for `compile`. Open sizes are tuned at these.
+        assume_any_size: As for `compile`.
         example_inputs: As for `compile`.
         threads: To time with; all of the measuring machine's by default.
         trials: How many candidates the file should hold for this model. By default 32 for each kernel, or as many
@@ -127,10 +139,9 @@ def tune(
         model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
     budget: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
     machines: dict[str, Any] = {"tracker": tracker, "key": key}
+    sizes: dict[str, Any] = {"typical_shapes": typical_shapes, "assume_any_size": assume_any_size}
     with unpinned():  # XGBoost's OpenMP may have pinned this thread
-        return session.tune(
-            model, output, target, input_shapes, typical_shapes=typical_shapes, plot=plot, **budget, **machines
-        )
+        return session.tune(model, output, target, input_shapes, plot=plot, **sizes, **budget, **machines)
 
 
 def __getattr__(name: str) -> ModuleType:

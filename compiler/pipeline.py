@@ -32,6 +32,7 @@ def compile_model(
     options: Options,
     *,
     typical_shapes: TypicalShapes | None = None,
+    assume_any_size: bool = False,
     folds: Folds | None = None,
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
@@ -52,7 +53,7 @@ def compile_model(
     def imported() -> Graph:
         from .frontend.models import import_model
 
-        graph = import_model(model, input_shapes, options.dump_folder(), typical_shapes)
+        graph = import_model(model, input_shapes, options.dump_folder(), typical_shapes, assume_any_size)
         if own:
             _check_takes_recipe(graph, own)
         return graph

@@ -42,6 +42,7 @@ def tune(
     input_shapes: Mapping[str, Sequence[int | str]] | None = None,
     *,
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
+    assume_any_size: bool = False,
     threads: int | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
@@ -81,7 +82,11 @@ def tune(
         from .tuner import Tuner
 
         builders = stack.enter_context(contextlib.closing(Builders(folder)))
-        graphs = model if isinstance(model, list) else [import_model(model, input_shapes, None, typical_shapes)]
+        graphs = (
+            model
+            if isinstance(model, list)
+            else [import_model(model, input_shapes, None, typical_shapes, assume_any_size)]
+        )
         append_records(path, [])
         measuring = Trials(builders, runner, int(threads or runner.machine.threads), path)
         if (time_limit or math.inf) >= _ARRANGING_SECONDS and (trials is None or trials >= _ARRANGING_TRIALS):

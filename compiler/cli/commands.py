@@ -78,6 +78,7 @@ def compile_command(
     ] = None,
     input_shapes: options.InputShapes = None,
     typical_shapes: options.TypicalShapes = None,
+    assume_any_size: options.AssumeAnySize = False,
     folds: Annotated[
         str | None, typer.Option(metavar="0,1", help="Which folds of an nnU-Net to average. By default, every one.")
     ] = None,
@@ -107,7 +108,14 @@ def compile_command(
     with compile_progress() as progress:
         settings = Options(target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system)
         module = compile_model(
-            model, shapes, settings, typical_shapes=typical or None, folds=folds, checkpoint=checkpoint, recipe=recipe
+            model,
+            shapes,
+            settings,
+            typical_shapes=typical or None,
+            assume_any_size=assume_any_size,
+            folds=folds,
+            checkpoint=checkpoint,
+            recipe=recipe,
         )
     module.save(output)
     manifest = module._manifest

@@ -29,6 +29,9 @@ TypicalShapes = Annotated[
     list[str] | None,
     typer.Option("--typical-shape", metavar="NAME=SHAPE", help="With open sizes, the shape to be fastest at."),
 ]
+AssumeAnySize = Annotated[
+    bool, typer.Option("--assume-any-size", help="Let a name open an axis that the ONNX file fixes.")
+]
 CallShapes = Annotated[
     list[str] | None,
     typer.Option("--input-shape", metavar="NAME=SHAPE", help="With open sizes, in place of the typical shape."),

@@ -31,6 +31,7 @@ def import_model(
     input_shapes: InputShapes | None = None,
     dump: Path | None = None,
     typical_shapes: TypicalShapes | None = None,
+    assume_any_size: bool = False,
 ) -> Graph:
     """The graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of an nnU-Net's first fold."""
     if isinstance(model, str | os.PathLike) and is_folder(model):
