@@ -1,6 +1,5 @@
 """Layers, as `layers.toml` describes them."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import format_shape
+from voxc_runtime._toolchain import format_shape, read_toml
 
 REFERENCE_LAYERS = Path(__file__).with_name("layers.toml")
 _DEFAULTS = {"channels": None, "size": None, "kernel": 3, "stride": 1, "dilation": 1, "groups": 1, "transposed": False}
@@ -33,10 +32,7 @@ class Layer:
 
 def read_layers(path: Path, names: Sequence[str] = ()) -> list[Layer]:
     """The file's layers with these names or in these groups; all of them if there are no names."""
-    try:
-        groups = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise VoxcError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+    groups = read_toml(path, "file of layers")
     layers = []
     for group, entries in groups.items():
         if not isinstance(entries, dict) or not all(isinstance(entry, dict) for entry in entries.values()):

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from importlib import resources
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import architecture, cpu_features, gpus, this_system, user_path
+from voxc_runtime._toolchain import architecture, cpu_features, gpus, read_toml, this_system, user_path
 
 from .prices import HIGHEST_PRICE, KINDS, LOWEST_PRICE, NOMINAL, Work
 
@@ -208,14 +207,7 @@ def _is_processor(file: Traversable) -> bool:
 
 
 def _read_facts(file: Traversable) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise VoxcError(f"cannot read the target file {file}: {error.strerror}; check the path") from error
-    except UnicodeDecodeError as error:
-        raise VoxcError(f"the target file {file} is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:  # tomllib passes on Python's limits of digits and of nesting
-        raise VoxcError(f"the target file {file} is not valid TOML: {error}; correct it") from error
+    return read_toml(file, "target file")
 
 
 def _processor(file: Traversable, facts: dict[str, Any]) -> CpuTarget:

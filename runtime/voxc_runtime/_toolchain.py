@@ -62,6 +62,7 @@ from ._terminal.console import say as say
 from ._terminal.destinations import check_destinations as check_destinations
 from ._terminal.destinations import check_module_destination as check_module_destination
 from ._terminal.progress import compile_progress as compile_progress
+from ._toml import read_toml as read_toml
 
 if TYPE_CHECKING:
     import typer

@@ -1,12 +1,11 @@
 """From a TOML file that names one operator of `voxc.ops` to a graph."""
 
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from voxc_runtime import ArgumentError, VoxcError
+from voxc_runtime import ArgumentError
+from voxc_runtime._toolchain import read_toml, user_path
 
 from ...ir.graph import Graph
 from .arrays import ArraySpec, dtype_name
@@ -19,14 +18,7 @@ _VOLUMES = ("input", "grad_output", "indices", "columns", "arrays")  # what `cha
 
 def import_operator(path: str | os.PathLike[str], input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
     """`input_shapes` replaces shapes of the file."""
-    try:
-        entries = tomllib.loads(Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise VoxcError(f"cannot read the operator file {path}: {error.strerror}; check the path") from error
-    except UnicodeDecodeError as error:
-        raise VoxcError(f"the operator file {path} is not UTF-8 text; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:  # tomllib passes on Python's limits of digits and of nesting
-        raise VoxcError(f"the operator file {path} is not valid TOML: {error}; correct it") from error
+    entries = read_toml(user_path(path), "operator file")
     try:
         build = _build(entries, input_shapes or {})
     except ArgumentError as error:

@@ -76,6 +76,15 @@ def segment(
         str | None,
         typer.Option(metavar="96x96x96|whole", help="For a module with open sizes. By default the recipe's, or whole."),
     ] = None,
+    modality: Annotated[
+        str | None, typer.Option(metavar="CT", help="Take a DICOM series as this modality, whatever it says.")
+    ] = None,
+    spacing: Annotated[
+        str | None, typer.Option(metavar="1,1,2.5", help="In mm, for a scan whose file gives none.")
+    ] = None,
+    no_postprocessing: Annotated[
+        bool, typer.Option("--no-postprocessing", help="Keep the components that the recipe would remove.")
+    ] = False,
     report: Annotated[str | None, typer.Option(metavar="FILE", help="Write each label's volume in mL as CSV.")] = None,
     preview: Annotated[
         str | None, typer.Option(metavar="FILE|DIR", help="Draw three slices with their labels as PNG.")
@@ -91,7 +100,22 @@ def segment(
     ] = None,
 ) -> None:
     """Label whole scans. A module's recipe prepares them, and supplies the defaults."""
-    options = Options(convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, window, threads)
+    options = Options(
+        convention,
+        overlap,
+        blend,
+        pad_mode,
+        mirror,
+        axes,
+        orient,
+        regions,
+        scores,
+        window,
+        threads,
+        modality,
+        spacing,
+        not no_postprocessing,
+    )
     job = Job(inputs, output, options, report, preview, scheduler)
     paths = [user_path(path) for path in module_files]
     compile_folder: FolderCompiler | None = context.obj

@@ -56,6 +56,9 @@ def segment(
     scores: bool = False,
     window: str | Sequence[int] | None = None,
     threads: int | None = None,
+    modality: str | None = None,
+    spacing: str | Sequence[float] | None = None,
+    postprocessing: bool = True,
     report: FilePath | None = None,
     preview: FilePath | None = None,
     scheduler: str | None = None,
@@ -70,11 +73,29 @@ def segment(
         scan: A NIfTI, NRRD, MHA or NumPy file, the folder of a DICOM series, or a folder of those. A list is channels.
         output: A NIfTI, NRRD, MHA or .npy file, or a folder. For a folder of scans, results that exist are kept.
         window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
+        modality: Such as "CT". A DICOM series is taken as that, whatever it says.
+        spacing: In millimetres, along the file's axes, for a scan whose file gives none.
+        postprocessing: False keeps the components that the recipe would remove.
         report: A CSV file that gets the volume of each label.
         preview: A PNG file that gets three slices with their labels. For a folder of scans, a folder.
         scheduler: The address of a Dask scheduler, whose workers see the same files.
     """
-    options = Options(convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, window, threads)
+    options = Options(
+        convention,
+        overlap,
+        blend,
+        pad_mode,
+        mirror,
+        axes,
+        orient,
+        regions,
+        scores,
+        window,
+        threads,
+        modality,
+        spacing,
+        postprocessing,
+    )
     models = list(module) if isinstance(module, list | tuple) else [module]
     inputs = list(scan) if isinstance(scan, list | tuple) else [scan]
     files = [user_path(_text(model)) for model in models if not isinstance(model, Module)]

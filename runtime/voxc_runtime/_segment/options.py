@@ -19,3 +19,6 @@ class Options:
     scores: bool = False
     window: str | Sequence[int] | None = None
     threads: int | None = None
+    modality: str | None = None
+    spacing: str | Sequence[float] | None = None
+    postprocessing: bool = True

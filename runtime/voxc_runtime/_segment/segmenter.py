@@ -16,6 +16,7 @@ from .._scans.fitting import scores_port
 from .._scans.recipe import HIGHEST_LABEL, Recipe
 from .._scans.sliding import Slider, checked_regions
 from .._terminal.destinations import check_destinations
+from .intake import Intake
 from .legend import count_labels, label_names, slicer_fields
 from .options import Options
 from .report import Volumes
@@ -31,6 +32,7 @@ class Work:
 
     scan: Scan
     grid: Grid | None
+    affine: Array | None
     started: float
     prepared: Any = None
     backdrop: Array | None = None  # the first channel, for a preview
@@ -51,6 +53,7 @@ class Segmenter:
         self.recipe = _shared_recipe(modules)
         folds = [fold for module in modules for fold in module._folds()]
         settings: dict[str, Any] = dict(vars(options))
+        del settings["modality"], settings["spacing"], settings["postprocessing"]
         if isinstance(options.mirror, str) and options.mirror.strip().lower() == "none":
             settings["mirror"] = ()
         self._slider = self._predictor = None
@@ -64,6 +67,7 @@ class Segmenter:
             settings["convention"] = "monai" if options.convention is None else options.convention
             self._slider = Slider(folds, **settings)
         self._input = modules[0].inputs[0]
+        self._intake = Intake(self._input, self.recipe, options, measures)
         self.channels: int = self._input.shape[1]
         self.names = self._label_names()
 
@@ -71,17 +75,13 @@ class Segmenter:
         started = time.perf_counter()
         stage("reading", 0, 0)
         check_destinations([*filter(None, (scan.output, scan.preview))], scan.sources)
-        volume, grid = read_volume(scan.sources, self._input.name, warn)
-        if grid:
-            self._check_placed(len(volume), grid, warn)
-        elif self.measures:
-            raise VoxcError("an array has no spacing, so its labels have no volume; give a scan, or ask for no report")
+        reading = self._intake.read(scan.sources, warn)
+        volume, grid = reading.voxels, reading.grid
         check_output(scan.output, volume.shape, grid)
-        work = Work(scan, grid, started, volume, _backdrop(volume) if scan.preview else None)
+        work = Work(scan, grid, reading.affine, started, volume, _backdrop(volume) if scan.preview else None)
         if self._predictor:
             stage("preparing", 0, 0)
-            voxels = volume if grid else _one_volume(volume)
-            work.prepared = self._predictor.prepare(voxels, grid.spaced_affine if grid else None, stage)
+            work.prepared = self._predictor.prepare(volume if grid else _one_volume(volume), work.affine, stage)
         return work
 
     def predict(self, work: Work, stage: Stage) -> Work:
@@ -89,8 +89,7 @@ class Segmenter:
         if self._predictor:
             work.result = (self._predictor.scores if self.options.scores else self._predictor.labels)(prepared, stage)
         elif self._slider:
-            affine = work.grid.affine if work.grid else None
-            result = self._slider(prepared, affine, lambda done, total: stage("windows", done, total))
+            result = self._slider(prepared, work.affine, lambda done, total: stage("windows", done, total))
             work.result = result if prepared.ndim == 5 else result[0]
         return work
 
@@ -129,28 +128,6 @@ class Segmenter:
                 raise VoxcError(f"{scan.output} has another size than its scan; delete it, to have it made again")
             drawn = self._draw(scan, backdrop, labels, grid)
         return Outcome((line, *drawn), self._volumes(count_labels(labels), grid))
-
-    def _check_placed(self, channels: int, grid: Grid, warn: Warn) -> None:
-        if channels != self.channels:
-            names = [each.name for each in self.recipe.channels if each.name] if self.recipe else []
-            listed = f" ({', '.join(names)})" if len(names) == self.channels else ""
-            more = "give a 4D file with that many, or repeat -i with a file for each"
-            fewer = "give only those; in a folder, CASE_0000, CASE_0001 and so on are the channels of one scan"
-            raise VoxcError(
-                f"the scan has {channels} channel(s), and the module takes {self.channels}{listed}; "
-                f"{more if channels < self.channels else fewer}"
-            )
-        turner = "--orient" if self.options.orient else "the recipe" if self.recipe and self.recipe.orientation else ""
-        if turner and not grid.is_oriented:
-            cause = (
-                "no sform, and no qform whose quaternion is a rotation" if grid.exact is None else "no patient's axes"
-            )
-            remedy = "mend it, or leave --orient out" if self.options.orient else "the model needs that, so mend it"
-            raise VoxcError(f"{grid.path} does not say how it lies (it has {cause}); {remedy}")
-        if turner and grid.has_two_orientations:
-            warn(f"the qform and the sform of {grid.path} point its axes differently; {turner} takes the sform")
-        if (self.measures or (self.recipe and self.recipe.spacing)) and grid.has_two_spacings:
-            warn(f"the pixdim and the sform of {grid.path} give different spacings; pixdim is taken, as by nnU-Net")
 
     def _label_names(self) -> dict[int, str]:
         classes = scores_port(self.modules[0], slices=True).shape[1]
