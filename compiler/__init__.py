@@ -43,6 +43,7 @@ def compile(
     folds: Sequence[int | str] | int | str | None = None,
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    orient: str | None = None,
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -69,6 +70,8 @@ def compile(
             numbered one.
         checkpoint: The name of the file in each fold; "checkpoint_final.pth" by default.
         recipe: For any other model, a TOML file that says how `voxc_runtime.segment` prepares a scan for it.
+        orient: The orientation of the files that the model was trained on, as "RAS". The module's recipe keeps it,
+            and turns every scan to it.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: A C compiler that links the module, in place of the one that comes with voxc.
@@ -88,6 +91,7 @@ def compile(
         folds=folds,
         checkpoint=checkpoint,
         recipe=recipe,
+        orient=orient,
     )
 
 

@@ -36,29 +36,31 @@ def compile_model(
     folds: Folds | None = None,
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    orient: str | None = None,
 ) -> Module:
     """The arguments are any that `voxc.compile` takes."""
     if is_folder(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
         folder = TrainedFolder(model, input_shapes, folds, checkpoint, typical_shapes)
-        return join_folds(
-            (fold, compile_graph(partial(folder.graph, fold), options, folder.recipe)) for fold in folder.folds
-        )
+        planned = folder.recipe if orient is None else folder.recipe.trained_in(orient)
+        return join_folds((fold, compile_graph(partial(folder.graph, fold), options, planned)) for fold in folder.folds)
     if folds is not None or checkpoint is not None:
         what = f"{model} is not a folder" if isinstance(model, str | os.PathLike) else "this model is not one"
         raise ArgumentError(f"folds and a checkpoint are chosen only from a trained nnU-Net folder, and {what}")
-    own = None if recipe is None else read_recipe(recipe)
+    given = None if recipe is None else read_recipe(recipe)
+    if orient is not None:
+        given = (given or Recipe(axes=None)).trained_in(orient)
 
     def imported() -> Graph:
         from .frontend.models import import_model
 
         graph = import_model(model, input_shapes, options.dump_folder(), typical_shapes, assume_any_size)
-        if own:
-            _check_takes_recipe(graph, own)
+        if given:
+            _check_takes_recipe(graph, given)
         return graph
 
-    return compile_graph(imported, options, own)
+    return compile_graph(imported, options, given)
 
 
 def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:

@@ -74,6 +74,7 @@ def plans_recipe(plans: Value, configuration: Value, dataset: Value, window: Seq
             labels=tuple(sorted(labels.items())),
             regions=regions,
             file_ending=dataset.get("file_ending").text() if "file_ending" in dataset else None,
+            reader=reader,
         )
     except ArgumentError as error:
         raise VoxcError(f"{plans.file} cannot be used: {error}") from None

@@ -65,9 +65,9 @@ class Predictor:
             recipe = dataclasses.replace(recipe, orientation=orient)
         if regions is not None:
             recipe = dataclasses.replace(recipe, regions=tuple(checked_regions(regions, self._classes)))
-        self._recipe = recipe
         convention = recipe.convention if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
+        self._recipe = recipe = dataclasses.replace(recipe, axes=recipe.axes or self._convention.axes)
         overlap, blend = recipe.overlap if overlap is None else overlap, recipe.blend if blend is None else blend
         self._overlap = self._convention.overlap if overlap is None else checked_overlap(overlap)
         self._blend = (

@@ -1,20 +1,25 @@
 """How a model wants a scan prepared, and what its scores mean. A module holds it as JSON."""
 
 import dataclasses
-import numbers
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy.typing as npt
+
 from .._arrays import fits
 from .._errors import ArgumentError
-from .orientation import checked_orientation
+from .modalities import MODALITIES, modality_named
+from .orientation import checked_orientation, turn_to
+from .settings import choice, flag, items, real, reals, shown, text, whole, wholes
 from .windows import CONVENTIONS
 
 STEPS = ("orientation", "spacing", "intensity", "crop")
 NNUNET_STEPS = ("orientation", "crop", "intensity", "spacing")
 HIGHEST_LABEL = 65535
-_LARGEST = 3e38  # float32's, in which voxels are prepared
+_VERSION = 2  # of the JSON
+_SIDE = re.compile("(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Channel:
     masked: bool = False
 
     def __post_init__(self) -> None:
-        _text("a channel's name", self.name)
+        text("a channel's name", self.name)
         choice("a channel's scheme", self.scheme, ("none", "ct", "range", "zscore", "rescale", "rgb"))
         flag("clip", self.clip)
         flag("masked", self.masked)
@@ -97,7 +102,8 @@ class Recipe:
         steps: The order of the steps. A step with no setting does nothing.
         orientation: The step "orientation" turns the scan to these letters, as "RAS".
         axes, transpose: "zyx" reverses the axes, and `transpose` then permutes them, into the model's. nnU-Net does
-            that with the orientation, and MONAI's convention after all the steps.
+            that with the orientation, and MONAI's convention after all the steps. None is the order of the convention
+            that places the windows.
         spacing: In millimetres, along the axes as they are at that step. Two numbers keep the first axis as it is.
         crop: To the box of the "nonzero" or the "positive" voxels of any channel, and `margin` voxels more.
         channels: One for each of the model's, or one for all.
@@ -108,12 +114,14 @@ class Recipe:
         labels: The value and the name of each label.
         regions: The label that each channel paints, in order, where its logit is positive. Without, the highest wins.
         file_ending: Of the files that the model was trained on.
+        reader: The class that read those files, as an nnU-Net's plans name it.
+        modalities: DICOM's code for each channel, or one for all. Without any, the channels' names may tell.
     """
 
     convention: str = "monai"
     steps: tuple[str, ...] = STEPS
     orientation: str | None = None
-    axes: str = "xyz"
+    axes: str | None = "xyz"
     transpose: tuple[int, ...] = (0, 1, 2)
     spacing: tuple[float, ...] | None = None
     image_resampling: Resampling = dataclasses.field(default_factory=lambda: Resampling())
@@ -129,6 +137,8 @@ class Recipe:
     labels: tuple[tuple[int, str], ...] = ()
     regions: tuple[int, ...] = ()
     file_ending: str | None = None
+    reader: str | None = None
+    modalities: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._check_preparation()
@@ -137,13 +147,15 @@ class Recipe:
 
     def _check_preparation(self) -> None:
         choice("convention", self.convention, CONVENTIONS)
-        choice("axes", self.axes, ("xyz", "zyx"))
+        if self.axes is not None:
+            choice("axes", self.axes, ("xyz", "zyx"))
         _settle(
             self,
             steps=tuple(choice("a step", step, STEPS) for step in items("steps", self.steps)),
             transpose=wholes("transpose", self.transpose, 0, 2),
             margin=whole("margin", self.margin, 0, 1000),
             channels=items("channels", self.channels),
+            modalities=tuple(choice("modality", each, MODALITIES) for each in items("modality", self.modalities)),
         )
         if sorted(self.steps) != sorted(STEPS):
             raise ArgumentError(f"steps must name each of {', '.join(STEPS)} once, not {list(self.steps)}")
@@ -160,7 +172,9 @@ class Recipe:
         if max(self.score_resampling.order, self.score_resampling.order_z) > 1:
             raise ArgumentError("scores can be resampled with order 0 or 1 (nearest or linear), and no higher")
         if self.file_ending is not None:
-            _text("file_ending", self.file_ending)
+            text("file_ending", self.file_ending)
+        if self.reader is not None:
+            text("reader", self.reader)
 
     def _check_windows(self) -> None:
         if self.window is not None:
@@ -179,7 +193,7 @@ class Recipe:
 
     def _check_labels(self) -> None:
         pairs = [items("a label's value and name", pair, (2,)) for pair in items("labels", self.labels)]
-        labels = [(whole("a label", value, 0, HIGHEST_LABEL), _text("a label's name", name)) for value, name in pairs]
+        labels = [(whole("a label", value, 0, HIGHEST_LABEL), text("a label's name", name)) for value, name in pairs]
         _settle(self, labels=tuple(labels), regions=wholes("regions", self.regions, 0, HIGHEST_LABEL))
         if len(dict(labels)) < len(labels):
             raise ArgumentError("labels must give each value only one name")
@@ -191,17 +205,59 @@ class Recipe:
     @property
     def model_axes(self) -> str:
         """The oriented scan's axes in the model's order, as "zxy"."""
-        return "".join(self.axes[axis] for axis in self.transpose)
+        axes = self.axes or CONVENTIONS[self.convention].axes
+        return "".join(axes[axis] for axis in self.transpose)
+
+    @property
+    def needs_orientation(self) -> bool:
+        """Whether a flip changes the labels, and only the training files know which way the axes should point.
+
+        An nnU-Net says which axes it may be mirrored on. Of another model, only a label that names a side tells.
+        """
+        if self.orientation or len(self.mirror) == len(self.window or "xyz"):
+            return False
+        return self.convention == "nnunet" or any(_SIDE.search(name) for _, name in self.labels)
+
+    def needs_orientation_for(self, affine: npt.ArrayLike) -> bool:
+        """Whether the recipe leaves open how to show the model a series, which has no stored order of its own.
+
+        No mirroring makes up for another order of the axes. Converters agree on the order of an axial series, but
+        some keep that of a sagittal or a coronal one, and others do not.
+        """
+        minds_order = self.convention == "nnunet" and not self.orientation
+        return self.needs_orientation or (minds_order and turn_to("RAS", affine).sources != (0, 1, 2))
+
+    def modality(self, channel: int) -> str | None:
+        """DICOM's code for what the model takes in a channel, as "CT", or None where the recipe does not say."""
+        if self.modalities:
+            return self.modalities[channel % len(self.modalities)]
+        rule = self.channels[channel % len(self.channels)] if self.channels else Channel()
+        return modality_named(rule.name) or ("CT" if rule.scheme == "ct" else None)
+
+    def trained_in(self, orient: object) -> "Recipe":
+        """The recipe that first turns a scan to the training files' orientation."""
+        letters = checked_orientation(orient)
+        if self.orientation not in (None, letters):
+            turner = f"the plans' reader, {self.reader}," if self.reader else "the recipe"
+            raise ArgumentError(
+                f"{turner} turns every scan to {self.orientation}, so the model never saw {letters}; leave orient out"
+            )
+        if self.orientation:
+            return self
+        steps = ("orientation", *(step for step in self.steps if step != "orientation"))
+        return dataclasses.replace(self, orientation=letters, steps=steps)
 
     def check_fits(self, input_shape: Sequence[int], classes: int) -> None:
         """Raises unless a model of this input, (N, C, ...), and this many channels of scores can follow the recipe."""
         _, channels, *window = input_shape
         if len(self.channels) not in (0, 1, channels):
             raise ArgumentError(f"the recipe has {len(self.channels)} channels, and the model takes {channels}")
+        if len(self.modalities) not in (0, 1, channels):
+            raise ArgumentError(f"the recipe has {len(self.modalities)} modalities, and the model takes {channels}")
         if self.window and not fits(self.window, [size if isinstance(size, int) else str(size) for size in window]):
-            own = " x ".join(map(str, window))
+            compiled = " x ".join(map(str, window))
             raise ArgumentError(
-                f"the recipe's window is {_sizes(self.window or ())}, and the model is compiled for {own}"
+                f"the recipe's window is {_sizes(self.window or ())}, and the model is compiled for {compiled}"
             )
         if max(self.mirror, default=0) >= len(window):
             raise ArgumentError(f"the recipe mirrors axis {max(self.mirror)}, and a 2D model has the axes 0 and 1")
@@ -218,12 +274,12 @@ class Recipe:
 
     def to_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = _with_lists(dataclasses.asdict(self))
-        return plain
+        return {"version": _VERSION, **plain}
 
     @classmethod
     def from_json(cls, entries: Mapping[str, Any]) -> "Recipe":
         try:
-            given = _fields(cls, entries)
+            given = _fields(cls, _migrated(entries))
             for name in ("image_resampling", "score_resampling"):
                 given[name] = Resampling(**_fields(Resampling, given[name]))
             given["channels"] = [Channel(**_fields(Channel, each)) for each in items("channels", given["channels"])]
@@ -251,6 +307,8 @@ class Recipe:
         scores += [f"painted as the regions {_listed(self.regions)}" if self.regions else "the highest wins"]
         return [
             ("convention", self.convention),
+            *[("reader", self.reader or "")] * bool(self.reader),
+            *[("modality", ", ".join(self.modalities))] * bool(self.modalities),
             *(line for step in self.steps for line in steps[step]),
             ("windows", ", ".join([*windows, f"overlap {overlap:g}", self.blend or convention.blend])),
             ("mirror", _listed(self.mirror) or "none"),
@@ -259,68 +317,32 @@ class Recipe:
         ]
 
 
-def items(name: str, value: object, lengths: Collection[int] | None = None) -> tuple[Any, ...]:
-    if not isinstance(value, list | tuple) or (lengths is not None and len(value) not in lengths):
-        count = f" of {' or '.join(map(str, lengths))}" if lengths else ""
-        raise ArgumentError(f"{name} must be a list{count}, not {_shown(value)}")
-    return tuple(value)
-
-
-def real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < _LARGEST:  # type: ignore[operator]
-        raise ArgumentError(f"{name} must be a finite number, not {_shown(value)}")
-    return float(value)
-
-
-def reals(name: str, value: object, lengths: Collection[int]) -> tuple[float, ...]:
-    return tuple(real(f"each of {name}", item) for item in items(name, value, lengths))
-
-
-def whole(name: str, value: object, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
-        raise ArgumentError(f"{name} must be a whole number from {lowest} to {highest}, not {_shown(value)}")
-    return int(value)
-
-
-def wholes(name: str, value: object, lowest: int, highest: int) -> tuple[int, ...]:
-    return tuple(whole(f"each of {name}", item, lowest, highest) for item in items(name, value))
-
-
-def choice(name: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {_shown(value)}")
-    return value
-
-
-def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ArgumentError(f"{name} must be true or false, not {_shown(value)}")
-    return value
-
-
-def _text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise ArgumentError(f"{name} must be text, not {_shown(value)}")
-    return value
-
-
-def _shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
 def _settle(record: object, **values: object) -> None:
     for name, value in values.items():
         object.__setattr__(record, name, value)
 
 
+def _migrated(entries: object) -> dict[str, Any]:
+    """The fields of today's version. The first version had no number."""
+    given = _table(entries)
+    if "version" not in given:
+        return {"reader": None, "modalities": []} | given
+    if (version := given.pop("version")) != _VERSION:
+        raise ArgumentError(f"its version, {shown(version)}, is unknown to this version of voxc")
+    return given
+
+
 def _fields(kind: type[Any], entries: object) -> dict[str, Any]:
     """A field that is left out, or that only a later voxc knows, would change the labels unseen."""
-    if not isinstance(entries, Mapping):
-        raise ArgumentError(f"it has {_shown(entries)} in place of a table")
-    names = {field.name for field in dataclasses.fields(kind)}
-    if odd := sorted(map(str, names ^ set(entries))):
+    given, names = _table(entries), {field.name for field in dataclasses.fields(kind)}
+    if odd := sorted(map(str, names ^ set(given))):
         raise ArgumentError(f"{odd[0]} is {'missing' if odd[0] in names else 'unknown to this version of voxc'}")
+    return given
+
+
+def _table(entries: object) -> dict[str, Any]:
+    if not isinstance(entries, Mapping):
+        raise ArgumentError(f"it has {shown(entries)} in place of a table")
     return dict(entries)
 
 

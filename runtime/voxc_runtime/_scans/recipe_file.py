@@ -7,7 +7,9 @@ from typing import Any
 
 from .._errors import ArgumentError
 from .._files import FilePath, user_path
-from .recipe import HIGHEST_LABEL, STEPS, Channel, Recipe, Resampling, choice, flag, items, reals, whole
+from .modalities import modality_named
+from .recipe import HIGHEST_LABEL, STEPS, Channel, Recipe, Resampling
+from .settings import choice, flag, items, reals, text, whole
 
 _ORDERS = {"nearest": 0, "linear": 1}
 _MONAI_MODES = {"bilinear": "linear", "trilinear": "linear"}
@@ -37,7 +39,7 @@ def read_recipe(path: FilePath) -> Recipe:
 
 
 def _recipe(document: dict[str, Any]) -> Recipe:
-    _check_keys("the file", document, (*_KEYS, "labels", "steps"))
+    _check_keys("the file", document, (*_KEYS, "labels", "steps", "modality"))
     if not document:
         raise ArgumentError("there is no setting; give it at least one table, such as [spacing]")
     orientation, spacing, crop, windows, scores = (
@@ -61,7 +63,14 @@ def _recipe(document: dict[str, Any]) -> Recipe:
         activation=scores.get("activation"),
         labels=_labels(document.get("labels", {})),
         regions=scores.get("regions", ()),
+        modalities=_modalities(document.get("modality", [])),
     )
+
+
+def _modalities(given: object) -> tuple[str, ...]:
+    """People write "MRI" and "PET" for DICOM's "MR" and "PT"."""
+    names = [text("modality", name) for name in (given if isinstance(given, list) else [given])]
+    return tuple(modality_named(name) or name for name in names)
 
 
 def _steps(document: dict[str, Any]) -> tuple[str, ...]:

@@ -233,3 +233,27 @@ def test_the_example_in_the_docs(tmp_path):
     recipe = read(tmp_path, page.split("```toml")[1].split("```")[0])
     assert (recipe.crop, recipe.labels) == ("positive", ((1, "spleen"), (2, "right kidney")))
     use(recipe)
+
+
+def stored_by_the_first_version(name):
+    return Recipe.from_json(json.loads((Path(__file__).parent / "first_version" / f"{name}.json").read_text()))
+
+
+def test_recipes_of_the_first_version_open_whole():
+    assert stored_by_the_first_version("monai") == RECIPE
+    assert stored_by_the_first_version("nnunet") == Recipe(
+        "nnunet",
+        ("orientation", "crop", "intensity", "spacing"),
+        axes="zyx",
+        transpose=(1, 2, 0),
+        spacing=(1.5, 1.5, 1.5),
+        image_resampling=Resampling(3),
+        crop="nonzero",
+        channels=(Channel("T1", "zscore", masked=True),),
+        mirror=(0, 2),
+    )
+
+
+def test_a_later_version_is_refused():
+    with pytest.raises(VoxcError, match="version, 3, is unknown"):
+        Recipe.from_json(RECIPE.to_json() | {"version": 3})
