@@ -63,6 +63,7 @@ class CudaTarget:
     l2_bytes: int
     memory_bytes_per_cycle: int
     triple: str  # of its host
+    tensor_multiply_adds_per_cycle: int  # of 16-bit numbers into float32, on one multiprocessor, by `mma.sync`
     vector_bytes: ClassVar[int] = 32  # a sector of memory, which neighbouring threads should fill
 
     @property
@@ -72,6 +73,11 @@ class CudaTarget:
     @property
     def features(self) -> tuple[str, ...]:
         return (self.architecture,)
+
+    @property
+    def block_shared_bytes(self) -> int:
+        """The most that one block may ask for. The driver keeps 1 KB of each block's for itself."""
+        return self.shared_bytes - (1 << 10)
 
     @property
     def resident_blocks(self) -> int:
@@ -95,6 +101,7 @@ _RESIDENT = {
 
 _KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name != "name")
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
+_TENSOR_RATE = "tensor_multiply_adds_per_cycle"  # left out, it is the least that any card with tensor cores has
 
 # Wide enough for any real processor, and narrow enough to catch a size given in bits or kilobytes.
 _RANGES = {
@@ -108,6 +115,7 @@ _RANGES = {
     "capability": (75, 200),
     "multiprocessors": (1, 1024),
     "multiply_adds_per_cycle": (32, 1024),
+    "tensor_multiply_adds_per_cycle": (0, 1 << 14),
     "shared_bytes": (48 << 10, 1 << 20),
     "device_bytes_per_cycle": (8, 1 << 15),
 }
@@ -227,7 +235,10 @@ def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
 
 def _cuda(file: Traversable, facts: dict[str, Any]) -> Target:
     own = ("description", "capability", "multiprocessors", "multiply_adds_per_cycle", "shared_bytes", "l2_bytes")
-    _refuse(file, _problems(facts, (*own, "device_bytes_per_cycle")))
+    _refuse(file, _problems(facts, (*own, "device_bytes_per_cycle", _TENSOR_RATE)))
+    has_mma = facts["capability"] >= 80
+    if facts.setdefault(_TENSOR_RATE, 2 * facts["multiply_adds_per_cycle"] * has_mma) and not has_mma:
+        _refuse(file, [f"'{_TENSOR_RATE}' must be 0, since voxc uses tensor cores only from capability 80"])
     bandwidth = facts.pop("device_bytes_per_cycle")
     host = f"{architecture()}-linux-gnu"
     return CudaTarget(Path(file.name).stem, memory_bytes_per_cycle=bandwidth, triple=host, **facts)
@@ -261,7 +272,7 @@ def _problems(facts: dict[str, Any], keys: Sequence[str]) -> list[str]:
             problems.append(f"the key '{key}' is unknown: " + (f"write '{similar[0]}'" if similar else "remove it"))
         elif expected := _unmet_requirement(key, value):
             problems.append(f"'{key}' must be {expected}, not {value!r}")
-    if missing := [key for key in absent if key not in (*_SWITCHES, "prices")]:
+    if missing := [key for key in absent if key not in (*_SWITCHES, "prices", _TENSOR_RATE)]:
         problems.append("add the missing " + ", ".join(f"'{key}'" for key in missing))
     return problems
 

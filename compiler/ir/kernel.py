@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .operators import Convolution, Norm, NormGradients, Pooling, WeightGradient
+from .precision import Precision
 from .scalar import COPY, Elementwise
 from .sizes import is_open
 from .view import View
@@ -82,6 +83,7 @@ class Kernel:
     blind_filter: bool = False  # a filter has next to no weight on the border taps, so only a plain sum keeps it level
     # The weights, as (channels, filters, 1, 1, 1), of a pointwise layer between the source and the prologue.
     expansion: View | None = None
+    precision: Precision | None = None  # the least that its product may have; None asks for that of its source's dtype
 
     @functools.cached_property
     def signature(self) -> Signature:

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from .formulas import GridSample
 from .kernel import Applied, Kernel, Signature
 from .operators import Shape
+from .precision import Precision
 from .scalar import Elementwise
 from .view import View
 
@@ -61,6 +62,7 @@ class LayerKernel:
     inputs: tuple[View, ...]
     epilogue: Applied
     result: View
+    precision: Precision | None = None  # as a `Kernel`'s
     weights: ClassVar[None] = None
     norm: ClassVar[None] = None
 
@@ -81,7 +83,7 @@ class LayerKernel:
 
     def with_views(self, change: Callable[[View], View]) -> "LayerKernel":
         epilogue = Applied(self.epilogue.expression, tuple(map(change, self.epilogue.operands)))
-        return LayerKernel(self.operator, tuple(map(change, self.inputs)), epilogue, change(self.result))
+        return LayerKernel(self.operator, tuple(map(change, self.inputs)), epilogue, change(self.result), self.precision)
 
     def bare(self) -> "LayerKernel":
         return replace(self, epilogue=Applied())

@@ -10,6 +10,7 @@ from ..ir.formulas import GridSample
 from ..ir.kernel import Applied, Copy, Kernel, Moments, Phases
 from ..ir.layers import Attention, LayerKernel, MatMul, RowNorm, Softmax
 from ..ir.operators import Convolution, Norm, Pooling, WeightGradient
+from ..ir.precision import Precision
 from ..ir.scalar import BINARY, Elementwise, Step
 from ..ir.view import View
 
@@ -55,7 +56,8 @@ _KERNEL = _required("operator source result") | {
     "norm": None,
 }
 _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_weights": True, "blind_filter": False}
-_KERNEL |= {"expansion": None}
+_KERNEL |= {"expansion": None, "precision": None}
+_LAYER = _required("operator inputs") | {"epilogue": Applied(), "result": _REQUIRED, "precision": None}
 _NORM = _required("epsilon") | {"groups": None, "over_batch": False, "running": False, "slope": None}
 _FORMS = {
     "Kernel": _Form(Kernel, _KERNEL),
@@ -69,7 +71,8 @@ _FORMS = {
     "Elementwise": _Form(_Function, {"function": _REQUIRED, "constants": ()}),
     "Expression": _Form(_Expression, _required("steps operands")),
     "Step": _Form(Step, _required("function arguments") | {"constants": ()}),
-    "LayerKernel": _Form(LayerKernel, _required("operator inputs") | {"epilogue": Applied(), "result": _REQUIRED}),
+    "LayerKernel": _Form(LayerKernel, _LAYER),
+    "Precision": _Form(Precision, _required("operand") | {"accumulator": "float32", "parts": 1}),
     "Attention": _Form(Attention, _required("scale adjust batches") | {"zeroed": "none", "listed": ()}),
     "Scalars": _Form(Elementwise, _required("inputs steps")),
     "MatMul": _Form(MatMul, {}),
