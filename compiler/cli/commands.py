@@ -88,6 +88,9 @@ def compile_command(
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="TOML on how to prepare scans for the model.")
     ] = None,
+    orient: Annotated[
+        str | None, typer.Option(metavar="RAS", help="How the training files lie. `segment` turns scans to that.")
+    ] = None,
     records: Annotated[
         str | None,
         typer.Option(metavar="FILE|none", help="Apply these tuning records, or ignore even the shipped ones."),
@@ -116,6 +119,7 @@ def compile_command(
             folds=folds,
             checkpoint=checkpoint,
             recipe=recipe,
+            orient=orient,
         )
     module.save(output)
     manifest = module._manifest

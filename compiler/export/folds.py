@@ -30,5 +30,4 @@ def join_folds(modules: Iterable[tuple[str, Module]]) -> Module:
             renamed |= {key: names[renamed[key]] for key in ("library", "pool", "weights")}
             differences.append({key: value for key, value in renamed.items() if value != first.get(key)})
         manifest["folds"].append({"name": fold, "variants": differences})
-    del manifest["format_version"]
     return Module(Contents.in_memory(manifest, files))

@@ -17,9 +17,9 @@ from typing import IO, Any, BinaryIO
 from ._errors import ArgumentError, VoxcError
 from ._manifest import FlatManifest, Manifest
 from ._system.files import HeldFile, copy_mode, file_to_be_named, replace_file, write_remedy
-from ._system.host import system_of, why_unfit
+from ._system.host import why_unfit
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_UNPACKED_BYTES = 16 << 30
 
 FilePath = str | os.PathLike[str]
@@ -47,9 +47,7 @@ class Contents:
             name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
         }
         # Through JSON, so that it is the same before saving as after loading.
-        text = json.dumps(
-            {"format_version": _least_format(manifest), **manifest, "files": listed}, default=operator.index
-        )
+        text = json.dumps({"format_version": FORMAT_VERSION, **manifest, "files": listed}, default=operator.index)
         return cls("the module", json.loads(text), lambda name: io.BytesIO(files[name]))
 
     @classmethod
@@ -121,12 +119,6 @@ class Contents:
                 with archive.open(_member(name, listed["bytes"]), "w") as member:
                     for chunk in self.chunks(name):
                         member.write(chunk)
-
-
-def _least_format(manifest: Mapping[str, Any]) -> int:
-    """A reader of format 1 would ignore a recipe, open sizes and every fold but the first, and knows only Linux."""
-    systems = set(map(system_of, manifest["variants"]))
-    return 2 if manifest.keys() & {"recipe", "folds", "sizes"} or systems != {"linux"} else 1
 
 
 def _members(variant: Mapping[str, Any]) -> list[str]:

@@ -57,13 +57,13 @@ def test_folds_on_a_gpu_share_an_arena():
         module.run({"x": x}, stream=0)
 
 
-def test_only_a_module_with_a_recipe_or_folds_needs_format_2(tmp_path):
+def test_a_module_keeps_its_recipe(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('[orientation]\nto = "RAS"\n')
     plain = voxc.compile(network(0)[0])
-    assert (plain._manifest["format_version"], plain._recipe, plain._folds()) == (1, None, [plain])
+    assert (plain._recipe, plain._folds()) == (None, [plain])
     voxc.compile(network(0)[0], recipe=recipe).save(tmp_path / "m.voxc")
     module = voxc_runtime.load(tmp_path / "m.voxc")
-    assert (module._manifest["format_version"], module._recipe["orientation"]) == (2, "RAS")
+    assert module._recipe["orientation"] == "RAS"
     with pytest.raises(ArgumentError, match="one output of scores"):
         net = Net()
         voxc.compile(net.model(net.ArgMax(net.input((1, 2, 3, 4, 6)), axis=1)), recipe=recipe)

@@ -1,6 +1,7 @@
 """Saving and loading modules, and files that are not what they should be."""
 
 import dataclasses
+import json
 import os
 import stat
 import zipfile
@@ -127,9 +128,13 @@ def test_damage_anywhere_gives_the_clean_result_or_a_message(saved):
         np.testing.assert_array_equal(module(X), expected)
 
 
+def test_a_new_module_has_the_newest_format(saved):
+    assert json.loads(zipfile.ZipFile(saved).read("manifest.json"))["format_version"] == 3
+
+
 def test_a_newer_format(saved, no_code_is_loaded):
-    rezip(saved, lambda name, data: b'{"format_version": 3}' if name == "manifest.json" else data)
-    with pytest.raises(VoxcError, match="format 3.*upgrade"):
+    rezip(saved, lambda name, data: b'{"format_version": 4}' if name == "manifest.json" else data)
+    with pytest.raises(VoxcError, match="format 4.*upgrade"):
         load(saved)
 
 

@@ -1,16 +1,14 @@
 """Calls of modules with open sizes, whose kernels are written in C."""
 
 import gc
-import json
 import pickle
 import re
 import tracemalloc
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from c_kernels import kernel, module_of, network, open_network, port, step, whole_numbers
+from c_kernels import kernel, module_of, open_network, port, step, whole_numbers
 
 from voxc.export import join_folds
 from voxc.export.memory import plan_variants
@@ -59,12 +57,6 @@ def test_one_saved_module_runs_every_size(module, tmp_path):
     assert module.inputs[0].shape == module.outputs[0].shape == ("N", 2, "D", "H", "W")
     assert module.outputs[1].shape == ("N", 2, "2*(D//4)", "H", "W")
     assert "'x': float32[N, 2, D, H, W]" in repr(module)
-
-
-def test_only_open_sizes_take_the_new_format(module, tmp_path):
-    for own, version in ((module, 2), (network()[0], 1)):
-        own.save(tmp_path / "m.voxc")
-        assert json.loads(zipfile.ZipFile(tmp_path / "m.voxc").read("manifest.json"))["format_version"] == version
 
 
 def test_the_library_computes_what_python_does():

@@ -1,6 +1,5 @@
 """Which variants a module gets, and which of them a machine takes."""
 
-import json
 import zipfile
 
 import numpy as np
@@ -87,7 +86,6 @@ def test_one_file_holds_three_systems_and_its_weights_once(tmp_path, monkeypatch
     assert "arm64 (macOS)" in voxc("compile", "op.toml", "-o", "m.voxc", *options.split()).out
     with zipfile.ZipFile("m.voxc") as archive:
         assert [name for name in archive.namelist() if "weights" in name] == ["weights.bin"]
-        assert json.loads(archive.read("manifest.json"))["format_version"] == 2  # which an older runtime refuses
     assert voxc_runtime.load("m.voxc")(np.arange(-4, 4)).tolist() == [0, 0, 0, 0, 0, 1, 2, 3]
     for system, target, library in [
         ("windows", "x86-avx512", "model.dll"),
@@ -99,7 +97,3 @@ def test_one_file_holds_three_systems_and_its_weights_once(tmp_path, monkeypatch
     pretend(monkeypatch, "macos", "x86-avx2")
     said = failure("bench", "m.voxc")
     assert "is for Windows on x86_64, and this is macOS on x86_64" in said and "is for macOS on aarch64" in said
-
-
-def test_a_module_for_linux_alone_keeps_format_1():
-    assert compile_op("relu", (8,), target=["x86-avx2", "arm64"])._manifest["format_version"] == 1

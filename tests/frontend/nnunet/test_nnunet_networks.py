@@ -126,7 +126,6 @@ def test_one_fold_from_another_checkpoint(folder, saved, tmp_path):
 
 
 def test_nothing_takes_the_first_fold_for_the_whole(saved, tmp_path):
-    assert json.loads(zipfile.ZipFile(saved).read("manifest.json"))["format_version"] == 2  # 0.1.0 refuses it
     assert "--folds 0" in failure("export", saved, tmp_path / "exported")
     assert not (tmp_path / "exported").exists()
 
