@@ -15,7 +15,7 @@ from .dpu.library import read_library
 from .export import Variant, build_variants, join_folds
 from .export.tools import check_compilers
 from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
-from .frontend.open_shapes import InputShapes, TypicalShapes
+from .frontend.sizes.shapes import InputShapes, TypicalShapes
 from .ir.graph import Graph
 from .ir.limits import check_graph
 from .ir.sizes import typical

@@ -12,7 +12,7 @@ from voxc_runtime._toolchain import format_shape
 
 from ..frontend.nnunet.folder import is_folder
 from ..frontend.nnunet.network import INPUT
-from ..frontend.open_shapes import NAME
+from ..frontend.sizes.shapes import NAME
 
 Shapes = dict[str, tuple[Any, ...]]
 

@@ -19,8 +19,8 @@ from .nnunet.folder import TrainedFolder, is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
-from .open_shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
 from .pytorch.traced import Traced
+from .sizes.shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -78,8 +78,8 @@ def import_onnx(
         check_shape(tensor.shape, f"the input {name!r}")
     check_constants(proto, {name: tensor for name, tensor in inputs.items() if not is_open(tensor.shape)})
 
-    from .onnx.open_import import import_relax
     from .onnx.relax_graph import legalize, read_graph
+    from .sizes.importing import import_relax
 
     imported = import_relax(proto, declared, given_sizes(declared.shapes, typical_shapes), requirements)
     if dump:

@@ -16,7 +16,7 @@ from torch._guards import CompileContext, TracingContext
 
 from voxc_runtime import Module, VoxcError
 
-from ..frontend.pytorch.symbols import FIX_IT
+from ..frontend.sizes.symbols import FIX_IT
 from ..ir.sizes import Undecided
 from ..options import Options
 from ..pipeline import compile_model

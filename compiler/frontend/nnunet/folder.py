@@ -13,7 +13,7 @@ from voxc_runtime._toolchain import user_path
 from ...ir.graph import Graph
 from ...ir.limits import check_shape
 from ...ir.sizes import named
-from ..open_shapes import InputShapes, NamedShape, TypicalShapes, given_sizes, read_shape, with_sizes
+from ..sizes.shapes import InputShapes, NamedShape, TypicalShapes, given_sizes, read_shape, with_sizes
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .network import INPUT, Weights, build_graph

@@ -14,8 +14,8 @@ from ...ir.graph import Graph, Node, Operator, Tensor
 from ...ir.operators import Concat, Convolution, Norm, Pooling, Shape, TransposedConvolution, in_3d
 from ...ir.scalar import Elementwise
 from ...ir.sizes import OpenSizes, Requirement, typical
-from ..open_shapes import NamedShape, with_sizes
-from ..size_forms import solved
+from ..sizes.forms import solved
+from ..sizes.shapes import NamedShape, with_sizes
 from .architecture import Architecture, Stage
 from .checkpoint import Checkpoint
 from .values import unsupported

@@ -15,10 +15,10 @@ from ...ir.operators import Reshape, Shape
 from ...ir.sizes import Requirement, Size, is_open
 from ...te_ops.open_sizes import size_of
 from ...te_ops.stages import index
-from ..size_forms import is_certain
+from ..sizes.arithmetic import Inexact, Ratio, SizeArray
+from ..sizes.forms import is_certain
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
-from .size_arithmetic import Inexact, Ratio, SizeArray
 
 Value = Any  # a Relax variable or constant
 

@@ -18,7 +18,9 @@ from ...ir.graph import Tensor
 from ...ir.limits import check_shape
 from ...ir.sizes import Size, is_open
 from ...te_ops.stages import index
-from . import size_arithmetic
+from ..sizes import arithmetic
+from ..sizes.arithmetic import Ratio, SizeArray
+from ..sizes.fixed_axes import check_traced
 from .accepted import CONVERTERS, check_operators
 from .constant_sizes import budget_of, charge
 from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of, shape_text
@@ -27,8 +29,6 @@ from .folding import FOLDED, Array, attributes_of, can_fold, fold, measure
 from .graph import needed_names, node_label, node_name, standard_opset
 from .input_shapes import DTYPES, dtype_name
 from .refusals import Limitation, Refusal, Unsupported
-from .size_arithmetic import Ratio, SizeArray
-from .traced import check_traced
 
 _ONLY_ON_CONSTANTS = {
     **dict.fromkeys(
@@ -185,14 +185,14 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if operator == "Constant" and "sparse_value" in attributes:
             raise Refusal("is sparse; export it as dense", Limitation.TYPE)
         if operator in ("Shape", "Size"):
-            return [size_arithmetic.of_sizes(measure(node, _shape(first)))]
+            return [arithmetic.of_sizes(measure(node, _shape(first)))]
         if operator == "CastLike" and (_is_known(first) or isinstance(first, SizeArray)):
             like = values[node.input[1]]
             code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of(like) if is_tensor(like) else like.dtype))
             return self._at_compile_time(helper.make_node("Cast", node.input[:1], node.output, node.name, to=code))
         others = {name: value for name, value in values.items() if not isinstance(value, SizeArray)}
         if len(others) < len(values) and all(map(_is_known, others.values())):
-            return size_arithmetic.evaluate(node, self.opset, values | {name: _array(x) for name, x in others.items()})
+            return arithmetic.evaluate(node, self.opset, values | {name: _array(x) for name, x in others.items()})
         if operator not in FOLDED or not all(map(_is_known, values.values())):
             return None
         arrays = {name: _array(value) for name, value in values.items()}

@@ -9,7 +9,7 @@ import onnx
 
 from voxc_runtime import ArgumentError
 
-from ..open_shapes import NAME, InputShapes, NamedShape, read_shape, text
+from ..sizes.shapes import NAME, InputShapes, NamedShape, read_shape, text
 from .refusals import Limitation, Unsupported
 
 FLOATS = ("float16", "float32", "float64")

@@ -20,11 +20,11 @@ from voxc_runtime import ArgumentError, VoxcError
 from ...ir.limits import check_shape
 from ...ir.operators import Shape
 from ...ir.sizes import Size, is_open, typical
-from ..open_shapes import InputShapes, NamedShape, TypicalShapes, open_names, read_shape, with_sizes
+from ..sizes.guards import keeping_sizes_open
+from ..sizes.shapes import InputShapes, NamedShape, TypicalShapes, open_names, read_shape, with_sizes
+from ..sizes.symbols import Symbols
 from .decompositions import decompositions
 from .graph import translate
-from .guards import keeping_sizes_open
-from .symbols import Symbols
 from .traced import Traced
 
 _EXAMPLE = 'as in input_shapes={"x": (1, 1, 96, 96, 96)}, or else example_inputs=(x,)'

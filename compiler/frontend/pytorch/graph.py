@@ -23,10 +23,10 @@ from voxc_runtime import VoxcError
 from ...ir.limits import check_shape
 from ...ir.operators import Shape
 from ...ir.sizes import Size, Undecided, is_open, typical
-from ..open_shapes import InputShapes
+from ..sizes.shapes import InputShapes
+from ..sizes.symbols import FIX_IT, Symbols
 from . import complex_numbers, elementwise, indexing, layers, reductions  # noqa: F401
 from .constants import aten, settle
-from .symbols import FIX_IT, Symbols
 from .traced import Traced
 from .writer import (
     OPSET,

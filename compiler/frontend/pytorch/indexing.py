@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...ir.sizes import Size, Undecided, is_open, larger, smaller
-from .open_sizes import positions
+from ..sizes.translations import positions
 from .writer import Untranslatable, Value, Writer, translates
 
 _END = 2**63 - 1  # of any axis

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ir.sizes import is_open
-from . import open_sizes
+from ..sizes import translations as open_sizes
 from .elementwise import is_exact
 from .writer import Untranslatable, Value, Writer, translates
 

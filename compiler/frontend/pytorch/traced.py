@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from ...ir.sizes import Requirement
-from ..open_shapes import InputShapes, TypicalShapes
+from ..sizes.shapes import InputShapes, TypicalShapes
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from voxc_runtime import VoxcError
 
 from ...ir.sizes import Atom, Named, Size, bounds, is_open, of_atom
 from ..onnx.input_shapes import DTYPES
-from .symbols import Symbols
+from ..sizes.symbols import Symbols
 
 OPSET = 21
 TRAINING = "as in training mode; call model.eval() first"

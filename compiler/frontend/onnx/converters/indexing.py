@@ -15,10 +15,10 @@ from ....ir.operators import Concat
 from ....ir.sizes import is_open, larger, smaller
 from ....ir.view import View
 from ....te_ops.stages import index
+from ...sizes.arithmetic import is_less
 from ..conversion import Converter, Site, Value, array_of, axis_of, compute, constant, dtype_of, is_constant, shape_of
 from ..input_shapes import DTYPES, dtype_name
 from ..refusals import Limitation, Refusal
-from ..size_arithmetic import is_less
 
 
 class _Run(NamedTuple):

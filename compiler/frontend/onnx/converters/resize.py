@@ -16,11 +16,11 @@ from tvm import te, tirx
 
 from ....ir.sizes import is_open, typical
 from ....te_ops.stages import index
+from ...sizes.arithmetic import Inexact, Ratio
+from ...sizes.resize import OpenAxis
 from ..conversion import Converter, Site, Value, axis_of, constant, dtype_of, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
-from ..size_arithmetic import Inexact, Ratio
-from .open_resize import OpenAxis
 
 Array = npt.NDArray[Any]
 

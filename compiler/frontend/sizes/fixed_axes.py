@@ -10,8 +10,8 @@ from voxc_runtime import ArgumentError
 
 from ...ir.operators import Shape
 from ...ir.sizes import Requirement, at_sizes
-from ..size_forms import names_in
-from .conversion import Site, Value, is_constant, is_tensor, shape_of
+from ..onnx.conversion import Site, Value, is_constant, is_tensor, shape_of
+from .forms import names_in
 
 _SIZE_FREE = {"Concat", "Flatten", "GlobalAveragePool", "GlobalMaxPool", "ArgMax", "ArgMin"}
 _SIZE_FREE |= {"ReduceMean", "ReduceMax", "ReduceMin"}  # a sum may be followed by a division by the count

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from ...ir.sizes import Size, bounds, larger, smaller
-from ..size_forms import Trial, names_in
-from .folding import Array, attributes_of, can_fold, fold
-from .input_shapes import dtype_name
+from ..onnx.folding import Array, attributes_of, can_fold, fold
+from ..onnx.input_shapes import dtype_name
+from .forms import Trial, names_in
 
 _MOST_ELEMENTS = 1024
 _SAMPLES, _MOST_EXACT = 4096, 1 << 22  # float32 holds every half up to there

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..ir.sizes import Atom, Named, Requirement, Size, assuming, atoms, bounds, larger, smaller, typical
+from ...ir.sizes import Atom, Named, Requirement, Size, assuming, atoms, bounds, larger, smaller, typical
 
 Integers = npt.NDArray[np.int64]
 

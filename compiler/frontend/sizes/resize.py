@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from ....te_ops.functions import like
-from ....te_ops.stages import index
-from ..conversion import compute
+from ...te_ops.functions import like
+from ...te_ops.stages import index
+from ..onnx.conversion import compute
 
 Expr = Any
 

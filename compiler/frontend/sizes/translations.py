@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...ir.sizes import Size, Undecided
-from .writer import FOLDED, Value, Writer, overloads, translates
+from ..pytorch.writer import FOLDED, Value, Writer, overloads, translates
 
 
 def positions(g: Writer, count: int) -> Value:

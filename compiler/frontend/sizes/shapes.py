@@ -7,8 +7,8 @@ from typing import Any
 
 from voxc_runtime import ArgumentError
 
-from ..ir.operators import Shape
-from ..ir.sizes import named
+from ...ir.operators import Shape
+from ...ir.sizes import named
 
 NamedShape = tuple[int | str, ...]
 InputShapes = Mapping[str, Sequence[int | str]]

@@ -11,11 +11,11 @@ from voxc_runtime import ArgumentError, VoxcError
 
 from ...ir.graph import Tensor
 from ...ir.sizes import OpenSizes, Requirement, named
-from ..open_shapes import NamedShape, text, usual_sizes, with_sizes
-from ..size_forms import Choices, names_in, nearest_valid, solved, substituted
-from .importer import Importer
-from .input_shapes import Inputs
-from .traced import MadeForOneSize
+from ..onnx.importer import Importer
+from ..onnx.input_shapes import Inputs
+from .fixed_axes import MadeForOneSize
+from .forms import Choices, names_in, nearest_valid, solved, substituted
+from .shapes import NamedShape, text, usual_sizes, with_sizes
 
 _MOST_IMPORTS, _MOST_DOUBLINGS = 12, 4
 _WINDOW_TOO_LARGE = "use a larger input"  # as a `Window` says, which checks its typical sizes

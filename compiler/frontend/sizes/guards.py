@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from voxc_runtime import VoxcError
 
-from .decompositions import affine_grid, aten
+from ..pytorch.decompositions import affine_grid, aten
 from .symbols import FIX_IT, place_of
 
 _RUN_ON_METADATA = fake_impls.run_and_return_new_tensor_of_input_device
