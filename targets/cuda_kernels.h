@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "cuda_warp.h"
 #include "voxc.h"
 
 typedef unsigned int uint;
@@ -12,9 +13,14 @@ typedef unsigned short ushort;
 typedef unsigned char uchar;
 
 template <typename Kernel, typename... Pointers>
-static int32_t launch(const VoxcContext *context, Kernel kernel, uint blocks, uint threads, Pointers... pointers) {
+static int32_t launch(const VoxcContext *context, Kernel kernel, uint blocks, uint threads, int shared_bytes,
+                      Pointers... pointers) {
+    if (shared_bytes) { /* A kernel must ask for more than 48 KB, its static arrays included, and on each GPU. */
+        cudaError_t status = cudaFuncSetAttribute((const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+        if (status != cudaSuccess) return status;
+    }
     void *arguments[] = {&pointers...};
-    return cudaLaunchKernel((const void *)kernel, dim3(blocks), dim3(threads), arguments, 0, (cudaStream_t)context->stream);
+    return cudaLaunchKernel((const void *)kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, (cudaStream_t)context->stream);
 }
 
 int32_t voxc_device_current(int32_t *device) { return cudaGetDevice(device); }

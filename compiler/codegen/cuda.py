@@ -24,6 +24,8 @@ from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops
 VECTOR_BYTES = 16  # the widest access of a thread
 THREADS = 128  # of a block whose threads share nothing
 THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
+DYNAMIC_SHARED = "shared.dyn"  # the scope of shared memory that may exceed 48 KB
+_ROW_OF_BANKS = 128  # bytes; each dynamic buffer starts in the first bank
 _COOPERATES = "voxc.cooperates"
 _DEVICE_KERNEL = 2  # TVM's calling convention
 
@@ -38,13 +40,14 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
     sources, stages, buffers = [], [], [*flat.params, *workspaces]
     for number, nest in enumerate(nests):
         name = f"{symbol}_{number}"
-        body, blocks, own_threads = _as_threads(_on_chip(nest), threads)
+        body, blocks, block_threads = _as_threads(_on_chip(nest), threads)
+        body, shared_bytes = _in_one_dynamic_array(body)
         attributes = {"tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
         kernel = tirx.PrimFunc(*on_pointers(buffers, [*aliases, body])).with_attrs(
             {"global_symbol": f"{name}_kernel", **attributes}
         )
         source = codegen_build(tvm.IRModule({name: kernel}), cuda).inspect_source()
-        sources += [_definition(source), _launcher(name, len(buffers), blocks, own_threads)]
+        sources += [_definition(source), _launcher(name, len(buffers), blocks, block_threads, shared_bytes)]
         stages.append(Stage(name, min(blocks, 1), ()))
     if dump:
         (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
@@ -109,12 +112,32 @@ def _on_chip(nest: Any) -> Any:
     """What a nest allocates is in shared memory or in a thread's registers, aligned for vectors."""
     moved = {}
     for buffer in (allocation.buffer for allocation in find(nest, tirx.AllocBuffer)):
-        scope = "shared" if buffer.scope() == "shared" else "local"
+        scope = buffer.scope() if buffer.scope() in ("shared", DYNAMIC_SHARED) else "local"
         moved[buffer] = tirx.decl_buffer(
             buffer.shape, str(buffer.dtype), buffer.name, scope=scope, data_alignment=VECTOR_BYTES
         )
     nest = tvm_ffi.structural_map(nest, (tvm.ir.Var, lambda variable: moved.get(variable, variable)))
     return tvm_ffi.structural_map(nest, (tirx.AllocBuffer, lambda allocation: tirx.AllocBuffer(allocation.buffer)))
+
+
+def _in_one_dynamic_array(body: Any) -> tuple[Any, int]:
+    """A kernel has one array of dynamic shared memory, so its buffers follow each other there. Also gives its bytes."""
+    offsets, size = {}, 0
+    for buffer in (allocation.buffer for allocation in find(body, tirx.AllocBuffer)):
+        if buffer.scope() == DYNAMIC_SHARED:
+            offsets[buffer] = size + -size % _ROW_OF_BANKS
+            size = offsets[buffer] + buffer_bytes(buffer)
+    if not offsets:
+        return body, 0
+    array = tirx.decl_buffer([size], "uint8", "dynamic_shared", scope=DYNAMIC_SHARED, data_alignment=_ROW_OF_BANKS)
+
+    def placed(allocation: Any) -> Any:
+        if allocation.buffer not in offsets:
+            return allocation
+        start = tirx.address_of(tirx.BufferLoad(array, [offsets[allocation.buffer]]))
+        return tirx.DeclBuffer(allocation.buffer, data=start)
+
+    return tirx.stmt_seq(tirx.AllocBuffer(array), tvm_ffi.structural_map(body, (tirx.AllocBuffer, placed))), size
 
 
 def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
@@ -145,12 +168,12 @@ def _definition(source: str) -> str:
     return f"static {definition}"
 
 
-def _launcher(symbol: str, count: int, blocks: int, threads: int) -> str:
+def _launcher(symbol: str, count: int, blocks: int, threads: int, shared_bytes: int) -> str:
     """To the entry functions, a launch is a stage of one task."""
     pointers = [f"p{number}" for number in range(count)]
     return f"""\
 extern "C" int32_t {symbol}(int64_t, {"".join(f"void *{name}, " for name in pointers)}const VoxcContext *context) {{
-  return launch(context, {symbol}_kernel, {blocks}, {threads}, {", ".join(pointers)});
+  return launch(context, {symbol}_kernel, {blocks}, {threads}, {shared_bytes}, {", ".join(pointers)});
 }}
 
 """

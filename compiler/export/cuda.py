@@ -11,7 +11,7 @@ from .entry import EXPORTS
 from .link import support_source
 from .tools import CompilerFailure, find_compiler, find_nvcc, run_compiler
 
-_HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h")
+_HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h", "cuda_warp.h")
 _FLAGS = (
     *("-O2", "-shared", "-Xcompiler=-fPIC", "-cudart=static", "-DVOXC_CUDA"),
     *("-ftz=false", "-prec-div=true", "-prec-sqrt=true"),  # the defaults, said aloud: arithmetic is IEEE's

@@ -86,8 +86,8 @@ def test_the_emulator_catches_a_removed_barrier(buffers, barrier):
 
     b, program, expected = one_product(buffers)
     assert_close(run_emulated(program, b.inputs())[0], expected)
-    with pytest.raises(AssertionError, match="the error is"):
-        assert_close(run_emulated(with_source(program, remove), b.inputs())[0], expected)
+    with pytest.raises(VoxcError, match="never written|no barrier between"):
+        run_emulated(with_source(program, remove), b.inputs())
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ needs_nvcc = pytest.mark.skipif(not _has_nvcc(), reason="this test needs nvcc; .
 
 def emulated(**variables):
     """While it lasts, modules for a GPU are built for the emulator."""
-    return mock.patch.dict(os.environ, CUDACXX=str(EMULATOR), **{name: str(own) for name, own in variables.items()})
+    return mock.patch.dict(os.environ, {name: str(value) for name, value in {"CUDACXX": EMULATOR, **variables}.items()})
 
 
 def run_emulated(program, inputs, fence_before=False):
