@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import whole_file
+from voxc_runtime._toolchain import user_path, whole_file
 
 from .ir.arrangement import Arrangement
 from .ir.layers import Templated
@@ -15,6 +15,9 @@ from .systems import Targets
 
 if TYPE_CHECKING:
     from .schedules.template import Template
+
+# Those of a dump's names that a person might give a file too. The graph's stages are always written before them.
+_COMMON_NAMES = ("entry.c", "dpu.c", "kernels.cu", "kernels.txt", "memory-plan.txt")
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,13 @@ class Options:
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "direct"):
             raise ArgumentError(f"algorithm must be 'auto' or 'direct', not {self.algorithm!r}")
+        if self.dump is not None:
+            _check_dump_folder(user_path(self.dump))
 
     def dump_folder(self) -> Path | None:
         if self.dump is None:
             return None
-        folder = Path(os.path.expanduser(self.dump))
+        folder = user_path(self.dump)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -50,3 +55,9 @@ class Options:
         if folder := self.dump_folder():
             with whole_file(folder / name) as file:
                 file.write((text if isinstance(text, str) else text()).encode(errors="backslashreplace"))
+
+
+def _check_dump_folder(folder: Path) -> None:
+    taken = [name for name in _COMMON_NAMES if os.path.lexists(folder / name)]
+    if taken and not any(folder.glob("graph-[0-9]-*.txt")):
+        raise VoxcError(f"{folder / taken[0]} is not from an earlier dump, so it is kept; dump to another folder")

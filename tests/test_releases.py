@@ -14,4 +14,5 @@ USES = {f"{path.parent.name}-{use.__name__}": use for path in PROGRAMS for use i
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_what_worked_still_works(use, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LD_RUN_PATH", "$ORIGIN/new")  # a new export has sonames, so a program that links it needs this
     use()

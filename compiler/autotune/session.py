@@ -1,6 +1,7 @@
 """One run of `voxc tune`, from its arguments to its results."""
 
 import contextlib
+import itertools
 import math
 import numbers
 import os
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import MAX_THREADS
+from voxc_runtime._toolchain import MAX_THREADS, check_apart, user_path
 
 from ..export.tools import check_compilers
+from ..frontend.model_files import files_of_model
 from ..ir.graph import Graph
-from ..records.file import append_records, read_records, records_path
+from ..records.file import append_records, read_records_to_extend, records_path
 from ..records.lookup import Lookup
 from ..systems import fits, on_system
 from ..target import DpuTarget, Target, architecture_of, load_target
@@ -62,10 +64,11 @@ def tune(
     check_compilers(None, [processor])
     if path.exists() and not path.is_file():
         raise VoxcError(f"{path} is not a regular file; name a .jsonl file for the records")
-    records = read_records(path) if path.exists() else []
+    records = read_records_to_extend(path)
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise VoxcError(f"cannot write {path}; name a file in a folder that exists and is writable")
     picture = None if plot is None else check_plot(plot, path)
+    check_apart([*filter(None, (path, picture))], itertools.chain([user_path(target)], files_of_model(model)))
 
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True)))

@@ -1,5 +1,6 @@
 """The commands, and their options."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from voxc_runtime._toolchain import (
 )
 
 from ..export.for_c import export_module
+from ..frontend.model_files import files_of_model
 from ..options import Options
 from ..pipeline import compile_model
 from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
@@ -106,8 +108,8 @@ def compile_command(
     start = time.perf_counter()
     model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
     shapes, typical = model_shapes(model, input_shapes, typical_shapes)
-    check_module_destination(output, model)
-    check_destinations([output], model.glob("fold_*/*.pth"))  # they are zips, as modules are
+    named = [user_path(path) for path in (*(target or ()), recipe, records, cc, dpu_library) if path]
+    check_module_destination(output, itertools.chain(named, files_of_model(model)))
     with compile_progress() as progress:
         settings = Options(target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system)
         module = compile_model(

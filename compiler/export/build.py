@@ -50,13 +50,14 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             files[library] = link_for_gpu(_objects(program), source, target, cc)
             entry |= {"device": "cuda", "capability": target.capability, "features": []}
         else:
-            files[library] = link_library(_objects(program), source, target, cc, OPEN_EXPORTS if plan.open else EXPORTS)
+            exports = OPEN_EXPORTS if plan.open else EXPORTS
+            files[library] = link_library(_objects(program), source, target, cc, exports, library)
         if plan.open:
             entry["description_bytes"] = plan.open.description_bytes
             for kernel, words in zip(entry["kernels"], plan.open.table.kernel_words, strict=True):
                 kernel["words"] = words
         files |= bundled
-        files[pool] = pool_library(target, cc)
+        files[pool] = pool_library(target, cc, pool)
         described.append(entry)
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])

@@ -18,7 +18,7 @@ _FLAGS = (
     "-Xcompiler=-static-libstdc++,-static-libgcc",  # a machine that runs the module may have no C++ library
     "-Xptxas=-v",
     "-diag-suppress=177,550,1046",  # generated code has unused values, and constants for the compiler to round
-    "-Xlinker=-s,-Bsymbolic,--version-script=exports.map",
+    "-Xlinker=-soname=model.so,-s,-Bsymbolic,--version-script=exports.map",
     "-Xlinker=-z,nodelete",  # the CUDA runtime inside must outlive the work that it has queued
 )
 _SPILLS = re.compile(

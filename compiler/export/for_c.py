@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from voxc_runtime import VoxcError
-from voxc_runtime._toolchain import Contents, Manifest, system_of, whole_file
+from voxc_runtime._toolchain import Contents, Manifest, check_apart, system_of, user_path, whole_file
 
 from .link import support_source
 
 HEADER = "voxc_model.h"
+_SIGNATURE = "/* Written by `voxc export`."
 
 
 def export_module(module_file: Path, folder: Path) -> list[str]:
@@ -28,8 +29,8 @@ def export_module(module_file: Path, folder: Path) -> list[str]:
             raise VoxcError(f"{module_file} holds {name!r}, which is not a plain file name; compile the model again")
         contents.check(name)
     headers = {"voxc.h": support_source("voxc.h"), HEADER: _header(contents.manifest)}
-    if not (folder / HEADER).exists() and (taken := [name for name in members if os.path.lexists(folder / name)]):
-        raise VoxcError(f"{folder / taken[0]} is not from an earlier export, so it is kept; export to another folder")
+    check_apart([folder / name for name in (*members, *headers)], [user_path(module_file)])
+    _check_only_exported_files_are_replaced(folder, members)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -40,6 +41,21 @@ def export_module(module_file: Path, folder: Path) -> list[str]:
             file.writelines([headers[name].encode()] if name in headers else contents.chunks(name))
             file.flush()
     return [*members, *headers]
+
+
+def _check_only_exported_files_are_replaced(folder: Path, members: Iterable[str]) -> None:
+    """An earlier export's header names its files."""
+    earlier = _text(folder / HEADER)
+    is_export = earlier.startswith(_SIGNATURE)
+    is_ours = {name: is_export and _string(name) in earlier for name in members}
+    is_ours |= {HEADER: is_export, "voxc.h": is_export or _text(folder / "voxc.h") == support_source("voxc.h")}
+    for name, is_replaceable in is_ours.items():
+        if not is_replaceable and os.path.lexists(folder / name):
+            raise VoxcError(f"{folder / name} is not from an earlier export, so it is kept; export to another folder")
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "replace") if path.is_file() else ""
 
 
 def _header(manifest: Manifest) -> str:
@@ -56,7 +72,7 @@ def _header(manifest: Manifest) -> str:
         for number, variant in enumerate(variants)
     )
     return f"""\
-/* Written by `voxc export`. Shapes and sizes are in each library's voxc_description. Lists end with NULL. */
+{_SIGNATURE} Shapes and sizes are in each library's voxc_description. Lists end with NULL. */
 #ifndef VOXC_MODEL_H
 #define VOXC_MODEL_H
 

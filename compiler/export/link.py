@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from voxc_runtime import VoxcError
 
-from ..systems import system_for
+from ..systems import KNOWN, system_for
 from ..target import Target, architecture_of
 from . import macos, windows
 from .tools import C_REMEDY, CompilerFailure, find_compiler, find_zig, run_compiler, takes_zig
@@ -26,10 +26,19 @@ _LINUX_LIBRARIES = ("-lm", "-ldl")  # before glibc 2.34, dlsym is not in libc
 
 
 def link_library(
-    objects: Sequence[bytes], source: str, target: Target, cc: str | None = None, exports: Sequence[str] | None = None
+    objects: Sequence[bytes],
+    source: str,
+    target: Target,
+    cc: str | None = None,
+    exports: Sequence[str] | None = None,
+    name: str | None = None,
 ) -> bytes:
-    """A shared library of the objects and the C source, which shows only `exports`, if they are given."""
+    """A shared library of the objects and the C source, which shows only `exports`, if they are given.
+
+    `name` is its file's, by default model.so or its like. A program that links the library looks for it by that.
+    """
     system, with_zig = system_for(target), takes_zig(cc, target)
+    name = name or f"model{KNOWN[system].suffix}"
     compiler = _zig_cc(target) if with_zig else find_compiler(cc, target)
     if exports and system != "linux":
         objects = list(map(windows.hidden if system == "windows" else macos.hidden, objects))
@@ -42,19 +51,22 @@ def link_library(
         if system == "linux":
             shown = f"{'; '.join(exports)}; local: *" if exports else "*"
             files["exports.map"] = f"{{ global: {shown}; }};".encode()
-            command += [*_LINUX_FLAGS, *_LINUX_LIBRARIES]
+            command += [*_LINUX_FLAGS, "-Xlinker", "-soname", "-Xlinker", name, *_LINUX_LIBRARIES]
         elif system == "windows":
             files["exports.def"] = windows.definitions(exports or ())
             if with_zig:
-                return windows.link_with_zig(compiler[0], target.triple, files)
+                return windows.link_with_zig(compiler[0], target.triple, files, name)
             command += ["exports.def", "-lsynchronization"]
-        return run_compiler(command, files)[0]
+        else:
+            command += ["-install_name", f"@rpath/{name}"]
+        return run_compiler(command, files, ("-o", name), name)[0]
     except CompilerFailure as failure:
         raise VoxcError(f"the C compiler {command[0]} did not link the module; {C_REMEDY}\n{failure}".strip()) from None
 
 
-def pool_library(target: Target, cc: str | None = None) -> bytes:
-    return link_library([], support_source("pool.c"), target, cc, POOL_EXPORTS)
+def pool_library(target: Target, cc: str | None = None, name: str | None = None) -> bytes:
+    name = name or f"pool{KNOWN[system_for(target)].suffix}"
+    return link_library([], support_source("pool.c"), target, cc, POOL_EXPORTS, name)
 
 
 def support_source(name: str) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ C_REMEDY = "check that it builds C for the target, with the C library's headers,
 OUTPUT = "out.so"
 # nvcc would take flags from the first, fast math among them, and Zig would take another C library from the others.
 _UNSEEN_BY_THE_CACHE = "NVCC_.*PEND_FLAGS|ZIG_.*"
+_MACOS_OF_ZIG = 15  # its program says so, though its wheel installs on 13
 _HOSTS_OWN = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 
 
@@ -40,7 +42,14 @@ def check_compilers(cc: str | None, targets: Sequence[Target]) -> None:
 def takes_zig(cc: str | None, target: Target) -> bool:
     """An accelerator's libraries come from the system's compiler, and a file may name a C library other than glibc."""
     is_known = system_for(target) != "linux" or re.fullmatch(r"(x86_64|aarch64)-(\w+-)?linux-gnu", target.triple)
+    if system_for(target) == "macos" and _is_too_old_for_zig():  # Xcode's compiler links for its own system
+        return False
     return isinstance(target, CpuTarget) and bool(is_known) and not _chosen(cc, target)
+
+
+def _is_too_old_for_zig() -> bool:
+    release = platform.mac_ver()[0].partition(".")[0]
+    return release.isdigit() and int(release) < _MACOS_OF_ZIG
 
 
 def _chosen(cc: str | None, target: Target) -> str:
@@ -50,6 +59,11 @@ def _chosen(cc: str | None, target: Target) -> str:
 
 
 def find_zig() -> str:
+    if _is_too_old_for_zig():
+        raise VoxcError(
+            f"a module for another system is linked by Zig, which needs macOS {_MACOS_OF_ZIG}; "
+            "compile it on that system, or give --cc a compiler for it"
+        )
     package = importlib.util.find_spec("ziglang")
     folders = (package and package.submodule_search_locations) or ()
     for path in (Path(folder, name) for folder in folders for name in ("zig", "zig.exe")):
@@ -100,17 +114,17 @@ def find_nvcc() -> str:
 
 
 def run_compiler(
-    command: Sequence[str], files: Mapping[str, bytes], output: Sequence[str] = ("-o", OUTPUT)
+    command: Sequence[str], files: Mapping[str, bytes], output: Sequence[str] = ("-o", OUTPUT), written: str = OUTPUT
 ) -> tuple[bytes, str]:
-    """What it makes of these files, and what it says, through the cache. `output` tells it to write OUTPUT."""
+    """What it makes of these files, and what it says, through the cache. `output` tells it to write `written`."""
     compiler, command = os.stat(command[0]), [*command, *output]
     contents = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     key = repr((command, compiler.st_size, compiler.st_mtime_ns, contents))
-    said, _, made = cached("library", key, lambda: _run_compiler(command, files)).partition(b"\0")
+    said, _, made = cached("library", key, lambda: _run_compiler(command, files, written)).partition(b"\0")
     return made, said.decode(errors="replace")
 
 
-def _run_compiler(command: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+def _run_compiler(command: Sequence[str], files: Mapping[str, bytes], written: str) -> bytes:
     environment = {name: own for name, own in os.environ.items() if not re.fullmatch(_UNSEEN_BY_THE_CACHE, name)}
     environment["LC_ALL"] = "C"  # messages are read, in English
     attempts: list[dict[str, str]] = [{}]
@@ -124,7 +138,7 @@ def _run_compiler(command: Sequence[str], files: Mapping[str, bytes]) -> bytes:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             # Relative names keep the folder's out of the library, which is then the same from run to run.
-            made = Path(folder, OUTPUT)
+            made = Path(folder, written)
             for settings in attempts:
                 result = subprocess.run(command, cwd=folder, env=environment | settings, input=b"", capture_output=True)
                 if not result.returncode and made.exists():

@@ -35,15 +35,17 @@ def definitions(names: Iterable[str]) -> bytes:
     return "\n".join(["EXPORTS", *names, ""]).encode()
 
 
-def link_with_zig(zig: str, triple: str, files: Mapping[str, bytes]) -> bytes:
-    """Of library.c and the objects in objects.txt, showing what exports.def lists."""
+def link_with_zig(zig: str, triple: str, files: Mapping[str, bytes], name: str) -> bytes:
+    """Of library.c and the objects in objects.txt, showing what exports.def lists. A DLL knows itself by `name`."""
     own = Path(zig).with_name("lib")
     headers = [f"-isystem{own / folder}" for folder in ("include", "libc/include/any-windows-any")]
-    sources = {name: content for name, content in files.items() if name.endswith((".c", ".h"))}
+    sources = {file: content for file, content in files.items() if file.endswith((".c", ".h"))}
     command = [zig, "clang", "--no-default-config", "-target", triple, "-nostdinc", *headers, "-std=gnu11", "-O2"]
     inputs = {"library.o": run_compiler([*command, "-c", "library.c"], sources)[0]}
     for library, names in IMPORTS.items():
         command = [zig, "dlltool", "-m", "i386:x86-64", "-D", library, "-d", "imports.def"]
         inputs[f"{library}.a"] = run_compiler(command, {"imports.def": definitions(names)}, ["-l", OUTPUT])[0]
     flags = ["-lldmingw", "/dll", "/noentry", "/nodefaultlib", "/brepro", "/def:exports.def"]
-    return run_compiler([zig, "lld-link", *flags, "@objects.txt", *inputs], {**files, **inputs}, [f"/out:{OUTPUT}"])[0]
+    return run_compiler(
+        [zig, "lld-link", *flags, "@objects.txt", *inputs], {**files, **inputs}, [f"/out:{name}"], name
+    )[0]

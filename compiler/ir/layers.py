@@ -83,7 +83,9 @@ class LayerKernel:
 
     def with_views(self, change: Callable[[View], View]) -> "LayerKernel":
         epilogue = Applied(self.epilogue.expression, tuple(map(change, self.epilogue.operands)))
-        return LayerKernel(self.operator, tuple(map(change, self.inputs)), epilogue, change(self.result), self.precision)
+        return LayerKernel(
+            self.operator, tuple(map(change, self.inputs)), epilogue, change(self.result), self.precision
+        )
 
     def bare(self) -> "LayerKernel":
         return replace(self, epilogue=Applied())

@@ -21,6 +21,7 @@ VERSION = 1
 
 # Concatenating a file that does not end in a newline puts two records on one line.
 _RECORD_START = re.compile(rb'(?=\{"version")')
+_FIRST_KEYS = b'{"version":%d,"target":' % VERSION
 _PROCESSOR_NUMBERS = {"cpu family": "family", "model": "model", "CPU implementer": "implementer", "CPU part": "part"}
 
 
@@ -77,6 +78,18 @@ def read_records(path: Path) -> list[Record]:
         )
     for problem in problems:
         warnings.warn(f"{problem}; it is skipped", stacklevel=2)
+    return records
+
+
+def read_records_to_extend(path: Path) -> list[Record]:
+    """The file's records so far. An archive, or other JSON, may hold what looks like one, and must be kept."""
+    if not path.exists():
+        return []
+    records = read_records(path)
+    start = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
+    is_begun = _FIRST_KEYS.startswith(start.splitlines()[0][: len(_FIRST_KEYS)]) if start else True
+    if not (is_begun or (records and (path.suffix.lower() == ".jsonl" or start.startswith(b"{")))):
+        raise VoxcError(f"{path} is not a file of tuning records, so it is kept; name a .jsonl file for the records")
     return records
 
 

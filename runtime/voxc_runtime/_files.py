@@ -27,6 +27,7 @@ FilePath = str | os.PathLike[str]
 _CHECKPOINT = "a PyTorch checkpoint, whose model must first be exported with torch.onnx.export"
 _MANIFEST = "manifest.json"
 _MANIFEST_CHECKSUM = "manifest.sha256"
+MODULE_MEMBERS = frozenset({_MANIFEST, _MANIFEST_CHECKSUM})  # no other kind of zip has both
 _MAX_MANIFEST_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
 # What zipfile and json raise, between them, on bytes that have been altered.

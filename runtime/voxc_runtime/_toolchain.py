@@ -59,6 +59,7 @@ from ._terminal.console import new_app as new_app
 from ._terminal.console import print_table as print_table
 from ._terminal.console import run_app as run_app
 from ._terminal.console import say as say
+from ._terminal.destinations import check_apart as check_apart
 from ._terminal.destinations import check_destinations as check_destinations
 from ._terminal.destinations import check_module_destination as check_module_destination
 from ._terminal.progress import compile_progress as compile_progress

@@ -186,7 +186,19 @@ int main(int count, char **arguments) {
 def test_a_c_program_runs_a_module(unpacked):
     (unpacked / "voxc.h").write_text(support_source("voxc.h"))
     (unpacked / "main.c").write_text(C_PROGRAM)
-    output_of("cc", "-Wall", "-Wextra", "-Werror", "main.c", "./model.so", "./pool.so", "-o", "main", cwd=unpacked)
+    output_of(
+        "cc",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "main.c",
+        "model.so",
+        "pool.so",
+        "-Wl,-rpath,$ORIGIN",
+        "-o",
+        "main",
+        cwd=unpacked,
+    )
     for threads in ("1", "3"):
         result = output_of("./main", threads, input=X.tobytes(), cwd=unpacked)
         np.testing.assert_array_equal(np.frombuffer(result, np.float32), network()[1](X).ravel())

@@ -352,6 +352,9 @@ def test_an_area_is_aligned_and_keeps_what_it_is_told_to(size, kept):
         ("0::/", {"cpu.max": "6400000 100000"}, 16),
         ("0::/pod/app", {"pod/cpu.max": "250000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
         ("3:cpu,cpuacct:/host/app", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
+        ("3:cpuacct,cpu:/a", {"cpu,cpuacct/a/cpu.cfs_quota_us": "300", "cpu,cpuacct/a/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpu,cpuacct:/", {"cpuacct,cpu/cpu.cfs_quota_us": "200", "cpuacct,cpu/cpu.cfs_period_us": "100"}, 2),
+        ("3:cpuacct,cpu,cpuset:/", {"cpu/cpu.cfs_quota_us": "500", "cpu/cpu.cfs_period_us": "100"}, 5),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 16),
     ],
 )

@@ -69,7 +69,9 @@ def folder(tmp_path_factory):
     network()[0].save(folder / "m.voxc")
     voxc("export", folder / "m.voxc", folder)
     (folder / "program.c").write_text(IN_C)
-    subprocess.run(["cc", "-fopenmp", "program.c", folder / "pool.so", "-o", "program"], cwd=folder, check=True)
+    subprocess.run(
+        ["cc", "-fopenmp", "program.c", "pool.so", "-Wl,-rpath,$ORIGIN", "-o", "program"], cwd=folder, check=True
+    )
     return folder
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import platform
 import re
 import struct
 import subprocess
@@ -16,8 +17,9 @@ from c_kernels import TARGET, network, whole_numbers
 from system_cases import dump, every_function
 
 import voxc
-from voxc.export import link
+from voxc.export import link, tools
 from voxc.export.entry import EXPORTS
+from voxc.systems import choose_targets
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._files import Contents
 from voxc_runtime._system import library
@@ -61,6 +63,30 @@ def test_a_macos_library_shows_its_interface_needs_libsystem_and_is_signed():
         assert (magic, slot, kind, flags & 2, algorithm, limit) == (0xFADE0CC0, 0, 0xFADE0C02, 2, 2, start)
         pages = [code[first : min(first + (1 << page), limit)] for first in range(0, limit, 1 << page)]
         assert directory[hashes : hashes + 32 * count] == b"".join(hashlib.sha256(each).digest() for each in pages)
+
+
+@pytest.mark.parametrize(
+    ("system", "options", "pattern"),
+    [
+        ("linux", ["--private-headers"], r"SONAME +(.+)"),
+        ("windows", ["--private-headers"], r"Export Table:\n DLL name: (.+)"),
+        ("macos", ["--macho", "--dylib-id"], r"@rpath/(.+)"),
+    ],
+)
+def test_each_library_knows_the_name_of_its_file(system, options, pattern):
+    targets = {"linux": ["x86-avx2", "arm64"], "windows": "x86-avx2", "macos": "arm64"}[system]
+    contents = voxc.compile_op("relu", (8,), target=targets, system=system)._contents
+    for name in contents.manifest["files"].keys() - {"weights.bin"}:
+        assert re.findall(pattern, dump(contents.read(name), *options)) == [name]
+
+
+@pytest.mark.parametrize(("release", "takes_zig"), [("", True), ("13.6", False), ("14.7.1", False), ("15.0", True)])
+def test_a_mac_that_cannot_run_zig_links_with_its_own_compiler(release, takes_zig, monkeypatch):
+    monkeypatch.setattr(platform, "mac_ver", lambda: (release, ("", "", ""), "arm64"))
+    assert tools.takes_zig(None, *choose_targets("arm64", "macos")) == takes_zig
+    if not takes_zig:
+        with pytest.raises(VoxcError, match="needs macOS 15"):
+            tools.check_compilers(None, choose_targets("x86-avx2", "windows"))
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="hardware: other processors have an instruction for it")

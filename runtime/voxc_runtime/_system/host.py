@@ -1,6 +1,7 @@
 """What this machine is, and how much of it this process may use."""
 
 import functools
+import itertools
 import math
 import os
 import platform
@@ -94,10 +95,15 @@ def _cpu_quotas() -> Iterator[int]:
             continue
         names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1 or 2
         own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            words = " ".join(_text(_CGROUP_ROOT / controllers / folder / name) for name in names).split()
+        for mount, folder in itertools.product(_cpu_mounts() if controllers else [_CGROUP_ROOT], (own, *own.parents)):
+            words = " ".join(_text(mount / folder / name) for name in names).split()
             if len(words) == 2 and all(word.isdigit() for word in words):  # "max" and -1 mean no limit
                 yield max(1, math.ceil(int(words[0]) / int(words[1])))
+
+
+def _cpu_mounts() -> list[Path]:
+    """Version 1 has a folder named for its controllers, whose order need not be the kernel's."""
+    return [folder for folder in _CGROUP_ROOT.glob("*cpu*") if "cpu" in folder.name.split(",")]
 
 
 def _text(path: Path) -> str:
