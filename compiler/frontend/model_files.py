@@ -18,9 +18,9 @@ def files_of_model(model: object) -> Iterator[Path]:
             yield from path.glob(pattern)
     elif path.is_file():
         import onnx
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-        from .onnx.file import stored_tensors
+        from .onnx.graph import stored_tensors
 
         with contextlib.suppress(OSError, DecodeError):
             tensors = stored_tensors(onnx.load_model_from_string(path.read_bytes()))
