@@ -38,9 +38,9 @@ def convolution_module(
     return compile_graph(convolution_graph(operator, weight, bias, channels_last), Options(algorithm=algorithm))
 
 
-def kernels_of(graph: Graph, target: Device) -> list[Templated]:
+def kernels_of(graph: Graph, target: Device, precision: str = "float32") -> list[Templated]:
     """Those that take a template, each once."""
-    calls = as_calls(simplified(graph, Options()), target, Options())[2]
+    calls = as_calls(simplified(graph, Options()), target, Options(precision=precision))[2]
     return list(dict.fromkeys(call.kernel for call in calls if isinstance(call.kernel, Templated)))
 
 

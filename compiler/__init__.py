@@ -44,6 +44,7 @@ def compile(
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
+    precision: str = "float32",
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -72,6 +73,8 @@ def compile(
         recipe: For any other model, a TOML file that says how `voxc_runtime.segment` prepares a scan for it.
         orient: The orientation of the files that the model was trained on, as "RAS". The module's recipe keeps it,
             and turns every scan to it.
+        precision: "float16" or "bfloat16" lets a float32 model compute in that, where it is faster: on a GPU. The
+            inputs and outputs keep their dtype.
         algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
         dump: A folder that gets each stage of the compiler's work.
         cc: A C compiler that links the module, in place of the one that comes with voxc.
@@ -81,7 +84,7 @@ def compile(
         from .frontend.models import with_examples
 
         model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
-    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
+    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system, precision=precision)
     return pipeline.compile_model(
         model,
         input_shapes,
@@ -104,6 +107,7 @@ def tune(
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
     assume_any_size: bool = False,
     example_inputs: Sequence[Any] | None = None,
+    precision: str = "float32",
     threads: int | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
@@ -121,6 +125,7 @@ def tune(
         typical_shapes: As for `compile`. Open sizes are tuned at these.
         assume_any_size: As for `compile`.
         example_inputs: As for `compile`.
+        precision: As for `compile`. Each precision has records of its own.
         threads: To time with; all of the measuring machine's by default.
         trials: How many candidates the file should hold for this model. By default 32 for each kernel, or as many
             as fit in the time limit.
@@ -145,7 +150,9 @@ def tune(
     machines: dict[str, Any] = {"tracker": tracker, "key": key}
     sizes: dict[str, Any] = {"typical_shapes": typical_shapes, "assume_any_size": assume_any_size}
     with unpinned():  # XGBoost's OpenMP may have pinned this thread
-        return session.tune(model, output, target, input_shapes, plot=plot, **sizes, **budget, **machines)
+        return session.tune(
+            model, output, target, input_shapes, precision=precision, plot=plot, **sizes, **budget, **machines
+        )
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -163,6 +170,7 @@ def compile_op(
     system: str | Sequence[str] | None = None,
     dtype: str = "float32",
     records: str | os.PathLike[str] | None = None,
+    precision: str = "float32",
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -175,5 +183,5 @@ def compile_op(
     planar array of `dtype`. The other options are those of `compile`.
     """
     build = _find_operator(name).apply(args, kwargs, dtype)
-    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system)
+    options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system, precision=precision)
     return pipeline.compile_graph(build.graph(), options)

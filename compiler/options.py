@@ -11,6 +11,7 @@ from voxc_runtime._toolchain import user_path, whole_file
 
 from .ir.arrangement import Arrangement
 from .ir.layers import Templated
+from .ir.precision import PRECISIONS
 from .systems import Targets
 
 if TYPE_CHECKING:
@@ -34,10 +35,12 @@ class Options:
     forced: Mapping[Templated, "Template"] = field(default_factory=dict)  # in place of a record or the default
     system: str | Sequence[str] | None = None
     arrangement: Arrangement | None = None  # likewise
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "direct"):
             raise ArgumentError(f"algorithm must be 'auto' or 'direct', not {self.algorithm!r}")
+        check_precision(self.precision)
         if self.dump is not None:
             _check_dump_folder(user_path(self.dump))
 
@@ -55,6 +58,11 @@ class Options:
         if folder := self.dump_folder():
             with whole_file(folder / name) as file:
                 file.write((text if isinstance(text, str) else text()).encode(errors="backslashreplace"))
+
+
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ArgumentError(f"precision must be 'float32', 'float16' or 'bfloat16', not {precision!r}")
 
 
 def _check_dump_folder(folder: Path) -> None:

@@ -23,7 +23,7 @@ from .options import Options
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
 from .systems import choose_targets, system_for
-from .target import CudaTarget, DpuTarget, device_of
+from .target import DpuTarget, device_of
 
 
 def compile_model(
@@ -92,14 +92,17 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
     check_compilers(options.cc, targets)
     library, folder = read_library(options.dpu_library, targets[0]), options.dump_folder()
     check_graph(graph := graph if isinstance(graph, Graph) else graph())
-    if graph.sizes and isinstance(targets[0], CudaTarget | DpuTarget):
-        raise ArgumentError(
-            f"the target {targets[0].name} takes only fixed shapes, and the sizes {', '.join(graph.sizes.names)} are "
-            "open; give each a number with --input-shape, or compile for a CPU"
-        )
 
     from .graph.passes import checked, simplified
     from .lower.steps import lower
+    from .schedules.backend import backend_of
+
+    for target in targets if graph.sizes else ():
+        if isinstance(target, DpuTarget) or not backend_of(target).TAKES_OPEN_SIZES:
+            raise ArgumentError(
+                f"the target {target.name} takes only fixed shapes, and the sizes {', '.join(graph.sizes.names)} are "
+                "open; give each a number with --input-shape, or compile for a CPU"
+            )
 
     graph, variants = simplified(graph, options), []
     for target in targets:

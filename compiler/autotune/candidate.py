@@ -9,6 +9,7 @@ from voxc_runtime._toolchain import OPERATOR_LIMIT, Package, Spec, network_limit
 
 from ..ir.graph import Graph, Node, Tensor
 from ..ir.layers import Templated
+from ..ir.precision import HALVES
 from ..options import Options
 from ..pipeline import compile_graph
 from ..schedules.choice import choose
@@ -35,11 +36,20 @@ def build_candidate(kernel: Templated, template: Template, target: Device) -> Pa
 
 
 def build_reference(kernel: Templated, target: Device) -> Package:
-    """The plain algorithm, in float64 where that is cheap."""
-    if kernel.dtype == "float32" and kernel.flops <= _MOST_FLOAT64_FLOPS:
+    """The plain algorithm, with no rounded factors. For float32 alone it is in float64, where that is cheap."""
+    kernel = replace(kernel, precision=None)
+    if kernel.dtype == "float32" and _dtypes(kernel).isdisjoint(HALVES) and kernel.flops <= _MOST_FLOAT64_FLOPS:
         kernel = kernel.with_views(lambda view: replace(view, dtype="float64") if view.dtype == "float32" else view)
     return build_candidate(kernel, choose(kernel, target, "direct"), target)
 
 
 def error_limit(kernel: Templated) -> float:
-    return OPERATOR_LIMIT if kernel.dtype == "float32" else network_limit(kernel.dtype)
+    """That of the coarsest dtype which the kernel may round to: its result's, or its factors'."""
+    rounded = {kernel.dtype, kernel.precision.operand if kernel.precision else kernel.dtype}
+    if kernel.flops:  # with no precision, a product is as accurate as its source's dtype
+        rounded.add(kernel.views["source"].dtype)
+    return max(OPERATOR_LIMIT if dtype == "float32" else network_limit(dtype) for dtype in rounded)
+
+
+def _dtypes(kernel: Templated) -> set[str]:
+    return {view.dtype for views in kernel.signature for view in views.values()}

@@ -17,6 +17,7 @@ from voxc_runtime._toolchain import MAX_THREADS, check_apart, user_path
 from ..export.tools import check_compilers
 from ..frontend.model_files import files_of_model
 from ..ir.graph import Graph
+from ..options import check_precision
 from ..records.file import append_records, read_records_to_extend, records_path
 from ..records.lookup import Lookup
 from ..systems import fits, on_system
@@ -45,6 +46,7 @@ def tune(
     *,
     typical_shapes: Mapping[str, Sequence[int]] | None = None,
     assume_any_size: bool = False,
+    precision: str = "float32",
     threads: int | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
@@ -55,6 +57,7 @@ def tune(
     """As `voxc.tune` describes it. Graphs that each run on their own may stand for the model."""
     start = time.monotonic()
     _check_numbers(threads, trials, time_limit)
+    check_precision(precision)
     if (tracker is None) != (key is None):
         raise ArgumentError("a tracker and a key go together; give both to measure on servers, or neither")
     address = None if tracker is None else parse_address(tracker)
@@ -97,7 +100,9 @@ def tune(
             for graph in graphs:
                 records += try_arrangements(graph, processor, runner, measuring.threads, path, records, deadline)
         lookup = Lookup(records, processor=runner.machine.name_for(processor))
-        every_task = (task for graph in graphs for task in extract_tasks(graph, processor, lookup, measuring.threads))
+        every_task = (
+            task for graph in graphs for task in extract_tasks(graph, processor, lookup, measuring.threads, precision)
+        )
         tasks = list({task.kernel: task for task in every_task}.values())
         tuner = Tuner(tasks, measuring, records)
         most = trials if trials is not None else math.inf if time_limit else _TRIALS_PER_KERNEL * len(tasks)

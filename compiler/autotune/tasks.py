@@ -94,11 +94,13 @@ def _volume_bytes(kernel: Templated) -> int:
     return sum(math.prod(view.shape) * item_bytes(view.dtype) for view in volumes)
 
 
-def extract_tasks(graph: Graph, target: Device, records: Lookup | None = None, threads: int = 1) -> list[Task]:
+def extract_tasks(
+    graph: Graph, target: Device, records: Lookup | None = None, threads: int = 1, precision: str = "float32"
+) -> list[Task]:
     """Generic kernels have no knobs, and are left out. Open sizes are tuned at their typical values."""
     graph = simplified(graph, Options())
     arrangement = records.arrangement(graph, target, threads) if records else None
-    _, _, every_call = as_calls(graph, target, Options(arrangement=arrangement))
+    _, _, every_call = as_calls(graph, target, Options(arrangement=arrangement, precision=precision))
     calls = [(typical(call.kernel), call) for call in every_call if isinstance(call.kernel, Templated)]
     counts, first = Counter(kernel for kernel, _ in calls), dict(reversed(calls))
     tasks = [Task(typical(first[kernel].summary), count, Space(kernel, target)) for kernel, count in counts.items()]

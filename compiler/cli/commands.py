@@ -97,6 +97,7 @@ def compile_command(
         str | None,
         typer.Option(metavar="FILE|none", help="Apply these tuning records, or ignore even the shipped ones."),
     ] = None,
+    precision: options.Precision = "float32",
     algorithm: options.Algorithm = "auto",
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage of the compiler here.")] = None,
     cc: Annotated[str | None, typer.Option(metavar="PATH", help="A C compiler to link with, if not voxc's.")] = None,
@@ -111,7 +112,9 @@ def compile_command(
     named = [user_path(path) for path in (*(target or ()), recipe, records, cc, dpu_library) if path]
     check_module_destination(output, itertools.chain(named, files_of_model(model)))
     with compile_progress() as progress:
-        settings = Options(target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system)
+        settings = Options(
+            target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system, precision=precision
+        )
         module = compile_model(
             model,
             shapes,
@@ -190,10 +193,12 @@ def verify(
     module = voxc_runtime.load(module_file)
     arrays = read_inputs(inputs, module) if inputs else random_inputs(at_shapes(module, input_shapes))
     references = onnx_runtime_outputs(user_path(model), module, arrays)
-    if not compare(module.run(arrays), references, "ONNX Runtime"):
+    precision = module._manifest.get("precision")
+    if not compare(module.run(arrays), references, "ONNX Runtime", precision):
+        remedy = {"float16": "--precision bfloat16", "bfloat16": "--precision float32"}.get(precision or "")
         raise VoxcError(
             f"{module_file} does not match {model}; check that it was compiled from this model, and if the input "
-            "has NaNs, infinities or a very wide range, compile with --algorithm direct"
+            f"has NaNs, infinities or a very wide range, compile with {remedy or '--algorithm direct'}"
         )
 
 

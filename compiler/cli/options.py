@@ -39,5 +39,9 @@ CallShapes = Annotated[
 Algorithm = Annotated[
     Literal["auto", "direct"], typer.Option(case_sensitive=False, help="direct never uses Winograd's algorithm.")
 ]
+Precision = Annotated[
+    Literal["float32", "float16", "bfloat16"],
+    typer.Option(case_sensitive=False, help="Let a float32 model compute in 16 bits where that is faster: on a GPU."),
+]
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -20,6 +20,7 @@ def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
         **{key: manifest[key] for key in _DPU_FACTS if key in manifest},
         **({"folds": _folds(manifest)} if "folds" in manifest else {}),
         **{key: manifest[key] for key in ("recipe", "sizes") if key in manifest},
+        "precision": _precision(manifest),
         "runs_here": not why_unfit(manifest),
         "system": system_of(manifest),
         "variants": [variant["target"] for variant in manifest["variants"]],
@@ -31,6 +32,7 @@ def print_summary(manifest: Mapping[str, Any]) -> None:
     unfit = why_unfit(manifest)
     say(f"Module format {manifest['format_version']}, compiled by voxc {manifest['compiler_version']}")
     say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
+    say(f"Precision: {_precision(manifest)}")
     if len(names := variant_names(manifest["variants"])) > 1:
         say(f"Variants: {', '.join(names)}; the first that the machine runs is loaded")
     if folds := _folds(manifest):
@@ -85,6 +87,12 @@ def print_offloading(manifest: Mapping[str, Any]) -> None:
 
 def format_bytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def _precision(manifest: Mapping[str, Any]) -> str:
+    """Without a precision, a module computes in the model's own dtype."""
+    dtypes = [port["dtype"] for port in manifest["outputs"] + manifest["inputs"]]
+    return str(manifest.get("precision") or next((dtype for dtype in dtypes if "float" in dtype), dtypes[0]))
 
 
 def _folds(manifest: Mapping[str, Any]) -> list[str]:

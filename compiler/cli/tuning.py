@@ -28,6 +28,7 @@ def tune(
     input_shapes: options.InputShapes = None,
     typical_shapes: options.TypicalShapes = None,
     assume_any_size: options.AssumeAnySize = False,
+    precision: options.Precision = "float32",
     threads: options.Threads = None,
     trials: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="In all, the file's included. 32 a kernel by default.")
@@ -46,7 +47,7 @@ def tune(
     shapes, typical = model_shapes(model, input_shapes, typical_shapes)
     settings: dict[str, Any] = {"threads": threads, "trials": trials, "time_limit": time_limit}
     settings |= {"typical_shapes": typical or None, "assume_any_size": assume_any_size}
-    settings |= {"plot": plot, "tracker": tracker, "key": key}
+    settings |= {"precision": precision, "plot": plot, "tracker": tracker, "key": key}
     try:
         with unpinned():  # XGBoost's OpenMP may have pinned this thread
             results = session.tune(model, output, target, shapes, **settings)
@@ -59,7 +60,7 @@ def tune(
             say("No candidate was tried. The same command goes on from here, and a longer --time-limit goes further.")
         same = ["--target", target] * (target != "host") + [f"--input-shape={text}" for text in input_shapes or ()]
         same += [f"--typical-shape={text}" for text in typical_shapes or ()]
-        same += ["--assume-any-size"] * assume_any_size
+        same += ["--assume-any-size"] * assume_any_size + ["--precision", precision] * (precision != "float32")
         command = ["voxc", "compile", str(model), "-o", f"{model.stem}.voxc", *same, "--records", str(output)]
         say(f"Apply the records with: {joined_command(command)}")
     else:

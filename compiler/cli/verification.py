@@ -29,12 +29,14 @@ def onnx_runtime_outputs(model: Path, module: Module, inputs: Mapping[str, Array
     return dict(zip(session.output_names, session.run(inputs)))
 
 
-def compare(outputs: Mapping[str, Array], references: Mapping[str, Array], source: str) -> bool:
+def compare(
+    outputs: Mapping[str, Array], references: Mapping[str, Array], source: str, precision: str | None = None
+) -> bool:
     """Prints a line for each output, and says whether all are within their limits."""
     matches = []
     for name, output in outputs.items():
         reference = references[name]
-        limit = network_limit(output.dtype)
+        limit = network_limit(output.dtype, precision)
         error = relative_error(output, reference)
         matches.append(error <= limit)
         if output.shape != reference.shape:

@@ -52,6 +52,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
         else:
             exports = OPEN_EXPORTS if plan.open else EXPORTS
             files[library] = link_library(_objects(program), source, target, cc, exports, library)
+        if program.precision:
+            entry["precision"] = program.precision
         if plan.open:
             entry["description_bytes"] = plan.open.description_bytes
             for kernel, words in zip(entry["kernels"], plan.open.table.kernel_words, strict=True):

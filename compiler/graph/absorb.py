@@ -1,6 +1,8 @@
 """Rewrites by which a convolution reads a padded or an enlarged tensor from the original."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +12,22 @@ from ..ir.formulas import Extend
 from ..ir.graph import Node, Tensor
 from ..ir.operators import Convolution, Shape, TransposedConvolution, in_3d
 from ..ir.sizes import bounds, is_open, typical
+from ..ir.transposed import by_phase
+from ..schedules.template import Template
 from .calls import has_blind_filter
 from .meanings import loaded, lookup, only_formula
-from .rewriter import Rewriter
+from .rewriter import Rewriter, Rule
 
 _WIDEST_MARGIN = 4  # where the lanes run along the width, each element of it costs a blend
 _WIDE, _MOST_APART, _LARGE = 64, 8, 4e9  # channels, phases and operations
+
+
+def absorptions(templates: Sequence[type[Template]]) -> list[Rule]:
+    """The rules that suit these templates for convolutions."""
+    rules: list[Rule] = [extension_into_convolution] * any(template.extends_padding for template in templates)
+    if any(template.wants_phases_apart for template in templates):
+        return [*rules, functools.partial(enlargement_into_convolution, _pays_apart), phases_apart]
+    return [*rules, functools.partial(enlargement_into_convolution, _pays_together)]
 
 
 def extension_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
@@ -35,7 +47,9 @@ def extension_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
     return graph.emit(wider, [x, node.inputs[1]], node.outputs[0].shape)
 
 
-def enlargement_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
+def enlargement_into_convolution(
+    pays: Callable[[Convolution, TransposedConvolution], bool], graph: Rewriter, node: Node
+) -> Tensor | None:
     """Taps that fall on copies of one voxel have their weights added, which makes it a transposed convolution.
 
     Its phases round differently, so only the zeros of a border keep a norm from scaling that up on a blank volume.
@@ -68,7 +82,7 @@ def enlargement_into_convolution(graph: Rewriter, node: Node) -> Tensor | None:
         before=crops[0],
         after=crops[1],
     )
-    if not _is_faster_apart(transposed) or has_blind_filter(layer, weights):
+    if not pays(layer, transposed) or has_blind_filter(layer, weights):
         return None
     shape = (*summed.shape[:2], *summed.shape[7 - len(x.shape) :])
     return graph.emit(transposed, [source, Tensor.constant(summed.reshape(shape), x.dtype)], node.outputs[0].shape)
@@ -78,6 +92,16 @@ def phases_apart(graph: Rewriter, node: Node) -> Tensor | None:
     if not isinstance(layer := node.operator, TransposedConvolution) or layer.apart or not _is_faster_apart(layer):
         return None
     return graph.emit(replace(layer, apart=True), node.inputs, node.outputs[0].shape)
+
+
+def _pays_apart(layer: Convolution, transposed: TransposedConvolution) -> bool:
+    return _is_faster_apart(transposed)
+
+
+def _pays_together(layer: Convolution, transposed: TransposedConvolution) -> bool:
+    """Phases that share a kernel compute one more voxel on each axis, which can cost a small volume the gain."""
+    flops = sum(part.flops * math.prod(axis.count for axis in phases) for part, phases in by_phase(transposed))
+    return typical(flops) < typical(layer.flops)
 
 
 def _is_faster_apart(layer: TransposedConvolution) -> bool:

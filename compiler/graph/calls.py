@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
-from ..ir.kernel import Applied, Copy, Kernel, Moments
+from ..ir.kernel import Applied, Copy, Kernel, Moments, arithmetic_dtype
 from ..ir.layers import Layer, LayerKernel, Templated
 from ..ir.operators import (
     Concat,
@@ -23,6 +23,7 @@ from ..ir.scalar import Elementwise
 from ..ir.text import describe_node
 from ..ir.transposed import by_phase, leaves_gaps
 from ..ir.view import View
+from ..schedules.backend import backend_of
 from ..schedules.choice import gathers_statistics, worth_trying
 from ..target import Device
 from .counts import with_counts
@@ -63,12 +64,12 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device, g
             continue
         kernels, words = list(_kernels(node, places, target, has_norms=bool(norms))), describe_node(node)
         tensors, (first, *others) = _arguments(node), kernels
-        is_alone = gathers and node.outputs[0] in early and not others
-        if is_alone and isinstance(first, Kernel) and gathers_statistics(first, target):
+        if gathers and node.outputs[0] in early and not others and isinstance(first, Kernel):
             statistics, norm = early[node.outputs[0]]
-            kernels, words = [replace(first, norm=norm)], f"{words} + statistics"
-            tensors = _arguments(statistics) | tensors
-            gathered.add(statistics)
+            if gathers_statistics(first, with_norm := first.with_norm(norm, statistics.inputs[1].dtype), target):
+                kernels, words = [with_norm], f"{words} + statistics"
+                tensors = _arguments(statistics) | tensors
+                gathered.add(statistics)
         for kernel in kernels:
             reads, writes, flops = node.reads, node.outputs, getattr(node.operator, "flops", 0)
             if isinstance(kernel, LayerKernel):
@@ -109,12 +110,12 @@ def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_nor
         yield GenericKernel(operator, views)
     elif isinstance(operator, Layer):
         operands = tuple(places[tensor].view.broadcast_to(views[-1].shape) for tensor in node.epilogue.operands)
-        yield LayerKernel(operator, views[:-1], Applied(node.epilogue.expression, operands), views[-1])
+        yield LayerKernel(operator, views[:-1], Applied(node.epilogue.expression, operands), views[-1], node.precision)
     elif isinstance(operator, Elementwise):
-        kernel = _map(node, operator, places)
+        kernel = _map(node, operator, places, target)
         yield kernel if kernel and worth_trying(kernel, target) else GenericKernel(as_generic(node), views)
     elif isinstance(operator, Statistics):
-        yield Kernel(Moments(), views[0].in_5d(), None, norm=operator.norm).flattened()
+        yield Kernel(Moments(), views[0].in_5d(), None).with_norm(operator.norm, views[1].dtype).flattened()
     else:
         assert isinstance(operator, Windowed | Norm | NormGradients)
         own = {name: places[tensor].view for name, tensor in _arguments(node).items()}
@@ -122,7 +123,7 @@ def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_nor
             own[name].in_5d() if name in own else None for name in ("source", "result", "gradient")
         )
         fused = _applied(node.prologue, node.inputs, places), _applied(node.epilogue, node.outputs, places)
-        kernel = Kernel(operator, source, result, None, *fused, gradient=gradient)
+        kernel = Kernel(operator, source, result, None, *fused, gradient=gradient, precision=node.precision)
         if isinstance(operator, Convolution):
             weights = node.inputs[1]
             kernel = replace(
@@ -138,9 +139,12 @@ def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_nor
             yield replace(kernel, operator=convolution, phases=phases)
 
 
-def _map(node: Node, expression: Elementwise, places: Mapping[Tensor, Place]) -> Kernel | None:
-    source, result = places[node.inputs[0]].view, places[node.outputs[0]].view
-    if len(result.shape) > 5 or source.dtype != result.dtype or (result.dtype == "bool" and expression.steps):
+def _map(node: Node, expression: Elementwise, places: Mapping[Tensor, Place], target: Device) -> Kernel | None:
+    source, result, backend = places[node.inputs[0]].view, places[node.outputs[0]].view, backend_of(target)
+    dtypes = {arithmetic_dtype(view.dtype) if backend.GAINS_FROM_HALVES else view.dtype for view in (source, result)}
+    if len(result.shape) > 5 or len(dtypes) > 1 or (result.dtype == "bool" and expression.steps):
+        return None
+    if any(places[tensor].pointer.offset % backend.ALIGNMENT != 0 for tensor in (*node.inputs, *node.outputs)):
         return None
     epilogue = _applied(Fused(expression, tuple(node.inputs[1:])), node.outputs, places)
     return Kernel(Copy(), source.in_5d(), result.in_5d(), epilogue=epilogue).as_bits().flattened()

@@ -14,13 +14,14 @@ from ..ir.view import View
 from ..schedules.choice import choose, worth_trying
 from ..schedules.cpu.estimate import FMAS_PER_CYCLE
 from ..schedules.template import lanes_of
-from ..target import CpuTarget
+from ..target import CpuTarget, Device
 from .calls import Call
 
 _PASSES = 1.5  # over a stored tensor, a write and a read, less what the arithmetic hides
 
 
-def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: CpuTarget, which: str) -> list[Call]:
+def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, which: str) -> list[Call]:
+    assert isinstance(target, CpuTarget)  # the prices below are a processor's
     uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
     pointwise = {call.writes[0]: number for number, call in enumerate(calls) if _is_pointwise(call.kernel)}
     kept = dict(enumerate(calls))

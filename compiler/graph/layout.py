@@ -171,7 +171,7 @@ class _Planner:
             views = {name: _in_order(own, _along(axes[name], own)).in_5d() for name, own in zip(names, node.inputs)}
             free = _in_order(result, self._by_channels(result))
             own = (self._pinned.get(result) or free).in_5d()
-            kernel = Kernel(operator, views["source"], own, gradient=views.get("gradient"))
+            kernel = Kernel(operator, views["source"], own, gradient=views.get("gradient"), precision=node.precision)
             stays_planar = isinstance(operator, Convolution) and operator.filters <= self._planar_filters
             axes |= {"source": WIDTH, "result": WIDTH} if stays_planar else contiguous_axes(kernel, self._target)
             orders = [_along(axes.get("result", _nearest(own)), result)]
@@ -223,18 +223,18 @@ class _Planner:
         return self._copies[tensor, order]
 
     def _concatenate(self, node: Node, axis: int) -> None:
+        (whole,), pinned = node.outputs, self._pinned.get(node.outputs[0])
         parts, start, starts = [], 0, []
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
-            is_misplaced = (axis > 1 and not self._takes_any_place(part)) or start % backend_of(
-                self._target
-            ).SLICE_MULTIPLE != 0
-            if is_misplaced or part.data is not None or part in self._dense or part in self._slices or part in parts:
-                self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, part.dtype)], node.name))
+            is_uneven = axis > 1 and not self._takes_any_place(part)
+            is_unaligned = start * item_bytes(whole.dtype) % backend_of(self._target).ALIGNMENT != 0
+            is_placed = part.data is not None or part in self._dense or part in self._slices or part in parts
+            if is_uneven or is_unaligned or is_placed or part.dtype != whole.dtype:
+                self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, whole.dtype)], node.name))
             parts.append(part)
             starts.append(start)
             start += part.shape[axis]
-        (whole,), pinned = node.outputs, self._pinned.get(node.outputs[0])
         has_channels_last = any(self._view(part).is_channels_last for part in node.inputs)
         order = self._by_channels(whole) if has_channels_last else _along(WIDTH, whole)
         if axis > 1 and axis == len(whole.shape) - 1 and len(parts) == whole.shape[axis] and whole in self._wanted:

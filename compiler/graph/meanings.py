@@ -9,7 +9,7 @@ import numpy.typing as npt
 import tvm
 from tvm import tirx
 
-from ..codegen.formulas import Axis, Formula, read_formulas
+from ..codegen.formulas import Axis, Formula, find, intrinsic, is_guard, read_formulas
 from ..ir.graph import Generic, Node, Tensor
 from ..ir.layers import Softmax
 from ..te_ops.stages import Expr
@@ -63,6 +63,37 @@ def reduced_axes(node: Node | None, name: str) -> list[int]:
 def only_formula(node: Node) -> Formula | None:
     formulas = _formulas(node.operator) if isinstance(node.operator, Generic) else []
     return formulas[0] if len(formulas) == 1 else None
+
+
+def is_reducing(operator: Generic) -> bool:
+    return any(formula.reducer for formula in _formulas(operator))
+
+
+def reduces_last(operator: Generic) -> bool:
+    """Whether its result is the accumulator of a reduction."""
+    return any(formula.reducer for formula in _formulas(operator)[-1:])
+
+
+def is_move(operator: Generic) -> bool:
+    """Whether each result is an element of an input or a number, as in a slice, a gather or a padding."""
+
+    def is_element(value: Expr) -> bool:
+        if isinstance(value, tirx.Select):
+            return is_element(value.true_value) and is_element(value.false_value)
+        if isinstance(value, tvm.ir.Call) and is_guard(value):
+            return all(map(is_element, list(value.args)[1:]))
+        return isinstance(value, tvm.ir.TensorLoad | tirx.FloatImm)
+
+    formulas = _formulas(operator)
+    return bool(formulas) and all(not formula.reducer and is_element(formula.value) for formula in formulas)
+
+
+def called_functions(operator: Generic) -> set[str]:
+    return {intrinsic(call) for formula in _formulas(operator) for call in find(formula.value, tvm.ir.Call)}
+
+
+def literals(operator: Generic) -> list[float]:
+    return [literal.value for formula in _formulas(operator) for literal in find(formula.value, tirx.FloatImm)]
 
 
 def loaded(node: Node, expression: object) -> Tensor | None:

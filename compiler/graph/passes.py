@@ -3,12 +3,14 @@
 from ..ir.arrangement import Arrangement
 from ..ir.graph import Graph, Tensor
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax
+from ..ir.precision import HALVES
 from ..ir.text import graph_text
 from ..ir.verify import verify
 from ..options import Options
-from ..schedules.choice import layers_of
-from ..target import CpuTarget, Device
-from .absorb import enlargement_into_convolution, extension_into_convolution, phases_apart
+from ..schedules.backend import backend_of
+from ..schedules.choice import convolution_templates, layers_of
+from ..target import Device
+from .absorb import absorptions
 from .attention import attention
 from .calls import Call, kernel_calls
 from .chains import with_expansions
@@ -16,6 +18,7 @@ from .expand import expansions
 from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
 from .layout import Place, place_tensors
 from .moves import MOVES
+from .precision import stored_as, with_precision
 from .products import matmul
 from .rewriter import rewritten
 from .rows import row_norm, softmax
@@ -30,21 +33,24 @@ def simplified(graph: Graph, options: Options) -> Graph:
 
 
 def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:
-    layers = layers_of(target)
+    layers, convolutions = layers_of(target), convolution_templates(target)
     detections = [rule for layer, rule in _DETECTIONS.items() if layer in layers]
-    if isinstance(target, CpuTarget):
-        detections += [extension_into_convolution, enlargement_into_convolution, phases_apart]
-    graph = checked(rewritten(graph, [fewer_views, *MOVES, *detections]), "3-detect", options)
+    graph = checked(
+        rewritten(graph, [fewer_views, *MOVES, *detections, *absorptions(convolutions)]), "3-detect", options
+    )
     later = [matmul] if MatMul in layers else []  # attention has had its pick of the products by then
     graph = checked(rewritten(graph, [*later, *expansions(layers)]), "3-expand", options)
     arrangement = options.arrangement or Arrangement()
     graph = checked(fuse_epilogues(graph), "4-fuse-epilogues", options)
     graph = checked(fuse_scalars(graph), "5-fuse-scalars", options)
     graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
-    graph = checked(fuse_generic(graph), "7-fuse-generic", options)
+    narrow: set[Tensor] = set()
+    if options.precision in HALVES and backend_of(target).GAINS_FROM_HALVES:
+        graph, narrow = with_precision(graph, options.precision)
+    graph = checked(stored_as(fuse_generic(graph), narrow, options.precision), "7-fuse-generic", options)
     graph, places = place_tensors(graph, target, arrangement.planar)
     calls = kernel_calls(checked(graph, "8-layout", options), places, target, arrangement.statistics)
-    if isinstance(target, CpuTarget):
+    if any(template.expands for template in convolutions):
         outputs = {places[tensor].pointer.buffer for tensor in graph.outputs.values()}
         calls = with_expansions(calls, outputs, target, arrangement.expansions)
     return graph, places, calls

@@ -25,6 +25,7 @@ from .operators import (
     Statistics,
     WeightGradient,
 )
+from .precision import Precision
 from .program import KernelCode
 from .scalar import COPY, Elementwise
 from .sizes import OpenSizes
@@ -105,6 +106,7 @@ class Node:
     name: str = ""  # the model's own name for it
     prologue: Fused = Fused()  # applied to the first input as it is read
     epilogue: Fused = Fused()  # applied to the first output as it is written
+    precision: Precision | None = None  # of its product, as a `Kernel`'s
 
     @property
     def reads(self) -> list[Tensor]:
@@ -126,6 +128,7 @@ class Graph:
     orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs and outputs that are not planar
     port_views: Mapping[str, View] = field(default_factory=dict)  # where the caller sees a port in another shape
     sizes: OpenSizes = OpenSizes()
+    precision: str | None = None  # the 16-bit dtype that stands in for some of its float32
 
     @functools.cached_property
     def producers(self) -> dict[Tensor, Node]:

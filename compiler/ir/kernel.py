@@ -84,6 +84,7 @@ class Kernel:
     # The weights, as (channels, filters, 1, 1, 1), of a pointwise layer between the source and the prologue.
     expansion: View | None = None
     precision: Precision | None = None  # the least that its product may have; None asks for that of its source's dtype
+    affine_dtype: str | None = None  # of the norm's scale and bias, where it is not `dtype`
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -93,7 +94,7 @@ class Kernel:
         writes = {"result": self.result} if self.result else {}
         for name, applied in (("prologue", self.prologue), ("epilogue", self.epilogue)):
             reads |= {f"{name}{number}": view for number, view in enumerate(applied.operands)}
-        by_channel = View.planar(whole.shape[1:2], whole.dtype)
+        by_channel = View.planar(whole.shape[1:2], self.affine_dtype or whole.dtype)
         if self.norm:
             term = View.planar(whole.shape[:2], arithmetic_dtype(whole.dtype))
             reads |= {"scale": by_channel, "bias": by_channel}
@@ -156,6 +157,9 @@ class Kernel:
     def phase_count(self) -> int:
         return math.prod(self.phase_counts)
 
+    def with_norm(self, norm: Norm, affine_dtype: str) -> "Kernel":
+        return replace(self, norm=norm, affine_dtype=None if affine_dtype == self.dtype else affine_dtype)
+
     def with_views(self, change: Callable[[View], View]) -> "Kernel":
         prologue, epilogue = (
             Applied(own.expression, tuple(map(change, own.operands))) for own in (self.prologue, self.epilogue)
@@ -165,14 +169,14 @@ class Kernel:
 
     def as_bits(self) -> "Kernel":
         """A plain copy is the same for every dtype of one size."""
-        if not isinstance(self.operator, Copy) or self.epilogue:
+        if not isinstance(self.operator, Copy) or self.epilogue or (self.source and self.source.dtype != self.dtype):
             return self
         return self.with_views(lambda view: replace(view, dtype=f"uint{8 * item_bytes(view.dtype)}"))
 
     def bare(self) -> "Kernel":
         """The operator with nothing fused around it, on whole tensors in the same layouts."""
-        alone = replace(self, prologue=Applied(), epilogue=Applied(), norm=None, blind_filter=False).as_bits()
-        return alone.with_views(
+        alone = replace(self, prologue=Applied(), epilogue=Applied(), norm=None, affine_dtype=None, blind_filter=False)
+        return alone.as_bits().with_views(
             lambda view: (View.channels_last if view.is_channels_last else View.planar)(view.shape, view.dtype)
         )
 

@@ -103,7 +103,7 @@ class Convolution(Window):
 
     filters: int  # output channels
     groups: int = 1
-    padding_mode: Literal["zeros"] | Extension = "zeros"  # only a CPU's templates take the others
+    padding_mode: Literal["zeros"] | Extension = "zeros"  # a template takes the others if it `extends_padding`
 
     def validate(self) -> None:
         if self.groups < 1 or self.channels % self.groups or self.filters % self.groups:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 HALVES = ("float16", "bfloat16")
+PRECISIONS = ("float32", *HALVES)  # those that a user may ask for
 
 
 @dataclass(frozen=True)

@@ -89,3 +89,4 @@ class Program:
     prepare: tuple[Step, ...]  # run once, at load: they read constants and write packed weights
     run: tuple[Step, ...]  # they may read constants and packed weights too
     sizes: OpenSizes = OpenSizes()  # with all that they must satisfy
+    precision: str | None = None  # as a `Graph`'s

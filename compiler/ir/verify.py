@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .graph import Graph, Host, Node, Tensor, Windowed
+from .kernel import arithmetic_dtype
 from .operators import Concat, Convolution, Permute, Pooling, Reshape, Shape, in_3d
 from .scalar import COPY, Elementwise
 from .sizes import typical
@@ -42,8 +43,10 @@ def _faults(node: Node) -> Iterator[str]:
         ]
     if not fits:
         yield f"cannot make {shape} of {shapes}"
-    keeps_dtype = isinstance(operator, Windowed | Reshape | Permute | Concat)
-    if keeps_dtype and len({tensor.dtype for tensor in (*node.inputs, *node.outputs)}) > 1:
+    dtypes = {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
+    if isinstance(operator, Windowed | Concat):  # their tensors may differ in storage alone
+        dtypes = set(map(arithmetic_dtype, dtypes))
+    if isinstance(operator, Windowed | Reshape | Permute | Concat) and len(dtypes) > 1:
         yield "mixes dtypes"
     for fused, own, host in ((node.prologue, node.inputs, Convolution), (node.epilogue, node.outputs, Host)):
         if fused.expression != COPY and not (

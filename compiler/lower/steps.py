@@ -67,7 +67,7 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
         views = {name: graph.port_views.get(name) or port_view(graph, name, own) for name, own in tensors.items()}
         return tuple(Port(name, views[name], places[own].pointer.buffer) for name, own in tensors.items())
 
-    return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run), sizes)
+    return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run), sizes, graph.precision)
 
 
 def _of_packing(summary: Summary, form: PackedFormat) -> Summary:

@@ -5,6 +5,7 @@ from typing import get_args
 
 from ..ir.kernel import Kernel
 from ..ir.layers import Layer, Templated
+from ..ir.operators import Convolution
 from ..ir.sizes import typical
 from ..target import Device
 from .backend import backend_of
@@ -31,9 +32,15 @@ def layers_of(target: Device) -> list[type]:
     return [layer for layer in get_args(Layer) if any(issubclass(layer, own.computes) for own in templates)]
 
 
-def gathers_statistics(kernel: Kernel, target: Device) -> bool:
+def convolution_templates(target: Device) -> list[type[Template]]:
+    """The passes ask these what a convolution may take on."""
+    return [template for template in backend_of(target).TEMPLATES if issubclass(Convolution, template.computes)]
+
+
+def gathers_statistics(kernel: Kernel, with_norm: Kernel, target: Device) -> bool:
     """Whether it can sum what it writes with no worse a template. The sums are float64, so the data must not be."""
-    return kernel.dtype != "float64" and all(own.gathers_statistics for own in _leading(kernel, target, "auto"))
+    leading = _leading(kernel, target, "auto")
+    return kernel.dtype != "float64" and not any(template.refusal(with_norm, target) for template in leading)
 
 
 def contiguous_axes(kernel: Kernel, target: Device) -> dict[str, int]:

@@ -31,6 +31,8 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
     gathers_statistics: ClassVar[bool] = False
     expands: ClassVar[bool] = False  # it computes the kernels that have an expansion, and no others
+    extends_padding: ClassVar[bool] = False  # it reads a convolution's padding in any mode, and not only zeros
+    wants_phases_apart: ClassVar[bool] = False  # a large transposed layer is faster as a kernel for each phase
     takes_any_count: ClassVar[bool] = False  # a knob that is a number may be any from 1 to its largest choice
 
     @classmethod
@@ -40,6 +42,8 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
             return "it is for another operator"
         if kernel.norm and not cls.gathers_statistics:
             return "it gathers no statistics"
+        if getattr(kernel.operator, "padding_mode", "zeros") != "zeros" and not cls.extends_padding:
+            return "it pads only with zeros"
         if cls.expands != ("expansion" in kernel.views):
             return "it needs a pointwise layer before it" if cls.expands else "it joins no pointwise layer"
         return cls.objection(kernel, target)

@@ -37,6 +37,7 @@ class VariantEntry(Offloading):
     device: str
     features: Sequence[str]
     capability: NotRequired[int]
+    precision: NotRequired[str]  # the 16-bit dtype that stands in for some of the model's float32
     library: str
     pool: str
     weights: str

@@ -152,12 +152,13 @@ class Builder:
         orders = {name: order_along(CHANNELS, len(tensor.shape)) for name, tensor in last.items()}
         return Graph(self.graph.inputs, ports, self.graph.nodes, orders)
 
-    def lower(self, outputs, target, channels_last=(), template=None, algorithm="auto"):
+    def lower(self, outputs, target, channels_last=(), template=None, algorithm="auto", precision="float32"):
         """With a template, every kernel that it applies to takes it, with random legal knobs."""
         graph = self.finished(outputs, channels_last)
-        taken = [own for own in kernels_of(graph, target) if not template.refusal(own, target)] if template else []
+        kernels = kernels_of(graph, target, precision) if template else []
+        taken = [kernel for kernel in kernels if not template.refusal(kernel, target)]
         forced = {kernel: self.random_knobs(template, kernel, target) for kernel in taken}
-        return lower(graph, target, algorithm=algorithm, forced=forced)
+        return lower(graph, target, algorithm=algorithm, forced=forced, precision=precision)
 
     def inputs(self):
         return [self.values[tensor].numpy().astype(self.dtype) for tensor in self.graph.inputs.values()]
@@ -195,7 +196,8 @@ def convolve(operator, x, w):
         whole = functional.conv_transpose3d(x, w, None, stride, 0, 0, groups, dilation)
         whole = functional.pad(whole, _padding((0, 0, 0), [max(-size, 0) for size in operator.after]))
         return whole[(..., *(slice(a, a + n) for a, n in zip(operator.before, operator.out_volume, strict=True)))]
-    return functional.conv3d(functional.pad(x, padding), w, None, stride, 0, dilation, groups)
+    mode = {"zeros": "constant", "edge": "replicate", "wrap": "circular"}.get(operator.padding_mode, "reflect")
+    return functional.conv3d(functional.pad(x, padding, mode), w, None, stride, 0, dilation, groups)
 
 
 def pool(operator, x):

@@ -37,9 +37,9 @@ def run_emulated(program, inputs, fence_before=False):
         return list(module.run({spec.name: x for spec, x in zip(module.inputs, inputs, strict=True)}).values())
 
 
-def check(b, outputs, channels_last=(), template=None, limit=None):
+def check(b, outputs, channels_last=(), template=None, limit=None, precision="float32"):
     """Compiles a builder's graph, compares it with float64, and returns the templates that it used."""
-    program = b.lower(outputs, GPU, channels_last, template)
+    program = b.lower(outputs, GPU, channels_last, template, precision=precision)
     for actual, tensor in zip(run_emulated(program, b.inputs(), b.pick([False, True])), outputs, strict=True):
         assert_close(actual, b.values[tensor], limit or LIMITS[b.dtype])
     return {step.summary.template for step in program.run}

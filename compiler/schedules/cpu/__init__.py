@@ -4,6 +4,8 @@ from ...codegen.llvm import compile_function
 from .generic import schedule_generic
 from .templates import TEMPLATES
 
-__all__ = ["SLICE_MULTIPLE", "TEMPLATES", "compile_function", "schedule_generic"]
+__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TAKES_OPEN_SIZES", "TEMPLATES", "compile_function", "schedule_generic"]
 
-SLICE_MULTIPLE = 1
+ALIGNMENT = 1
+TAKES_OPEN_SIZES = True
+GAINS_FROM_HALVES = False  # converting costs more than the smaller tensors save

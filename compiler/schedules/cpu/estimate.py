@@ -45,6 +45,8 @@ class EstimatedTemplate(Template[CpuTarget]):
 
     layouts = staticmethod(along_channels)
     takes_any_count = True
+    extends_padding = True
+    wants_phases_apart = True
 
     @classmethod
     def contenders(cls, kernel: Kernel, target: CpuTarget, rng: random.Random) -> list[Self]:

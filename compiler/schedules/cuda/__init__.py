@@ -1,9 +1,11 @@
 """Schedules for NVIDIA GPUs. This package is a `Backend`."""
 
-from ...codegen.cuda import compile_function
+from ...codegen.cuda import VECTOR_BYTES, compile_function
 from .generic import schedule_generic
 from .templates import TEMPLATES
 
-__all__ = ["SLICE_MULTIPLE", "TEMPLATES", "compile_function", "schedule_generic"]
+__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TAKES_OPEN_SIZES", "TEMPLATES", "compile_function", "schedule_generic"]
 
-SLICE_MULTIPLE = 4  # for 16-byte accesses
+ALIGNMENT = VECTOR_BYTES
+TAKES_OPEN_SIZES = False
+GAINS_FROM_HALVES = True

@@ -12,6 +12,8 @@ _CHUNK = 1 << 16  # elements; a float64 copy of a whole scan's scores would take
 
 OPERATOR_LIMIT = 2e-5  # for one float32 operator
 _NETWORK_LIMITS = {"float64": 1e-12, "float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
+# With a precision, every layer rounds its factors and its result. bfloat16 has three bits fewer.
+_PRECISION_LIMITS = {"float16": 1e-2, "bfloat16": 8e-2}
 
 
 def relative_error(result: Array, reference: Array) -> float:
@@ -36,5 +38,7 @@ def relative_error(result: Array, reference: Array) -> float:
     return float(worst / scale)
 
 
-def network_limit(dtype: npt.DTypeLike) -> float:
-    return _NETWORK_LIMITS.get(np.dtype(dtype).name, 0.0)
+def network_limit(dtype: npt.DTypeLike, precision: str | None = None) -> float:
+    """For an output of that dtype, from a module that may compute in a 16-bit precision."""
+    limit = _NETWORK_LIMITS.get(np.dtype(dtype).name, 0.0)
+    return max(limit, _PRECISION_LIMITS[precision]) if limit and precision else limit

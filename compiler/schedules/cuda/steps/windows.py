@@ -10,14 +10,18 @@ from ....ir.kernel import Kernel, Phases
 from ....ir.operators import Convolution
 from ....te_ops.functions import let, widen
 from ....te_ops.operands import Array, Operands, Position, destination
-from ....te_ops.stages import Expr, Index, compute, index, unravel, within
+from ....te_ops.stages import ALWAYS, Expr, Index, compute, extended, index, unravel, within
 from ...packing import PackedFormat
 from .grid import Grid
 
 
-def input_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+def source_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    """The voxel that a tap reads, and whether it reads one rather than a zero."""
     axes = zip(output, taps, window.stride, window.dilation, window.before)
-    return [at * stride + tap * gap - before for at, tap, stride, gap, before in axes]
+    voxel = [at * stride + tap * gap - before for at, tap, stride, gap, before in axes]
+    if window.padding_mode == "zeros":
+        return voxel, within(voxel, window.volume)
+    return [extended(index(at), size, window.padding_mode) for at, size in zip(voxel, window.volume)], ALWAYS
 
 
 def phase_and_filter(phases: Sequence[Phases], filters: int, column: Expr) -> tuple[list[Expr], Expr]:
@@ -71,7 +75,8 @@ def fetch_or_zero(array: Array, position: Position, exists: Expr, lane: Expr) ->
 
 def with_prologue(operands: Operands, stored: Expr, position: Position, exists: Expr) -> Expr:
     """The value of what `fetch_or_zero` gave. The position's sample and channel must exist."""
-    value = widen(stored, operands.kernel.dtype)
+    assert operands.source
+    value = widen(stored, operands.source.view.dtype)
     if not operands.kernel.prologue:
         return value
     return let(operands.prepare(value, position), lambda own: tirx.Select(exists, own, operands.constant(0)))

@@ -43,6 +43,7 @@ class Direct(CostedTemplate):
     name = "direct"
     computes = Convolution
     layouts = staticmethod(along_width)
+    extends_padding = True
 
     box: tuple[int, ...]  # outputs of a thread along D, H and W
     filters: int  # of a thread

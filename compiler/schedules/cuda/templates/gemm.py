@@ -11,7 +11,7 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget
 from ....te_ops.operands import Array, Operands, Position
-from ....te_ops.stages import Expr, Index, at_most, compute, unravel, within
+from ....te_ops.stages import Expr, Index, at_most, compute, unravel
 from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
 from ..steps.grid import Output, Total
@@ -20,8 +20,8 @@ from ..steps.windows import (
     Columns,
     column_count,
     fetch_or_zero,
-    input_voxel,
     output_place,
+    source_voxel,
     voxel_count,
     with_prologue,
 )
@@ -35,6 +35,7 @@ class Gemm(Tiles, CostedTemplate):
     name = "gemm"
     computes = Convolution
     layouts = staticmethod(along_channels)
+    extends_padding = True
 
     splits: int  # of the sum, for a layer with too few tiles to fill the GPU
 
@@ -65,9 +66,8 @@ class Gemm(Tiles, CostedTemplate):
         def source_place(at: Index, row: Expr, term: Expr) -> tuple[Position, Expr]:
             sample, *output = unravel(at_most(row, shape.rows - 1), grid_of_voxels)
             *taps, channel = unravel(term, [*convolution.kernel, channels])
-            voxel = input_voxel(convolution, output, taps)
-            exists = tirx.all(term < shape.terms, within(voxel, convolution.volume))
-            return (sample, at.group * channels + channel, *voxel), exists
+            voxel, inside = source_voxel(convolution, output, taps)
+            return (sample, at.group * channels + channel, *voxel), tirx.all(term < shape.terms, inside)
 
         def finish(stored: Expr, at: Index, row: Expr, term: Expr, lane: Expr) -> Expr:
             (sample, channel, *voxel), exists = source_place(at, row, term)

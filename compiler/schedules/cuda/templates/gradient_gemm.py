@@ -16,12 +16,12 @@ from ....ir.view import View
 from ....target import CudaTarget
 from ....te_ops.functions import widen
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel, within
+from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel
 from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, view_bytes
 from ..steps.grid import Total
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
-from ..steps.windows import fetch_or_zero, input_voxel, voxel_count
+from ..steps.windows import fetch_or_zero, source_voxel, voxel_count
 
 # A longer sum in one float32 accumulator would drift.
 _VOXELS = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -58,8 +58,8 @@ class GemmGradient(Tiles, CostedTemplate):
 
         def fetch_source(at: Index, row: Expr, term: Expr, lane: Expr) -> Expr:
             (sample, *output), (*taps, channel) = unravel(term, voxels), unravel(row, rows)
-            voxel = input_voxel(convolution, output, taps)
-            exists = tirx.all(row < shape.rows, term < shape.terms, within(voxel, convolution.volume))
+            voxel, inside = source_voxel(convolution, output, taps)
+            exists = tirx.all(row < shape.rows, term < shape.terms, inside)
             return fetch_or_zero(source, (sample, at.group * channels + channel, *voxel), exists, lane)
 
         def fetch_gradient(at: Index, column: Expr, term: Expr, lane: Expr) -> Expr:
@@ -71,9 +71,8 @@ class GemmGradient(Tiles, CostedTemplate):
             *taps, channel = unravel(at.weight, rows)
             return (at.group * filters + at.filter, channel, *taps), ALWAYS
 
-        is_stored_narrow = arithmetic_dtype(kernel.dtype) != kernel.dtype
-        finish = [lambda stored, *place: widen(stored, kernel.dtype)] * is_stored_narrow
-        product = Product(shape, Factor(left, fetch_source, *finish), Factor(right, fetch_gradient, *finish))
+        factors = Factor(left, fetch_source), Factor(right, fetch_gradient)
+        product = Product(shape, *map(_widened, factors, (source.view.dtype, gradient.view.dtype)))
         shares = compute("shares", product.axes, product)
         total = Total(
             operands,
@@ -92,6 +91,12 @@ class GemmGradient(Tiles, CostedTemplate):
         voxels, batch = voxel_count(convolution), {"group": convolution.groups}
         splits = math.ceil(voxels / self.voxels)
         return Shape(kernel, self, batch, _rows(kernel), convolution.group_filters, voxels, splits)
+
+
+def _widened(factor: Factor, dtype: str) -> Factor:
+    if arithmetic_dtype(dtype) == dtype:
+        return factor
+    return Factor(factor.access, factor.fetch, lambda stored, *place: widen(stored, dtype))
 
 
 def _rows(kernel: Kernel) -> int:

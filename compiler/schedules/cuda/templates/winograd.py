@@ -85,6 +85,7 @@ class Winograd(Tiles, CostedTemplate):
     computes = Convolution
     layouts = staticmethod(along_channels)
     is_direct = False
+    extends_padding = True
 
     tile: tuple[int, ...]  # outputs along D, H and W
 
