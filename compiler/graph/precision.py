@@ -78,7 +78,7 @@ def _from_inputs(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
     def is_image(tensor: Tensor) -> bool:
         return len(tensor.shape) > 2 and typical(tensor.shape[1]) < _IMAGE_CHANNELS
 
-    unprocessed, raw = set(graph.inputs.values()), set()
+    unprocessed, raw = set(graph.inputs.values()), set[Tensor]()
     for node in graph.nodes:
         if isinstance(node.operator, Windowed):
             raw.update(x for x in node.inputs[:1] if x in unprocessed and is_image(x))
