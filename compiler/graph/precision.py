@@ -5,7 +5,7 @@ changes no fusion and adds no pass: a kernel widens what it loads, and rounds wh
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,7 @@ _LARGE = 1e4  # the mildest mask in use; beside it, float16 keeps no fraction
 _SMALLEST_WEIGHT = 2.0**-12  # float16 loses digits below 2^-14, so a layer's largest weight must be well above that
 # The functions whose results outgrow float16, or which cancel later.
 _WIDENING = {"exp", "pow", "log", "log1p", "rsqrt", "tan", "sinh", "cosh", "asin", "acos"}
-_SATURATING = {"sigmoid", "tanh", "clip", "erf"}  # they make a finite number of plus infinity
+_SATURATING = {"sigmoid", "tanh", "clip", "erf", "minimum"}  # they make a finite number of plus infinity
 # x + (x - x) is x, but NaN for an infinity.
 _FINITE = Elementwise(1, (Step("subtract", (0, 0)), Step("add", (0, 1))))
 _SAMPLING = describe(GridSample(False, "zeros", False))
@@ -37,12 +37,15 @@ def with_precision(graph: Graph, dtype: str) -> tuple[Graph, set[Tensor]]:
     """The graph with the precision of each product, and the tensors that are to be stored as `dtype`."""
     unprocessed, raw = _from_inputs(graph)
     coordinates = _coordinates(graph)
-    nodes = []
+    nodes, masked = [], set[Tensor]()  # the latter hold infinities that the model means
     for node in graph.nodes:
         is_exact = not (raw.isdisjoint(_factors(node)) and coordinates.isdisjoint(node.outputs))
         if isinstance(node.operator, _Product) and not is_exact and all(_fits(t, dtype) for t in _factors(node)):
             node = replace(node, precision=Precision(dtype))
-        if dtype == "float16" and node.outputs[0].dtype == "float32" and node.outputs[0] not in unprocessed:
+        if math.inf in _magnitudes(node) or not masked.isdisjoint(_carried(node)):
+            masked.update(node.outputs)
+        is_exempt = node.outputs[0] in unprocessed or node.outputs[0] in masked
+        if dtype == "float16" and node.outputs[0].dtype == "float32" and not is_exempt:
             node = _keeping_overflows(node)
         nodes.append(node)
     graph = replace(graph, nodes=nodes)
@@ -63,6 +66,23 @@ def _is_product(node: Node) -> bool:
 
 def _factors(node: Node) -> list[Tensor]:
     return list(node.inputs[:3] if isinstance(node.operator, Attention) else node.inputs) if _is_product(node) else []
+
+
+def _carried(node: Node) -> Sequence[Tensor]:
+    """What its result is computed from, apart from the factors of a product."""
+    return node.epilogue.operands if _is_product(node) else node.reads
+
+
+def _steps(node: Node) -> tuple[Step, ...]:
+    return node.operator.steps if isinstance(node.operator, Elementwise) else node.epilogue.expression.steps
+
+
+def _magnitudes(node: Node) -> list[float]:
+    """Those of the numbers in its formula, and the largest of each constant that it carries."""
+    numbers = [float(step.constants[0]) for step in _steps(node) if step.function == "literal"]
+    numbers += literals(node.operator) if isinstance(node.operator, Generic) else []
+    constants = (tensor.data for tensor in _carried(node) if tensor.data is not None and "float" in tensor.dtype)
+    return [*map(abs, numbers), *(float(np.abs(values).max(initial=0)) for values in constants)]
 
 
 def _fits(factor: Tensor, dtype: str) -> bool:
@@ -99,7 +119,7 @@ def _coordinates(graph: Graph) -> set[Tensor]:
         if describe(node.operator) == _SAMPLING:
             found.add(node.inputs[1])
         if not found.isdisjoint(node.outputs):
-            found.update(node.epilogue.operands if _is_product(node) else node.reads)
+            found.update(_carried(node))
     return found
 
 
@@ -120,6 +140,8 @@ def _keeping_overflows(node: Node) -> Node:
 
     prologue, epilogue = (Fused(guarded(fused.expression), fused.operands) for fused in (node.prologue, node.epilogue))
     operator = guarded(node.operator) if isinstance(node.operator, Elementwise) else node.operator
+    if isinstance(operator, Attention) and operator.zeroed == "nan":
+        operator = replace(operator, zeroed="masked")
     return replace(node, operator=operator, prologue=prologue, epilogue=epilogue)
 
 
@@ -164,7 +186,7 @@ def _coarse_tensors(graph: Graph, exact: set[Tensor]) -> set[Tensor]:
         return "float" in tensor.dtype and tensor not in coarse
 
     for node in graph.nodes:
-        carried = node.epilogue.operands if _is_product(node) else node.reads
+        carried = _carried(node)
         is_rounded = _is_product(node) or not coarse.isdisjoint(carried)
         if is_rounded and not any(map(is_fine, carried)) and not _widens(node) and not _adds_to_stream(node):
             coarse.update(set(node.outputs) - exact)
@@ -173,20 +195,13 @@ def _coarse_tensors(graph: Graph, exact: set[Tensor]) -> set[Tensor]:
 
 def _widens(node: Node) -> bool:
     """Whether its result is a sum, a power, or has a mask of large numbers in it."""
-    operator = node.operator
-    steps = operator.steps if isinstance(operator, Elementwise) else node.epilogue.expression.steps
-    functions = {step.function for step in steps}
-    numbers = [float(step.constants[0]) for step in steps if step.function == "literal"]
+    operator, functions = node.operator, {step.function for step in _steps(node)}
     if isinstance(operator, Generic):
-        if is_reducing(operator) and not _is_product(node):
-            return True
-        functions, numbers = called_functions(operator), literals(operator)
-    for tensor in node.epilogue.operands if _is_product(node) else node.reads:
-        if tensor.data is not None and "float" in tensor.dtype:
-            numbers.append(float(np.abs(tensor.data[np.isfinite(tensor.data)]).max(initial=0)))
-    squares = any(step.function == "multiply" and len(set(step.arguments)) == 1 for step in steps)
-    is_masked = any(_LARGE <= abs(number) < math.inf for number in numbers)
-    return isinstance(operator, Softmax | RowNorm) or squares or is_masked or not functions.isdisjoint(_WIDENING)
+        functions = called_functions(operator)
+    sums = isinstance(operator, Softmax | RowNorm) or (isinstance(operator, Generic) and is_reducing(operator))
+    squares = any(step.function == "multiply" and len(set(step.arguments)) == 1 for step in _steps(node))
+    is_masked = max(_magnitudes(node), default=0) >= _LARGE
+    return (sums and not _is_product(node)) or squares or is_masked or not functions.isdisjoint(_WIDENING)
 
 
 def _adds_to_stream(node: Node) -> bool:
