@@ -18,7 +18,7 @@ from voxc.target import load_target
 from voxc_runtime import ArgumentError
 from voxc_runtime._system.host import cpu_features
 
-LIMITS = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
+LIMITS = {"bfloat16": 2e-2, "float16": 2e-3, "float32": 2e-5, "float64": 1e-12, "network": 1e-4}
 
 RELU, LEAKY = Elementwise.of("relu"), Elementwise.of("leaky_relu", (0.01,))
 ACTIVATIONS = {

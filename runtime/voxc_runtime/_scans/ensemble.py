@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._arrays import Array, Port
-from .._errors import ArgumentError
+from .._errors import ArgumentError, VoxcError
 from .._module import Module
 from .fitting import Window, at_window, scores_port
 
@@ -62,6 +62,7 @@ class Ensemble:
         for number, ((module, port), flip) in enumerate(turns):
             scores = self._buffer("first" if number == 0 else "other", port)
             module._execute([np.flip(windows, flip)], {port.name: scores}, threads=self._threads)
+            _refuse_overflow(module, windows, scores)
             if number == 0:
                 total = scores.astype(np.float32, copy=False)
             else:
@@ -75,3 +76,16 @@ class Ensemble:
         if key not in self._buffers:
             self._buffers[key] = port.allocate()
         return self._buffers[key]
+
+
+def _refuse_overflow(module: Module, windows: Array, scores: Array) -> None:
+    """An infinite score would win, or lose, like any other. The compiler sees to it that an overflow gets this far."""
+    if module._manifest.get("precision") == "float16" and not _is_finite(scores) and _is_finite(windows):
+        raise VoxcError(
+            "a value in the network outgrew float16, whose largest is 65504, so the scores are not finite; "
+            "compile the model with --precision bfloat16, which has float32's range"
+        )
+
+
+def _is_finite(values: Array) -> bool:
+    return bool(np.isfinite([values.min(), values.max()]).all())
