@@ -12,6 +12,25 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
 
+/* TVM's analyser would fail on the cast of an index that may be negative. */
+static __device__ __forceinline__ bool voxc_below(int index, int size) { return (uint)index < (uint)size; }
+
+/* Aligned accesses of 4, 8 and 16 bytes, to and from registers. `read` is for what no thread of the launch writes. */
+#define VOXC_ACCESSES(bytes, Vector)                                                                                    \
+    static __device__ __forceinline__ void voxc_read_##bytes(uint32_t *words, const void *from) {                       \
+        *(Vector *)words = __ldg((const Vector *)from);                                                                 \
+    }                                                                                                                   \
+    static __device__ __forceinline__ void voxc_load_##bytes(uint32_t *words, const void *from) {                       \
+        *(Vector *)words = *(const Vector *)from;                                                                       \
+    }                                                                                                                   \
+    static __device__ __forceinline__ void voxc_store_##bytes(void *to, const uint32_t *words) {                        \
+        *(Vector *)to = *(const Vector *)words;                                                                         \
+    }
+
+VOXC_ACCESSES(4, uint)
+VOXC_ACCESSES(8, uint2)
+VOXC_ACCESSES(16, uint4)
+
 template <typename Kernel, typename... Pointers>
 static int32_t launch(const VoxcContext *context, Kernel kernel, uint blocks, uint threads, int shared_bytes,
                       Pointers... pointers) {

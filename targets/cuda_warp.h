@@ -65,6 +65,8 @@ VOXC_DEVICE void voxc_wait_copies(int pending) {
 /* The value of the lane whose number is this lane's xor `mask`. */
 VOXC_DEVICE float voxc_shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+VOXC_DEVICE float voxc_shuffle(float value, int lane) { return __shfl_sync(~0u, value, lane); }
+
 VOXC_DEVICE void voxc_sync_warp() { __syncwarp(); }
 
 /* Both round to the nearest, and to the even one at a tie. A NaN stays a NaN. */
@@ -79,6 +81,27 @@ VOXC_DEVICE uint32_t voxc_pack_bf16(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+/* The same, but what would be infinite is the largest finite number of its sign. */
+VOXC_DEVICE uint32_t voxc_pack_finite_bf16(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+/* Of two pairs, half by half. The maximum keeps a NaN. Adding -0 changes no product, and sm_80 has no plain one. */
+#define VOXC_ON_PAIRS(type)                                                                          \
+    VOXC_DEVICE uint32_t voxc_maximum_##type(uint32_t a, uint32_t b) {                               \
+        asm("max.NaN." #type "x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));                           \
+        return a;                                                                                    \
+    }                                                                                                \
+    VOXC_DEVICE uint32_t voxc_multiply_##type(uint32_t a, uint32_t b) {                              \
+        asm("fma.rn." #type "x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(0x80008000u));      \
+        return a;                                                                                    \
+    }
+
+VOXC_ON_PAIRS(f16)
+VOXC_ON_PAIRS(bf16)
 
 VOXC_DEVICE float voxc_low_f16(uint32_t pair) { return __low2float(*(const __half2 *)&pair); }
 VOXC_DEVICE float voxc_high_f16(uint32_t pair) { return __high2float(*(const __half2 *)&pair); }

@@ -24,6 +24,7 @@ from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops
 VECTOR_BYTES = 16  # the widest access of a thread
 THREADS = 128  # of a block whose threads share nothing
 THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
+AS_WRITTEN = "voxc.as_written"  # on a function whose buffers are flat, and whose indices need no simplifying
 DYNAMIC_SHARED = "shared.dyn"  # the scope of shared memory that may exceed 48 KB
 _ROW_OF_BANKS = 128  # bytes; each dynamic buffer starts in the first bank
 _COOPERATES = "voxc.cooperates"
@@ -58,6 +59,10 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
 
 def _lower(function: Any) -> Any:
     """Loops stay rolled, with `#pragma unroll`, so that the source is short enough to read."""
+    if AS_WRITTEN in function.attrs:
+        function = without_lets(_with_one_thread_loop(function))
+        steps = [tirx.transform.LowerIntrin(), tirx.transform.ConvertSSA()]
+        return tvm.transform.Sequential(steps)(tvm.IRModule({"main": function}))["main"]
     steps = [
         tirx.transform.Apply(with_buffering),
         tirx.transform.RemoveNoOp(),

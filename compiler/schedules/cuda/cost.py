@@ -35,6 +35,9 @@ class Cost:
     instructions: float  # of a thread, each counted as the multiply-adds that it displaces
     moved_bytes: float
     shared_bytes: int = 0
+    is_dynamic: bool = False  # its shared memory, which may then be all that the target allows
+    waits: float = 0  # cycles in which a block leaves the busiest unit idle, and which only another block can use
+    latency_warps: float = _LATENCY_WARPS
 
     @classmethod
     def of_threads(
@@ -42,10 +45,10 @@ class Cost:
     ) -> Self:
         return cls(ceil_div(count, threads), threads, registers, instructions, moved_bytes)
 
-    def fits(self) -> bool:
+    def fits(self, gpu: CudaTarget) -> bool:
         return (
             WARP <= self.threads <= BLOCK_THREADS
-            and self.shared_bytes <= BLOCK_SHARED_BYTES
+            and self.shared_bytes <= (gpu.block_shared_bytes if self.is_dynamic else BLOCK_SHARED_BYTES)
             and self.registers <= min(THREAD_REGISTERS, REGISTER_FILE // self.threads)
             and self.blocks < 1 << 31
         )
@@ -57,13 +60,15 @@ class Cost:
             gpu.resident_blocks,
             gpu.resident_threads // self.threads,
             REGISTER_FILE // (self.registers * self.threads),
-            gpu.shared_bytes // max(self.shared_bytes, 1),
+            gpu.shared_bytes
+            // max(self.shared_bytes + self.is_dynamic * (gpu.shared_bytes - gpu.block_shared_bytes), 1),
         )
         return max(blocks, 1) * self.threads / WARP
 
     def cycles(self, gpu: CudaTarget) -> float:
-        issued = ceil_div(self.blocks, gpu.multiprocessors) * self.threads * self.instructions
-        computing = issued / gpu.multiply_adds_per_cycle * (1 + _LATENCY_WARPS / self.warps(gpu))
+        threads, warps = ceil_div(self.blocks, gpu.multiprocessors) * self.threads, self.warps(gpu)
+        computing = threads * self.instructions / gpu.multiply_adds_per_cycle * (1 + self.latency_warps / warps)
+        computing += threads / (WARP * warps) * self.waits
         rate = gpu.memory_bytes_per_cycle * (2 if self.moved_bytes < gpu.l2_bytes / 2 else 1)
         return math.hypot(computing, self.moved_bytes / rate) + _LAUNCH_CYCLES
 
@@ -76,7 +81,7 @@ class CostedTemplate(Template[CudaTarget]):
         """The launch that does the multiplications comes first."""
 
     def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
-        return all(cost.fits() for cost in self.costs(kernel, target))
+        return all(cost.fits(target) for cost in self.costs(kernel, target))
 
     def cycles(self, kernel: Kernel, target: CudaTarget) -> float:
         return sum(cost.cycles(target) for cost in self.costs(kernel, target))

@@ -12,7 +12,8 @@
 
 #define __global__
 #define __device__
-#define __forceinline__ inline
+#define __forceinline__ inline __attribute__((always_inline)) /* so that each use counts as an instruction of its own */
+#define __ldg(address) (*(address))
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("emulated_shared")))
 #define __align__(bytes) __attribute__((aligned(bytes)))

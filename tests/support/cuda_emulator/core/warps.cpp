@@ -79,8 +79,8 @@ template <int MATRICES, bool TRANSPOSED> static void ldmatrix(Place place, uint3
 
 static void shuffle(Thread *lanes) {
     for (unsigned lane = 0; lane < LANES; lane++) {
-        const int mask = *(const int *)lanes[lane].operands[1];
-        *(float *)lanes[lane].result = *(const float *)lanes[(lane ^ mask) % LANES].operands[0];
+        const unsigned source = *(const int *)lanes[lane].operands[1];
+        *(float *)lanes[lane].result = *(const float *)lanes[source % LANES].operands[0];
     }
 }
 
@@ -134,16 +134,37 @@ void voxc_wait_copies(int pending) {
     copies.count = kept;
 }
 
-float voxc_shuffle_xor(float value, int mask) {
+static float shuffled(Place place, float value, int lane) {
     float result;
-    run_with_warp(SHUFFLE, CALLER, &result, &value, &mask);
+    run_with_warp(SHUFFLE, place, &result, &value, &lane);
     return result;
 }
+
+float voxc_shuffle_xor(float value, int mask) { return shuffled(CALLER, value, thread ^ mask); }
+float voxc_shuffle(float value, int lane) { return shuffled(CALLER, value, lane); }
 
 void voxc_sync_warp() { run_with_warp(SYNC_WARP, CALLER, nullptr, nullptr, nullptr); }
 
 uint32_t voxc_pack_f16(float low, float high) { return to_f16(low) | uint32_t(to_f16(high)) << 16; }
 uint32_t voxc_pack_bf16(float low, float high) { return to_bf16(low) | uint32_t(to_bf16(high)) << 16; }
+
+uint32_t voxc_pack_finite_bf16(float low, float high) {
+    const auto finite = [](float value) { return fabsf(value) > 0x1.FEp127f ? copysignf(0x1.FEp127f, value) : value; };
+    return voxc_pack_bf16(finite(low), finite(high));
+}
+
+static float greater(float a, float b) { return a > b || isnan(a) ? a : b; }
+static float product(float a, float b) { return a * b; }
+
+template <float widen(uint16_t), uint16_t narrow(float)> static uint32_t on_pairs(float function(float, float), uint32_t a, uint32_t b) {
+    return narrow(function(widen(a), widen(b))) | uint32_t(narrow(function(widen(a >> 16), widen(b >> 16)))) << 16;
+}
+
+uint32_t voxc_maximum_f16(uint32_t a, uint32_t b) { return on_pairs<from_f16, to_f16>(greater, a, b); }
+uint32_t voxc_maximum_bf16(uint32_t a, uint32_t b) { return on_pairs<from_bf16, to_bf16>(greater, a, b); }
+uint32_t voxc_multiply_f16(uint32_t a, uint32_t b) { return on_pairs<from_f16, to_f16>(product, a, b); }
+uint32_t voxc_multiply_bf16(uint32_t a, uint32_t b) { return on_pairs<from_bf16, to_bf16>(product, a, b); }
+
 float voxc_low_f16(uint32_t pair) { return from_f16(pair); }
 float voxc_high_f16(uint32_t pair) { return from_f16(pair >> 16); }
 float voxc_low_bf16(uint32_t pair) { return from_bf16(pair); }
