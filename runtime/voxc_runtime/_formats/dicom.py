@@ -1,78 +1,35 @@
-"""A folder with one DICOM series. SimpleITK reads each file, and the slices' own positions give their order.
+"""One DICOM series, in a folder or in a multi-frame file. Its frames' own positions give their order."""
 
-ITK's reader of series is not used: it spreads the slices evenly over any gap, and gives all the first one's type.
-"""
-
-import filecmp
+import dataclasses
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from .._arrays import Array, format_shape
 from .._errors import VoxcError
+from .dicom_files import CONVERT, DicomFile, Frame, is_dicom, is_scan_class, read_attributes, read_file
+from .dicom_pixels import read_pixels
+from .dicom_stack import SAME_PLACE, interpolated, stacking
 from .grid import LEAST_TILT, Grid, tilt
-from .itk import itk_reader, unreadable
-from .nifti import scan_bytes
+from .reading import damaged, scan_bytes
 
-_SUFFIXES = (".dcm", ".dicom", ".ima")
-_BARE_STARTS = (b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0")  # the first tag of a file with no preamble
-# The storage classes that lie beside a series and are no slice: a DICOMDIR, presentation states, raw data and
-# segmentations, reports, documents, and radiotherapy's doses, structures and plans.
-_NO_SLICE = re.compile(
-    rb"\x02\0\x02\0UI..1\.2\.840\.10008\.(1\.3\.10|5\.1\.4\.1\.1\.(11|66|88|104|481\.[2-9]))(?!\d)", re.DOTALL
-)
-_PIXEL_DATA = re.compile(rb"\xe0\x7f\x10\0(?:O[BW]\0\0)?(....)", re.DOTALL)
-_SAME_PLACE = 1e-3  # mm
-_UNEVEN = 0.02  # of the spacing: how far a slice may lie from its place on the grid, for the rounding of positions
-_CONVERT = "convert it to NIfTI, as with dcm2niix"
-
-
-@dataclass(frozen=True)
-class _Slice:
-    path: Path
-    size: tuple[int, ...]
-    tags: dict[str, str]
-
-    def numbers(self, tag: str, name: str, count: int) -> Array:
-        text = self.tags.get(tag, "")
-        try:
-            values = np.array([float(word) for word in text.split("\\")])
-        except ValueError:
-            values = np.array([])
-        if len(values) != count or not np.isfinite(values).all():
-            found = f"has the {name} '{text}', which is not {count} number(s)" if text else f"has no {name}"
-            raise VoxcError(f"{self.path} {found}, so it has no place in a volume; export the series again")
-        return values
-
-    @property
-    def position(self) -> Array:
-        return self.numbers("0020|0032", "Image Position (Patient)", 3)
-
-    @property
-    def plane(self) -> Array:
-        """The steps to the next column and to the next row. Pixel Spacing has the rows' first."""
-        directions = self.numbers("0020|0037", "Image Orientation (Patient)", 6).reshape(2, 3).T
-        spacing, lengths = self.numbers("0028|0030", "Pixel Spacing", 2)[::-1], np.linalg.norm(directions, axis=0)
-        if spacing.min() <= 0 or np.linalg.norm(np.cross(*directions.T)) < 0.5:
-            raise VoxcError(f"{self.path} gives its pixels no size or no two directions; export the series again")
-        steps: Array = directions / lengths * spacing
-        return steps
+_SCREENSHOTS = "1.2.840.10008.5.1.4.1.1.7."  # secondary captures
+_MOST_SCOUTS = 3  # one in each plane
 
 
 def is_slice(path: Path) -> bool:
-    if path.name.startswith(".") or not path.is_file():
+    """Whether a file is part of a scan. One that is too damaged to tell is, so that reading it names the damage."""
+    if not is_dicom(path):
         return False
     try:
-        with path.open("rb") as file:
-            start = file.read(512)
-    except OSError:
-        start = b""
-    is_dicom = start[128:132] == b"DICM" or start.startswith(_BARE_STARTS) or path.suffix.lower() in _SUFFIXES
-    return is_dicom and not _NO_SLICE.search(start)
+        stored, stated, rows = read_attributes(path, ["MediaStorageSOPClassUID", "SOPClassUID", "Rows"])
+    except VoxcError:
+        return True
+    return not (stored or stated) or is_scan_class(stored or stated, bool(rows))
 
 
 def holds_slices(folder: Path) -> bool:
@@ -82,134 +39,173 @@ def holds_slices(folder: Path) -> bool:
         return False
 
 
-def read_series(folder: Path, warn: Callable[[str], None]) -> tuple[Array, Grid]:
+def is_multi_frame(path: Path) -> bool:
+    """Whether a file is a whole scan: it has several frames, and is no part of a concatenation."""
+    try:
+        frames, whole = read_attributes(path, ["NumberOfFrames", "ConcatenationUID"]) if is_slice(path) else ("", "")
+    except VoxcError:
+        return False
+    return frames.isdigit() and int(frames) > 1 and not whole
+
+
+def dicom_identity(path: Path) -> tuple[str, str] | None:
+    """The Patient ID and the Series Instance UID of a file, or of a folder's first slice."""
+    try:
+        for file in filter(is_slice, sorted(path.iterdir()) if path.is_dir() else [path]):
+            patient, series = read_attributes(file, ["PatientID", "SeriesInstanceUID"])
+            return patient, series
+    except (OSError, VoxcError):
+        pass
+    return None
+
+
+def series_files(folder: Path) -> list[Path]:
+    """The DICOM files of a folder, and what is left of any slice whose copying stopped before its signature."""
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.is_file())
+    whole = set(filter(is_dicom, paths))
+    patterns, lengths = set(map(_numberless, whole)), {(len(path.name), _ending(path)) for path in whole}
+    return [
+        path
+        for path in paths
+        if path in whole
+        or _numberless(path) in patterns
+        or ((len(path.name), _ending(path)) in lengths and re.search(r"\d", path.name) and _is_blank(path))
+    ]
+
+
+def read_series(source: Path, warn: Callable[[str], None]) -> tuple[Array, Grid]:
     """As (channels, X, Y, Z), with each slice's own rescaling. Z grows along the slices' normal, as in ITK."""
-    slices = [_header(path) for path in sorted(folder.iterdir()) if is_slice(path)]
-    if not slices:
-        raise VoxcError(f"{folder} holds no DICOM slices; give the folder that they are in")
-    _check_one_series(folder, slices)
-    plane = _shared_plane(slices)
+    frames = _scan_frames(source, [read_file(path) for path in (series_files(source) if source.is_dir() else [source])])
+    _check_one_series(source, frames)
+    frames, plane = _in_one_plane(frames)
     normal = np.cross(*plane.T) / np.linalg.norm(np.cross(*plane.T))
-    slices = _one_at_each_place(sorted(slices, key=lambda each: float(each.position @ normal)), normal)
+    slices = _one_at_each_place(frames, normal)
+    if len(slices) == 1 and source.is_dir():
+        raise VoxcError(f"{source} holds only one slice, {slices[0].name}; give a folder with the whole series")
     if len(slices) == 1:
-        raise VoxcError(f"{folder} holds only one slice, {slices[0].path.name}; give a folder with the whole series")
-    axes = np.column_stack([plane, _step(folder, slices, normal)])
-    grid = Grid.from_lps(folder, (*slices[0].size[:2], len(slices)), axes, slices[0].position)
+        raise VoxcError(f"{source} is one DICOM file; give the folder that holds its series")
+    step, places = stacking(source, slices, normal)
+    axes = np.column_stack([plane, step])
+    planes = [pixels for _, pixels in sorted(read_pixels(slices), key=lambda numbered: numbered[0])]
+    if odd := [each for each, pixels in zip(slices, planes) if len(pixels) != len(planes[0])]:
+        raise VoxcError(f"only one of {slices[0]} and {odd[0].name} is in colour; move the odd one out of the folder")
+    voxels = (np.stack(planes, axis=1) if places is None else interpolated(planes, places)).transpose(0, 3, 2, 1)
     if tilt(axes) >= LEAST_TILT:
         warn(
-            f"the slices of {folder} are sheared by {tilt(axes):.1f} degrees, as by a tilted gantry; the model sees "
-            "them so, and the result has the same shear, which some viewers ignore"
+            f"the slices of {source} are sheared by {tilt(axes):.1f} degrees, as by a tilted gantry; the result has "
+            "the same shear, and lies on them voxel for voxel"
         )
-    return np.stack([_pixels(each) for each in slices], axis=1).transpose(0, 3, 2, 1), grid
+    grid = Grid.from_lps(source, "DICOM", voxels.shape[1:], axes, slices[0].position)
+    return voxels, dataclasses.replace(grid, modalities=(slices[0].text("Modality").upper(),) * len(voxels))
 
 
-def _header(path: Path) -> _Slice:
-    _check_whole(path)
-    reader = itk_reader(path, "GDCMImageIO")
+def _numberless(path: Path) -> str:
+    return re.sub(r"\d+", "0", path.name)
+
+
+def _ending(path: Path) -> str:
+    return path.suffix if path.suffix[1:].isalpha() else ""
+
+
+def _is_blank(path: Path) -> bool:
     try:
-        reader.ReadImageInformation()
-    except RuntimeError as error:
-        raise unreadable(path, "DICOM", error) from None
-    tags = {key: reader.GetMetaData(key).strip(" \0") for key in reader.GetMetaDataKeys()}
-    return _Slice(path, tuple(reader.GetSize()), tags)
+        return not scan_bytes(path, 132).rstrip(b"\0DIC")
+    except VoxcError:
+        return True
 
 
-def _check_whole(path: Path) -> None:
-    """GDCM fills a slice that was cut short with zeros."""
-    content, end = scan_bytes(path), 0
-    while found := _PIXEL_DATA.search(content, end):  # an icon's come first
-        if found[1] == b"\xff" * 4:  # compressed, in pieces up to a delimiter
-            end = content.find(b"\xfe\xff\xdd\xe0\0\0\0\0", found.end())
-        else:
-            end = found.end() + int.from_bytes(found[1], "little")
-        if not 0 < end <= len(content):
-            raise VoxcError(f"{path} is incomplete: it ends within its pixels; copy it again")
+def _scan_frames(source: Path, files: Sequence[DicomFile]) -> list[Frame]:
+    """Without the screenshots and the localisers, unless there is nothing else."""
+    scans = {(file.storage_class, file.series) for file in files if file.frames}
+    for file in files:
+        if not file.frames and any(file.storage_class == kind and uid.startswith(file.series) for kind, uid in scans):
+            raise damaged(file.path, "DICOM", "it has no pixels, and the other slices of its series do")
+    frames = [(file, frame) for file in files for frame in file.frames]
+    if not frames and (cut := [file for file in files if is_scan_class(file.storage_class, False)]):
+        raise damaged(cut[0].path, "DICOM", "it has no pixels")
+    if not frames:
+        raise VoxcError(f"{source} holds no DICOM slices; give the folder that they are in")
+    _check_concatenations([frame for _, frame in frames])
+    kept = [
+        frame
+        for file, frame in frames
+        if "LOCALIZER" not in frame.kind
+        and (frame.values["ImagePositionPatient"] or not f"{file.storage_class}.".startswith(_SCREENSHOTS))
+    ]
+    return kept or [frame for _, frame in frames]
 
 
-def _check_one_series(folder: Path, slices: Sequence[_Slice]) -> None:
-    series: dict[str, list[_Slice]] = {}
-    for each in slices:
-        series.setdefault(each.tags.get("0020|000e", ""), []).append(each)
+def _check_concatenations(frames: Sequence[Frame]) -> None:
+    """A large multi-frame object may be split among files, which are numbered from 1."""
+    for parts in _grouped([frame for frame in frames if frame.values["ConcatenationUID"]], "ConcatenationUID"):
+        found = {frame.number("InConcatenationNumber") for frame in parts}
+        total = np.nanmax([0, *found, parts[0].number("InConcatenationTotalNumber")])
+        if len(found) < total:
+            raise VoxcError(
+                f"{parts[0].path} is one of {total:.0f} files that make up a scan, and {total - len(found):.0f} "
+                "of them are missing; give a folder that holds them all"
+            )
+
+
+def _grouped(frames: Sequence[Frame], keyword: str) -> list[list[Frame]]:
+    groups: dict[str, list[Frame]] = {}
+    for frame in frames:
+        groups.setdefault(frame.text(keyword), []).append(frame)
+    return list(groups.values())
+
+
+def _check_one_series(source: Path, frames: Sequence[Frame]) -> None:
+    series = _grouped(frames, "SeriesInstanceUID")
     if len(series) > 1:
         listed = ", ".join(
-            f"'{members[0].tags.get('0008|103e') or uid}' in {len(members)} file(s) such as {members[0].path.name}"
-            for uid, members in list(series.items())[:6]
+            f"'{first.text('SeriesDescription') or first.text('SeriesInstanceUID')}' in "
+            f"{len({frame.path for frame in (first, *others)})} file(s) such as {first.path.name}"
+            for first, *others in series[:6]
         )
-        raise VoxcError(f"{folder} holds {len(series)} DICOM series ({listed}); give each a folder of its own")
-    for each in slices:
-        if each.size[2] > 1:
-            raise VoxcError(f"{each.path} is a multi-frame DICOM file, with {each.size[2]} frames; {_CONVERT}")
-        if "MOSAIC" in each.tags.get("0008|0008", ""):
-            raise VoxcError(f"{each.path} is a mosaic of many slices; {_CONVERT}")
+        raise VoxcError(f"{source} holds {len(series)} DICOM series ({listed}); give each a folder of its own")
+    for frame in frames:
+        if "MOSAIC" in frame.values["ImageType"]:
+            raise VoxcError(f"{frame} is a mosaic of many slices; {CONVERT}")
 
 
-def _shared_plane(slices: Sequence[_Slice]) -> Array:
-    """Compared with the commonest, so that a message names the odd one."""
-    keys = [(each.size, *each.plane.round(2).ravel().tolist()) for each in slices]
-    usual = slices[keys.index(Counter(keys).most_common(1)[0][0])]
-    plane = usual.plane
-    for each in slices:
-        if each.size != usual.size:
-            difference = f"{format_shape(each.size[:2])} pixels, not {format_shape(usual.size[:2])}"
-        elif np.abs(each.plane - plane).max() > 2e-4 * np.abs(plane).max():
-            difference = "another orientation or pixel spacing"
-        else:
+def _in_one_plane(frames: Sequence[Frame]) -> tuple[list[Frame], Array]:
+    """The frames in the commonest plane, and that plane. Only the scouts that show where they lie may be in others."""
+    planes = [frame.plane for frame in frames]
+    keys = [(frame.size, *plane.round(2).ravel().tolist()) for frame, plane in zip(frames, planes)]
+    chosen = keys.index(Counter(keys).most_common(1)[0][0])
+    usual, plane = frames[chosen], planes[chosen]
+    normal, limit = np.cross(*plane.T), 2e-4 * np.abs(plane).max()
+    fits = [frame.size == usual.size and np.abs(other - plane).max() <= limit for frame, other in zip(frames, planes)]
+    has_few_others = fits.count(False) <= min(_MOST_SCOUTS, fits.count(True) - 1)
+    for frame, other, is_fitting in zip(frames, planes, fits):
+        is_across = np.linalg.norm(normal @ other) > 0.5 * np.linalg.norm(normal) * np.linalg.norm(other, axis=0).min()
+        is_apart = frame.kind != usual.kind or frame.text("StackID") != usual.text("StackID")
+        if is_fitting or (has_few_others and is_across and is_apart):
             continue
+        sizes = f"{format_shape(frame.size)} pixels, not {format_shape(usual.size)}"
+        remedy = "if it is a localizer or of another stack, move it out of the folder"
         raise VoxcError(
-            f"{each.path} does not fit {usual.path.name} of its series: it has {difference}; "
-            "if it is a localizer or of another stack, move it out of the folder"
+            f"{frame} does not fit {usual.name} of its series: it has "
+            f"{sizes if frame.size != usual.size else 'another orientation or pixel spacing'}; "
+            + (f"the file has several stacks, so {CONVERT}" if frame.path == usual.path else remedy)
         )
-    return plane
+    return [frame for frame, is_fitting in zip(frames, fits) if is_fitting], plane
 
 
-def _one_at_each_place(slices: Sequence[_Slice], normal: Array) -> list[_Slice]:
-    kept = list(slices[:1])
-    for each in slices[1:]:
-        if (each.position - kept[-1].position) @ normal > _SAME_PLACE:
-            kept.append(each)
-        elif not filecmp.cmp(each.path, kept[-1].path, shallow=False):  # a copy does no harm
+def _one_at_each_place(frames: Sequence[Frame], normal: Array) -> list[Frame]:
+    """In order along the normal. A slice that was sent twice has the same values, whatever else its files say."""
+    heights = np.array([frame.position @ normal for frame in frames])
+    order = np.argsort(heights, kind="stable")
+    places = np.cumsum(np.diff(heights[order], prepend=heights.min()) > SAME_PLACE)
+    is_shared = np.bincount(places)[places] > 1
+    shared, seen = [frames[index] for index in order[is_shared]], dict[int, tuple[Frame, bytes]]()
+    for number, pixels in read_pixels(shared):
+        frame, digest = shared[number], hashlib.sha256(pixels.astype(np.float64).tobytes()).digest()
+        first, first_digest = seen.setdefault(places[is_shared][number], (frame, digest))
+        if digest != first_digest:
+            remedy = "give each volume a folder of its own" if frame.path != first.path else CONVERT
             raise VoxcError(
-                f"{kept[-1].path} and {each.path.name} are different slices at the same position, as of several "
-                "echoes, phases or times; give each volume a folder of its own"
+                f"{first} and {frame.name} are different slices at the same position, as of several echoes, phases "
+                f"or times; {remedy}"
             )
-    return kept
-
-
-def _step(folder: Path, slices: Sequence[_Slice], normal: Array) -> Array:
-    positions = np.array([each.position for each in slices])
-    step: Array = (positions[-1] - positions[0]) / (len(slices) - 1)
-    length = float(np.linalg.norm(step))
-    strays = np.linalg.norm(positions - positions[0] - np.outer(range(len(slices)), step), axis=1)
-    if strays.max() > _UNEVEN * length:
-        raise VoxcError(_why_uneven(folder, slices, np.diff(positions @ normal), strays))
-    # Positions are rounded, and 3.000001 mm would be over nnU-Net's threshold for thick slices where 3 mm is not.
-    if np.linalg.norm(np.cross(step, normal)) * (len(slices) - 1) < _UNEVEN * length:
-        step = normal * length
-    rounded = round(length, 3)
-    return step * (rounded / length) if abs(rounded - length) * (len(slices) - 1) < 2 * _SAME_PLACE else step
-
-
-def _why_uneven(folder: Path, slices: Sequence[_Slice], gaps: Array, strays: Array) -> str:
-    usual = np.sort(gaps)[(len(gaps) - 1) // 2]
-    steps, odd = gaps / usual, int(np.abs(gaps - usual).argmax())
-    where = f"{slices[odd].path.name} and {slices[odd + 1].path.name} are {gaps[odd]:.4g} mm apart, not {usual:.4g}"
-    if np.abs(steps - steps.round()).max() < 0.1 and steps.round().min() == 1 and steps.max() > 1.5:
-        missing = int(steps.round().sum()) - len(gaps)
-        return f"{missing} slice(s) are missing from {folder}: {where}; copy the whole series again"
-    if np.ptp(steps) < _UNEVEN / len(gaps):
-        where = f"{slices[int(strays.argmax())].path.name} lies {strays.max():.3g} mm to one side"
-    return f"the slices of {folder} are unevenly spaced: {where}; resample the series onto an even grid"
-
-
-def _pixels(each: _Slice) -> Array:
-    """As (channels, rows, columns)."""
-    import SimpleITK
-
-    try:
-        image = itk_reader(each.path, "GDCMImageIO").Execute()
-    except RuntimeError as error:
-        raise unreadable(each.path, "DICOM", error) from None
-    pixels = np.moveaxis(SimpleITK.GetArrayFromImage(image).reshape(*each.size[1::-1], -1), -1, 0)
-    # ITK widens a CT for the values that its rescaling could give, which doubles the memory.
-    is_narrow = pixels.dtype == np.int32 and np.array_equal(narrowed := pixels.astype(np.int16), pixels)
-    return narrowed if is_narrow else pixels
+    return [frames[index] for index in order[np.unique(places, return_index=True)[1]]]

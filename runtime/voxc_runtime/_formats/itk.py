@@ -1,4 +1,4 @@
-"""NRRD and MetaImage files, through SimpleITK. Their arrays are (channels, X, Y, Z) here."""
+"""MetaImage and GIPL files, and NRRD results, through SimpleITK. Their arrays are (channels, X, Y, Z) here."""
 
 import contextlib
 import os
@@ -15,24 +15,75 @@ import numpy as np
 from .._arrays import Array, format_shape
 from .._errors import VoxcError
 from .._system.files import utf8_paths
-from .grid import Grid
-from .nifti import scan_bytes
+from .grid import Grid, completed
+from .reading import damaged, numbered_files, scan_bytes
 
-_READERS = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
+_READERS = {"MetaImage": "MetaImageIO", "GIPL": "GiplImageIO"}
 _HEADER_BYTES = 1 << 16
-_MILLIMETRES = {"": 1, "mm": 1, "m": 1e3, "cm": 10, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "micron": 1e-3, "nm": 1e-6}
+_MOST_FILES = 1 << 16
+_DATA_FILE = re.compile(rb"^ *ElementDataFile *[=:] *(.*?)\s*?\n", re.MULTILINE)  # a MetaImage's last field
+_SPACING = re.compile(rb"^ *Element(Spacing|Size) *[=:]", re.MULTILINE)
+_GIPL_HEADER_BYTES = 256
 
 
-def is_itk(path: Path) -> bool:
-    return path.suffix.lower() in (".nrrd", ".mha")
+def read_itk(path: Path, kind: str) -> tuple[Array, Grid]:
+    import SimpleITK
+
+    start = scan_bytes(path, _HEADER_BYTES)
+    for data_file in metaimage_data_files(path) if kind == "MetaImage" else ():
+        if not any(data_file.with_name(data_file.name + packed).exists() for packed in ("", ".gz", ".Z")):
+            raise VoxcError(f"{path} has its voxels in {data_file}, which is missing; copy that too")
+    try:
+        with utf8_paths():
+            image = _reader(path, _READERS[kind]).Execute()
+    except RuntimeError as error:
+        raise _unreadable(path, kind, error) from None
+    size, count, components = image.GetSize(), image.GetDimension(), image.GetNumberOfComponentsPerPixel()
+    if sum(length > 1 for length in (*size[3:], components)) > 1:
+        raise VoxcError(f"{path} is {format_shape([*size, components])}; give a 3D file, or one with channels")
+    shape, kept = (*size, 1)[:3], min(count, 3)
+    voxels = SimpleITK.GetArrayFromImage(image).reshape(-1, *shape[::-1], components)
+    if kind == "MetaImage":
+        _check_inflates(path, start)
+    elif path.stat().st_size < _GIPL_HEADER_BYTES + voxels.nbytes:
+        raise damaged(path, kind, "it has fewer voxels than its header says")
+    steps, origin = np.zeros((3, kept)), np.zeros(3)
+    steps[:kept] = (np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing())[:kept, :kept]
+    origin[:kept] = image.GetOrigin()[:kept]
+    grid = Grid.from_lps(path, kind, shape, completed(steps), origin, kind == "MetaImage" and count > 2)
+    is_spaced = kind != "MetaImage" or _SPACING.search(start)
+    grid = grid.stating(image.GetSpacing()[:kept] if is_spaced else [np.nan] * kept)
+    return (voxels[0].T if components > 1 else voxels[..., 0].transpose(0, 3, 2, 1)), grid
 
 
-def is_itk_input(path: Path) -> bool:
-    """A header with its voxels in another file is read, but never written."""
-    return path.suffix.lower() in _READERS
+def metaimage_data_files(path: Path) -> list[Path]:
+    last = _DATA_FILE.search(scan_bytes(path, _HEADER_BYTES) + b"\n")
+    if not last or not (words := os.fsdecode(last[1]).split()) or last[1].upper() == b"LOCAL":
+        return []
+    names = [os.fsdecode(last[1])]
+    if words[0] == "LIST":
+        names = [os.fsdecode(line.strip()) for line in scan_bytes(path)[last.end() :].splitlines() if line.strip()]
+    elif pattern := re.fullmatch(r"(.*?%\S+)((?: +-?\d+){0,3})", names[0]):
+        given = pattern[2].split()  # the first number, the last and the step, of which any may be left out
+        numbers = [*given, *["1", str(_MOST_FILES), "1"][len(given) :]]
+        with contextlib.suppress(ValueError, TypeError):
+            names = numbered_files([pattern[1], *numbers], _MOST_FILES)
+        return [path.parent / name for name in names if (path.parent / name).exists()]
+    return [path.parent / name for name in names]
 
 
-def itk_reader(path: Path, kind: str) -> Any:
+def spacing_by_itk(path: Path) -> Array:
+    """The spacing that ITK finds in a picture, from its dots per inch, or else 1."""
+    reader = _reader(path, "")
+    try:
+        with utf8_paths():
+            reader.ReadImageInformation()
+    except RuntimeError as error:
+        raise _unreadable(path, "ITK", error) from None
+    return np.array([*reader.GetSpacing(), 1][:3], float)
+
+
+def _reader(path: Path, kind: str) -> Any:
     import SimpleITK
 
     if re.search("[\ud800-\udfff]", str(path)):  # it would end the process
@@ -44,41 +95,15 @@ def itk_reader(path: Path, kind: str) -> Any:
     return reader
 
 
-def unreadable(path: Path, kind: str, error: RuntimeError) -> VoxcError:
+def _unreadable(path: Path, kind: str, error: RuntimeError) -> VoxcError:
     """ITK's last line has the cause, after the name of a class or a function."""
-    cause = re.sub(r"^.*(0x[0-9a-f]+\)|\[nrrd\] \w+|ERROR): *", "", str(error).strip().rpartition("\n")[2])
-    detail = "" if cause.startswith("Reason:") else f" ({cause})"  # that is errno, which may be stale
-    return VoxcError(f"{path} is damaged, incomplete or no {kind} file{detail}; copy or convert it again")
-
-
-def read_itk(path: Path) -> tuple[Array, Grid]:
-    import SimpleITK
-
-    is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
-    start = scan_bytes(path, _HEADER_BYTES)
-    try:
-        with utf8_paths():
-            image = itk_reader(path, _READERS[path.suffix.lower()]).Execute()
-    except RuntimeError as error:
-        raise unreadable(path, "NRRD" if is_nrrd else "MetaImage", error) from None
-    if not is_nrrd:
-        _check_inflates(path, start)
-    size, count, components = image.GetSize(), image.GetDimension(), image.GetNumberOfComponentsPerPixel()
-    if sum(length > 1 for length in (*size[3:], components)) > 1:
-        raise VoxcError(f"{path} is {format_shape([*size, components])}; give a 3D file, or one with channels")
-    shape, kept = (*size, 1)[:3], min(count, 3)
-    steps = np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing()
-    axes, origin = np.eye(3), np.zeros(3)
-    axes[:kept, :kept], origin[:kept] = steps[:kept, :kept], image.GetOrigin()[:kept]
-    unit, is_oriented = _nrrd_space(path, start) if is_nrrd else (1, True)
-    grid = Grid.from_lps(path, shape, axes * unit, origin * unit, is_oriented and count > 2)
-    voxels = SimpleITK.GetArrayFromImage(image).reshape(-1, *shape[::-1], components)
-    return (voxels[0].T if components > 1 else voxels[..., 0].transpose(0, 3, 2, 1)), grid
+    cause = re.sub(r"^.*(0x[0-9a-f]+\)|ERROR): *", "", str(error).strip().rpartition("\n")[2])
+    return damaged(path, kind, "" if cause.startswith("Reason:") else cause)  # that is errno, which may be stale
 
 
 def _check_inflates(path: Path, start: bytes) -> None:
     """ITK reads a MetaImage whose compressed voxels are damaged, and returns what it got."""
-    last = re.search(rb"^ElementDataFile *= *(.*?)\s*?\n", start + b"\n", re.MULTILINE)
+    last = _DATA_FILE.search(start + b"\n")
     if not last or not re.search(rb"^CompressedData *= *[Tt1]", start[: last.start()], re.MULTILINE):
         return
     is_local = last[1].upper() == b"LOCAL"
@@ -94,23 +119,10 @@ def _check_inflates(path: Path, start: bytes) -> None:
         raise VoxcError(f"{source} is damaged, incomplete or no compressed MetaImage; copy it again")
 
 
-def _nrrd_space(path: Path, start: bytes) -> tuple[float, bool]:
-    """The unit, and whether the axes are a patient's. ITK takes any file for millimetres in a patient."""
-    header = re.sub(rb"\r\n?", b"\n", start).partition(b"\n\n")[0].decode(errors="replace").lower()
-    fields = dict(re.findall(r"^([a-z ]+): (.*?)\s*$", header, re.MULTILINE))
-    units = {unit.removesuffix("s") for unit in re.findall(r'"(.*?)"', fields.get("space units", ""))[:3]} or {""}
-    if len(units) > 1 or not units <= set(_MILLIMETRES):
-        raise VoxcError(f"{path} has the space units {fields['space units']}; convert it to millimetres")
-    is_anatomical = re.fullmatch(r"(left|right)[- ]?\w+[- ]?superior.*|ras|las|lps", fields.get("space", ""))
-    return _MILLIMETRES[units.pop()], bool(is_anatomical) and "space directions" in fields
-
-
-def write_itk(file: BinaryIO, path: Path, array: Array, grid: Grid, fields: Mapping[str, str]) -> None:
-    """`array` is a volume, after any channels."""
+def write_itk(file: BinaryIO, path: Path, channels: Array, grid: Grid, fields: Mapping[str, str]) -> None:
     import SimpleITK
 
     library: Any = SimpleITK
-    channels = array.reshape(-1, *array.shape[-3:])
     image = library.GetImageFromArray(channels.T if len(channels) > 1 else channels[0].T, isVector=len(channels) > 1)
     axes, origin = grid.to_lps()
     spacing = np.linalg.norm(axes, axis=0)

@@ -3,7 +3,6 @@
 import gzip
 import math
 import re
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +13,7 @@ from .._arrays import Array, format_shape
 from .._errors import VoxcError
 from .grid import LONGEST_AXIS_OF_NIFTI_1, Grid, as_channels
 from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
+from .reading import unzipped_bytes
 
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
 
@@ -82,36 +82,13 @@ _AFFINE_FIELDS = (
 
 def _read(path: Path) -> tuple[Array, Grid]:
     is_pair = not is_nifti(path)
-    content = _content(half_of_pair(path, "hdr") if is_pair else path)
+    content = unzipped_bytes(half_of_pair(path, "hdr") if is_pair else path)
     try:
         header = parse_header(content)
-        data = read_voxels(header, _content(half_of_pair(path, "img")) if is_pair else content, is_pair)
+        data = read_voxels(header, unzipped_bytes(half_of_pair(path, "img")) if is_pair else content, is_pair)
     except BadHeader as problem:
         raise VoxcError(f"{path} {problem}") from None
-    mend_geometry(header)
-    return data, Grid(path, header)
-
-
-def scan_bytes(path: Path, count: int = -1) -> bytes:
-    """All of a file, or its start, which is neither empty nor a pointer."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(count)
-    except OSError as error:
-        raise VoxcError(f"cannot read {path}: {error.strerror}; check the path of the input") from error
-    if not content:
-        raise VoxcError(f"{path} is empty; copy it again")
-    if content.startswith(b"version https://git-lfs"):
-        raise VoxcError(f"{path} is a Git LFS pointer, not the scan itself; fetch that with `git lfs pull`")
-    return content
-
-
-def _content(path: Path) -> bytes:
-    """nibabel would stop at the last voxel, before gzip has checked its checksum."""
-    content = scan_bytes(path)
-    # A plain .img starts with a voxel, which may be any number.
-    is_packed = content.startswith(b"\x1f\x8b") and path.suffix.lower() != ".img"
-    try:
-        return gzip.decompress(content) if is_packed else content
-    except (OSError, EOFError, zlib.error) as error:
-        raise VoxcError(f"{path} is damaged or incomplete ({error}); copy it again") from error
+    is_spaced = mend_geometry(header)
+    numbers = np.where(is_spaced, header["pixdim"][1:4], np.nan)
+    is_flat = bool(header["dim"][0] < 3)
+    return data, Grid(path, "NIfTI", header, tuple(numbers.tolist()), tuple(is_spaced.tolist()), is_flat=is_flat)

@@ -70,8 +70,11 @@ def read_voxels(header: Any, content: bytes, is_pair: bool) -> Array:
     return np.stack([data[colour][..., 0] for colour in dtype.names]) if dtype.names else np.moveaxis(data, -1, 0)
 
 
-def mend_geometry(header: Any) -> None:
-    """Afterwards nibabel finds the affine that the header means, here and in a result that copies its fields."""
+def mend_geometry(header: Any) -> Array:
+    """Afterwards nibabel finds the affine that the header means, here and in a result that copies its fields.
+
+    Returns which axes had a spacing. The others now have 1.
+    """
     header["dim"][1:] = header["dim"][1:].clip(1)
     for code in ("qform_code", "sform_code"):
         header[code] = _ALIGNED if header[code] > _LAST_CODE else max(header[code], 0)
@@ -79,7 +82,8 @@ def mend_geometry(header: Any) -> None:
     matrix = header.get_sform()
     has_sform = header["sform_code"] and np.isfinite(matrix).all() and np.linalg.matrix_rank(matrix[:3, :3]) == 3
     spacing, otherwise = np.abs(header["pixdim"][1:4]), np.linalg.norm(matrix[:3, :3], axis=0) if has_sform else 1
-    header["pixdim"][1:4] = np.where(np.isfinite(spacing) & (spacing > 0), spacing, otherwise)
+    has_pixdim: Array = np.isfinite(spacing) & (spacing > 0)
+    header["pixdim"][1:4] = np.where(has_pixdim, spacing, otherwise)
     header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
 
     length = math.hypot(*(header[part] for part in QUATERNION))
@@ -90,6 +94,7 @@ def mend_geometry(header: Any) -> None:
             header[part] = float(header[part]) / length if math.isfinite(length) else 0
     if header["qform_code"] and not has_sform:
         header["sform_code"] = 0
+    return has_pixdim | bool(has_sform)
 
 
 def _stored_dtype(header: Any) -> np.dtype[Any]:

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from .._errors import VoxcError
 
 # Each has its name for `import`, and for pip.
-SCANS = (("nibabel", "nibabel"), ("PIL", "pillow"), ("scipy", "scipy"), ("SimpleITK", "SimpleITK"))
+SCANS = (
+    *((name, name) for name in ("imagecodecs", "nibabel", "pydicom", "scipy", "SimpleITK", "tifffile")),
+    ("nrrd", "pynrrd"),
+    ("PIL", "pillow"),
+)
 TERMINAL = (("rich", "rich"), ("typer", "typer"))
 DASK = (("distributed", "distributed"),)
 

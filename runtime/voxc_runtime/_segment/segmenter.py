@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import Array, format_shape
 from .._errors import ArgumentError, VoxcError
+from .._files import whole_file
 from .._formats.grid import Grid
 from .._formats.volumes import check_output, read_volume, write_volume
 from .._module import Module
@@ -100,7 +101,8 @@ class Segmenter:
         has_segments = scan.output.suffix.lower() == ".nrrd" and not self.options.scores
         counts = count_labels(result) if has_segments or self.measures else {}
         fields = slicer_fields(counts, self.names, result.shape) if has_segments else {}
-        write_volume(scan.output, result, work.grid, fields)
+        with whole_file(scan.output) as file:
+            write_volume(file, scan.output, result, work.grid, fields)
         content = f"{format_shape(result.shape)} {'scores' if self.options.scores else 'labels'}"
         line = f"Wrote {scan.output}: {content} in {time.perf_counter() - work.started:.1f} s"
         return Outcome((line, *self._draw(scan, work.backdrop, result, work.grid)), self._volumes(counts, work.grid))

@@ -21,7 +21,7 @@ from voxc_runtime._segment.segmenter import Segmenter
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with_recipe().save("m.voxc")
+    with_recipe(orientation="LPS").save("m.voxc")
 
 
 def scan(number):

@@ -19,7 +19,7 @@ from voxc_runtime import segment
 from voxc_runtime._segment.extras import SCANS, TERMINAL
 
 ROOT = Path(__file__).parents[3]
-COMPILER = ["voxc", "tvm", "tvm_ffi", "onnx", "torch", "ml_dtypes", "matplotlib", "pydicom", "distributed"]
+COMPILER = ["voxc", "tvm", "tvm_ffi", "onnx", "torch", "ml_dtypes", "matplotlib", "distributed"]
 EXTRA = [name for name, _ in SCANS + TERMINAL]
 COMMAND = "import runpy; runpy.run_module('voxc_runtime', run_name='__main__')"
 
@@ -44,7 +44,7 @@ def watch(screen):
 
 
 def test_the_runtime_labels_a_raw_scan_with_no_compiler_and_shows_each_stage(monkeypatch):
-    with_recipe().save("m.voxc"), save_dicom("ct")
+    with_recipe(orientation="LPS").save("m.voxc"), save_dicom("ct")
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     arguments = "segment m.voxc -i ct -o y.seg.nrrd --report v.csv --preview p.png"

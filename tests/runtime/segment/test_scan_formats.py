@@ -51,7 +51,7 @@ def refusal(name, module=None):
 @pytest.mark.parametrize(
     "affine", [STRAIGHT, OBLIQUE, placed((7, 11, 3), (1, 1, 3)), placed((90, 0, 0), (0.8, 0.8, 2.4))]
 )
-@pytest.mark.parametrize("orientation", [None, "RAS"])
+@pytest.mark.parametrize("orientation", ["LPS", "RAS"])
 def test_every_format_gives_the_same_labels_at_the_same_places(affine, orientation):
     module = with_recipe(orientation=orientation)
     for save, name in [(save_nifti, "x.nii.gz"), (save_nrrd, "x.nrrd"), (save_mha, "x.mha"), (save_dicom, "series")]:
@@ -68,7 +68,7 @@ def test_every_format_gives_the_same_labels_at_the_same_places(affine, orientati
 
 def test_a_nifti_result_of_another_format_has_both_forms():
     save_dicom("series", affine=OBLIQUE)
-    segment(with_recipe(), "series", "out/")
+    segment(with_recipe(), "series", "out/", orient="LPS")
     header = read_back("out/series.nii.gz")[2]
     assert (header["qform_code"], header["sform_code"], header.get_xyzt_units()[0]) == (1, 1, "mm")
     np.testing.assert_allclose(header.get_qform(), OBLIQUE, atol=1e-4)
@@ -112,7 +112,7 @@ def test_channels_in_one_file_or_in_any_formats():
     save_nrrd("both.nrrd", both, OBLIQUE)
     assert_reads_as_the_scan("both.nrrd", both)
     save_dicom("ct", both[0], OBLIQUE), save_mha("pet.mha", both[1], OBLIQUE), save_nifti("moved.nii", both[1])
-    module = with_recipe(channels=2)
+    module = with_recipe(channels=2, orientation="LPS")
     segment(module, "both.nrrd", "a.nii"), segment(module, ["ct", "pet.mha"], "b.nii")
     np.testing.assert_array_equal(read_back("a.nii")[0], read_back("b.nii")[0])
     assert "has 1 channel(s), and the module takes 2 (CT, PET)" in refusal("ct", module)
@@ -171,7 +171,7 @@ def test_a_flipped_bit_in_compressed_voxels_is_refused(name, save):
 
 
 def test_a_path_that_is_not_utf8_is_refused():
-    save_nrrd(name := os.fsdecode(b"t\xeate.nrrd"))
+    save_mha(name := os.fsdecode(b"t\xeate.mha"))
     assert "not UTF-8" in refusal(name)
 
 
@@ -227,7 +227,7 @@ def test_a_tilted_gantry_keeps_its_places():
     save_dicom("ct", affine=sheared)
     for output in ("y.nii", "y.nrrd", "y.mha"):
         with pytest.warns(UserWarning, match="sheared by 14.0 degrees"):
-            segment(with_recipe(), "ct", output)
+            segment(with_recipe(), "ct", output, orient="LPS")
         np.testing.assert_allclose(read_back(output)[1], sheared, atol=1e-4)
     assert read_back("y.nii")[2]["qform_code"] == 0
 

@@ -1,0 +1,120 @@
+"""The values of DICOM frames: decoded, and then rescaled or looked up as their files say.
+
+This module is also a plugin for pydicom's decoders. The one that pydicom has for 12-bit and lossless JPEG is under the
+GPL, so imagecodecs decodes JPEG, JPEG-LS and JPEG 2000 here.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._errors import VoxcError
+from .dicom_files import CONVERT, Frame, parsing
+
+
+def read_pixels(frames: Sequence[Frame]) -> Iterator[tuple[int, Array]]:
+    """The number of each frame in the list, and its (channels, rows, columns). They come file by file."""
+    import pydicom
+
+    order = sorted(range(len(frames)), key=lambda number: (frames[number].path, frames[number].index))
+    for path, numbers in itertools.groupby(order, lambda number: frames[number].path):
+        wanted = {frames[number].index or 0: number for number in numbers}
+        with parsing(path):
+            dataset = pydicom.dcmread(path, force=True)
+            decoded = itertools.islice(_decoder_for(path, dataset).iter_array(dataset), max(wanted) + 1)
+            found = [
+                (wanted[index], _values(stored, dataset, frames[wanted[index]]))
+                for index, (stored, _) in enumerate(decoded)
+                if index in wanted
+            ]
+        if len(found) < len(wanted):
+            raise VoxcError(f"{path} is incomplete: it has fewer frames than it says; copy it again")
+        yield from found
+
+
+def _decoder_for(path: Path, dataset: Any) -> Any:
+    from pydicom import uid
+
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        is_implicit, is_little = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    # ITK reads files that lack these, as old scanners' do.
+    for keyword, value in {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2"}.items():
+        setattr(dataset, keyword, dataset.get(keyword) or value)
+    if dataset.SamplesPerPixel > 1:
+        dataset.PlanarConfiguration = dataset.get("PlanarConfiguration") or 0
+    syntax = dataset.file_meta.TransferSyntaxUID
+    try:
+        return _decoder(syntax)
+    except NotImplementedError:
+        raise VoxcError(f"{path} has the transfer syntax {syntax.name}, which voxc cannot decode; {CONVERT}") from None
+
+
+@functools.cache
+def _decoder(syntax: Any) -> Any:
+    from pydicom.pixels.decoders.base import Decoder, get_decoder
+
+    if not is_available(syntax):
+        return get_decoder(syntax)
+    decoder = Decoder(syntax)  # not pydicom's shared one, which the user's program may have set up
+    decoder.add_plugin("imagecodecs", (__name__, decode_frame.__name__))
+    return decoder
+
+
+def is_available(syntax: str) -> bool:
+    """pydicom asks a plugin this."""
+    from pydicom import uid
+
+    return syntax in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
+
+
+def decode_frame(encoded: bytes, runner: Any) -> bytes:
+    """pydicom calls this for each frame, and then mends the signs and turns the colours to RGB."""
+    import imagecodecs
+    from pydicom import uid
+
+    if runner.transfer_syntax in uid.JPEG2000TransferSyntaxes:
+        pixels = imagecodecs.jpeg2k_decode(encoded)
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        pixels = imagecodecs.jpegls_decode(encoded)
+    else:
+        if b"\xff\xd9" not in encoded[encoded.rfind(b"\xff\xda") :]:  # libjpeg would paint the rest grey
+            raise ValueError("its JPEG picture has no end")
+        colours = "RGB" if runner.samples_per_pixel == 3 else None  # the same on both sides, so none are converted
+        pixels = imagecodecs.jpeg_decode(encoded, colorspace=colours, outcolorspace=colours)
+    if pixels.shape[:2] != (runner.rows, runner.columns):
+        raise ValueError(f"its picture has the shape {pixels.shape}, and not its rows and columns")
+    runner.set_option("planar_configuration", 0)
+    return bytes(pixels.astype(runner.pixel_dtype, copy=False).tobytes())
+
+
+def _values(stored: Array, dataset: Any, frame: Frame) -> Array:
+    """MONOCHROME1, like a window, says only how to show the values."""
+    from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        stored = apply_color_lut(stored, dataset)
+    if stored.ndim == 3:
+        return np.moveaxis(stored, -1, 0)
+    if dataset.get("ModalityLUTSequence"):
+        return apply_modality_lut(stored.astype(np.int64), dataset)[np.newaxis]
+    return _rescaled(stored, *frame.rescaling)[np.newaxis]
+
+
+def _rescaled(stored: Array, slope: float, intercept: float) -> Array:
+    """Whole numbers stay whole, in the narrowest type that holds them."""
+    if (slope, intercept) == (1, 0):
+        return stored
+    values: Array = stored.astype(np.float64) * slope + intercept
+    if stored.dtype.kind != "f" and slope % 1 == intercept % 1 == 0:
+        low, high = values.min(), values.max()
+        for kind in (np.int16, np.int32):
+            if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
+                return values.astype(kind)
+    return values.astype(np.float32)
