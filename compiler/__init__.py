@@ -45,6 +45,7 @@ def compile(
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
     precision: str = "float32",
+    assume_plans_network: bool = False,
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -53,8 +54,8 @@ def compile(
     """Compile a model into a module that can be called, or saved.
 
     Args:
-        model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX file, of a trained nnU-Net folder or of an
-            operator's TOML file.
+        model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX or TorchScript file, of a trained nnU-Net
+            folder or of an operator's TOML file.
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML. Or a list of processors.
         system: What the module runs on: "linux", "windows", "macos", or a list of those. By default, this one.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
@@ -75,7 +76,9 @@ def compile(
             and turns every scan to it.
         precision: "float16" or "bfloat16" lets a float32 model compute in that, where it is faster: on a GPU. The
             inputs and outputs keep their dtype.
-        algorithm: "direct" avoids Winograd, which spreads a NaN over its tile.
+        assume_plans_network: Takes an nnU-Net folder whose trainer is not one of nnU-Net's. Give it only for a trainer
+            that builds the network of its plans.
+        algorithm: "direct" avoids Winograd's algorithm: it is slower, and rounds less.
         dump: A folder that gets each stage of the compiler's work.
         cc: A C compiler that links the module, in place of the one that comes with voxc.
         dpu_library: For a DPU target, your build of its routines, a .a or a .so. By default, a functional model.
@@ -95,6 +98,7 @@ def compile(
         checkpoint=checkpoint,
         recipe=recipe,
         orient=orient,
+        assume_plans_network=assume_plans_network,
     )
 
 

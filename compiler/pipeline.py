@@ -37,12 +37,15 @@ def compile_model(
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
+    assume_plans_network: bool = False,
 ) -> Module:
     """The arguments are any that `voxc.compile` takes."""
     if is_folder(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
         folder = TrainedFolder(model, input_shapes, folds, checkpoint, typical_shapes)
+        if not assume_plans_network:
+            folder.check_trainer()
         planned = folder.recipe if orient is None else folder.recipe.trained_in(orient)
         return join_folds((fold, compile_graph(partial(folder.graph, fold), options, planned)) for fold in folder.folds)
     if folds is not None or checkpoint is not None:
@@ -94,6 +97,7 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
     check_graph(graph := graph if isinstance(graph, Graph) else graph())
 
     from .graph.passes import checked, simplified
+    from .graph.score_kinds import score_kinds
     from .lower.steps import lower
     from .schedules.backend import backend_of
 
@@ -116,7 +120,7 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
             checked(share, "2-partition", own)
         with unpinned():
             program = lower(share, device_of(target), own, lookup)
-        variants.append(Variant(program, target, own, facts, library.bundled))
+        variants.append(Variant(program, target, own, facts, library.bundled, score_kinds(graph)))
     if records is not None and not no_records and not lookup.own_matches:
         names = " or ".join(dict.fromkeys(each.name for each in targets))
         warnings.warn(

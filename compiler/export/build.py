@@ -29,6 +29,7 @@ class Variant(NamedTuple):
     options: Options = Options()
     facts: Offloading = {}  # more keys for the manifest
     bundled: Mapping[str, bytes] = {}  # shared libraries that the program calls, by name
+    score_kinds: Mapping[str, str] = {}  # by the names of the outputs
 
 
 def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) -> Module:
@@ -39,7 +40,7 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
         raise AssertionError("the variants of a module have different inputs or outputs")
     plans = plan_variants(programs)
     files, described, cc = {}, [], variants[0].options.cc
-    for (program, target, options, facts, bundled), plan in zip(variants, plans):
+    for (program, target, options, facts, bundled, _), plan in zip(variants, plans):
         source = entry_source(program, plan)
         options.write_dump("entry.c", source)
         options.write_dump("memory-plan.txt", partial(describe_plan, program, plan))
@@ -64,6 +65,7 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
     check_unpacked_size(plans[0].weights_bytes + sum(map(len, files.values())), "the module")
     files["weights.bin"] = _weights(plans[0])
     manifest: dict[str, Any] = {"compiler_version": importlib.metadata.version("voxc"), **ports, "variants": described}
+    manifest["score_kinds"] = dict(variants[0].score_kinds)
     if names := programs[0].sizes.names:
         usual = {name: typical(size) for name, size in names.items()}
         manifest["sizes"] = {"typical": usual, "reasons": reasons_of(programs)}

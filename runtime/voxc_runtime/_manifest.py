@@ -65,6 +65,7 @@ class Manifest(TypedDict):
     files: dict[str, FileEntry]
     folds: NotRequired[list[FoldEntry]]
     recipe: NotRequired[dict[str, Any]]
+    score_kinds: NotRequired[dict[str, str]]  # "logits" or "probabilities", for each output where the graph shows it
     sizes: NotRequired[SizesEntry]
 
 

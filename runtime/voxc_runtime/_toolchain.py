@@ -35,10 +35,12 @@ from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
 from ._native import OpenMP as OpenMP
 from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
-from ._scans.recipe import Channel as Channel
 from ._scans.recipe import Recipe as Recipe
-from ._scans.recipe import Resampling as Resampling
 from ._scans.recipe_file import read_recipe as read_recipe
+from ._scans.recipe_parts import TORCH_MODES as TORCH_MODES
+from ._scans.recipe_parts import Channel as Channel
+from ._scans.recipe_parts import KeepLargest as KeepLargest
+from ._scans.recipe_parts import Resampling as Resampling
 from ._system.affinity import unpinned as unpinned
 from ._system.host import SYSTEMS as SYSTEMS
 from ._system.host import architecture as architecture

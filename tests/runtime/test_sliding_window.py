@@ -121,9 +121,10 @@ def test_regions_are_painted_in_order(logits):
     probabilities[..., :9, :] = 0.55  # logits that could be probabilities, in all of the first slabs
     volume = np.log(probabilities / (1 - probabilities)) if logits else probabilities
     expected = np.select(list(probabilities[0, ::-1] > 0.5), [2, 300, 7]).astype(np.uint16)
-    labels = sliding_window(copy_module((1, 3, *WINDOW)), volume, regions=[7, 300, 2])
+    kind = "logits" if logits else "probabilities"
+    labels = sliding_window(copy_module((1, 3, *WINDOW)), volume, regions=[7, 300, 2], scores_are=kind)
     np.testing.assert_array_equal(labels[0], expected, strict=True)
-    single = sliding_window(copy_module((1, 1, *WINDOW)), volume[:, :1], scores=False)
+    single = sliding_window(copy_module((1, 1, *WINDOW)), volume[:, :1], scores=False, scores_are=kind)
     np.testing.assert_array_equal(single, probabilities[:, 0] > 0.5)
 
 

@@ -4,7 +4,10 @@ import functools
 import math
 
 import numpy as np
-from c_kernels import constant, kernel, module_of, port, step
+from c_kernels import constant, copy_module, kernel, module_of, port, step
+
+from voxc_runtime import Module
+from voxc_runtime._files import Contents
 
 WINDOW = (6, 5, 7)
 
@@ -25,4 +28,18 @@ def scorer(window=WINDOW, channels=1, classes=3, batch=1, seed=0, bias=0.0):
         for (int c = 0; c < {channels * voxels}; c += {voxels}) sum += by[c + v] * in[c + v] + in[c + v - (v > 0)];
         y[task * {voxels} + v] = sum; }}"""
     code = kernel("float *x, float *w, float *y", (batch * classes, body))
-    return module_of([x], [y], [step(code, [x.buffer, weights], [y.buffer])])
+    module = module_of([x], [y], [step(code, [x.buffer, weights], [y.buffer])])
+    module._contents.manifest["score_kinds"]["y"] = "logits"  # there is no graph to show it
+    return module
+
+
+@functools.cache
+def copier():
+    """Its scores are its input, and it has no graph to say what they mean."""
+    return copy_module((1, 1, *WINDOW))
+
+
+def with_recipe(module, recipe):
+    contents = module._contents
+    files = {name: contents.read(name) for name in contents.manifest["files"]}
+    return Module(Contents.in_memory({**contents.manifest, "recipe": recipe.to_json()}, files))

@@ -1,22 +1,21 @@
 """Reads a PyTorch checkpoint: a zip of a pickle and raw storages. Nothing that the pickle names is imported or run."""
 
 import contextlib
-import io
+import copy
 import lzma
-import math
-import pickle
-import pickletools
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import Array, check_unpacked_size
+
+from .pickles import BAD_PICKLE, read_pickle
 
 MAX_PICKLE_BYTES = 128 << 20  # the logs of 8000 epochs with 118 classes take 45 MB
 
@@ -36,13 +35,22 @@ _ALLOWED = {
     *(f"torch.{kind}Storage" for kind in ("Long", "Int", "Short", "Char", "Byte", "Bool")),
     # The logs hold NumPy's scalars and arrays.
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"numpy.{core}.numeric._frombuffer" for core in ("core", "_core")),
     *("numpy.dtype", "numpy.ndarray", "_codecs.encode"),
+    *(f"{module}.{kind}" for module in ("builtins", "__builtin__") for kind in ("bytes", "set", "frozenset")),
 }
-# What zipfile, pickle and a record of the wrong form raise, between them, on bytes that have been altered.
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, pickle.PickleError, EOFError, OSError, ArithmeticError),
-    *(AttributeError, LookupError, RuntimeError, TypeError, ValueError, Warning),
-)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, *BAD_PICKLE)
+
+
+class _Layout(NamedTuple):
+    """A tensor's storage, and its place there in elements."""
+
+    dtype: np.dtype[Any]
+    key: str
+    length: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class _Record:
@@ -67,27 +75,6 @@ class _Dict(dict[Any, Any]):
         """A state dict's versions say nothing of its values."""
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, path: Path) -> None:
-        for opcode, argument, _ in pickletools.genops(data):
-            # The unpickler would allocate its table up to any index that it is given.
-            if opcode.name.endswith("PUT") and argument is not None and argument > len(data):
-                raise ValueError("an index in its pickle is out of range")
-        super().__init__(io.BytesIO(data))
-        self._path = path
-
-    def find_class(self, module: str, name: str) -> _Record:
-        if (whole := f"{module}.{name}") not in _ALLOWED:
-            raise VoxcError(
-                f"{self._path} names {whole[:100]!r}, which is no part of nnU-Net's checkpoints, so it is refused, and "
-                "nothing in it was run; if you trust it, load it with PyTorch and save it without that object"
-            )
-        return _Record(whole)
-
-    def persistent_load(self, identity: Any) -> Any:
-        return identity
-
-
 class Checkpoint:
     """`entries` is the saved dict. Its tensors stay in the file until `array` reads them."""
 
@@ -106,28 +93,54 @@ class Checkpoint:
                 )
             self._root = pickles[0].filename.removesuffix("data.pkl")
             order = f"{self._root}byteorder"
-            if order in archive.namelist() and archive.read(order) != b"little":
+            if order in archive.namelist() and _read(archive, order) != b"little":
                 raise VoxcError(f"{path} is not little-endian; load it with PyTorch, and save it again")
-            self.entries = _Unpickler(archive.read(pickles[0]), path).load()
+            self.entries = read_pickle(_read(archive, pickles[0].filename), self._stand_in)
+
+    def shape(self, tensor: Any, name: str) -> tuple[int, ...]:
+        with self._reading():
+            return self._layout(tensor, name).shape
 
     def array(self, tensor: Any, name: str) -> Array:
         """As float32."""
         with self._reading(), zipfile.ZipFile(self.path) as archive:
-            dtype, key, count, offset, shape, strides = _layout(tensor, name)
+            dtype, key, count, offset, shape, strides = self._layout(tensor, name)
             member = archive.getinfo(f"{self._root}data/{key}")
             last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            if member.file_size != count * dtype.itemsize or last >= count or math.prod(shape) > count:
+            if member.file_size != count * dtype.itemsize or last >= count:
                 raise ValueError(f"{name} does not fit its storage")
-            storage = np.frombuffer(archive.read(member), dtype, count)
+            storage = np.frombuffer(_read(archive, member.filename), dtype, count)
             view = np.lib.stride_tricks.as_strided(storage[offset:], shape, [dtype.itemsize * s for s in strides])
             with np.errstate(over="ignore", invalid="ignore"):
                 return np.array(view, np.float32, order="C")
 
     def are_equal(self, first: Any, second: Any, name: str) -> bool:
         with self._reading():
-            if _layout(first, name) == _layout(second, name):
-                return True
-        return np.array_equal(self.array(first, name), self.array(second, name))
+            ours, theirs = self._layout(first, name), self._layout(second, name)
+        return ours == theirs or (
+            ours.shape == theirs.shape and np.array_equal(self.array(first, name), self.array(second, name))
+        )
+
+    def _stand_in(self, name: str) -> _Record:
+        if name not in _ALLOWED:
+            raise VoxcError(
+                f"{self.path} names {name[:100]!r}, which is no part of nnU-Net's checkpoints, so it is refused, and "
+                "nothing in it was run; if you trust it, load it with PyTorch and save it without that object"
+            )
+        return _Record(name)
+
+    def _layout(self, tensor: Any, name: str) -> _Layout:
+        is_tensor = isinstance(tensor, _Record) and tensor.name == _TENSOR
+        # A mark, after the sixth argument, would negate the values.
+        if not is_tensor or tensor.arguments[0][1].name not in _FLOATS or any(tensor.arguments[6:]):
+            raise VoxcError(
+                f"{self.path} does not have {name} as a plain tensor of floating-point numbers; load it with PyTorch, "
+                "and save its weights as float32"
+            )
+        (_, kind, key, _, count), offset, shape, strides, *_ = tensor.arguments
+        if not isinstance(key, str) or not all(type(n) is int and n >= 0 for n in (count, offset, *shape, *strides)):
+            raise ValueError(f"{name} has no valid shape")
+        return _Layout(np.dtype(_FLOATS[kind.name]), key, count, offset, tuple(shape), tuple(strides))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -140,17 +153,13 @@ class Checkpoint:
             raise VoxcError(f"{self.path} is damaged or incomplete ({detail}); copy it again") from error
 
 
-def _layout(tensor: Any, name: str) -> tuple[np.dtype[Any], str, int, int, tuple[int, ...], tuple[int, ...]]:
-    """The dtype, key and length of its storage, and then its own offset, shape and strides."""
-    if not isinstance(tensor, _Record) or tensor.name != _TENSOR:
-        raise ValueError(f"{name} is not a tensor")
-    (_, kind, key, _, count), offset, shape, strides, _, _, *marks = tensor.arguments
-    if kind.name not in _FLOATS or any(marks):  # a mark would negate it
-        raise ValueError(f"{name} does not hold plain floating-point numbers")
-    numbers = (count, offset, *shape, *strides)
-    if not isinstance(key, str) or not all(type(each) is int and each >= 0 for each in numbers) or 0 in shape:
-        raise ValueError(f"{name} has no valid shape")
-    return np.dtype(_FLOATS[kind.name]), key, count, offset, tuple(shape), tuple(strides)
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    """After `set_crc32_options(False)`, PyTorch writes 0 in place of every checksum."""
+    member = archive.getinfo(name)
+    if not any(each.CRC for each in archive.infolist()):
+        member = copy.copy(member)
+        del member.CRC  # zipfile then checks none
+    return archive.read(member)
 
 
 def _check_start(path: Path) -> None:

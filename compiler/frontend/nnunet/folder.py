@@ -18,6 +18,7 @@ from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .network import INPUT, Weights, build_graph
 from .plans import find_configuration, plans_recipe, read_patch
+from .postprocessing import find_postprocessing
 from .values import Value, unsupported
 
 Folds = Iterable[int | str] | int | str
@@ -25,7 +26,7 @@ Folds = Iterable[int | str] | int | str
 _FINAL = "checkpoint_final.pth"
 # nnU-Net's own trainers, which differ in augmentation, loss, optimiser and length.
 _STOCK_TRAINER = re.compile(
-    r"nnUNetTrainer(_|\d+(epochs?|ep)|BN|DA5|(DA)?Seg[Oo]rd0|ord0|NoDA|noDummy2DDA|NoMirroring|onlyMirror01|warmup"
+    r"nnUNet_?Trainer(_|BS8|\d+(epochs?|ep)|BN|DA5|(DA)?Seg[Oo]rd0|ord0|NoDA|noDummy2DDA|NoMirroring|onlyMirror01|warmup"
     r"|CosAnneal|(Vanilla)?Ada[mn](\den\d)?|(Dice)?(CE|Top[kK]10)?Loss(LS01)?|noSmooth|NoDeepSupervision"
     r"|probabilisticOversampling(_0\d\d)?|Benchmark|noDataLoading){0,8}"
 )
@@ -73,26 +74,34 @@ class TrainedFolder:
         sizes |= given_sizes({INPUT: given}, typical_shapes)
         self._names = {name: named(name, size) for name, size in sizes.items()}
         mirror = first.get("inference_allowed_mirroring_axes", None)
-        self.recipe = plans_recipe(plans, configuration, dataset, with_sizes(given, sizes)[2:] or patch, mirror)
+        window = with_sizes(given, sizes)[2:] or patch
+        steps = find_postprocessing(folder, self.folds)
+        self.recipe = plans_recipe(plans, configuration, dataset, window, mirror, steps)
         self._shape = given or (1, len(self.recipe.channels), *patch)
         if self._shape[1] != len(self.recipe.channels):
             raise ArgumentError(f"the model takes {len(self.recipe.channels)} channel(s), and not the shape {given}")
         check_shape(with_sizes(self._shape, sizes), "the window")
+        self._heads = len(self.recipe.regions or self.recipe.labels)
+        try:
+            self.recipe.check_fits(with_sizes(self._shape, sizes), self._heads)
+        except ArgumentError as error:
+            raise VoxcError(f"in {folder}, {error}; use the files of one training") from None
+
+    def check_trainer(self) -> None:
+        """A trainer can change the network, as by another activation, and keep the names of its weights."""
+        if not _STOCK_TRAINER.fullmatch(self._trainer):
+            raise VoxcError(
+                f"{self._trainer!r} is not one of nnU-Net's trainers, and may have built another network than the "
+                "plans describe. If it does not override build_network_architecture, compile with "
+                "--assume-plans-network (assume_plans_network=True in Python); otherwise export the network to ONNX"
+            )
 
     def graph(self, fold: str) -> Graph:
         tensors = self._entries(fold).get("network_weights")
         if not isinstance(tensors.raw, dict) or not all(isinstance(key, str) for key in tensors.raw):
             raise tensors.error("a state dict")
         weights = Weights(self._checkpoints[fold], tensors.raw, self._trainer)
-        heads = len(self.recipe.regions or self.recipe.labels)
-        graph = build_graph(self._architecture, weights, self._shape, self._names, heads)
-        if fold == self.folds[0] and not _STOCK_TRAINER.fullmatch(self._trainer):
-            warnings.warn(
-                f"{self._trainer!r} is not one of nnU-Net's trainers. Its weights fit the plans, so voxc builds the "
-                "plans' network; if that trainer changes the network, export it to ONNX and compile that",
-                stacklevel=2,
-            )
-        return graph
+        return build_graph(self._architecture, weights, self._shape, self._names, self._heads)
 
     def _entries(self, fold: str) -> Value:
         return Value(self._checkpoints[fold].entries, self._checkpoints[fold].path)

@@ -42,12 +42,12 @@ class Weights:
         if name not in self._left:
             raise self._another_network(f"no weight {name!r}")
         first, *others = self._left.pop(name)
-        if (values := self._checkpoint.array(first, name)).shape != shape:
+        if (found := self._checkpoint.shape(first, name)) != shape:
             raise VoxcError(
-                f"{path} has {name} in the shape {values.shape}, and plans.json and dataset.json call for {shape}; "
+                f"{path} has {name} in the shape {found}, and plans.json and dataset.json call for {shape}; "
                 "use the files that it was trained with, or if its network is a custom one, export that to ONNX"
             )
-        if not np.isfinite(values).all():
+        if not np.isfinite(values := self._checkpoint.array(first, name)).all():
             raise VoxcError(
                 f"{path} has a NaN or an infinity in {name}; use a checkpoint from before training diverged"
             )

@@ -1,10 +1,12 @@
 """From plans.json and dataset.json to one configuration, and to its recipe."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import NNUNET_STEPS, Channel, Recipe, Resampling
+from voxc_runtime._toolchain import NNUNET_STEPS, Channel, KeepLargest, Recipe
 
+from .resamplers import read_resamplers
 from .values import Value
 
 # The orientation that each reader turns a scan to. All of them give its axes as z, y, x.
@@ -46,10 +48,17 @@ def read_patch(configuration: Value) -> tuple[int, ...]:
     return tuple(size.whole() for size in sizes)
 
 
-def plans_recipe(plans: Value, configuration: Value, dataset: Value, window: Sequence[int], mirror: Value) -> Recipe:
-    _expect(configuration.get("preprocessor_name"), "preprocessor", "DefaultPreprocessor")
-    _expect(plans.get("label_manager", "LabelManager"), "label manager", "LabelManager")
-    reader = _expect(plans.get("image_reader_writer"), "reader", *_READERS)
+def plans_recipe(
+    plans: Value,
+    configuration: Value,
+    dataset: Value,
+    window: Sequence[int],
+    mirror: Value,
+    postprocessing: tuple[KeepLargest, ...],
+) -> Recipe:
+    configuration.get("preprocessor_name").supported("preprocessor", "DefaultPreprocessor")
+    plans.get("label_manager", "LabelManager").supported("label manager", "LabelManager")
+    reader = plans.get("image_reader_writer").supported("reader", *_READERS)
     forward, backward = (plans.get(f"transpose_{way}") for way in ("forward", "backward"))
     transpose = tuple(axis.whole(0, 2) for axis in forward.elements(3))
     if sorted(transpose) != [0, 1, 2]:
@@ -57,16 +66,14 @@ def plans_recipe(plans: Value, configuration: Value, dataset: Value, window: Seq
     if [transpose[axis.whole(0, 2)] for axis in backward.elements(3)] != [0, 1, 2]:
         raise backward.error("the inverse of transpose_forward")
     labels, regions = _labels(dataset)
+    spacing = tuple(each.number(positive=True) for each in configuration.get("spacing").elements(len(window)))
     try:
-        return Recipe(
+        recipe = Recipe(
             convention="nnunet",
             steps=NNUNET_STEPS,
             orientation=_READERS[reader],
             axes="zyx",
             transpose=transpose,
-            spacing=tuple(each.number(positive=True) for each in configuration.get("spacing").elements(len(window))),
-            image_resampling=_resampling(configuration, "data", highest_order=5),
-            score_resampling=_resampling(configuration, "probabilities", highest_order=1),
             crop="nonzero",
             channels=_channels(plans, configuration, dataset),
             window=tuple(window),
@@ -75,30 +82,13 @@ def plans_recipe(plans: Value, configuration: Value, dataset: Value, window: Seq
             regions=regions,
             file_ending=dataset.get("file_ending").text() if "file_ending" in dataset else None,
             reader=reader,
+            postprocessing=postprocessing,
         )
     except ArgumentError as error:
         raise VoxcError(f"{plans.file} cannot be used: {error}") from None
-
-
-def _expect(value: Value, role: str, *names: str) -> str:
-    if value.text() not in names:
-        raise value.unsupported(f"the {role} {value.raw!r}")
-    return value.text()
-
-
-def _resampling(configuration: Value, what: str, highest_order: int) -> Resampling:
-    _expect(configuration.get(f"resampling_fn_{what}"), "resampling function", "resample_data_or_seg_to_shape")
-    given = configuration.get(f"resampling_fn_{what}_kwargs")
-    defaults = {"order": 3, "order_z": 0, "force_separate_z": False, "separate_z_anisotropy_threshold": 3}
-    for key, member in given.members().items():
-        if key not in defaults and (key, member.raw) != ("is_seg", False):
-            raise member.unsupported(f"the setting {key!r} for resampling")
-    order, order_z, apart, threshold = (given.get(key, default) for key, default in defaults.items())
-    for each in (order, order_z):
-        if each.whole(0, 5) > highest_order:
-            raise each.unsupported(f"splines of order {each.raw} for the {what}")
-    separate = None if apart.raw is None else apart.flag()
-    return Resampling(order.whole(0), order_z.whole(0), separate, threshold.number(positive=True))
+    if not (resamplers := read_resamplers(configuration)):
+        return recipe
+    return dataclasses.replace(recipe, spacing=spacing, image_resampling=resamplers[0], score_resampling=resamplers[1])
 
 
 def _channels(plans: Value, configuration: Value, dataset: Value) -> tuple[Channel, ...]:
@@ -114,7 +104,7 @@ def _channels(plans: Value, configuration: Value, dataset: Value) -> tuple[Chann
     channels = []
     for number, (in_order, scheme, mask) in enumerate(zip(names.values(), schemes, masks)):
         name = names.get(str(number), in_order).text()
-        if (kind := _SCHEMES[_expect(scheme, "normalisation", *_SCHEMES)]) == "ct":
+        if (kind := _SCHEMES[scheme.supported("normalisation", *_SCHEMES)]) == "ct":
             is_older = _INTENSITIES not in plans and _OLDER_INTENSITIES in plans
             facts = plans.get(_OLDER_INTENSITIES if is_older else _INTENSITIES).get(str(number))
             low, high, mean, std = (

@@ -61,6 +61,11 @@ class Value:
             raise self.error("text")
         return self.raw
 
+    def supported(self, role: str, *names: str) -> str:
+        if self.text() not in names:
+            raise self.unsupported(f"the {role} {self.raw!r}")
+        return self.text()
+
     def flag(self) -> bool:
         if not isinstance(self.raw, bool):
             raise self.error("true or false")

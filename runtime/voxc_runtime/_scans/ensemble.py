@@ -19,17 +19,14 @@ class Ensemble:
 
     def __init__(
         self,
-        modules: Module | Sequence[Module],
+        modules: Sequence[Module],
         mirror: Sequence[int],
         threads: int | None,
         slices: bool = False,
         window: Window | None = None,
         volume: Sequence[int] | None = None,
     ) -> None:
-        members = list(modules) if isinstance(modules, list | tuple) else [modules]
-        self._modules = [member for member in members if isinstance(member, Module)]
-        if not members or len(self._modules) < len(members):
-            raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
+        self._modules = list(modules)
         for module in self._modules:
             scores_port(module, slices)
         self.is_whole = not isinstance(window, tuple) and all(

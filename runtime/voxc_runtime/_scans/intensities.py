@@ -8,7 +8,7 @@ from scipy import ndimage
 from .._arrays import Array
 from .._errors import ArgumentError
 from .blend import Region, Share
-from .recipe import Channel
+from .recipe_parts import Channel
 from .splines import in_chunks
 
 _LEAST_DIVISOR = 1e-8  # nnU-Net's

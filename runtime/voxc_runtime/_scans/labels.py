@@ -10,8 +10,6 @@ from .._system.memory import out_of_memory
 from .blend import Region
 from .orientation import Turn
 
-_ROUNDING = 1e-3  # how far a blended probability may stray outside [0, 1]
-
 
 class Scores:
     """The result has the caller's orientation, and is written through a view with the model's."""
@@ -50,25 +48,20 @@ class Argmax:
 
 
 class Regions:
-    """Any score outside [0, 1] shows that all are logits. It may come last, so both readings are painted."""
+    """Each channel paints its label, in order, where its score is above the threshold."""
 
-    def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int], logits: bool = False) -> None:
-        self._labels = labels
-        self._maps = _zeros([2, shape[0], *shape[2:]], np.min_scalar_type(max(labels)), "the label map")
-        self._views = turn(self._maps)
-        self._logits = logits
+    def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int], threshold: float) -> None:
+        self._painted, self._threshold = labels, threshold
+        self._labels = _zeros([shape[0], *shape[2:]], np.min_scalar_type(max(labels)), "the label map")
+        self._view = turn(self._labels)
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
-        lowest, highest = scores.min(), scores.max()
-        _refuse_nan(highest)
-        if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
-            self._logits = True
-        for view, threshold in zip(self._views, (0.5, 0)):
-            for label, channel in zip(self._labels, scores):
-                np.copyto(view[sample][region], label, where=channel > threshold)
+        _refuse_nan(scores.max())
+        for label, channel in zip(self._painted, scores):
+            np.copyto(self._view[sample][region], label, where=channel > self._threshold)
 
     def result(self) -> Array:
-        return np.array(self._maps[int(self._logits)])
+        return self._labels
 
 
 def _zeros(shape: Sequence[int], dtype: np.dtype[np.generic], purpose: str) -> Array:

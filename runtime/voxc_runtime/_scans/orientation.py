@@ -40,7 +40,7 @@ def checked_orientation(orient: object) -> str:
 
 def turn_to(code: str, affine: npt.ArrayLike) -> Turn:
     """In an oblique scan, each world axis gets the voxel axis that is nearest to it."""
-    cosines = _rotation(affine)
+    cosines = _rotation(affine).round(4)  # at 45 degrees, the last bits of a header would decide
     found: dict[str, tuple[int, int]] = {}
     for _ in range(3):
         world, voxel = divmod(int(np.abs(cosines).argmax()), 3)

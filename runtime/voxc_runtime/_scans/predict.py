@@ -11,21 +11,24 @@ from .._arrays import Array, as_array
 from .._errors import ArgumentError, VoxcError
 from .._module import Module, checked_threads
 from .blend import Blender, sharing
+from .components import keep_largest
 from .ensemble import Ensemble
 from .fitting import checked_window, has_open_window
 from .labels import Argmax, Regions, Scores
 from .orientation import Turn
 from .preparation import Prepared, StageProgress, prepare
 from .recipe import Recipe
+from .recipe_parts import KeepLargest
 from .restoration import Restorer
+from .score_kinds import SCORE_KINDS, threshold
 from .sliding import (
     PAD_MODES,
+    check_one_result,
     checked_choice,
     checked_mirror,
     checked_overlap,
     checked_regions,
     scored_windows,
-    words_of,
 )
 from .windows import CONVENTIONS
 
@@ -49,6 +52,9 @@ class Predictor:
         axes: str | None = None,
         orient: str | None = None,
         regions: str | Sequence[int] | None = None,
+        scores: bool = False,
+        scores_are: str | None = None,
+        postprocessing: bool = True,
         window: str | Sequence[int] | None = None,
         threads: int | None = None,
     ) -> None:
@@ -64,7 +70,19 @@ class Predictor:
         if orient is not None:
             recipe = dataclasses.replace(recipe, orientation=orient)
         if regions is not None:
-            recipe = dataclasses.replace(recipe, regions=tuple(checked_regions(regions, self._classes)))
+            check_one_result(regions, scores)
+            recipe = _painting(recipe, checked_regions(regions, self._classes))
+        if scores_are is not None:
+            recipe = dataclasses.replace(recipe, scores_are=checked_choice("scores_are", scores_are, SCORE_KINDS))
+        if not postprocessing:
+            recipe = dataclasses.replace(recipe, postprocessing=())
+        kind = recipe.score_kind(folds)
+        # A second sigmoid would put every voxel over 0.5.
+        self._activation = recipe.activation if kind == "logits" else None
+        self._regions, self._gives_scores = recipe.regions or (1,) * (self._classes == 1), scores
+        self._threshold = (
+            threshold("probabilities" if self._activation else kind) if self._regions and not scores else 0
+        )
         convention = recipe.convention if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
         self._recipe = recipe = dataclasses.replace(recipe, axes=recipe.axes or self._convention.axes)
@@ -89,13 +107,17 @@ class Predictor:
             )
         return prepare(array, affine, self._recipe, self._most_threads, progress)
 
+    def predict(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
+        """The labels, or the scores if the options ask for those."""
+        return (self.scores if self._gives_scores else self.labels)(prepared, progress)
+
     def labels(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
         """(X, Y, Z), in Fortran's order as files have it. What was cropped away is 0."""
-        regions = self._recipe.regions or [1] * (self._classes == 1)
-        if regions:
-            logits = self._recipe.convention == "nnunet" and not self._recipe.activation
-            return self._collect(Regions(*self._layout(prepared), regions, logits), prepared, progress).T
-        return self._collect(Argmax(*self._layout(prepared)), prepared, progress).T
+        layout = self._layout(prepared)
+        collector = Regions(*layout, self._regions, self._threshold) if self._regions else Argmax(*layout)
+        labels = self._collect(collector, prepared, progress)
+        keep_largest(labels, self._recipe.postprocessing)
+        return labels.T
 
     def scores(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
         """(classes, X, Y, Z) in float32. What was cropped away is 0."""
@@ -117,7 +139,7 @@ class Predictor:
         ]
         weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None
         blender = Blender(shape, window, starts, weights, margins=True)
-        restorer = Restorer(prepared.back, self._recipe.activation, collector)
+        restorer = Restorer(prepared.back, self._activation, collector)
         report = None if progress is None else functools.partial(progress, "windows")
         windows = scored_windows(ensemble, prepared.volume[np.newaxis], blender.corners, self._pad_mode, report)
         try:
@@ -130,9 +152,20 @@ class Predictor:
         return result
 
 
+def _painting(recipe: Recipe, regions: Sequence[int]) -> Recipe:
+    """The recipe with another label for each channel. Its postprocessing follows the channels."""
+    before = recipe.regions or ([1] if len(regions) == 1 else range(len(regions)))
+    new = dict(zip(before, regions)) | {0: 0}
+    steps = tuple(
+        KeepLargest(tuple(new[label] for label in step.labels if label in new), new[step.background])
+        for step in recipe.postprocessing
+    )
+    return dataclasses.replace(recipe, regions=tuple(regions), postprocessing=steps)
+
+
 def _mirrored_axes(mirror: str | Sequence[int], recipe: Recipe, is_flat: bool) -> list[int]:
     """Among the three axes of a window. A slice is its own mirror image across the slices."""
-    named = set() if words_of(mirror) == ["none"] else checked_mirror(mirror)
+    named = checked_mirror(mirror)
     if is_flat and "2" in named:
         raise ArgumentError("a 2D model's window has the axes 0 and 1, so it cannot mirror axis 2")
     axes = {int(axis) + is_flat if axis.isdigit() else recipe.model_axes.index(axis) for axis in named}

@@ -11,10 +11,14 @@ from .._arrays import Array, as_array
 from .._errors import ArgumentError, VoxcError
 from .._system.host import default_threads
 from .blend import Region, Share, sharing
-from .grids import Taps, regridding
+from .components import bounding_box
+from .grids import Taps
 from .intensities import normalise, without_holes
+from .monai_grids import as_monai
+from .nnunet_grids import as_nnunet
 from .orientation import Turn, turn_to
-from .recipe import Channel, Recipe
+from .recipe import Recipe
+from .recipe_parts import Channel
 from .splines import in_chunks, resampled
 
 StageProgress = Callable[[str, int, int], None]
@@ -79,10 +83,9 @@ class _Scan:
         if not self._recipe.crop:
             return
         mask = self._anywhere(np.not_equal if self._recipe.crop == "nonzero" else np.greater)
-        found = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
-        if not found[0].size:
+        if not (found := bounding_box(mask)):
             return
-        box = [(int(each[0]) - self._recipe.margin, int(each[-1]) + 1 + self._recipe.margin) for each in found]
+        box = [(side.start - self._recipe.margin, side.stop + self._recipe.margin) for side in found]
         padding = [(max(-start, 0), max(stop - size, 0)) for (start, stop), size in zip(box, self._shape)]
         self._channels = [each[tuple(slice(max(start, 0), stop) for start, stop in box)] for each in self._channels]
         if any(map(any, padding)):
@@ -110,6 +113,7 @@ class _Scan:
     def spacing(self) -> None:
         if not self._recipe.spacing:
             return
+        regridding = as_nnunet if self._recipe.convention == "nnunet" else as_monai
         image, scores, self._affine = regridding(self._shape, self._affine, self._recipe)
         for index in range(len(self._channels)):
             self._channels[index] = resampled(self._channels[index], image, self._share)
@@ -166,6 +170,7 @@ def _checked_affine(affine: npt.ArrayLike | None, recipe: Recipe) -> Array:
             "give the scan as NIfTI, NRRD, MHA or DICOM"
         )
     matrix = as_array(affine, "the affine").astype(np.float64)
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or np.linalg.cond(matrix[:3, :3]) > 1e7:
+    if matrix.shape != (4, 4) or not (np.abs(matrix) < 1e30).all() or np.linalg.cond(matrix[:3, :3]) > 1e7:
         raise ArgumentError("the scan's affine does not give each axis a direction and a spacing; mend its header")
-    return matrix
+    # MONAI's rounding depends on every bit, so each format gets those of NIfTI's float32.
+    return matrix.astype(np.float32).astype(np.float64) if recipe.convention == "monai" else matrix

@@ -10,87 +10,19 @@ import numpy.typing as npt
 
 from .._arrays import fits
 from .._errors import ArgumentError
+from .._module import Module
 from .modalities import MODALITIES, modality_named
 from .orientation import checked_orientation, turn_to
-from .settings import choice, flag, items, real, reals, shown, text, whole, wholes
+from .recipe_parts import HIGHEST_LABEL as HIGHEST_LABEL
+from .recipe_parts import Channel, KeepLargest, Resampling
+from .score_kinds import SCORE_KINDS, score_kind
+from .settings import choice, items, real, reals, settle, shown, text, whole, wholes
 from .windows import CONVENTIONS
 
 STEPS = ("orientation", "spacing", "intensity", "crop")
 NNUNET_STEPS = ("orientation", "crop", "intensity", "spacing")
-HIGHEST_LABEL = 65535
 _VERSION = 2  # of the JSON
 _SIDE = re.compile("(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Channel:
-    """An input channel, and how its intensities are normalised.
-
-    Schemes:
-        none
-        ct: clips to `bounds`, then takes (x - mean) / std.
-        range: maps `bounds` onto `to`, and clips there if `clip`.
-        zscore: by the scan's own mean and deviation. `masked` leaves the zero background out of both, and at zero.
-        rescale: maps the scan's own range onto 0 to 1.
-        rgb: divides by 255.
-    """
-
-    name: str = ""
-    scheme: str = "none"
-    bounds: tuple[float, ...] | None = None
-    mean: float = 0.0
-    std: float = 1.0
-    to: tuple[float, ...] = (0.0, 1.0)
-    clip: bool = True
-    masked: bool = False
-
-    def __post_init__(self) -> None:
-        text("a channel's name", self.name)
-        choice("a channel's scheme", self.scheme, ("none", "ct", "range", "zscore", "rescale", "rgb"))
-        flag("clip", self.clip)
-        flag("masked", self.masked)
-        _settle(self, mean=real("mean", self.mean), std=real("std", self.std), to=reals("to", self.to, (2,)))
-        if self.std < 0:
-            raise ArgumentError(f"std must not be negative, and is {self.std}")
-        if self.bounds is not None or self.scheme in ("ct", "range"):
-            low, high = reals("the intensity range", self.bounds, (2,))
-            if low > high or (low == high and self.scheme == "range"):
-                raise ArgumentError(f"the intensity range must go from low to high, not from {low:g} to {high:g}")
-            _settle(self, bounds=(low, high))
-
-    def describe(self) -> str:
-        low, high = self.bounds or (0, 0)
-        return {
-            "none": "as it is",
-            "ct": f"clipped to {low:g} .. {high:g}, then (x - {self.mean:g}) / {self.std:g}",
-            "range": f"{low:g} .. {high:g} onto {self.to[0]:g} .. {self.to[1]:g}{', clipped' * self.clip}",
-            "zscore": "z-score" + " of the nonzero region" * self.masked,
-            "rescale": "its own range onto 0 .. 1",
-            "rgb": "divided by 255",
-        }[self.scheme]
-
-
-@dataclass(frozen=True)
-class Resampling:
-    """The order of the spline. The rest is nnU-Net's rule for thick slices, which MONAI's convention ignores."""
-
-    order: int = 1
-    order_z: int = 0  # along the coarse axis, where that is resampled apart
-    separate_z: bool | None = None  # None: where the spacings differ by more than `anisotropy` times
-    anisotropy: float = 3.0
-
-    def __post_init__(self) -> None:
-        _settle(
-            self,
-            order=whole("the order of resampling", self.order, 0, 5),
-            order_z=whole("the order of resampling between slices", self.order_z, 0, 5),
-            anisotropy=real("the threshold of anisotropy", self.anisotropy),
-        )
-        if self.separate_z is not None:
-            flag("separate_z", self.separate_z)
-
-    def describe(self) -> str:
-        return {0: "nearest", 1: "linear", 3: "cubic"}.get(self.order, f"splines of order {self.order}")
 
 
 @dataclass(frozen=True)
@@ -110,9 +42,12 @@ class Recipe:
         window: None leaves it to the module. With two sizes, the model takes slices across the first axis.
         overlap, blend: None is the convention's.
         mirror: Axes of the window.
-        activation: "softmax" or "sigmoid" is applied to the blended scores before they are resampled.
+        scores_are: "logits" or "probabilities", in place of what the model's graph says.
+        activation: "softmax" or "sigmoid" is applied to blended logits before they are resampled.
         labels: The value and the name of each label.
-        regions: The label that each channel paints, in order, where its logit is positive. Without, the highest wins.
+        regions: The label that each channel paints, in order, where its probability is over 0.5. Without any, the
+            highest score wins.
+        postprocessing: Applied in order to the labels, on the scan's grid.
         file_ending: Of the files that the model was trained on.
         reader: The class that read those files, as an nnU-Net's plans name it.
         modalities: DICOM's code for each channel, or one for all. Without any, the channels' names may tell.
@@ -139,6 +74,8 @@ class Recipe:
     file_ending: str | None = None
     reader: str | None = None
     modalities: tuple[str, ...] = ()
+    scores_are: str | None = None
+    postprocessing: tuple[KeepLargest, ...] = ()
 
     def __post_init__(self) -> None:
         self._check_preparation()
@@ -149,7 +86,7 @@ class Recipe:
         choice("convention", self.convention, CONVENTIONS)
         if self.axes is not None:
             choice("axes", self.axes, ("xyz", "zyx"))
-        _settle(
+        settle(
             self,
             steps=tuple(choice("a step", step, STEPS) for step in items("steps", self.steps)),
             transpose=wholes("transpose", self.transpose, 0, 2),
@@ -162,9 +99,9 @@ class Recipe:
         if sorted(self.transpose) != [0, 1, 2]:
             raise ArgumentError(f"transpose must name each of the axes 0, 1 and 2 once, not {list(self.transpose)}")
         if self.orientation is not None:
-            _settle(self, orientation=checked_orientation(self.orientation))
+            settle(self, orientation=checked_orientation(self.orientation))
         if self.spacing is not None:
-            _settle(self, spacing=reals("spacing", self.spacing, (2, 3)))
+            settle(self, spacing=reals("spacing", self.spacing, (2, 3)))
             if min(self.spacing) <= 0:
                 raise ArgumentError(f"spacing must be positive millimetres, not {list(self.spacing)}")
         if self.crop is not None:
@@ -178,23 +115,26 @@ class Recipe:
 
     def _check_windows(self) -> None:
         if self.window is not None:
-            _settle(self, window=wholes("window", self.window, 1, 1 << 16))
+            settle(self, window=wholes("window", self.window, 1, 1 << 16))
             if len(self.window) not in (2, 3):
                 raise ArgumentError(f"window must have 2 or 3 sizes, not {list(self.window)}")
         if self.overlap is not None:
-            _settle(self, overlap=real("overlap", self.overlap))
+            settle(self, overlap=real("overlap", self.overlap))
             if not 0 <= self.overlap < 1:
                 raise ArgumentError(f"overlap must be a fraction from 0 to below 1, such as 0.25, not {self.overlap}")
         if self.blend is not None:
             choice("blend", self.blend, ("gaussian", "constant"))
-        _settle(self, mirror=wholes("mirror", self.mirror, 0, len(self.window or "xyz") - 1))
+        settle(self, mirror=wholes("mirror", self.mirror, 0, len(self.window or "xyz") - 1))
         if len(set(self.mirror)) < len(self.mirror):
             raise ArgumentError(f"mirror must name an axis only once, not {list(self.mirror)}")
 
     def _check_labels(self) -> None:
         pairs = [items("a label's value and name", pair, (2,)) for pair in items("labels", self.labels)]
         labels = [(whole("a label", value, 0, HIGHEST_LABEL), text("a label's name", name)) for value, name in pairs]
-        _settle(self, labels=tuple(labels), regions=wholes("regions", self.regions, 0, HIGHEST_LABEL))
+        settle(self, labels=tuple(labels), regions=wholes("regions", self.regions, 0, HIGHEST_LABEL))
+        settle(self, postprocessing=items("postprocessing", self.postprocessing))
+        if self.scores_are is not None:
+            choice("what the scores are", self.scores_are, SCORE_KINDS)
         if len(dict(labels)) < len(labels):
             raise ArgumentError("labels must give each value only one name")
         if self.activation is not None:
@@ -234,6 +174,11 @@ class Recipe:
         rule = self.channels[channel % len(self.channels)] if self.channels else Channel()
         return modality_named(rule.name) or ("CT" if rule.scheme == "ct" else None)
 
+    def score_kind(self, modules: Sequence[Module]) -> str | None:
+        """Whether the modules give "logits" or "probabilities". Where their graphs are unclear, an activation tells."""
+        implied = "logits" if self.convention == "nnunet" or self.activation else None
+        return self.scores_are or score_kind(modules) or implied
+
     def trained_in(self, orient: object) -> "Recipe":
         """The recipe that first turns a scan to the training files' orientation."""
         letters = checked_orientation(orient)
@@ -271,6 +216,12 @@ class Recipe:
         for value, name in self.labels:
             if value not in given:
                 raise ArgumentError(f"the recipe names the label {value} ({name}), which the model never gives")
+        for step in self.postprocessing:
+            if not given.intersection(step.labels) or step.background not in given:
+                raise ArgumentError(
+                    f"the postprocessing keeps the largest part of {step.describe()}, and the model gives only the "
+                    f"labels {_listed(sorted(given))}"
+                )
 
     def to_json(self) -> dict[str, Any]:
         plain: dict[str, Any] = _with_lists(dataclasses.asdict(self))
@@ -282,7 +233,8 @@ class Recipe:
             given = _fields(cls, _migrated(entries))
             for name in ("image_resampling", "score_resampling"):
                 given[name] = Resampling(**_fields(Resampling, given[name]))
-            given["channels"] = [Channel(**_fields(Channel, each)) for each in items("channels", given["channels"])]
+            for name, kind in (("channels", Channel), ("postprocessing", KeepLargest)):
+                given[name] = [kind(**_fields(kind, each)) for each in items(name, given[name])]
             return cls(**given)
         except ArgumentError as error:
             raise ArgumentError(f"the module's recipe cannot be used: {error}; compile the model again") from None
@@ -302,9 +254,10 @@ class Recipe:
         convention = CONVENTIONS[self.convention]
         overlap = convention.overlap if self.overlap is None else self.overlap
         windows = [_sizes(self.window)] if self.window else []
-        scores = [self.activation] if self.activation else []
+        scores = [each for each in (self.scores_are, self.activation) if each]
         scores += [f"resampled ({self.score_resampling.describe()})"] if self.spacing else []
         scores += [f"painted as the regions {_listed(self.regions)}" if self.regions else "the highest wins"]
+        largest = ", then of ".join(step.describe() for step in self.postprocessing)
         return [
             ("convention", self.convention),
             *[("reader", self.reader or "")] * bool(self.reader),
@@ -313,20 +266,27 @@ class Recipe:
             ("windows", ", ".join([*windows, f"overlap {overlap:g}", self.blend or convention.blend])),
             ("mirror", _listed(self.mirror) or "none"),
             ("scores", ", then ".join(scores)),
+            *[("postprocessing", f"keeps the largest part of {largest}")] * bool(largest),
             *[("labels", ", ".join(f"{value} {name}" for value, name in self.labels))] * bool(self.labels),
         ]
 
 
-def _settle(record: object, **values: object) -> None:
-    for name, value in values.items():
-        object.__setattr__(record, name, value)
+def shared_recipe(modules: Sequence[Module]) -> Recipe | None:
+    recipes = {None if module._recipe is None else Recipe.from_json(module._recipe) for module in modules}
+    if len(recipes) > 1:
+        raise ArgumentError(
+            "the modules of an ensemble need the same recipe, or none, and these differ; `voxc inspect` shows each"
+        )
+    return recipes.pop()
 
 
 def _migrated(entries: object) -> dict[str, Any]:
     """The fields of today's version. The first version had no number."""
     given = _table(entries)
     if "version" not in given:
-        return {"reader": None, "modalities": []} | given
+        for name in given.keys() & {"image_resampling", "score_resampling"}:
+            given[name] = _table(given[name]) | {"torch_modes": None}
+        return {"reader": None, "modalities": [], "scores_are": None, "postprocessing": []} | given
     if (version := given.pop("version")) != _VERSION:
         raise ArgumentError(f"its version, {shown(version)}, is unknown to this version of voxc")
     return given

@@ -1,14 +1,15 @@
 """Reads a recipe from a TOML file. docs/recipes.md has its keys."""
 
 import difflib
-import tomllib
 from collections.abc import Collection
 from typing import Any
 
 from .._errors import ArgumentError
 from .._files import FilePath, user_path
+from .._toml import read_toml
 from .modalities import modality_named
-from .recipe import HIGHEST_LABEL, STEPS, Channel, Recipe, Resampling
+from .recipe import STEPS, Recipe
+from .recipe_parts import HIGHEST_LABEL, Channel, KeepLargest, Resampling
 from .settings import choice, flag, items, reals, text, whole
 
 _ORDERS = {"nearest": 0, "linear": 1}
@@ -20,22 +21,18 @@ _KEYS = {
     "intensity": ("range", "to", "clip", "zscore", "nonzero", "name"),
     "crop": ("foreground", "margin"),
     "windows": ("axes", "size", "overlap", "blend", "mirror"),
-    "scores": ("activation", "mode", "regions"),
+    "scores": ("are", "activation", "mode", "regions"),
+    "postprocessing": ("keep_largest",),
 }
 
 
 def read_recipe(path: FilePath) -> Recipe:
     file = user_path(path)
+    document = read_toml(file, "recipe")
     try:
-        return _recipe(tomllib.loads(file.read_text("utf-8-sig")))
-    except OSError as error:
-        raise ArgumentError(f"cannot read the recipe {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ArgumentError(f"the recipe {file} is not UTF-8 text; save it as UTF-8") from error
+        return _recipe(document)
     except ArgumentError as error:
         raise ArgumentError(f"in the recipe {file}, {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"the recipe {file} is not valid TOML: {error}") from error
 
 
 def _recipe(document: dict[str, Any]) -> Recipe:
@@ -44,6 +41,9 @@ def _recipe(document: dict[str, Any]) -> Recipe:
         raise ArgumentError("there is no setting; give it at least one table, such as [spacing]")
     orientation, spacing, crop, windows, scores = (
         _table(name, document.get(name, {})) for name in ("orientation", "spacing", "crop", "windows", "scores")
+    )
+    largest = items(
+        "keep_largest", _table("postprocessing", document.get("postprocessing", {})).get("keep_largest", [])
     )
     intensities = document.get("intensity", [])
     return Recipe(
@@ -63,6 +63,8 @@ def _recipe(document: dict[str, Any]) -> Recipe:
         activation=scores.get("activation"),
         labels=_labels(document.get("labels", {})),
         regions=scores.get("regions", ()),
+        scores_are=scores.get("are"),
+        postprocessing=tuple(KeepLargest(tuple(each) if isinstance(each, list) else (each,)) for each in largest),
         modalities=_modalities(document.get("modality", [])),
     )
 

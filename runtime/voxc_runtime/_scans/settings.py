@@ -57,3 +57,9 @@ def text(name: str, value: object) -> str:
 def shown(value: object) -> str:
     written = repr(value)
     return written if len(written) <= 60 else f"{written[:57]}..."
+
+
+def settle(record: object, **values: object) -> None:
+    """Gives a frozen record its checked values."""
+    for name, value in values.items():
+        object.__setattr__(record, name, value)

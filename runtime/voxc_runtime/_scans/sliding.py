@@ -17,6 +17,8 @@ from .ensemble import Ensemble
 from .fitting import checked_window
 from .labels import Argmax, Regions, Scores
 from .orientation import Turn, checked_orientation, turn_to
+from .recipe_parts import HIGHEST_LABEL
+from .score_kinds import SCORE_KINDS, score_kind, threshold
 from .windows import CONVENTIONS
 
 Progress = Callable[[int, int], None]
@@ -28,53 +30,6 @@ PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
     "replicate": "edge",
     "circular": "wrap",
 }
-_HIGHEST_LABEL = 65535
-
-
-def sliding_window(
-    module: Module | Sequence[Module],
-    volume: npt.ArrayLike,
-    convention: str = "monai",
-    *,
-    overlap: float | None = None,
-    blend: str | None = None,
-    pad_mode: str = "constant",
-    mirror: str | Sequence[int] | None = None,
-    axes: str | None = None,
-    orient: str | None = None,
-    affine: npt.ArrayLike | None = None,
-    regions: str | Sequence[int] | None = None,
-    scores: bool | None = None,
-    window: str | Sequence[int] | None = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
-) -> Array:
-    """The blended float32 scores (N, classes, D, H, W) of a volume, or its labels (N, D, H, W).
-
-    Args:
-        module: Its input's size is the window. A list is an ensemble, whose scores are averaged.
-        volume: (N, C, D, H, W). A batch or channel axis of size 1 may be left out.
-        convention: "monai" or "nnunet". It places and weighs the windows, and sets the defaults.
-        overlap: The share of a window that the next one repeats.
-        blend: "gaussian" or "constant".
-        pad_mode: "constant" (zeros), "reflect", "replicate" or "circular", for an axis shorter than the window.
-        mirror: Averages over every subset of these axes, flipped: the window's (0, 1, 2), or the scan's "xyz".
-        axes: "zyx" shows the model the volume's axes in reverse. It is "xyz" by default if there is no `affine`.
-        orient: Shows the model the scan in this orientation, such as "RAS". It needs `affine`.
-        affine: From voxels to the world, as in NIfTI. It says that the volume's axes are in a file's order.
-        regions: Gives labels: one for each channel of a sigmoid model, painted in order where its probability is
-            over 0.5.
-        scores: False gives labels, with no need of memory for all the scores.
-        window: For a module with open sizes, such as (96, 96, 96). By default it takes the volume whole, padded to the
-            nearest size that works.
-        threads: In place of each module's own.
-        progress: Called with the windows done, and their total.
-    """
-    scores = regions is None if scores is None else scores
-    slider = Slider(
-        module, convention, overlap, blend, pad_mode, mirror, axes, orient, regions, scores, threads, window
-    )
-    return slider(volume, affine, progress)
 
 
 class Slider:
@@ -82,8 +37,9 @@ class Slider:
 
     def __init__(
         self,
-        modules: Module | Sequence[Module],
-        convention: str,
+        modules: Sequence[Module],
+        *,
+        convention: str | None,
         overlap: float | None,
         blend: str | None,
         pad_mode: str,
@@ -94,8 +50,10 @@ class Slider:
         scores: bool,
         threads: int | None,
         window: str | Sequence[int] | None,
+        scores_are: str | None = None,
     ) -> None:
         self._modules = modules
+        convention = "monai" if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
         self._overlap = self._convention.overlap if overlap is None else checked_overlap(overlap)
         self._blend = (
@@ -110,14 +68,13 @@ class Slider:
         self._window = None if window is None else checked_window(window)
         ensemble = Ensemble(modules, (), None, window=self._window)
         self.channels, self._classes = ensemble.channels, ensemble.classes
-        self._regions = [1] if self._classes == 1 else []
-        if regions is not None:
-            if scores:
-                raise ArgumentError("regions gives labels, and scores gives scores; ask for one of them")
-            self._regions = checked_regions(regions, self._classes)
+        check_one_result(regions, scores)
+        self._regions = [1] * (self._classes == 1) if regions is None else checked_regions(regions, self._classes)
+        kind = None if scores_are is None else checked_choice("scores_are", scores_are, SCORE_KINDS)
+        self._threshold = threshold(kind or score_kind(modules)) if self._regions and not scores else 0
 
     def __call__(self, volume: npt.ArrayLike, affine: npt.ArrayLike | None, progress: Progress | None) -> Array:
-        array = self._with_every_axis(as_array(volume, "the volume"))
+        array = with_every_axis(volume, self.channels)
         axes = self._axes or ("xyz" if affine is None else self._convention.axes)
         turn = self._turn(axes, affine)
         collector = self._collector((len(array), self._classes, *array.shape[2:]), turn)
@@ -135,15 +92,6 @@ class Slider:
                 blender.add(number, scores, functools.partial(collector.put, sample), share)
         return collector.result()
 
-    def _with_every_axis(self, array: Array) -> Array:
-        whole = array[(np.newaxis,) * (5 - array.ndim)]
-        if not 3 <= array.ndim <= 5 or whole.shape[1] != self.channels or not array.size:
-            raise ArgumentError(
-                f"the volume has shape {array.shape}, and the module takes {self.channels} channel(s); "
-                f"give an array of shape (1, {self.channels}, D, H, W)"
-            )
-        return whole
-
     def _turn(self, axes: str, affine: npt.ArrayLike | None) -> Turn:
         turn = Turn()
         if self._orient:
@@ -155,7 +103,18 @@ class Slider:
     def _collector(self, shape: Sequence[int], turn: Turn) -> Scores | Argmax | Regions:
         if self._scores:
             return Scores(shape, turn)
-        return Regions(shape, turn, self._regions) if self._regions else Argmax(shape, turn)
+        return Regions(shape, turn, self._regions, self._threshold) if self._regions else Argmax(shape, turn)
+
+
+def with_every_axis(volume: npt.ArrayLike, channels: int) -> Array:
+    array = as_array(volume, "the volume")
+    whole = array[(np.newaxis,) * (5 - array.ndim)]
+    if not 3 <= array.ndim <= 5 or whole.shape[1] != channels or not array.size:
+        raise ArgumentError(
+            f"the volume has shape {array.shape}, and the module takes {channels} channel(s); "
+            f"give an array of shape (1, {channels}, D, H, W)"
+        )
+    return whole
 
 
 def scored_windows(
@@ -183,6 +142,11 @@ def _cut(sample: Array, corner: Corner, window: Sequence[int], pad_mode: str) ->
     return np.pad(part, [(0, 0), *padding], PAD_MODES[pad_mode]) if any(map(any, padding)) else part
 
 
+def check_one_result(regions: object, scores: bool) -> None:
+    if scores and regions is not None:
+        raise ArgumentError("regions gives labels, and scores gives scores; ask for one of them")
+
+
 def checked_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
@@ -202,7 +166,7 @@ def words_of(value: object) -> list[str]:
 
 
 def checked_mirror(mirror: object) -> set[str]:
-    words = [] if mirror is None else words_of(mirror)
+    words = [] if mirror is None or words_of(mirror) == ["none"] else words_of(mirror)
     axes = set("".join(words) if isinstance(mirror, str) else words)
     if not (axes <= set("012") or axes <= set("xyz")):
         raise ArgumentError(f"mirror must list the window's axes, as 0,1,2, or the scan's, as xyz, not {mirror!r}")
@@ -211,8 +175,8 @@ def checked_mirror(mirror: object) -> set[str]:
 
 def checked_regions(regions: object, classes: int) -> list[int]:
     words = words_of(regions)
-    if not all(word.isdecimal() and len(word) < 9 and int(word) <= _HIGHEST_LABEL for word in words):
-        raise ArgumentError(f"regions must be whole numbers from 0 to {_HIGHEST_LABEL}, as in 1,2,3, not {regions!r}")
+    if not all(word.isdecimal() and len(word) < 9 and int(word) <= HIGHEST_LABEL for word in words):
+        raise ArgumentError(f"regions must be whole numbers from 0 to {HIGHEST_LABEL}, as in 1,2,3, not {regions!r}")
     if len(words) != classes:
         raise ArgumentError(
             f"regions has {len(words)} label(s), and the module gives {classes} channel(s); give one each"

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array, format_shape
-from .._errors import ArgumentError, VoxcError
+from .._errors import VoxcError
 from .._files import whole_file
 from .._formats.grid import Grid
 from .._formats.volumes import check_output, read_volume, write_volume
 from .._module import Module
 from .._scans.fitting import scores_port
-from .._scans.recipe import HIGHEST_LABEL, Recipe
+from .._scans.recipe import HIGHEST_LABEL, shared_recipe
 from .._scans.sliding import Slider, checked_regions
 from .._terminal.destinations import check_destinations
 from .intake import Intake
@@ -51,21 +51,17 @@ class Segmenter:
 
     def __init__(self, modules: Sequence[Module], options: Options, measures: bool) -> None:
         self.modules, self.options, self.measures = modules, options, measures
-        self.recipe = _shared_recipe(modules)
+        self.recipe = shared_recipe(modules)
         folds = [fold for module in modules for fold in module._folds()]
         settings: dict[str, Any] = dict(vars(options))
-        del settings["modality"], settings["spacing"], settings["postprocessing"]
-        if isinstance(options.mirror, str) and options.mirror.strip().lower() == "none":
-            settings["mirror"] = ()
+        del settings["modality"], settings["spacing"]
         self._slider = self._predictor = None
         if self.recipe:
             from .._scans.predict import Predictor  # it needs SciPy
 
-            if settings.pop("scores") and options.regions is not None:
-                raise ArgumentError("regions gives labels, and scores gives scores; ask for one of them")
             self._predictor = Predictor(folds, self.recipe, **settings)
         else:
-            settings["convention"] = "monai" if options.convention is None else options.convention
+            del settings["postprocessing"]
             self._slider = Slider(folds, **settings)
         self._input = modules[0].inputs[0]
         self._intake = Intake(self._input, self.recipe, options, measures)
@@ -88,7 +84,7 @@ class Segmenter:
     def predict(self, work: Work, stage: Stage) -> Work:
         prepared, work.prepared = work.prepared, None
         if self._predictor:
-            work.result = (self._predictor.scores if self.options.scores else self._predictor.labels)(prepared, stage)
+            work.result = self._predictor.predict(prepared, stage)
         elif self._slider:
             result = self._slider(prepared, work.affine, lambda done, total: stage("windows", done, total))
             work.result = result if prepared.ndim == 5 else result[0]
@@ -153,15 +149,6 @@ class Segmenter:
 
         write_preview(scan.preview, backdrop, labels.reshape(backdrop.shape), grid, self.names)
         return [f"Wrote {scan.preview}"]
-
-
-def _shared_recipe(modules: Sequence[Module]) -> Recipe | None:
-    recipes = {None if module._recipe is None else Recipe.from_json(module._recipe) for module in modules}
-    if len(recipes) > 1:
-        raise ArgumentError(
-            "the modules of an ensemble need the same recipe, or none, and these differ; `voxc inspect` shows each"
-        )
-    return recipes.pop()
 
 
 def _one_volume(array: Array) -> Array:

@@ -4,9 +4,12 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import zipfile
+from pathlib import Path
 
+import nnunetv2
 import numpy as np
 import pytest
 import torch
@@ -169,7 +172,9 @@ def configured(**given):
         ),
         (configured(preprocessor_name="Mine"), "preprocessor 'Mine'"),
         (configured(normalization_schemes=["CTNormalization", "Mine"]), "normalisation 'Mine'"),
-        (configured(resampling_fn_data="resample_torch_fornnunet"), "resample_torch_fornnunet"),
+        (configured(resampling_fn_data="my_resampler"), "my_resampler"),
+        (configured(resampling_fn_probabilities="no_resampling_hack"), "no_resampling_hack"),
+        (configured(resampling_fn_data="resample_torch_fornnunet", resampling_fn_data_kwargs={"mode": "area"}), "area"),
         (configured(resampling_fn_probabilities_kwargs={}), "order 3"),
         (arguments(nonlin="torch.nn.GELU"), "GELU"),
         (arguments(norm_op="torch.nn.GroupNorm"), "GroupNorm"),
@@ -230,16 +235,56 @@ def test_the_wrong_path_leads_to_the_right_one(folder):
     assert "first version" in refusal(folder)
 
 
-@pytest.mark.filterwarnings("error")
-def test_only_an_unknown_trainer_gets_a_warning(folder, original):
-    change_checkpoint(folder, lambda own: own.update(trainer_name="nnUNetTrainer_4000epochs_NoMirroring"))
+def test_every_trainer_of_nnunet_is_known(folder):
+    sources = (Path(nnunetv2.__file__).parent / "training" / "nnUNetTrainer").rglob("*.py")
+    names = [name for file in sources for name in re.findall(r"^class (\w*Trainer\w*)", file.read_text(), re.MULTILINE)]
+    assert len(names) > 60
+    for name in names:
+        change_checkpoint(folder, lambda checkpoint, name=name: checkpoint.update(trainer_name=name))
+        if "Primus" in name:
+            assert "transformer" in refusal(folder)
+        else:
+            TrainedFolder(folder).check_trainer()
+
+
+def test_another_trainer_needs_the_word_that_it_builds_the_plans_network(folder, original):
+    change_checkpoint(folder, lambda checkpoint: checkpoint.update(trainer_name="nnUNetTrainerMish"))
+    assert re.search("nnUNetTrainerMish.*--assume-plans-network", refusal(folder))
+    window = np.random.default_rng(0).standard_normal((1, 2, 4, 4, 4), np.float32)
+    np.testing.assert_array_equal(
+        voxc.compile(folder, assume_plans_network=True)(window), voxc.compile(original)(window)
+    )
+
+
+def test_a_checkpoint_with_no_checksums(folder, original):
+    torch.serialization.set_crc32_options(False)
+    try:
+        change_checkpoint(folder, lambda checkpoint: None)
+    finally:
+        torch.serialization.set_crc32_options(True)
     assert read(folder) == read(original)
-    change_checkpoint(folder, lambda own: own.update(trainer_name="nnUNetTrainerMish"))
-    with pytest.warns(UserWarning, match="nnUNetTrainerMish"):
-        read(folder)
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+def test_weights_that_share_their_elements(folder):
+    def filled(make):
+        def change(checkpoint):
+            weights = checkpoint["network_weights"]
+            weights.update({key: make(torch.tensor(0.25).expand(values.shape)) for key, values in weights.items()})
+
+        change_checkpoint(folder, change)
+        return read(folder)
+
+    assert filled(lambda expanded: expanded) == filled(torch.Tensor.contiguous)
+
+
+@pytest.mark.parametrize("weight", [torch.ones(2, dtype=torch.int64), np.ones(2), None, torch.ones(0)])
+def test_a_whole_checkpoint_with_an_odd_weight_is_not_called_damaged(folder, weight):
+    name = "encoder.stages.0.0.convs.0.conv.bias"
+    change_checkpoint(folder, lambda checkpoint: checkpoint["network_weights"].update({name: weight}))
+    assert name in (message := refusal(folder)) and "is damaged" not in message
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_what_else_training_leaves_in_a_checkpoint(folder, original, protocol):
     def trained(checkpoint):
         weights = checkpoint["network_weights"]
@@ -248,7 +293,7 @@ def test_what_else_training_leaves_in_a_checkpoint(folder, original, protocol):
         optimizer.step()
         checkpoint |= {
             "optimizer_state": optimizer.state_dict(),
-            "logging": {"dice": [[np.float64("nan")], np.ones(3)]},
+            "logging": {"dice": [[np.float64("nan")], np.ones(3), np.ones(0)], "seen": {1, 2}},
         }
         for key, values in weights.items():  # other strides, and an offset into a larger storage
             weights[key] = torch.nn.Parameter(torch.stack([-values, values], -1).double()[..., 1])
@@ -330,7 +375,6 @@ def test_a_damaged_checkpoint_gives_the_clean_result_or_a_message(folder, origin
         assert outcome(folder) in (clean, None)
 
 
-@pytest.mark.filterwarnings("ignore:.*not one of nnU-Net's trainers")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_damaged_pickle_with_a_good_checksum_gives_the_same_network_or_a_message(folder, original, seed):
     """Such a change may make another valid checkpoint, with other mirroring or values."""

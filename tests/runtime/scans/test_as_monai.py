@@ -1,5 +1,6 @@
 """A TOML recipe beside the same chain of MONAI's transforms."""
 
+import dataclasses
 import functools
 import json
 
@@ -9,12 +10,14 @@ import pytest
 import torch
 from monai import transforms as T
 from scipy.spatial.transform import Rotation
-from window_modules import scorer
+from window_modules import copier, scorer
 
 import voxc
 from voxc_runtime import VoxcError
 from voxc_runtime._scans.predict import Predictor
+from voxc_runtime._scans.recipe import Recipe
 from voxc_runtime._scans.recipe_file import read_recipe
+from voxc_runtime._scans.recipe_parts import Resampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:::monai.*")
 
@@ -50,9 +53,9 @@ def affine_of(spacing=(0.83, 0.83, 2.61), axes=(0, 1, 2), signs=(-1, -1, 1), deg
     return affine.astype(np.float32).astype(np.float64)
 
 
-def body(channels=1, outside=-1000, shape=(46, 39, 22)):
+def body(channels=1, outside=-1000, shape=(46, 39, 22), mean=60):
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, size) for size in shape), indexing="ij", sparse=True)
-    waves = [150 * np.sin(7 * x + each) * np.cos(5 * y) + 90 * np.sin(6 * z + 3 * x) + 60 for each in range(channels)]
+    waves = [150 * np.sin(7 * x + each) * np.cos(5 * y) + 90 * np.sin(6 * z + 3 * x) + mean for each in range(channels)]
     is_inside = ((x - 0.1) / 0.8) ** 2 + (y / 0.7) ** 2 + ((z + 0.3) / 0.9) ** 2 < 1
     return np.asfortranarray(np.where(is_inside, waves, outside).astype(np.int16))
 
@@ -101,10 +104,11 @@ def assert_same_labels(labels, expected):
         ("crop nonzero SPL linear", {}, {"channels": 2, "outside": 0}),
         ("RAS nearest zscore margin", {"axes": (1, 0, 2)}, {"channels": 2}),
         ("range margin linear", {}, {}),
-        ("RAS linear range crop", {"degrees": (11, -7, 23)}, {}),
         ("RAS linear range crop", {"degrees": (0, 0, 17)}, {}),
         ("RAS linear range", {"spacing": (0.75, 0.75, 1.0)}, {"shape": (46, 40, 22)}),  # sizes that end in a half
         ("RAS linear range", {"spacing": (1.5004, 1.5, 2.0)}, {}),
+        ("RAS linear nonzero", {"spacing": (1, 1, 1)}, {"outside": 0, "mean": 300}),  # new voxels that fall on old ones
+        ("linear crop nonzero", {"spacing": (0.5, 0.75, 3)}, {"outside": 0, "mean": 300, "channels": 2}),
     ],
 )
 def test_a_chain_gives_monais_input_scores_and_labels(tmp_path, names, affine, scan):
@@ -116,6 +120,35 @@ def test_a_chain_gives_monais_input_scores_and_labels(tmp_path, names, affine, s
     np.testing.assert_allclose(prepared.volume, image, rtol=0, atol=1e-4)
     np.testing.assert_allclose(predictor.scores(prepared), scores, rtol=0, atol=1e-4 * np.abs(scores).max())
     assert_same_labels(predictor.labels(prepared), scores.argmax(0))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_where_voxels_coincide_or_lie_halfway_monais_rounding_decides(seed):
+    rng = np.random.default_rng(seed)
+    spacing, mm = rng.choice([0.5, 0.75, 0.8, 0.9375, 1, 1, 1.25, 2, 3], 3), rng.choice([0.5, 1, 1.2, 1.5, 2, 2.5], 3)
+    affine = affine_of(spacing, rng.permutation(3), rng.choice([-1, 1], 3))
+    voxels, order = body(outside=0, shape=rng.integers(9, 24, 3), mean=300), seed % 2
+    chain = T.Compose([T.Orientation("RAS"), T.Spacing(mm, mode=["nearest", "bilinear"][order]), T.CropForeground()])
+    image = chain(monai.data.MetaTensor(voxels.astype(np.float32), affine=torch.as_tensor(affine)))
+    recipe = Recipe(orientation="RAS", spacing=mm.tolist(), image_resampling=Resampling(order), crop="positive")
+    predictor = Predictor([copier()], dataclasses.replace(recipe, score_resampling=Resampling(order)), scores=True)
+    prepared = predictor.prepare(voxels, affine)
+    np.testing.assert_array_equal(prepared.volume != 0, image.numpy() != 0)
+    np.testing.assert_allclose(prepared.volume, image, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(predictor.scores(prepared), chain.inverse(image), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("degrees", [(11, -7, 23), (-4, 19, 8), (0, 0, 45), (0, 1e-5, 0)])
+@pytest.mark.parametrize("spacing", [(0.75, 0.75, 3), (0.703125, 0.8, 1)])
+def test_an_oblique_scan_is_resampled_as_a_straight_one_however_its_header_is_rounded(tmp_path, degrees, spacing):
+    names, voxels, module = ["linear", "crop", "nonzero"], body(outside=0, mean=300), scorer(WINDOW, 1, 5, bias=0.01)
+    image, _ = by_monai(names, voxels, np.diag(np.float32([*spacing, 1])).astype(float), through(module))
+    exact = np.eye(4)
+    exact[:3] = np.c_[Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() * spacing, [91.3, -120.7, 33.1]]
+    predictor, turning = (Predictor([module], recipe_of(tmp_path, first + names)) for first in ([], ["RAS"]))
+    for affine in (exact, exact.astype(np.float32), exact.round(7), exact * (1 + 2e-6 * np.eye(4))):
+        np.testing.assert_allclose(predictor.prepare(voxels, affine).volume, image, rtol=0, atol=1e-4)
+        np.testing.assert_array_equal(turning.prepare(voxels, affine).volume, turning.prepare(voxels, exact).volume)
 
 
 CHAIN = ["RAS", "linear", "range", "crop"]

@@ -17,6 +17,13 @@ from voxc_runtime._scans.recipe import Recipe
 # Most cases share their kernels.
 SMALL = {"patch": (16, 16, 16), "features": (8, 16)}
 MR = "ZScoreNormalization"
+
+
+def without_resampling(plans, configuration, dataset):
+    for what in ("data", "seg", "probabilities"):
+        configuration |= {f"resampling_fn_{what}": "no_resampling_hack", f"resampling_fn_{what}_kwargs": {}}
+
+
 CASES = {
     "CT": ({}, {}),
     "MR with a cropped border": ({"schemes": [MR]}, {"outside": 0}),
@@ -28,6 +35,7 @@ CASES = {
     "smaller than the window": ({}, {"shape": (40, 15, 7)}),
     "two folds, mirrored": ({"folds": 2, "mirror": (0, 2)}, {"shape": (54, 54, 24)}),
     "channels and regions": ({"schemes": ["CTNormalization", MR], "regions": True}, {"channels": 2, "outside": 0}),
+    "no resampling": ({"edit": without_resampling}, {"shape": (48, 44, 30)}),
     "residual": ({"residual": True}, {}),
     "2D, mirrored": ({"patch": (24, 16), "spacing": (1.5, 1.3), "mirror": (1,)}, {"shape": (40, 36, 6)}),
 }

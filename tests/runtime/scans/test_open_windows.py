@@ -9,13 +9,13 @@ import pytest
 from c_kernels import kernel, module_of, port, step
 from command_line import failure, voxc
 from scan_files import VOXELS, save_nifti
-from window_modules import noise, scorer
+from window_modules import noise, scorer, with_recipe
 
 from voxc.ir.graph import Graph, Tensor
 from voxc.ir.sizes import OpenSizes, Requirement, named
 from voxc.pipeline import _check_takes_recipe
-from voxc_runtime import ArgumentError, Module, segment, sliding_window
-from voxc_runtime._toolchain import Contents, Recipe
+from voxc_runtime import ArgumentError, segment, sliding_window
+from voxc_runtime._toolchain import Recipe
 
 VOLUME = noise(0, (2, 1, 9, 14, 5))
 
@@ -37,12 +37,6 @@ def ramp(shape=("N", 1, "D", "H", "W"), multiple=4, refuses=True):
     else:
         code = kernel("float *x, float *y", (batch, f"int64_t voxels = {voxels}; {body}"))
     return module_of([x], [y], [step(code, [x.buffer], [y.buffer])], sizes=OpenSizes(names, tuple(requirements)))
-
-
-def with_recipe(module, **settings):
-    contents = module._contents
-    manifest = {**contents.manifest, "format_version": 2, "recipe": Recipe(**settings).to_json()}
-    return Module(Contents.in_memory(manifest, {name: contents.read(name) for name in manifest["files"]}))
 
 
 @pytest.mark.parametrize("options", [{}, {"convention": "nnunet", "mirror": "0,2"}])
@@ -89,8 +83,14 @@ def test_a_window_that_cannot_be_is_refused():
 )
 def test_segment_takes_the_option_then_the_recipe_then_the_scan(shape, recipe, option, window, tmp_path):
     save_nifti(tmp_path / "scan.nii")
-    segment(with_recipe(ramp(shape), **recipe), tmp_path / "scan.nii", tmp_path / "a.npy", scores=True, window=option)
-    segment(with_recipe(ramp((1, 1, *window))), tmp_path / "scan.nii", tmp_path / "b.npy", scores=True)
+    segment(
+        with_recipe(ramp(shape), Recipe(**recipe)),
+        tmp_path / "scan.nii",
+        tmp_path / "a.npy",
+        scores=True,
+        window=option,
+    )
+    segment(with_recipe(ramp((1, 1, *window)), Recipe()), tmp_path / "scan.nii", tmp_path / "b.npy", scores=True)
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), np.load(tmp_path / "b.npy"))
 
 

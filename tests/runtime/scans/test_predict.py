@@ -14,7 +14,8 @@ from voxc_runtime._scans.grids import Taps
 from voxc_runtime._scans.labels import Argmax
 from voxc_runtime._scans.orientation import Turn
 from voxc_runtime._scans.predict import Predictor
-from voxc_runtime._scans.recipe import NNUNET_STEPS, Channel, Recipe, Resampling
+from voxc_runtime._scans.recipe import NNUNET_STEPS, Recipe
+from voxc_runtime._scans.recipe_parts import Channel, Resampling
 
 AFFINE = np.diag([-0.8, 0.9, 1.7, 1])
 RECIPE = Recipe(

@@ -8,8 +8,9 @@ from window_modules import WINDOW, noise, scorer
 
 from voxc_runtime import VoxcError
 from voxc_runtime._scans.predict import Predictor
-from voxc_runtime._scans.recipe import Channel, Recipe, Resampling
+from voxc_runtime._scans.recipe import Recipe
 from voxc_runtime._scans.recipe_file import read_recipe
+from voxc_runtime._scans.recipe_parts import Channel, KeepLargest, Resampling
 
 TEXT = """\
 steps = ["orientation", "spacing", "intensity", "crop"]
@@ -113,6 +114,31 @@ def test_each_channel_may_have_its_own_table(tmp_path):
     assert recipe.channels == (Channel("CT", "range", (0, 80)), Channel("", "zscore", masked=True))
 
 
+def test_what_a_file_says_of_the_scans_the_scores_and_the_labels(tmp_path):
+    text = 'modality = ["ct", "PET"]\n[scores]\nare = "probabilities"\n[postprocessing]\nkeep_largest = [[1, 2], 2]'
+    recipe = read(tmp_path, text)
+    assert [recipe.modality(0), recipe.modality(1), recipe.scores_are] == ["CT", "PT", "probabilities"]
+    assert recipe.postprocessing == (KeepLargest((1, 2)), KeepLargest((2,)))
+    assert ("postprocessing", "keeps the largest part of 1+2, then of 2") in recipe.describe()
+    assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "modality"),
+    [
+        ("CT", "ct", "CT"),
+        ("arterial", "ct", "CT"),
+        ("ADC", "ct", "MR"),
+        ("T2_FLAIR", "zscore", "MR"),
+        ("cbct", "zscore", "CT"),
+        ("PET/CT", "zscore", None),
+        ("structure", "zscore", None),
+    ],
+)
+def test_a_channel_may_tell_its_modality(name, scheme, modality):
+    assert Recipe(channels=[Channel(name, scheme, (0, 1))]).modality(0) == modality
+
+
 def test_a_description_is_in_the_order_of_the_work():
     recipe = dataclasses.replace(RECIPE, steps=("intensity", "crop", "orientation", "spacing"))
     assert recipe.describe() == [
@@ -169,6 +195,8 @@ def test_a_file_that_is_no_recipe(tmp_path):
         ({"channels": [Channel()] * 2}, "2 channels, and the model takes 1"),
         ({"window": (6, 5, 8)}, "compiled for 6 x 5 x 7"),
         ({"regions": (1, 2), "activation": None}, r"2 region\(s\), and the model gives 3"),
+        ({"postprocessing": [KeepLargest((7,))]}, "largest part of 7"),
+        ({"modalities": ["CT", "PT"]}, "2 modalities"),
         ({"labels": [(3, "liver")]}, r"3 \(liver\)"),
     ],
 )

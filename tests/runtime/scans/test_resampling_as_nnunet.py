@@ -10,10 +10,13 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from window_modules import scorer
 
+from voxc.frontend.nnunet.resamplers import read_resamplers
+from voxc.frontend.nnunet.values import Value
 from voxc_runtime import sliding_window
 from voxc_runtime._scans.intensities import without_holes
 from voxc_runtime._scans.predict import Predictor
-from voxc_runtime._scans.recipe import NNUNET_STEPS, Channel, Recipe, Resampling
+from voxc_runtime._scans.recipe import NNUNET_STEPS, Recipe
+from voxc_runtime._scans.recipe_parts import Channel, Resampling
 
 CLASSES = 5
 SCHEMES = {
@@ -28,7 +31,7 @@ CHANNELS = [CT, Channel(scheme="zscore", masked=True), *(Channel(scheme=name) fo
 READERS = ["SimpleITKIO", "NibabelIO", "SimpleITKIOWithReorient", "NibabelIOWithReorient"]
 
 
-def plans_of(recipe, reader):
+def plans_of(recipe, reader, resamplers):
     configuration = {
         "architecture": {},
         "spacing": list(recipe.spacing),
@@ -53,17 +56,17 @@ def plans_of(recipe, reader):
             "image_reader_writer": reader,
             "transpose_forward": list(recipe.transpose),
             "transpose_backward": np.argsort(recipe.transpose).tolist(),
-            "configurations": {"only": configuration},
+            "configurations": {"only": configuration | resamplers},
             "foreground_intensity_properties_per_channel": {str(index): intensities for index in range(3)},
         }
     )
 
 
-def compare(folder, recipe, reader, voxels, affine):
+def compare(folder, recipe, reader, voxels, affine, resamplers=None):
     files = [str(folder / f"{index}.nii.gz") for index in range(len(voxels))]
     for file, channel in zip(files, voxels):
         nibabel.save(nibabel.Nifti1Image(channel, affine), file)
-    plans = plans_of(recipe, reader)
+    plans = plans_of(recipe, reader, resamplers or {})
     configuration = plans.get_configuration("only")
     dataset = {"labels": {"background": 0} | {f"organ {index}": index for index in range(1, CLASSES)}}
     expected, _, properties = DefaultPreprocessor(verbose=False).run_case(files, None, plans, configuration, dataset)
@@ -128,6 +131,26 @@ def test_random_plans(tmp_path, seed):
 def test_spacings_whose_last_bit_decides(tmp_path, spacing, degrees):
     voxels = scan_of(np.random.default_rng(0), 1)
     compare(tmp_path, recipe_of(spacing=(1.5, 1.5, 1.5)), "SimpleITKIO", voxels, affine_of(spacing, degrees=degrees))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_nnunets_torch_resampler_with_its_settings(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    settings = [
+        {},
+        {"force_separate_z": False, "mode": "nearest", "num_threads": 1, "memefficient_seg_resampling": True},
+        {"force_separate_z": True, "aniso_axis_mode": "nearest", "mode": "bilinear"},
+        {"separate_z_anisotropy_threshold": 1.2, "aniso_axis_mode": "linear", "mode": "nearest-exact"},
+    ][seed % 4]
+    resamplers = {}
+    for what in ("data", "probabilities"):
+        resamplers[f"resampling_fn_{what}"] = "resample_torch_fornnunet"
+        resamplers[f"resampling_fn_{what}_kwargs"] = {"is_seg": False, **settings}
+    image, scores = read_resamplers(Value(resamplers, tmp_path))
+    spacing = rng.choice([1, 1.5, 2], 3).tolist()
+    recipe = recipe_of(spacing=spacing, image_resampling=image, score_resampling=scores)
+    affine = affine_of(rng.permutation([0.8, 1, rng.choice([1.5, 4, 5, 6])]))
+    compare(tmp_path, recipe, "SimpleITKIO", scan_of(rng, 1), affine, resamplers)
 
 
 @pytest.mark.parametrize("shape", [(9, 14, 11), (1, 12, 12)])
