@@ -1,4 +1,4 @@
-"""The instructions of `cuda_warp.h` and dynamic shared memory: on the emulator, what it catches and counts, and nvcc."""
+"""`cuda_warp.h` and dynamic shared memory: their results on the emulator, what it catches and counts, and nvcc."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def program_of(code, x, count):
 
 
 def written(body, x=COUNTING_UP, count=64, threads=32, blocks=1, shared_bytes=8192, launch=None):
-    """The program of a kernel with this body. It has x, y, the dynamic array s, its thread's number t, and registers."""
+    """The program of a kernel with this body, in which s is the dynamic shared memory and t is the thread."""
     launch = launch or f"launch(context, test_kernel, {blocks}, {threads}, {shared_bytes}, x, y)"
     source = f"""
         static __global__ void test_kernel(const float *x, float *y) {{
@@ -179,6 +179,7 @@ def test_packing_rounds_to_the_nearest_even(kind):
 
 def test_a_shuffle_stays_in_its_warp():
     assert np.array_equal(run("y[t] = voxc_shuffle_xor(x[t], 21);", threads=64, blocks=2), np.arange(64) ^ 21)
+    assert np.array_equal(run("y[t] = voxc_shuffle(x[t], 3);", threads=64), np.repeat([3, 35], 32))
 
 
 THREE_GROUPS = """
@@ -202,6 +203,15 @@ COPY = "voxc_copy_async(s + 4 * t, x, true); voxc_commit_copies(); voxc_wait_cop
 RACE = "no barrier between"
 
 
+def assert_caught(right, wrong, message, blocks):
+    """In blocks of two warps. One module has both bodies, to save a build, and must still work after the failure."""
+    with emulated():
+        module = build_module(written(f"if (x[0]) {{ {wrong} }} else {{ {right} }}", threads=64, blocks=blocks), GPU)
+    with pytest.raises(VoxcError, match=message):
+        module(COUNTING_UP + 1)
+    module(COUNTING_UP)
+
+
 @pytest.mark.parametrize(
     ("body", "right", "wrong", "message"),
     [
@@ -219,16 +229,15 @@ RACE = "no barrier between"
         ("voxc_copy_async(s + 4 * t, x + {}, true);", 4, 2, "no multiple of 16"),
         ("voxc_copy_async(s + 4 * t, x + {}, true);", 4092, 4096, "outside any allocation"),
         ("voxc_copy_async(s + 32 * t + {}, x, false);", 28, 32, "which has 8192"),
-        ("voxc_copy_async(s + 4 * t, x, true); {} voxc_wait_copies(0); y[t] = s[4 * t];", "voxc_commit_copies();", "", "waited"),
+        (COPY.replace("voxc_commit_copies()", "{}") + "y[t] = s[4 * t];", "voxc_commit_copies()", "", "has waited"),
         (COPY + "{}(); voxc_ldmatrix_x4(a, s + 4 * (t ^ 32));", "__syncthreads", "voxc_sync_warp", "never written"),
         (FILL + "s[t] = 1; {}; y[t] = s[t ^ 1];", "voxc_sync_warp()", "voxc_mma_f16(d, a, b)", RACE),
-        (FILL + "s[t / {}] = t;", 1, 2, RACE),
+        (FILL + "s[t / 2] = {};", "t / 2", "t", RACE),
+        (FILL + "d[0] = s[0]; {}(); if (t == 63) s[0] = 1; y[t] = d[0];", "__syncthreads", "voxc_sync_warp", RACE),
     ],
 )  # fmt: skip
 def test_the_emulator_catches(body, right, wrong, message):
-    run(body.replace("{}", str(right)), threads=64, blocks=2)
-    with pytest.raises(VoxcError, match=message):
-        run(body.replace("{}", str(wrong)), threads=64, blocks=2)
+    assert_caught(body.replace("{}", str(right)), body.replace("{}", str(wrong)), message, blocks=2)
 
 
 def test_a_warp_that_lacks_lanes_cannot_shuffle():
@@ -243,9 +252,7 @@ def test_a_warp_that_lacks_lanes_cannot_shuffle():
 )
 def test_a_missing_barrier_is_caught_whichever_warp_runs_first(writer, write, read):
     body = f"{FILL} if (t / 32 == {writer}) {{ {write} }} BARRIER if (t / 32 != {writer}) {{ {read} }}"
-    run(body.replace("BARRIER", "__syncthreads();"), threads=64)
-    with pytest.raises(VoxcError, match=RACE):
-        run(body.replace("BARRIER", ""), threads=64)
+    assert_caught(body.replace("BARRIER", "__syncthreads();"), body.replace("BARRIER", ""), RACE, blocks=1)
 
 
 FILL_WARP = "for (int i = t; i < 2048; i += 32) s[i] = 0; __syncthreads();"
@@ -256,7 +263,7 @@ FILL_WARP = "for (int i = t; i < 2048; i += 32) s[i] = 0; __syncthreads();"
     [
         ("d[0] = s[t] + s[7] + s[33 * t] + ((half *)s)[t];", {"shared_loads": 4, "conflicts": 0}),
         ("d[0] = s[2 * t] + s[32 * t];", {"load_conflicts": 1 + 31}),
-        ("*(float2 *)(s + 2 * t) = make_float2(0, 0); __syncthreads(); *(float4 *)(s + 4 * t) = make_float4(0, 0, 0, 0);",
+        ("((float2 *)s)[t] = make_float2(0, 0); ((float4 *)s)[32 + t] = make_float4(0, 0, 0, 0);",
          {"shared_stores": 64 + 2, "conflicts": 0}),
         ("*(float2 *)(s + 4 * t) = make_float2(0, 0);", {"store_conflicts": 2}),
         ("*(float4 *)d = *(float4 *)(s + 8 * t);", {"shared_loads": 1, "load_conflicts": 4}),
@@ -288,6 +295,8 @@ def test_nvcc_builds_every_function_of_the_header():
         voxc_ldmatrix_x4_trans(a, s + 4 * t), voxc_ldmatrix_x2_trans(b, s + 4 * t), voxc_mma_bf16(d, a, b);
         voxc_wait_copies(1), voxc_wait_copies(2), voxc_sync_warp();
         a[0] = voxc_pack_f16(d[0], d[1]), a[1] = voxc_pack_bf16(d[2], voxc_shuffle_xor(d[3], 4));
+        a[0] = voxc_maximum_f16(a[0], voxc_multiply_f16(a[0], voxc_pack_finite_bf16(d[0], voxc_shuffle(d[1], 3))));
+        a[1] = voxc_maximum_bf16(a[1], voxc_multiply_bf16(a[0], a[1]));
         y[t] = voxc_low_f16(a[0]) + voxc_high_f16(a[0]) + voxc_low_bf16(a[1]) + voxc_high_bf16(a[1]);"""
     program = tiled_product("f16", unused_bytes=100_002)[0]
     (step,) = program.run

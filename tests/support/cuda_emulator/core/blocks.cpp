@@ -42,15 +42,12 @@ emulated_switch:
 namespace emulator {
 
 unsigned thread, block asm("emulated_block"), blocks asm("emulated_blocks");
-char failure[300];
+char failure[300], *stacks;
 
-/* No power of two, so that the lanes' stacks fall in different sets of the cache. */
-const size_t STACK = (128 << 10) + 9 * 64;
 static const Instruction BARRIER = {"__syncthreads"}, END = {"the kernel's end"};
 
 static const Launch *running;
 static Thread threads[MOST_THREADS];
-static char *stacks;
 static void *scheduler;
 static unsigned last_to_run; /* of the warp's threads */
 static int direction;
@@ -73,6 +70,7 @@ size_t stack_depth(Place place) { return stack_top(thread) - (const char *)place
 
 /* The warp's next lane runs or, after the last, the scheduler. */
 static void wait_at(const Instruction &instruction) {
+    check_rewrites();
     Thread &waiting = threads[thread];
     waiting.waits_at = &instruction;
     emulated_switch(&waiting.stack, thread == last_to_run ? scheduler : threads[thread += direction].stack);

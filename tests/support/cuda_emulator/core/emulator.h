@@ -56,6 +56,10 @@ struct Launch {
 
 extern unsigned thread asm("emulated_thread");
 extern char failure[300];
+/* No power of two, so that the lanes' stacks fall in different sets of the cache. */
+const size_t STACK = (128 << 10) + 9 * 64;
+extern char *stacks;
+inline bool is_local(const void *address) { return uintptr_t(address) - uintptr_t(stacks) < MOST_THREADS * STACK; }
 cudaError_t run(const Launch &launch);
 void run_with_warp(const Instruction &instruction, Place place, void *result, const void *first, const void *second);
 size_t stack_depth(Place place);
@@ -73,6 +77,7 @@ void forget_shared();
 void order_block();
 void order_warp();
 void use_shared(Use use, const void *address, size_t bytes);
+void check_rewrites();
 
 /* warps.cpp: the functions of cuda_warp.h. */
 

@@ -5,7 +5,11 @@ namespace emulator {
 
 template <typename To, typename From> static To bits_as(From value) { return __builtin_bit_cast(To, value); }
 
-static float from_f16(uint16_t bits) { return bits_as<half>(bits); }
+static float from_f16(uint16_t bits) {
+    volatile float value = bits_as<half>(bits); /* g++ would go straight on to a double, in a slow library call */
+    return value;
+}
+
 static float from_bf16(uint16_t bits) { return bits_as<float>(uint32_t(bits) << 16); }
 
 const uint16_t QUIET_NAN = 0x7FFF;
