@@ -158,6 +158,13 @@ class Recipe:
             return False
         return self.convention == "nnunet" or any(_SIDE.search(name) for _, name in self.labels)
 
+    @property
+    def reads_nan_as_zero(self) -> bool:
+        """ITK does. A recipe that does not name its reader had nnU-Net's default one, unless that turned the scans."""
+        if self.reader:
+            return self.reader.startswith("SimpleITK")
+        return not self.orientation and (self.file_ending or "").lower().startswith((".nii", ".nrrd", ".mha"))
+
     def needs_orientation_for(self, affine: npt.ArrayLike) -> bool:
         """Whether the recipe leaves open how to show the model a series, which has no stored order of its own.
 

@@ -46,6 +46,16 @@ def test_with_an_affine_it_gives_segments_labels(tmp_path, recipe, degrees, opti
     np.testing.assert_array_equal(sliding_window(module, SCAN, affine=affine, scores=False, **options)[0], expected)
 
 
+def test_a_nan_is_zero_where_the_models_reader_made_it_so():
+    holed = np.where(SCAN == 0, np.nan, SCAN)
+    by_itk, by_nibabel = (
+        with_recipe(scorer(), dataclasses.replace(NNUNET, reader=each)) for each in ("SimpleITKIO", "NibabelIO")
+    )
+    np.testing.assert_array_equal(*(sliding_window(by_itk, scan, affine=placed()) for scan in (holed, SCAN)))
+    with pytest.raises(VoxcError, match="NaN"):
+        sliding_window(by_nibabel, holed, affine=placed())
+
+
 def test_each_sample_is_prepared_by_itself():
     module, calls = with_recipe(scorer(), NNUNET), []
     both = sliding_window(module, np.stack([SCAN, SCAN**2])[:, None], affine=placed())
