@@ -6,7 +6,10 @@ from .elementwise import Map, Pool, Statistics
 from .gemm import Gemm
 from .gradient_direct import DirectGradient
 from .gradient_gemm import GemmGradient
+from .runs import MapInRuns, PoolInRuns, StatisticsInRuns
+from .slab_direct import Depthwise, Stem
 from .tensor_convolution import TensorConvolution
+from .tensor_gradient import TensorGradient
 from .winograd import Winograd
 
 TEMPLATES: list[type[Template]] = [
@@ -14,9 +17,15 @@ TEMPLATES: list[type[Template]] = [
     Gemm,
     Winograd,
     TensorConvolution,
+    Stem,
+    Depthwise,
     GemmGradient,
     DirectGradient,
+    TensorGradient,
     Pool,
     Map,
     Statistics,
+    PoolInRuns,
+    MapInRuns,
+    StatisticsInRuns,
 ]

@@ -4,10 +4,9 @@ An implicit matrix would fetch and normalise each input once for each tap. The s
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ....ir.kernel import Kernel
@@ -16,11 +15,12 @@ from ....target import CudaTarget
 from ....te_ops.stages import Expr
 from ...layouts import along_channels
 from ...template import ceil_div
-from ..cost import Cost, CostedTemplate, round_up
+from ..cost import Cost
 from ..steps.windows import column_count
-from ..warps.atom import MMA, tensor_cores_pay, tensor_precision
+from ..warps.atom import LONGEST_CHAIN, MMA, tensor_precision
 from ..warps.estimate import product_costs, shared_words
-from ..warps.product import LONGEST_CHAIN, Product
+from ..warps.families import MOST_WARPS, OnTensorCores, box_space, useful
+from ..warps.product import Product
 from ..warps.results import Results, result_run
 from ..warps.splits import Shares, adding_tiling
 from ..warps.statements import Code, unravel
@@ -28,21 +28,18 @@ from ..warps.tensors import Arguments
 from ..warps.terms import LaneWeights, Terms
 from ..warps.tiling import Tiling
 
-_FEWEST_CHANNELS = 5  # fewer are a stem, whose raw intensities have a large mean and would fill little of an MMA
 _MOST_TAPS = 49  # of a piece; in three products, they are about the longest chain
 _WEIGHT_REGISTERS = 96  # for a step's taps and the next step's
-_MOST_WARPS = 8
-# The knobs that a default varies together.
-_TURNS = (("width", "along", "patches"), ("patches", "warps"), ("filter_warps", "chunk", "stages", "splits"))
 
 
 @dataclass(frozen=True)
-class TensorConvolution(CostedTemplate):
+class TensorConvolution(OnTensorCores):
     name = "tensor"
     computes = Convolution
     layouts = staticmethod(along_channels)
     gathers_statistics = True
     extends_padding = True
+    turns = (("width", "along", "patches"), ("patches", "warps"), ("filter_warps", "chunk", "stages", "splits"))
 
     width: int  # of a patch of 16 voxels
     along: int  # the axis of a warp's line of patches; one load serves all the taps along it
@@ -55,53 +52,26 @@ class TensorConvolution(CostedTemplate):
     splits: int  # of the sum, for a layer with too few boxes to fill the GPU
 
     @classmethod
-    def objection(cls, kernel: Kernel, target: CudaTarget) -> str | None:
-        if not target.tensor_multiply_adds_per_cycle:
-            return "the target has no tensor cores"
-        return None if tensor_precision(kernel) else f"tensor cores take no {kernel.dtype}"
-
-    @classmethod
-    def suits(cls, kernel: Kernel, target: CudaTarget) -> bool:
-        return kernel.convolution.group_channels >= _FEWEST_CHANNELS
-
-    @classmethod
-    def precedence(cls, kernel: Kernel, target: CudaTarget) -> int:
-        """The other templates' estimates are too rough to compare with this one's, so the peaks decide."""
-        assert (precision := tensor_precision(kernel))
-        sizes = (kernel.convolution.group_channels, column_count(kernel))
-        filled = math.prod(size / round_up(size, MMA.terms) for size in sizes)
-        return 1 if tensor_cores_pay(precision, filled, target) else -1
-
-    @classmethod
     def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
-        volume, columns = kernel.convolution.out_volume, column_count(kernel)
-        counts = [_useful((1, 2, 4, 7, 8), ceil_div(size, least)) for size, least in zip(volume, (1, 1, 4))]
         return {
-            "width": [width for width in (4, 8, 16) if MMA.rows // width < 2 * volume[1]],
-            "along": [axis for axis in range(3) if volume[axis] > 1] or [2],
-            "patches": (1, 2, 3, 4, 6, 7, 8),
-            "warps": [each for each in itertools.product(*counts) if math.prod(each) <= _MOST_WARPS],
-            "filters": _useful((16, 32, 64), columns),
-            "filter_warps": _useful((1, 2, 4), ceil_div(columns, 16)),
-            "chunk": _useful((16, 32, 64), kernel.convolution.group_channels),
+            **box_space(kernel.convolution.out_volume, (1, 2, 3, 4, 6, 7, 8)),
+            "filters": useful((16, 32, 64), column_count(kernel)),
+            "filter_warps": useful((1, 2, 4), ceil_div(column_count(kernel), 16)),
+            "chunk": useful((16, 32, 64), kernel.convolution.group_channels),
             "stages": (1, 2),
             "splits": (1, 2, 3, 4, 5, 8, 10, 16, 20, 32),
         }
 
     @classmethod
     def default(cls, kernel: Kernel, target: CudaTarget) -> Self:
-        """The space is too large to weigh whole, so groups of knobs take turns, for each width of a warp."""
-        space, found = cls.space(kernel, target), []
-        for filters in space["filters"][-2:]:
-            best = cls(space["width"][0], space["along"][0], 1, (1, 1, 1), filters, 1, 16, 1, 1)
-            for names in _TURNS * 2:
-                changes = itertools.product(*(space[name] for name in names))
-                best = cls.best((replace(best, **dict(zip(names, each))) for each in changes), kernel, target)
-            found.append(best)
-        return cls.best(found, kernel, target)
+        space = cls.space(kernel, target)
+        smallest = (space["width"][0], space["along"][0], 1, (1, 1, 1))
+        return cls.descended(
+            (cls(*smallest, filters, 1, 16, 1, 1) for filters in space["filters"][-2:]), kernel, target
+        )
 
     def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
-        if math.prod(self.warps) * self.filter_warps > _MOST_WARPS:
+        if math.prod(self.warps) * self.filter_warps > MOST_WARPS:
             return False
         product = self._product(kernel)
         is_accurate = product.precision.parts == 1 or product.chain <= LONGEST_CHAIN
@@ -160,11 +130,6 @@ class TensorConvolution(CostedTemplate):
         shares_loads = taps > 1 and self.patches > 1 and taps * precision.parts * self.filters // 2 <= _WEIGHT_REGISTERS
         terms = Terms(layer.kernel, piece, self.along if shares_loads else None, layer.group_channels, self.chunk)
         return Product(kernel, precision, tiling, terms, self.stages, self.splits)
-
-
-def _useful(choices: Sequence[int], size: int) -> list[int]:
-    """Less those that would be half empty."""
-    return [each for each in choices if each < 2 * size] or [choices[0]]
 
 
 def _piece(kernel: Sequence[int], along: int) -> tuple[int, ...]:

@@ -1,5 +1,8 @@
 """The tensor cores' instruction as data, and the 16-bit numbers that it takes in pairs."""
 
+import contextlib
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -8,7 +11,7 @@ from ....ir.layers import Templated
 from ....ir.precision import HALVES, SPLIT_BFLOAT16, Precision
 from ....target import CudaTarget
 from ....te_ops.stages import Expr
-from .statements import Code, unravel
+from .statements import Code, Memory, unravel
 
 _SUFFIXES = {"float16": "f16", "bfloat16": "bf16"}
 # What Winograd's algorithm saves the plain multiply-adds, which only float32 has time to gain from.
@@ -53,6 +56,21 @@ class Atom:
 MMA = Atom()
 # By the number of parts, which of the left's and of the right's each product takes. The small products come first.
 PRODUCTS = {1: ((0, 0),), 2: ((1, 0), (0, 1), (0, 0))}
+# A tensor core truncates its sum, so a long one drifts toward zero by about 2e-8 for each MMA. This is float32's limit.
+LONGEST_CHAIN = 170
+
+
+@contextlib.contextmanager
+def chained(code: Code, total: Memory, flushes: bool) -> Iterator[Memory]:
+    """Where a chain of MMAs adds its products. If it `flushes`, it starts from zero, and is added in float32."""
+    if not flushes:
+        yield total
+        return
+    partial = code.registers("partial", total.shape)
+    partial.clear()
+    yield partial
+    with code.loop(math.prod(total.shape), "sum") as at:
+        total.flat()[at] += partial.flat()[at]
 
 
 def tensor_precision(kernel: Templated) -> Precision | None:

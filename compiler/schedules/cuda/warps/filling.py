@@ -1,7 +1,7 @@
 """Fills a slab from a tensor: a block's threads copy a box, apply the prologue, and round to the operands' parts."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ....ir.kernel import Applied
@@ -33,6 +33,14 @@ def is_copied(view: View, channels: int, precision: Precision) -> bool:
     """Whether a tensor's bytes can go straight to shared memory, where its parts then take just their room."""
     is_as_wide = view.dtype == ("float32" if precision.parts == 2 else precision.operand)
     return is_as_wide and run_length(view, channels) == UNIT_CHANNELS // precision.parts
+
+
+def input_at(code: Code, at: Expr, size: int, padding_mode: str) -> tuple[Expr, Condition]:
+    """Along one axis, the input that a place stands for, and whether there is one."""
+    if padding_mode != "zeros":
+        return code.named(extended(integer(at).astype("int64"), size, padding_mode).astype("int32")), True
+    at = code.named(at)
+    return at, below(at, size)
 
 
 @dataclass(frozen=True)
@@ -129,10 +137,7 @@ class Filling:
 
     def _input(self, box: Box, axis: int, slot: Expr) -> tuple[Expr, Condition]:
         at, size = box.origin[axis] + self.slab.reaches[axis].input(slot), self.source.view.shape[2 + axis]
-        if self.padding_mode != "zeros":
-            return self.code.named(extended(integer(at).astype("int64"), size, self.padding_mode).astype("int32")), True
-        at = self.code.named(at, "dhw"[axis])
-        return at, below(at, size)
+        return input_at(self.code, at, size, self.padding_mode)
 
     def _address(self, box: Box, part: int, slot: Sequence[Expr]) -> Expr:
         return self.shared.address(UNIT_WORDS * (box.unit + self.slab.unit(part, self._line_and_group[1], slot)))
@@ -147,3 +152,26 @@ class Filling:
         for part, words in enumerate(parts):
             held = words_in_registers(self.code, words)
             self.code.call("voxc_store_16", self._address(box, part, slot), held.address())
+
+
+@contextlib.contextmanager
+def rounds(
+    code: Code, count: Expr, slabs: int, fillings: Callable[[Expr], Sequence[tuple[Filling, Box]]]
+) -> Iterator[Expr]:
+    """A loop whose body finds the slabs of its round filled. With two sets, the next round's copies land meanwhile."""
+
+    def start(number: Expr) -> None:
+        for filling, box in fillings(number):
+            filling.start(box)
+
+    start(0)
+    with code.loop(count, "round", unrolled=False) as number:
+        for filling, box in fillings(number):
+            filling.finish(box)
+        code.barrier()
+        with code.when(number + 1 < count if slabs == 2 else False):
+            start(number + 1)
+        yield number
+        with code.when(number + 1 < count if slabs == 1 else False):
+            code.barrier()
+            start(number + 1)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -11,16 +10,14 @@ from ....ir.kernel import Kernel
 from ....ir.precision import Precision
 from ....te_ops.stages import Expr
 from ...template import ceil_div
-from .atom import MMA, PRODUCTS
-from .filling import Box, Filling
+from .atom import LONGEST_CHAIN, MMA, PRODUCTS, chained
+from .filling import Box, Filling, rounds
 from .slab import UNIT_WORDS, Reach, Slab
-from .statements import Code, Memory, pick
+from .statements import Code, Memory, any_of, pick
 from .tensors import Arguments
 from .terms import Terms
 from .tiling import Seat, Tiling
 
-# A tensor core truncates its sum, so a long one drifts toward zero by about 2e-8 for each MMA. Only float32 notices.
-LONGEST_CHAIN = 170
 _MOST_UNROLLED = 1800  # MMAs of a round; more would not stay in the instruction cache
 
 
@@ -74,12 +71,8 @@ class Product:
     @functools.cached_property
     def loads(self) -> dict[int, list[tuple[int, int]]]:
         """By its slot along a warp's line, the taps of a step and the patches that one load serves."""
-        along, served = self.tiling.along, defaultdict(list)
-        slots = [0] if self.terms.shared is None else self.slab.reaches[along].tap_slots
-        for tap, slot in enumerate(slots):
-            for patch in range(self.tiling.patches):
-                served[slot + patch * self.tiling.patch[along]].append((tap, patch))
-        return dict(sorted(served.items()))
+        reach = self.slab.reaches[self.tiling.along]
+        return (Reach(reach.outputs) if self.terms.shared is None else reach).loads(self.tiling.patch_starts)
 
     def sums(self, code: Code, arguments: Arguments, seat: Seat, split: Expr, shared: Memory) -> Memory:
         """A warp's, as `[patch][MMA][4]`."""
@@ -104,32 +97,20 @@ class Product:
                     address = arguments.weights.address(*start, tap, part, pair, seat.lane)
                     code.call("voxc_read_16", ahead.address(tap, part, 2 * pair), address)
 
-        filling.start(box(0))
         read_ahead(0)
-        with code.loop(count, "round", unrolled=False) as number:
-            has_next = number + 1 < count
-            filling.finish(box(number))
-            code.barrier()
-            with code.when(has_next if self.slabs == 2 else False):
-                filling.start(box(number + 1))
-            sums = code.registers("partial", total.shape) if self.flushes else total
-            if self.flushes:
-                sums.clear()
+        with (
+            rounds(code, count, self.slabs, lambda number: [(filling, box(number))]) as number,
+            chained(code, total, self.flushes) as sums,
+        ):
             row, eight = MMA.named_by(seat.lane)
             rows = code.named(self._slab_of(code, number) + self.slab.unit(0, eight, seat.row_in_box(row)), "rows")
             with code.loop(self.terms.steps, unrolled=self.round_mmas <= _MOST_UNROLLED) as step:
                 weights = code.registers("taps", [math.prod(ahead.shape)], "uint32")
                 with code.loop(weights.shape[0], "word") as word:
-                    weights[word] = ahead[0, 0, 0, word]
-                with code.when(_either(step + 1 < self.terms.steps, has_next)):
+                    weights[word] = ahead.flat()[word]
+                with code.when(any_of(step + 1 < self.terms.steps, number + 1 < count)):
                     read_ahead(number * self.terms.steps + step + 1)
                 self._step(code, shared, rows, step, weights, sums)
-            if self.flushes:
-                with code.loop(math.prod(total.shape), "sum") as at:
-                    total[0, 0, at] += sums[0, 0, at]
-            with code.when(has_next if self.slabs == 1 else False):
-                code.barrier()
-                filling.start(box(number + 1))
         return total
 
     def _filling(self, code: Code, arguments: Arguments, seat: Seat, shared: Memory) -> Filling:
@@ -157,10 +138,3 @@ class Product:
                         MMA.multiply(
                             code, self.precision.operand, sums.address(patch, tile), left.address(left_part), right
                         )
-
-
-def _either(first: Expr, second: Expr) -> Expr:
-    if isinstance(first, bool) or isinstance(second, bool):
-        known, other = (first, second) if isinstance(first, bool) else (second, first)
-        return True if known else other
-    return tirx.Or(first, second)

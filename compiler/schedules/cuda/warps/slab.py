@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,14 @@ class Reach:
             slots[tap] = end if rest or not 0 < steps < self.outputs else end - self.outputs + steps
             last, end = tap, slots[tap] + self.outputs
         return slots
+
+    def loads(self, starts: Sequence[int]) -> dict[int, list[tuple[int, int]]]:
+        """For outputs at these places, the taps and the outputs that each slot serves, in the order of the input."""
+        served = defaultdict(list)
+        for tap, slot in enumerate(self.tap_slots):
+            for number, start in enumerate(starts):
+                served[slot + start].append((tap, number))
+        return dict(sorted(served.items(), key=lambda each: self.input(each[0])))
 
     def input(self, slot: Expr) -> Expr:
         """How far a slot's input is from the first that the box reads."""

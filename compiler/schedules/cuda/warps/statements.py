@@ -1,6 +1,7 @@
 """A thread's code as TIR, a statement at a time. Indices have 32 bits, but for offsets into a very large tensor."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,13 @@ def all_of(*conditions: Condition) -> Condition:
     return functools.reduce(tirx.And, unknown) if unknown else True
 
 
+def any_of(*conditions: Condition) -> Condition:
+    if any(each is True for each in conditions):
+        return True
+    unknown = [each for each in conditions if each is not False]
+    return functools.reduce(tirx.Or, unknown) if unknown else False
+
+
 def select(condition: Condition, chosen: Expr, otherwise: Expr) -> Expr:
     if isinstance(condition, bool):
         return chosen if condition else otherwise
@@ -92,9 +100,15 @@ class Memory:
         """Of an element. The indices that are left out at the end are 0."""
         return tirx.address_of(self[at])
 
+    def flat(self) -> "Memory":
+        """The same array with one axis."""
+        flat = copy.copy(self)
+        flat.shape = (math.prod(self.shape),)
+        return flat
+
     def clear(self) -> None:
         with self._code.loop(math.prod(self.shape)) as element:
-            self._code.add(tirx.BufferStore(self.buffer, tirx.const(0, self.dtype), [integer(element)]))
+            self.flat()[element] = 0
 
     def _flat(self, at: Expr | tuple[Expr, ...]) -> Expr:
         indices = at if isinstance(at, tuple) else (at,)

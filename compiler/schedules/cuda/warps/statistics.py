@@ -44,9 +44,9 @@ def _about(pivot: Expr, record: Sequence[Expr]) -> list[Expr]:
 
 class Statistics:
     def __init__(self, code: Code, arguments: Arguments, kernel: Kernel, tiling: Tiling) -> None:
-        assert kernel.norm and kernel.result
+        assert kernel.norm and (view := kernel.result or kernel.source)
         self._code, self._arguments, self._kernel, self._norm = code, arguments, kernel, kernel.norm
-        self._shape = kernel.result.shape
+        self._shape = view.shape
         shape = [*self._shape[:2], kernel.phase_count, math.prod(tiling.boxes), _record_size(kernel)]
         self._records = code.workspace("records", shape, "uint32")
 

@@ -26,9 +26,13 @@ def run_length(view: View, multiple: int, axis: int = 1) -> int:
 
     The layout pass aligns the start of a view.
     """
-    if view.dtype not in ("float32", *HALVES) or view.strides[axis] != 1:
+    if view.strides[axis] != 1:
         return 1
-    others = (step for other, (size, step) in enumerate(zip(view.shape, view.strides)) if other != axis and size > 1)
+    others = (
+        step
+        for other, (size, step) in enumerate(zip(view.shape, view.strides))
+        if other != axis % len(view.shape) and size > 1
+    )
     return math.gcd(VECTOR_BYTES // item_bytes(view.dtype), multiple, *others)
 
 
@@ -53,9 +57,9 @@ class Tensor:
     def read(self, position: Position, count: int, exists: Condition = True, axis: int = 1) -> list[Expr]:
         """`count` neighbours from a multiple of that number on, ready for arithmetic. They are 0 unless they exist."""
         code, dtype, values = self._code, self.view.dtype, list[Expr]()
-        length = run_length(self.view, count, axis)
+        length = self._length(count, axis)
         for start in range(0, count, length):
-            here = _moved(position, axis, start)
+            here = moved(position, axis, start)
             if length == 1:
                 zero = tirx.const(0, arithmetic_dtype(dtype))
                 values.append(code.value(self[here] if exists is True else tirx.if_then_else(exists, self[here], zero)))
@@ -72,9 +76,9 @@ class Tensor:
     def write(self, position: Position, values: Sequence[Expr], axis: int = 1) -> list[Expr]:
         """Neighbours from a multiple of their number on. It gives them as they are stored, after rounding."""
         code, dtype, stored = self._code, self.view.dtype, list[Expr]()
-        length = run_length(self.view, len(values), axis)
+        length = self._length(len(values), axis)
         for start in range(0, len(values), length):
-            here, run = _moved(position, axis, start), values[start : start + length]
+            here, run = moved(position, axis, start), values[start : start + length]
             if length == 1:
                 self.memory[self.offset(here)] = element = code.value(narrow(run[0], dtype))
                 stored.append(widen(element, dtype))
@@ -84,6 +88,9 @@ class Tensor:
             code.call(f"voxc_store_{len(made) * WORD_BYTES}", self.address(here), words.address())
             stored += numbers_of(dtype, [words[number] for number in range(len(made))])
         return stored
+
+    def _length(self, count: int, axis: int) -> int:
+        return run_length(self.view, count, axis) if self.view.dtype in ("float32", *HALVES) else 1
 
 
 class Arguments:
@@ -125,5 +132,5 @@ def words_in_registers(code: Code, words: Sequence[Expr]) -> Memory:
     return held
 
 
-def _moved(position: Position, axis: int, step: int) -> Position:
+def moved(position: Position, axis: int, step: Expr) -> list[Expr]:
     return [at + step if number == axis % len(position) else at for number, at in enumerate(position)]

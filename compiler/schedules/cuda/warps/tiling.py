@@ -40,6 +40,11 @@ class Tiling:
     def line(self) -> tuple[int, ...]:
         return tuple(size * (self.patches if axis == self.along else 1) for axis, size in enumerate(self.patch))
 
+    @property
+    def patch_starts(self) -> range:
+        """Along the line."""
+        return range(0, self.line[self.along], self.patch[self.along])
+
     @functools.cached_property
     def box(self) -> tuple[int, ...]:
         return tuple(size * count for size, count in zip(self.line, self.warps))
