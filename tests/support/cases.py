@@ -74,12 +74,12 @@ class Builder:
 
     def constant(self, values):
         tensor = Tensor(values.shape, self.dtype, values)
-        self.values[tensor] = torch.from_numpy(values).double()
+        self.values[tensor] = torch.from_numpy(values.astype(np.float64))
         return tensor
 
     def input(self, values):
         tensor = self.graph.inputs[f"x{len(self.graph.inputs)}"] = Tensor(values.shape, self.dtype)
-        self.values[tensor] = torch.from_numpy(values).double()
+        self.values[tensor] = torch.from_numpy(values.astype(np.float64))
         return tensor
 
     def add(self, operator, inputs, value):

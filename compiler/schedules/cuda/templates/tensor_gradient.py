@@ -73,7 +73,7 @@ class TensorGradient(OnTensorCores):
         """From the smallest knobs, and from a warp that holds the taps along the depth and the width."""
         space, (deep, _, wide) = cls.space(kernel, target), kernel.convolution.kernel
         smallest = cls(space["width"][0], (1, 1, 1), (1, 1, 1), False, 16, 16, 1, 1, 1, 1)
-        warps = {name: min(space[name][-1], 2) for name in ("filter_warps", "channel_warps")}
+        warps: dict[str, Any] = {name: min(space[name][-1], 2) for name in ("filter_warps", "channel_warps")}
         usual = replace(smallest, taps=(deep, 1, wide), spreads=space["spreads"][-1], **warps)
         return cls.descended([smallest, *[usual] * usual.is_legal(kernel, target)], kernel, target)
 

@@ -220,7 +220,7 @@ class Gradient:
         left_start = code.named(unit + left.unit(0, groups[0] + lower, self._in_box(corner, 8 * far + near)))
         right_start = code.named(unit + left.units + right.unit(0, groups[1] + eight, self._in_box(corner, row)))
         lefts = code.registers("left", [self.patches[0], parts, self.mmas[0], UNIT_WORDS], "uint32")
-        masks, loaded = self._masks(code, seat, origin, corner), set()
+        masks, loaded = self._masks(code, seat, origin, corner), set[int]()
 
         def load(slab: Slab, start: Expr, slot: Sequence[Expr], into: Memory, *at: Expr) -> None:
             with code.loop(parts, "part") as part, code.loop(into.shape[-2], "pair") as pair:
