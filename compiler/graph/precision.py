@@ -188,7 +188,7 @@ def _coarse_tensors(graph: Graph, exact: set[Tensor]) -> set[Tensor]:
     for node in graph.nodes:
         carried = _carried(node)
         is_rounded = _is_product(node) or not coarse.isdisjoint(carried)
-        if is_rounded and not any(map(is_fine, carried)) and not _widens(node) and not _adds_to_stream(node):
+        if is_rounded and not any(map(is_fine, carried)) and not _widens(node) and not _adds_to_stream(graph, node):
             coarse.update(set(node.outputs) - exact)
     return coarse
 
@@ -204,7 +204,7 @@ def _widens(node: Node) -> bool:
     return (sums and not _is_product(node)) or squares or is_masked or not functions.isdisjoint(_WIDENING)
 
 
-def _adds_to_stream(node: Node) -> bool:
+def _adds_to_stream(graph: Graph, node: Node) -> bool:
     """Whether it is a linear layer that ends in a residual sum, as the blocks of a transformer or a ConvNeXt do.
 
     A stream grows with its depth, so its roundings would soon outweigh those of the blocks.
@@ -212,8 +212,17 @@ def _adds_to_stream(node: Node) -> bool:
     steps, shape = node.epilogue.expression.steps, node.outputs[0].shape
     if not isinstance(node.operator, Convolution) or max(node.operator.kernel) > 1 or not steps:
         return False
-    whole = {number for number, operand in enumerate(node.epilogue.operands, 1) if operand.shape == shape}
-    return steps[-1].function == "add" and not whole.isdisjoint(steps[-1].arguments)
+    added = (operand for number, operand in enumerate(node.epilogue.operands, 1) if number in steps[-1].arguments)
+    return steps[-1].function == "add" and any(
+        operand.shape == shape and _is_shared(graph, operand) for operand in added
+    )
+
+
+def _is_shared(graph: Graph, tensor: Tensor) -> bool:
+    """A stream feeds its block too. Where a linear layer is itself the shortcut, what it adds has no other reader."""
+    producer = graph.producers.get(tensor)
+    is_view = producer and isinstance(producer.operator, Viewing)
+    return len(graph.users[tensor]) > 1 or bool(producer and is_view and _is_shared(graph, producer.inputs[0]))
 
 
 def _rounds(reader: Node, tensor: Tensor, narrow: set[Tensor]) -> bool:

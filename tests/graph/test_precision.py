@@ -161,7 +161,15 @@ def test_a_resnet_adds_its_shortcuts_in_16_bits():
     net = Net()
     x = net.Relu(features(net))
     x = net.Relu(net.Add(x, net.Conv(x, net.normal(8, 8, 3, 3, 3), pads=[1] * 6)))
-    assert layers_of(net.model(pointwise(net, x, 8, 2)))[1] == ("float16",) * 3
+    x = net.Add(pointwise(net, x, 8, 8), net.Conv(x, net.normal(8, 8, 3, 3, 3), pads=[1] * 6))
+    assert layers_of(net.model(pointwise(net, net.Relu(x), 8, 2), net.ReduceMax(x)))[1:4] == [("float16",) * 3] * 3
+
+
+def test_a_stream_that_starts_in_16_bits_becomes_wide():
+    net = Net()
+    x = features(net)
+    x = net.Add(x, pointwise(net, net.Relu(pointwise(net, x, 8, 16)), 16, 8))
+    assert layers_of(net.model(net.ReduceMax(x)))[2] == ("float16", "float16", "float32")
 
 
 STEMS = {
