@@ -83,6 +83,14 @@ def test_padding_of_any_mode(template, mode, seed):
     assert template.name in check(b, [y], [tensor for tensor in (x, y) if b.pick([True, False])], template)
 
 
+def test_winograd_with_no_border_takes_a_prologue_that_names_its_values():
+    b = Builder(0)
+    x = b.activation(b.input(b.normal((1, 8, 6, 6, 6))), LEAKY)
+    y = b.window(Convolution(batch=1, channels=8, filters=8, volume=(6, 6, 6), kernel=(3, 3, 3)), x)
+    b.random_knobs = lambda *_: Winograd(block=(32, 16), registers=(4, 4), depth=8, buffers=2, tile=(4, 2, 2))
+    assert "winograd" in check(b, [y], template=Winograd)
+
+
 def test_neither_a_padding_nor_an_enlargement_is_stored():
     net = Net()
     x = net.Conv(net.Pad(net.input((1, 8, 3, 4, 5)), [0, 0, 1, 1, 1] * 2, mode="reflect"), net.normal(8, 8, 3, 3, 3))

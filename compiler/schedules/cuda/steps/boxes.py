@@ -11,6 +11,7 @@ from ....te_ops.operands import Operands
 from ....te_ops.stages import TAPS, Axes, Expr, Index, Stage, compute
 from ...template import ceil_div
 from ..cost import WARP
+from .windows import read_padded
 
 BOXES = ("box_d", "box_h", "box_w")
 OUTPUTS = ("d", "h", "w")
@@ -80,7 +81,7 @@ class Box:
             channel = at.group * operands.kernel.convolution.group_channels + at.channel
             axes = zip(self._axes, at.on(BOXES), at.on(TAPS))
             voxel = [axis.output(box, 0) * axis.stride + slot * axis.unit - axis.before for axis, box, slot in axes]
-            return operands.read_padded((at.sample, channel, *voxel), lanes_differ=True)
+            return read_padded(operands, (at.sample, channel, *voxel))
 
         return compute("window", {**axes, **self._slots}, read)
 

@@ -73,6 +73,11 @@ def fetch_or_zero(array: Array, position: Position, exists: Expr, lane: Expr) ->
     return tirx.if_then_else(exists, stored, tirx.const(0, str(stored.ty.dtype)))
 
 
+def read_padded(operands: Operands, position: Position) -> Expr:
+    """One element for a thread: behind a guard where the padding is zeros, and else at a folded index."""
+    return operands.read_padded(position, lanes_differ=operands.kernel.convolution.padding_mode == "zeros")
+
+
 def with_prologue(operands: Operands, stored: Expr, position: Position, exists: Expr) -> Expr:
     """The value of what `fetch_or_zero` gave. The position's sample and channel must exist."""
     assert operands.source

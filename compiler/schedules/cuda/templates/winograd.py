@@ -12,6 +12,7 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget
 from ....te_ops import toom_cook
+from ....te_ops.functions import let
 from ....te_ops.operands import Array, Operands, Position
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, choose, compute, reduce, unravel
 from ....te_ops.toom_cook import Matrix
@@ -20,7 +21,7 @@ from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
 from ..steps.grid import Grid, Output
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
-from ..steps.windows import Columns, column_count, output_place
+from ..steps.windows import Columns, column_count, output_place, read_padded
 
 _FEWEST_CHANNELS = 8  # the least depth of a product; fewer are also a stem, whose raw intensities have a large mean
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
@@ -65,7 +66,7 @@ class _Transform:
             value = element(at.but(d=plane))
             if level:
                 first = element(at.but(d=choose(at.d, [tirx.const(row[0][0], "int64") for row in rows])))
-                value -= choose(at.d, [constant(0) if sum(row) else first for row in matrices[0]])
+                value -= let(first, lambda first: choose(at.d, [constant(0) if sum(r) else first for r in matrices[0]]))
             return value * of_term(lambda entry: constant(float(entry[1])))
 
         sizes = {"d": len(rows), "h": len(matrices[1][0]), "w": len(matrices[2][0])}
@@ -144,7 +145,7 @@ class Winograd(Tiles, CostedTemplate):
             if kernel.is_level:
                 voxel = [own if edge is None else at_most(own, edge) for own, edge in zip(voxel, convolution.edges)]
             channel = at.group * channels + at_most(_flat(at, in_lines), channels - 1)
-            return operands.read_padded((sample, channel, *voxel), lanes_differ=True)
+            return read_padded(operands, (sample, channel, *voxel))
 
         def padded(at: Index) -> Expr:
             return tirx.Select(_flat(at, in_lines) < channels, forth.stage(at), operands.constant(0))
