@@ -133,7 +133,7 @@ def _keeping_overflows(node: Node) -> Node:
         for step in expression.steps:
             arguments = [values[number] for number in step.arguments]
             if step.function in _SATURATING:
-                arguments[0] = composer.add(_FINITE, arguments[:1])
+                arguments = [composer.add(_FINITE, [argument]) for argument in arguments]
             alone = Elementwise(len(arguments), (replace(step, arguments=tuple(range(len(arguments)))),))
             values.append(composer.add(alone, arguments))
         return replace(composer.finished(), words=expression.words)
