@@ -62,7 +62,7 @@ def _of_node(node: Node, ranges: dict[Tensor, Range]) -> Range:
         return _ANY
     if isinstance(operator, Concat | Pad) or name == "concatenate":
         return _hull(list(map(of, node.inputs)))
-    if isinstance(operator, _MOVES) or name in _GENERIC_MOVES:
+    if isinstance(operator, _MOVES) or (name in _GENERIC_MOVES and node.inputs):
         return of(node.inputs[0])
     if name in ("sum", "einsum"):
         return _ANY if _ANY in map(of, node.inputs) else None

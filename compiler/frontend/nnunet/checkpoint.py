@@ -156,7 +156,7 @@ class Checkpoint:
 def _read(archive: zipfile.ZipFile, name: str) -> bytes:
     """After `set_crc32_options(False)`, PyTorch writes 0 in place of every checksum."""
     member = archive.getinfo(name)
-    if not any(each.CRC for each in archive.infolist()):
+    if member.CRC == 0:
         member = copy.copy(member)
         del member.CRC  # zipfile then checks none
     return archive.read(member)

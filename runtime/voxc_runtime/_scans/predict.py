@@ -65,10 +65,13 @@ class Predictor:
         self.channels, self._classes, self._threads = ensemble.channels, ensemble.classes, threads
         self._most_threads = ensemble.most_threads
         recipe.check_fits(folds[0].inputs[0].shape, self._classes)
+        self._reads_nan_as_zero = recipe.reads_nan_as_zero
         if axes is not None:
             recipe = dataclasses.replace(recipe, axes=checked_choice("axes", axes, ("xyz", "zyx")))
         if orient is not None:
-            recipe = dataclasses.replace(recipe, orientation=orient)
+            recipe = (
+                dataclasses.replace(recipe, orientation=orient) if recipe.orientation else recipe.trained_in(orient)
+            )
         if regions is not None:
             check_one_result(regions, scores)
             recipe = _painting(recipe, checked_regions(regions, self._classes))
@@ -80,9 +83,8 @@ class Predictor:
         # A second sigmoid would put every voxel over 0.5.
         self._activation = recipe.activation if kind == "logits" else None
         self._regions, self._gives_scores = recipe.regions or (1,) * (self._classes == 1), scores
-        self._threshold = (
-            threshold("probabilities" if self._activation else kind) if self._regions and not scores else 0
-        )
+        painted_by = "probabilities" if self._activation else kind
+        self._threshold = threshold(painted_by) if self._regions and not scores else 0
         convention = recipe.convention if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
         self._recipe = recipe = dataclasses.replace(recipe, axes=recipe.axes or self._convention.axes)
@@ -105,6 +107,8 @@ class Predictor:
                 f"the scan has {len(array)} channel(s), and the model takes {self.channels}"
                 + f" ({names})" * bool(names)
             )
+        if self._reads_nan_as_zero and array.dtype.kind == "f" and not np.isfinite(array).all():
+            array = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
         return prepare(array, affine, self._recipe, self._most_threads, progress)
 
     def predict(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:

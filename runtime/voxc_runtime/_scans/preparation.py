@@ -45,8 +45,6 @@ def prepare(
         raise ArgumentError(f"a scan must be real numbers of shape (C, X, Y, Z), not {array.dtype} of {array.shape}")
     if len(recipe.channels) not in (0, 1, len(array)):
         raise ArgumentError(f"the scan has {len(array)} channel(s), and the recipe has {len(recipe.channels)}")
-    if recipe.reads_nan_as_zero and array.dtype.kind == "f" and not np.isfinite(array).all():
-        array = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
     report = progress or (lambda stage, done, total: None)
     try:
         with sharing(threads or default_threads()) as share, np.errstate(all="ignore"):

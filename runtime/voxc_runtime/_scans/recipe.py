@@ -22,7 +22,7 @@ from .windows import CONVENTIONS
 STEPS = ("orientation", "spacing", "intensity", "crop")
 NNUNET_STEPS = ("orientation", "crop", "intensity", "spacing")
 _VERSION = 2  # of the JSON
-_SIDE = re.compile("(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
+_SIDE = re.compile("((?<![a-z])(left|right)|Left|Right|(?<![A-Z])(LEFT|RIGHT))(?![a-z])")
 
 
 @dataclass(frozen=True)

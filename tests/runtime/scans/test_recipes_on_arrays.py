@@ -87,6 +87,9 @@ def test_an_orientation_given_to_the_compiler_is_as_one_given_each_time(conventi
 def test_the_training_files_orientation_comes_before_the_other_steps():
     recipe = Recipe(steps=("spacing", "crop", "intensity", "orientation"), spacing=(1, 2, 3)).trained_in("lps")
     assert (recipe.orientation, recipe.steps) == ("LPS", ("orientation", "spacing", "crop", "intensity"))
+    unturned = with_recipe(scorer(), dataclasses.replace(recipe, orientation=None, steps=recipe.steps[::-1]))
+    expected = sliding_window(with_recipe(scorer(), recipe), SCAN, affine=placed(axes=(1, 2, 0)))
+    np.testing.assert_array_equal(sliding_window(unturned, SCAN, affine=placed(axes=(1, 2, 0)), orient="LPS"), expected)
     assert MONAI.trained_in("SPL") == MONAI
     with pytest.raises(VoxcError, match="NibabelIOWithReorient, turns every scan to RAS"):
         dataclasses.replace(NNUNET, orientation="RAS", reader="NibabelIOWithReorient").trained_in("LPS")
@@ -100,7 +103,8 @@ def test_the_training_files_orientation_comes_before_the_other_steps():
         (dataclasses.replace(NNUNET, mirror=(0, 1, 2)), False, True),
         (dataclasses.replace(NNUNET, window=(8, 8), mirror=(0, 1)), False, True),
         (Recipe(labels=[(1, "upright spine")]), False, False),
-        (Recipe(labels=[(1, "kidney_Right")]), True, True),
+        (Recipe(labels=[(1, "kidney_right")]), True, True),
+        (Recipe(labels=[(1, "LeftLung")]), True, True),
     ],
 )
 def test_which_models_need_to_be_told_an_orientation(recipe, axial, sagittal):
