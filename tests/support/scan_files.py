@@ -1,5 +1,6 @@
-"""One scan in each format. Nothing here uses SimpleITK, which voxc reads them with."""
+"""One scan in each format. Nothing here uses SimpleITK or pynrrd, which voxc reads them with."""
 
+import bz2
 import gzip
 import re
 from pathlib import Path
@@ -7,13 +8,16 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pydicom
+import pytest
 from scipy.spatial.transform import Rotation
 from window_modules import noise, scorer
 
-from voxc_runtime import Module
+from voxc_runtime import Module, VoxcError, segment
+from voxc_runtime._formats.volumes import read_volume
 from voxc_runtime._toolchain import NNUNET_STEPS, Channel, Contents, Recipe, Resampling
 
 VOXELS = np.round(200 * noise(0, (11, 17, 9))).astype(np.int16)
+_MET_TYPES = {"int16": "SHORT", "int32": "INT", "float32": "FLOAT", "float64": "DOUBLE"}
 LPS = np.diag([-1, -1, 1, 1])
 
 
@@ -51,10 +55,10 @@ def save_nifti(name, voxels=VOXELS, affine=STRAIGHT):
 
 def save_nrrd(name, voxels=VOXELS, affine=STRAIGHT, space="left-posterior-superior", newline="\n", **fields):
     """Channels come first."""
-    matrix = (LPS @ affine if space.startswith("left") else affine)[:3].T.tolist()
+    matrix = (LPS @ affine if str(space).startswith("left") else affine)[:3].T.tolist()
     *axes, origin = ("({},{},{})".format(*vector) for vector in matrix)
     header = {
-        "type": "short",
+        "type": {"float32": "float", "float64": "double"}.get(voxels.dtype.name, voxels.dtype.name),
         "dimension": voxels.ndim,
         "space": space,
         "sizes": " ".join(map(str, voxels.shape)),
@@ -65,10 +69,14 @@ def save_nrrd(name, voxels=VOXELS, affine=STRAIGHT, space="left-posterior-superi
         "space origin": origin,
     } | {key.replace("_", " "): value for key, value in fields.items()}
     lines = ["NRRD0004", *(f"{key}: {value}" for key, value in header.items() if value is not None), "", ""]
-    data = voxels.astype("<i2" if header["endian"] == "little" else ">i2").tobytes("F")
-    _write(
-        name, newline.join(lines), gzip.compress(data) if header["encoding"] == "gzip" else data, "data file" in header
-    )
+    data = voxels.astype(voxels.dtype.newbyteorder(">" if header["endian"] == "big" else "<")).tobytes("F")
+    encoded = {
+        "gzip": gzip.compress,
+        "bzip2": bz2.compress,
+        "hex": lambda data: data.hex("\n", 35).encode(),
+        "ascii": lambda _: " ".join(map(str, voxels.ravel("F"))).encode(),
+    }.get(header["encoding"].lower(), bytes)(data)
+    _write(name, newline.join(lines), encoded, "data file" in header)
 
 
 def save_mha(name, voxels=VOXELS, affine=STRAIGHT):
@@ -83,11 +91,11 @@ def save_mha(name, voxels=VOXELS, affine=STRAIGHT):
     lines = ["ObjectType = Image", "NDims = 3", "BinaryData = True", "BinaryDataByteOrderMSB = False"]
     lines += [f"{key} = {' '.join(map(str, values))}" for key, values in numbers.items()]
     lines += [
-        "ElementType = MET_SHORT",
+        f"ElementType = MET_{_MET_TYPES[voxels.dtype.name]}",
         f"ElementDataFile = {Path(name).stem + '.raw' if is_detached else 'LOCAL'}",
         "",
     ]
-    _write(name, "\n".join(lines), voxels.astype("<i2").tobytes("F"), is_detached)
+    _write(name, "\n".join(lines), voxels.tobytes("F"), is_detached)
 
 
 def _write(name, header, data, is_detached):
@@ -116,6 +124,55 @@ def save_dicom(folder, voxels=VOXELS, affine=STRAIGHT, edit=None, prefix="IM", k
         paths.append(Path(folder, f"{prefix}{number}"))
         file.save_as(paths[-1], enforce_file_format=True)
     return paths
+
+
+def item(**values):
+    """A DICOM sequence of one item."""
+    (dataset := pydicom.Dataset()).update(values)
+    return [dataset]
+
+
+def save_enhanced(name, slices, edit=None, kind=pydicom.uid.EnhancedCTImageStorage):
+    """Joins classic files into one, with their frames in that order. A group that all frames share is shared."""
+    files = [pydicom.dcmread(path) for path in slices]
+    groups = {
+        "PlanePositionSequence": ["ImagePositionPatient"],
+        "PlaneOrientationSequence": ["ImageOrientationPatient"],
+        "PixelMeasuresSequence": ["PixelSpacing", "SliceThickness"],
+        "PixelValueTransformationSequence": ["RescaleSlope", "RescaleIntercept"],
+    }
+    file = pydicom.Dataset()
+    file.SOPClassUID, file.SeriesInstanceUID, file.Modality = kind, files[0].SeriesInstanceUID, files[0].Modality
+    file.set_pixel_data(np.stack([each.pixel_array for each in files]), "MONOCHROME2", files[0].BitsStored)
+    file.SharedFunctionalGroupsSequence = item()
+    file.PerFrameFunctionalGroupsSequence = [pydicom.Dataset() for _ in files]
+    for group, keywords in groups.items():
+        items = [item(**{keyword: each.get(keyword) for keyword in keywords}) for each in files]
+        is_shared = items.count(items[0]) == len(items)
+        for holder, each in zip(file[f"{'Shared' if is_shared else 'PerFrame'}FunctionalGroupsSequence"], items):
+            setattr(holder, group, each)
+    if edit:
+        edit(file)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    file.save_as(name, enforce_file_format=True)
+
+
+def read(name, channels=None):
+    return read_volume([Path(name)], "x", pytest.fail, channels)
+
+
+def assert_reads_as_the_scan(name, voxels=VOXELS, affine=OBLIQUE):
+    found, grid = read(name)
+    np.testing.assert_array_equal(found, voxels.reshape(-1, *voxels.shape[-3:]))
+    np.testing.assert_allclose(grid.affine, affine, atol=1e-4)
+    assert grid.is_oriented
+
+
+def refusal(name, module=None, output="y.nii", **options):
+    with pytest.raises(VoxcError) as caught:
+        segment(module or with_recipe(), name, output, **options)
+    assert not Path(output).exists()
+    return str(caught.value)
 
 
 def read_back(name):

@@ -161,11 +161,14 @@ def read_file(path: Path) -> DicomFile:
     import pydicom
 
     scan_bytes(path, 64)
+    storage_class, syntax = read_attributes(path, ["MediaStorageSOPClassUID", "TransferSyntaxUID"])
+    if syntax and not is_scan_class(storage_class, has_rows=True):  # the syntax comes later, so the class is whole
+        return DicomFile(path, storage_class, "", [])
     with parsing(path):
         dataset = pydicom.dcmread(path, defer_size=_LONGEST_VALUE, force=True)
-        storage_class = str(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "")
-        if not storage_class and "Rows" not in dataset or not len(dataset):
-            raise damaged(path, "DICOM", "it ends early")
+        storage_class = storage_class or str(dataset.get("SOPClassUID") or "")
+        if not len(dataset) or not (storage_class or "Rows" in dataset):
+            raise damaged(path, "DICOM")
         pixels = next((keyword for keyword in _PIXELS if keyword in dataset), None)
         has_frames = pixels and is_scan_class(storage_class, "Rows" in dataset) and _has_pixels(path, dataset, pixels)
         frames = _frames(path, dataset) if has_frames else []

@@ -74,7 +74,7 @@ def is_available(syntax: str) -> bool:
     return syntax in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
 
 
-def decode_frame(encoded: bytes, runner: Any) -> bytes:
+def decode_frame(encoded: bytes, runner: Any) -> bytearray:
     """pydicom calls this for each frame, and then mends the signs and turns the colours to RGB."""
     import imagecodecs
     from pydicom import uid
@@ -91,7 +91,7 @@ def decode_frame(encoded: bytes, runner: Any) -> bytes:
     if pixels.shape[:2] != (runner.rows, runner.columns):
         raise ValueError(f"its picture has the shape {pixels.shape}, and not its rows and columns")
     runner.set_option("planar_configuration", 0)
-    return bytes(pixels.astype(runner.pixel_dtype, copy=False).tobytes())
+    return bytearray(np.ascontiguousarray(pixels, runner.pixel_dtype).data)  # it mends them in place
 
 
 def _values(stored: Array, dataset: Any, frame: Frame) -> Array:
@@ -99,7 +99,8 @@ def _values(stored: Array, dataset: Any, frame: Frame) -> Array:
     from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        stored = apply_color_lut(stored, dataset)
+        colours = apply_color_lut(stored, dataset)
+        stored = (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)  # as any other colour picture has them
     if stored.ndim == 3:
         return np.moveaxis(stored, -1, 0)
     if dataset.get("ModalityLUTSequence"):

@@ -1,18 +1,20 @@
-"""NRRD, MHA and DICOM come in, and labels go out, at the same places in the patient as with NIfTI."""
+"""Each format comes in, and labels go out, at the same places in the patient as with NIfTI."""
 
 import os
-import shutil
 from pathlib import Path
 
+import nibabel
 import numpy as np
-import pydicom
 import pytest
+import SimpleITK
 from scan_files import (
     OBLIQUE,
     STRAIGHT,
     VOXELS,
+    assert_reads_as_the_scan,
     placed,
     read_back,
+    refusal,
     save_dicom,
     save_mha,
     save_nifti,
@@ -20,31 +22,13 @@ from scan_files import (
     with_recipe,
 )
 
-from voxc_runtime import VoxcError, segment
-from voxc_runtime._formats.volumes import read_volume
+from voxc_runtime import segment
+from voxc_runtime._formats.volumes import files_of
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def read(name):
-    return read_volume([Path(name)], "x", pytest.fail)
-
-
-def assert_reads_as_the_scan(name, voxels=VOXELS, affine=OBLIQUE):
-    found, grid = read(name)
-    np.testing.assert_array_equal(found, voxels.reshape(-1, *voxels.shape[-3:]))
-    np.testing.assert_allclose(grid.affine, affine, atol=1e-4)
-    assert grid.is_oriented
-
-
-def refusal(name, module=None):
-    with pytest.raises(VoxcError) as caught:
-        segment(module or with_recipe(), name, "y.nii")
-    assert not os.path.exists("y.nii")
-    return str(caught.value)
 
 
 # 1 x 1 x 3 mm is exactly on nnU-Net's threshold for thick slices, and 9 slices of 3 mm are 13.5 of 2 mm.
@@ -72,30 +56,6 @@ def test_a_nifti_result_of_another_format_has_both_forms():
     header = read_back("out/series.nii.gz")[2]
     assert (header["qform_code"], header["sform_code"], header.get_xyzt_units()[0]) == (1, 1, "mm")
     np.testing.assert_allclose(header.get_qform(), OBLIQUE, atol=1e-4)
-
-
-NRRD_FILES = {
-    "tête 1.NRRD": {},
-    "ras.nrrd": {"space": "right-anterior-superior"},
-    "raw.nrrd": {"encoding": "raw", "endian": "big"},
-    "windows.nrrd": {"newline": "\r\n"},
-    "old Mac.nhdr": {"newline": "\r", "encoding": "raw", "data_file": "old Mac.raw"},
-    "detached.nhdr": {"encoding": "raw", "data_file": "detached.raw"},
-    "millimetres.nrrd": {"space_units": '"mm" "mm" "mm"'},
-}
-
-
-@pytest.mark.parametrize("name", NRRD_FILES)
-def test_nrrd_as_people_save_it(name):
-    save_nrrd(name, affine=OBLIQUE, **NRRD_FILES[name])
-    assert_reads_as_the_scan(name)
-
-
-def test_other_units_become_millimetres():
-    save_nrrd("x.nrrd", affine=OBLIQUE * [[1e3], [1e3], [1e3], [1]], space_units='"microns" "microns" "microns"')
-    assert_reads_as_the_scan("x.nrrd")
-    save_nrrd("x.nrrd", space_units='"inch" "inch" "inch"')
-    assert "space units" in refusal("x.nrrd")
 
 
 @pytest.mark.parametrize("name", ["X.MHA", "x.mhd"])
@@ -127,15 +87,6 @@ def test_scores_are_a_vector_image():
     scores = np.moveaxis(read_back("y.nii")[0], -1, 0)
     np.testing.assert_array_equal(read_back("y.nrrd")[0], scores)
     assert_reads_as_the_scan("y.mha", scores, STRAIGHT)
-
-
-def test_a_nrrd_with_no_patient_is_not_turned():
-    nowhere = dict.fromkeys(("space_directions", "space_origin"))
-    save_nrrd("x.nrrd", **nowhere, spacings="1 0.75 3"), save_nifti("x.nii")
-    Path("x.nrrd").write_bytes(Path("x.nrrd").read_bytes().replace(b"space: left-posterior-superior\n", b""))
-    assert "does not say how it lies" in refusal("x.nrrd", with_recipe(orientation="RAS"))
-    segment(with_recipe(), "x.nrrd", "a.nii"), segment(with_recipe(), "x.nii", "b.nii")
-    np.testing.assert_array_equal(read_back("a.nii")[0], read_back("b.nii")[0])
 
 
 def compressed_mha(name):
@@ -175,97 +126,54 @@ def test_a_path_that_is_not_utf8_is_refused():
     assert "not UTF-8" in refusal(name)
 
 
-def rescaled(file, index):
-    """As PET has it, with a slope for each slice."""
-    file.RescaleSlope = slope = (1, 0.5, 0.25)[index % 3]
-    file.set_pixel_data((file.pixel_array / slope).astype(np.uint16), "MONOCHROME2", 16)
+def test_a_metaimage_in_many_files():
+    save_mha("x.mhd", affine=OBLIQUE)
+    header = Path("x.mhd").read_text()
+    names = [f"s{index:02}.raw" for index in range(1, 10)]
+    for index, name in enumerate(names):
+        Path(name).write_bytes(VOXELS[..., index].tobytes("F"))
+    for files in ("s%02d.raw 1 9 1", "LIST\n" + "\n".join(names)):
+        Path("x.mhd").write_text(header.replace("x.raw", files))
+        assert_reads_as_the_scan("x.mhd")
+        assert files_of(Path("x.mhd")) == list(map(Path, ["x.mhd", *names]))
+    os.remove(names[3])
+    assert "s04.raw, which is missing" in refusal("x.mhd")
 
 
-def signed(file, _):
-    file.set_pixel_data(file.pixel_array.astype(np.int16) - 1024, "MONOCHROME2", 16)
-    del file.RescaleSlope, file.RescaleIntercept
-
-
-SERIES = {
-    "shuffled": {},
-    "rescaled by slice": {"edit": rescaled},
-    "rescaled MR": {"edit": rescaled, "kind": pydicom.uid.MRImageStorage},
-    "signed": {"edit": signed},
-    "compressed": {"edit": lambda file, _: file.compress(pydicom.uid.RLELossless)},
-    "implicit": {
-        "edit": lambda file, _: setattr(file.file_meta, "TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian)
-    },
-    "Latin-1": {"edit": lambda file, _: file.update({"SpecificCharacterSet": "ISO_IR 100", "PatientName": "Müller"})},
-}
-
-
-@pytest.mark.parametrize("name", SERIES)
-def test_a_series_as_scanners_write_it(name):
-    paths = save_dicom(name, affine=OBLIQUE, **SERIES[name])
+@pytest.mark.parametrize("name", ["x.mgz", "X.MGH"])
+def test_freesurfers_files_come_in_and_go_out(name):
+    nibabel.save(nibabel.MGHImage(VOXELS, OBLIQUE), name.lower()), os.rename(name.lower(), name)
     assert_reads_as_the_scan(name)
-    content = paths[-1].read_bytes()
-    for length in (140, 400, len(content) - 100, len(content) - 2):
-        paths[-1].write_bytes(content[:length])
-        assert paths[-1].name in refusal(name)
+    save_nifti("x.nii", affine=OBLIQUE)
+    module, output = with_recipe(orientation="RAS"), f"y{name[1:].lower()}"
+    segment(module, "x.nii", "expected.nii"), segment(module, name, output)
+    np.testing.assert_array_equal(nibabel.load(output).dataobj, read_back("expected.nii")[0])
+    np.testing.assert_allclose(nibabel.load(output).affine, OBLIQUE, atol=1e-4)
+    content = Path(name).read_bytes()
+    for length in (3, 60, len(content) // 2):
+        Path(name).write_bytes(content[:length])
+        assert "incomplete" in refusal(name)
 
 
-def test_values_past_16_bits_are_kept():
-    save_dicom("ct", affine=OBLIQUE, edit=at(4, RescaleIntercept=40000 - 1024))
-    assert_reads_as_the_scan("ct", VOXELS + 40000 * (np.arange(9) == 4))
+def test_gipl_for_the_nnunet_trained_on_it():
+    image = SimpleITK.GetImageFromArray(VOXELS.T)
+    image.SetSpacing((1, 0.75, 3))
+    SimpleITK.WriteImage(image, "x.gipl"), save_nifti("x.nii")
+    segment(with_recipe(), "x.gipl", "a.nii"), segment(with_recipe(), "x.nii", "b.nii")
+    np.testing.assert_array_equal(read_back("a.nii")[0], read_back("b.nii")[0])
+    Path("x.gipl").write_bytes(Path("x.gipl").read_bytes()[:-2])
+    assert "incomplete" in refusal("x.gipl")
 
 
-def test_what_lies_beside_a_series_is_passed_over():
-    paths = save_dicom("ct", affine=OBLIQUE)
-    shutil.copy(paths[3], "ct/IM3 (copy).dcm"), shutil.copy(paths[4], "ct/._IM4")
-    save_dicom("ct", VOXELS[..., :1], prefix="RS", kind=pydicom.uid.RTStructureSetStorage)
-    Path("ct/notes.txt").write_text("contrast")
-    assert_reads_as_the_scan("ct")
+@pytest.mark.parametrize("smaller", [1, 1000])
+def test_channels_may_differ_by_a_rounding_of_their_voxels_but_no_more(smaller):
+    def save(name, shift=0, stretch=1):
+        affine = STRAIGHT * [stretch, 1, 1, 1] + np.outer([shift, shift, shift, 0], [0, 0, 0, 1])
+        image = nibabel.Nifti1Image(VOXELS, np.diag([1 / smaller] * 3 + [1]) @ affine)
+        nibabel.save(image, name)
 
-
-def test_a_tilted_gantry_keeps_its_places():
-    sheared = STRAIGHT @ np.array([[1, 0, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
-    save_dicom("ct", affine=sheared)
-    for output in ("y.nii", "y.nrrd", "y.mha"):
-        with pytest.warns(UserWarning, match="sheared by 14.0 degrees"):
-            segment(with_recipe(), "ct", output, orient="LPS")
-        np.testing.assert_allclose(read_back(output)[1], sheared, atol=1e-4)
-    assert read_back("y.nii")[2]["qform_code"] == 0
-
-
-def at(place, **values):
-    return lambda file, index: index == place and file.update(values)
-
-
-def several_frames(file, index):
-    if index == 2:
-        file.set_pixel_data(np.stack([file.pixel_array] * 4), "MONOCHROME2", 16)
-
-
-BAD_SERIES = {
-    "are unevenly spaced": at(4, ImagePositionPatient=[-91.5, 120.25, -694]),
-    "mm to one side": at(4, ImagePositionPatient=[-90, 120.25, -695]),
-    "different slices at the same position": at(4, ImagePositionPatient=[-91.5, 120.25, -698]),
-    "if it is a localizer": at(0, ImageOrientationPatient=[1, 0, 0, 0, 0, -1]),
-    "another orientation or pixel spacing": at(8, PixelSpacing=[0.8, 1]),
-    "has no Image Position (Patient)": at(4, ImagePositionPatient=None),
-    "has no Pixel Spacing": at(4, PixelSpacing=None),
-    "mosaic": at(4, ImageType=["ORIGINAL", "PRIMARY", "MOSAIC"]),
-    "multi-frame": several_frames,
-}
-
-
-@pytest.mark.parametrize("message", BAD_SERIES)
-def test_a_series_that_is_no_volume_is_explained(message):
-    save_dicom("ct", edit=BAD_SERIES[message])
-    assert message in refusal("ct")
-
-
-def test_missing_slices_and_several_series_are_explained():
-    paths = save_dicom("ct")
-    assert "give the folder that holds its series" in refusal(paths[0])
-    paths[4].unlink(), paths[5].unlink()
-    assert f"2 slice(s) are missing from ct: {paths[3].name} and {paths[6].name} are 9 mm apart, not 3" in refusal("ct")
-    save_dicom("ct", VOXELS[..., :2], prefix="scout")
-    assert "2 DICOM series ('IM series' in 7 file(s) such as IM0, 'scout series' in 2 file(s)" in refusal("ct")
-    save_dicom("one", VOXELS[..., :1])
-    assert "only one slice" in refusal("one")
+    module = with_recipe(channels=2, spacing=None)
+    save("a.nii"), save("near.nii", 0.004, 1.0001), save("moved.nii", 0.1), save("longer.nii", 0, 1.03)
+    segment(module, ["a.nii", "a.nii"], "same.nii"), segment(module, ["a.nii", "near.nii"], "found.nii")
+    assert Path("found.nii").read_bytes() == Path("same.nii").read_bytes()
+    assert all("different grids" in refusal(["a.nii", other], module) for other in ("moved.nii", "longer.nii"))
