@@ -69,19 +69,17 @@ def _scanners_step(along: Array, error: float) -> float:
 
 def _thinnest_gap(source: Path, slices: Sequence[Frame], gaps: Array) -> float:
     """A series may change its spacing from one run of slices to the next. Any other gap is refused."""
+    if (skip := _skip_in_numbers(slices)) is not None:
+        raise _why_uneven(source, slices, gaps, skip)
     runs = _runs(gaps)
-    steps = [float(gaps[run].mean()) for run in runs]
     thicknesses = np.array([each.number("SliceThickness") for each in slices])
-    numbered = _numbers_skipped(slices, gaps)
     for index, run in enumerate(runs):
-        beside = steps[max(index - 1, 0) : index] + steps[index + 1 : index + 2]
-        around = thicknesses[max(run.start - 1, 0) : run.stop + 2]
-        is_alone = len(run) == 1 and any(len(other) == 1 for other in runs[index + 1 : index + 2])
-        if numbered or (is_alone and not np.ptp(around) > 0) or not _is_meant(steps[index], len(run), beside, around):
-            raise _why_uneven(source, slices, gaps, None if numbered else run.start)
-    thinnest = min((step for step, run in zip(steps, runs) if len(run) > 1), default=min(steps))
+        beside = runs[max(index - 1, 0) : index] + runs[index + 1 : index + 2]
+        if not (_is_joint if len(run) == 1 else _is_spacing)(run, beside, gaps, thicknesses):
+            raise _why_uneven(source, slices, gaps, run.start)
+    thinnest = min(float(gaps[run].mean()) for run in [run for run in runs if len(run) > 1] or runs)
     if gaps.max() > _MOST_THINNER * thinnest:
-        raise _why_uneven(source, slices, gaps, None)
+        raise _why_uneven(source, slices, gaps, int(gaps.argmax()))
     return thinnest
 
 
@@ -98,47 +96,55 @@ def _is_same_gap(first: float, second: float) -> bool:
     return abs(first - second) <= max(_UNEVEN * least, min(_SAME_GAP, least / 2.9))
 
 
-def _is_meant(step: float, count: int, beside: Sequence[float], thicknesses: Array) -> bool:
-    """Whether a run of `count` gaps is as the scanner made it, by the runs beside it and the slices' thicknesses."""
-    is_between_equals = len(beside) == 2 and _is_same_gap(*beside)
-    changes_thickness = bool(np.ptp(thicknesses) > SAME_PLACE)
-    if count == 1:  # only the joint between two runs
-        if len(beside) == 2:
-            return not is_between_equals and step < 1.5 * max(beside)
-        return changes_thickness and step <= thicknesses.max() + _SAME_GAP
-    if changes_thickness or not any(step > 1.5 * other and _are_multiples(step / other, 0.1) for other in beside):
+def _is_joint(run: range, beside: Sequence[range], gaps: Array, thicknesses: Array) -> bool:
+    """Whether a gap that is unlike those beside it is where the spacing or the thickness changes."""
+    gap, (before, after) = gaps[run.start], thicknesses[run.start : run.start + 2]
+    steps = [gaps[other].mean() for other in beside if len(other) > 1]
+    if np.ptp(thicknesses) > SAME_PLACE:
+        if abs(before - after) > SAME_PLACE:
+            return bool(gap <= max(before, after, *steps) + _SAME_GAP)
+        return _is_same_gap(gap, before) and not any(_is_same_gap(gap, 2 * step) for step in steps)
+    return len(steps) == 2 and not _is_same_gap(*steps) and gap < max(steps)
+
+
+def _is_spacing(run: range, beside: Sequence[range], gaps: Array, thicknesses: Array) -> bool:
+    """Whether a run of equal gaps is as the scanner made it, and not what is left after every second slice is lost."""
+    steps, step = [gaps[other].mean() for other in beside], gaps[run].mean()
+    if np.ptp(thicknesses[max(run.start - 1, 0) : run.stop + 2]) > SAME_PLACE:
         return True
-    # Every second slice may be lost, as far as the positions tell. That is likely of a short run, or one amid others.
-    return not is_between_equals and (count > 2 or bool(np.isnan(thicknesses).all()))
+    if not any(step > 1.5 * other and _are_multiples(step / other, 0.1) for other in steps):
+        return True
+    # The positions cannot tell. A loss is the likelier amid finer slices, or in a short run of the same thickness.
+    is_amid_equals = len(steps) == 2 and _is_same_gap(*steps)
+    return not is_amid_equals and (len(run) > 2 or bool(np.isnan(thicknesses).all()))
 
 
-def _numbers_skipped(slices: Sequence[Frame], gaps: Array) -> bool:
-    """Whether the slices' own numbers grow with their positions, and so skip where the gaps are wide."""
+def _skip_in_numbers(slices: Sequence[Frame]) -> int | None:
+    """The first gap at which the slices' own numbers skip a few, if they are in the order of the positions."""
     keyword = "InStackPositionNumber" if slices[0].values["InStackPositionNumber"] else "InstanceNumber"
     jumps = np.diff([each.number(keyword) for each in slices])
-    if not ((jumps > 0).all() or (jumps < 0).all()) or not np.ptp(jumps):
-        return False
-    steps = gaps / np.abs(jumps)
-    return _is_same_gap(steps.min(), steps.max())
+    jumps *= np.sign(jumps[0])
+    skips = np.flatnonzero((jumps > jumps.min()) & (jumps < len(slices)))  # a new part may start at 101
+    return int(skips[0]) if jumps.min() > 0 and skips.size else None
 
 
 def _are_multiples(ratios: Array | float, within: float) -> bool:
     return bool(np.abs(ratios - np.round(ratios)).max() < within)
 
 
-def _why_uneven(source: Path, slices: Sequence[Frame], gaps: Array, odd: int | None) -> VoxcError:
+def _why_uneven(source: Path, slices: Sequence[Frame], gaps: Array, odd: int) -> VoxcError:
     usual = np.sort(gaps)[(len(gaps) - 1) // 2]
-    usual = gaps.min() if _are_multiples(gaps / gaps.min(), 0.2) and usual < 2.2 * gaps.min() else usual
+    if _is_same_gap(gaps[odd], usual) or gaps[odd] < usual:
+        usual, odd = gaps.min(), odd if gaps[odd] > 1.5 * gaps.min() else int(gaps.argmax())
     steps = gaps / usual
-    is_missing = _are_multiples(steps, 0.2) and steps.round().min() == 1 and steps.max() > 1.5
-    odd = int(np.abs(gaps - usual).argmax()) if odd is None or _is_same_gap(gaps[odd], usual) else odd
     where = f"{slices[odd].name} and {slices[odd + 1].name} are {gaps[odd]:.4g} mm apart"
-    if is_missing and len(set(each.text("SliceThickness") for each in slices)) == 1:
+    has_one_thickness = len({each.text("SliceThickness") for each in slices}) == 1
+    if has_one_thickness and _are_multiples(steps, 0.35) and steps.round().min() == 1 and steps.max() > 1.7:
         missing = int(steps.round().sum()) - len(gaps)
         return VoxcError(
             f"{missing} slice(s) are missing from {source}: {where}, not {usual:.4g}; copy the whole series again"
         )
-    return _uneven(source, f"{where}, unlike those beside them")
+    return _uneven(source, where)
 
 
 def _uneven(source: Path, where: str) -> VoxcError:

@@ -17,12 +17,14 @@ from .._errors import VoxcError
 from .._system.files import utf8_paths
 from .grid import Grid, completed
 from .reading import damaged, numbered_files, scan_bytes
+from .units import millimetres_in
 
 _READERS = {"MetaImage": "MetaImageIO", "GIPL": "GiplImageIO"}
 _HEADER_BYTES = 1 << 16
 _MOST_FILES = 1 << 16
 _DATA_FILE = re.compile(rb"^ *ElementDataFile *[=:] *(.*?)\s*?\n", re.MULTILINE)  # a MetaImage's last field
 _SPACING = re.compile(rb"^ *Element(Spacing|Size) *[=:]", re.MULTILINE)
+_UNIT = re.compile(rb"^ *DistanceUnits *[=:](.*)", re.MULTILINE)
 _GIPL_HEADER_BYTES = 256
 
 
@@ -50,7 +52,9 @@ def read_itk(path: Path, kind: str) -> tuple[Array, Grid]:
     steps, origin = np.zeros((3, kept)), np.zeros(3)
     steps[:kept] = (np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing())[:kept, :kept]
     origin[:kept] = image.GetOrigin()[:kept]
-    grid = Grid.from_lps(path, kind, shape, completed(steps), origin, kind == "MetaImage" and count > 2)
+    named = _UNIT.search(start)
+    unit = (named and millimetres_in(named[1].decode(errors="replace"))) or 1  # ITK passes over it
+    grid = Grid.from_lps(path, kind, shape, completed(steps * unit), origin * unit, kind == "MetaImage" and count > 2)
     is_spaced = kind != "MetaImage" or _SPACING.search(start)
     grid = grid.stating(image.GetSpacing()[:kept] if is_spaced else [np.nan] * kept)
     return (voxels[0].T if components > 1 else voxels[..., 0].transpose(0, 3, 2, 1)), grid

@@ -1,6 +1,7 @@
 """TIFF stacks and pictures, by tifffile. Their arrays are (channels, X, Y, Z) here, and X runs along a row."""
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -34,8 +35,10 @@ def read_tiff(path: Path, channels: int | None) -> tuple[Array, Grid]:
     with _parsing(path), tifffile.TiffFile(path) as file:
         pixels, axes = _pixels(path, file)
         calibrated = _calibration(file)
-    # tifffile saves a stack of three or four slices as the planes of an RGB picture, unless it is told not to.
-    voxels, is_stack = _as_volume(path, pixels, "ZYX" if (axes, channels) == ("SYX", 1) else axes)
+    # Writers that are not told call a stack's slices colours or channels, and nnU-Net's readers go by the shape alone.
+    if axes[1:] == "YX" and (channels == 1 or (channels == len(pixels) and axes != "ZYX")):
+        axes = "ZYX" if channels == 1 else "SYX"
+    voxels, is_stack = _as_volume(path, pixels, axes)
     count = 3 if is_stack else 2
     numbers, calibrated = _nnunets_spacing(path)[:count], calibrated[:count]
     ratios = calibrated / numbers
@@ -55,7 +58,9 @@ def write_tiff(file: BinaryIO, channels: Array, grid: Grid) -> None:
     metadata |= {"spacing": between} if all(grid.is_spaced) else {}
     resolution = (1 / across, 1 / down) if "unit" in metadata else None
     pixels = channels.transpose(3, 0, 2, 1)
-    tifffile.imwrite(file, pixels, imagej=True, compression="zlib", resolution=resolution, metadata=metadata)
+    content = io.BytesIO()  # tifffile wants a file to have a name
+    tifffile.imwrite(content, pixels, imagej=True, compression="zlib", resolution=resolution, metadata=metadata)
+    file.write(content.getbuffer())
 
 
 @contextlib.contextmanager

@@ -133,8 +133,10 @@ def write_volume(file: BinaryIO, path: Path, array: Array, grid: Grid | None, nr
 
 
 def _format_to_read(path: Path) -> str:
-    kind = "DICOM" if path.is_dir() else format_of(path.name) or ("DICOM" if is_dicom(path) else None)
-    return kind or ("NIfTI" if is_nifti_input(path) else "array")
+    if path.is_dir():
+        return "DICOM"
+    is_pair = is_nifti_input(path) and (half_of_pair(path, "hdr").exists() or not is_dicom(path))  # either ends in .img
+    return format_of(path.name) or ("NIfTI" if is_pair else "DICOM" if is_dicom(path) else "array")
 
 
 def _read_placed(path: Path, kind: str, warn: Callable[[str], None], channels: int | None) -> tuple[Array, Grid]:

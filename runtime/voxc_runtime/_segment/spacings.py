@@ -61,17 +61,16 @@ def affine_for(recipe: Recipe, grid: Grid) -> Array:
 def _spacing_for(recipe: Recipe, planned: Sequence[float], grid: Grid) -> Array:
     trained_on = format_of(recipe.file_ending or "")
     is_nnunet, by_itk = recipe.convention == "nnunet", (recipe.reader or "").startswith("SimpleITK")
-    if trained_on == "picture" and not by_itk or recipe.reader == "NaturalImage2DIO":
+    if (trained_on == "picture" and not by_itk) or recipe.reader == "NaturalImage2DIO":
         return np.array([1.0, 1, _MISSING_AXIS])
     if is_nnunet and grid.is_flat and len(planned) == 3 and not grid.is_respaced:
         raise VoxcError(f"{grid.path} is a 2D file, and the model takes volumes; give a 3D scan, or a 2D model")
     millimetres = np.where(grid.is_spaced, grid.spacing, np.nan)
     numbers = np.array(grid.numbers)
-    if grid.format in ("TIFF", "picture") and trained_on == grid.format and not grid.is_respaced:
-        if by_itk:
-            numbers = spacing_by_itk(grid.path)
-        elif np.isnan(numbers).all() and set(planned) == {1}:  # the training files had no JSON either
-            numbers = np.ones(3)
+    if by_itk and grid.format == trained_on in ("TIFF", "picture") and not grid.is_respaced:
+        numbers = spacing_by_itk(grid.path)
+    elif grid.format == trained_on == "TIFF" and set(planned) == {1} and (grid.is_respaced or np.isnan(numbers).all()):
+        numbers = np.ones(3)  # which is what Tiff3DIO gave for training files with no JSON
     # SimpleITK turns a NIfTI file's unit to millimetres. Otherwise the plans are in the training files' unit.
     choices = [millimetres]
     if trained_on and not (by_itk and trained_on == "NIfTI"):

@@ -182,6 +182,12 @@ def test_a_spacing_as_people_type_it_replaces_the_files():
         assert "spacing" in refusal("x.nii", None, "z.nii", spacing=spacing)
 
 
+def test_a_spacing_for_the_report_changes_no_label_of_a_model_that_knows_none():
+    stack("x.tif")
+    module = with_recipe(reader="Tiff3DIO", file_ending=".tif", spacing=(1, 1, 1))
+    np.testing.assert_array_equal(labels(module, "x.tif", spacing="0.5,0.5,2um"), labels(module, "x.tif"))
+
+
 def test_a_2d_file_is_no_volume():
     flat_by_itk("x.nrrd")
     assert "is a 2D file" in refusal("x.nrrd")

@@ -126,6 +126,12 @@ def test_a_path_that_is_not_utf8_is_refused():
     assert "not UTF-8" in refusal(name)
 
 
+def test_a_metaimages_unit_becomes_millimetres():
+    save_mha("x.mha", affine=np.diag([0.1, 0.1, 0.1, 1]) @ OBLIQUE)
+    Path("x.mha").write_bytes(Path("x.mha").read_bytes().replace(b"DimSize", b"DistanceUnits = cm\nDimSize"))
+    assert_reads_as_the_scan("x.mha")
+
+
 def test_a_metaimage_in_many_files():
     save_mha("x.mhd", affine=OBLIQUE)
     header = Path("x.mhd").read_text()
