@@ -52,8 +52,6 @@ class Intake:
         recipe = self._recipe
         voxels, grid = read_volume(sources, self._name, warn, self._channels)
         is_array = grid is None
-        if recipe and _reads_nan_as_zero(recipe) and voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
-            voxels = np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
         if not grid and self._spacing and is_one_volume(voxels):
             voxels = voxels.reshape(-1, *voxels.shape[-3:])
             grid = Grid.unplaced(sources[0], "array", voxels.shape[1:]).stating([np.nan] * 3)
@@ -138,13 +136,6 @@ def _checked_modalities(modality: object, channels: int) -> list[str]:
             f"not {modality!r}"
         )
     return codes * (channels // len(codes))
-
-
-def _reads_nan_as_zero(recipe: Recipe) -> bool:
-    """ITK does. A module that does not name its reader had nnU-Net's default one, unless that turned the scans."""
-    if recipe.reader:
-        return recipe.reader.startswith("SimpleITK")
-    return not recipe.orientation and format_of(recipe.file_ending or "") in ("NIfTI", "NRRD", "MetaImage")
 
 
 def _check_stored_order(recipe: Recipe, grid: Grid) -> None:
