@@ -13,10 +13,10 @@ from .tensor_gradient import TensorGradient
 from .winograd import Winograd
 
 TEMPLATES: list[type[Template]] = [
+    TensorConvolution,
     Direct,
     Gemm,
     Winograd,
-    TensorConvolution,
     Stem,
     Depthwise,
     GemmGradient,

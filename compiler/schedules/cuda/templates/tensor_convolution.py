@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....target import CudaTarget
+from ....target import CudaTarget, Device
 from ....te_ops.stages import Expr
-from ...layouts import along_channels
+from ...layouts import Layouts, along_channels
 from ...template import ceil_div
 from ..cost import Cost
 from ..steps.windows import column_count
@@ -36,7 +36,6 @@ _WEIGHT_REGISTERS = 96  # for a step's taps and the next step's
 class TensorConvolution(OnTensorCores):
     name = "tensor"
     computes = Convolution
-    layouts = staticmethod(along_channels)
     gathers_statistics = True
     extends_padding = True
     turns = (("width", "along", "patches"), ("patches", "warps"), ("filter_warps", "chunk", "stages", "splits"))
@@ -50,6 +49,15 @@ class TensorConvolution(OnTensorCores):
     chunk: int  # channels in the slab
     stages: int  # slabs
     splits: int  # of the sum, for a layer with too few boxes to fill the GPU
+
+    @staticmethod
+    def layouts(kernel: Kernel, target: Device) -> Layouts:
+        """It has no wish for the result: 8 lanes hold neighbouring voxels, so even a planar one gets whole sectors."""
+        assert isinstance(target, CudaTarget)
+        kind = TensorConvolution
+        if kind.refusal(kernel, target) or not kind.suits(kernel, target) or kind.precedence(kernel, target) < 0:
+            return None
+        return {name: axis for name, axis in (along_channels(kernel, target) or {}).items() if name == "source"}
 
     @classmethod
     def space(cls, kernel: Kernel, target: CudaTarget) -> dict[str, Sequence[Any]]:
