@@ -96,16 +96,28 @@ def decode_frame(encoded: bytes, runner: Any) -> bytearray:
 
 def _values(stored: Array, dataset: Any, frame: Frame) -> Array:
     """MONOCHROME1, like a window, says only how to show the values."""
-    from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+    from pydicom.pixels.processing import apply_color_lut
 
+    order: Any = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(stored, dataset)
+        colours = colours.view(colours.dtype.newbyteorder(order))  # pydicom has not swapped the tables' bytes
         stored = (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)  # as any other colour picture has them
     if stored.ndim == 3:
         return np.moveaxis(stored, -1, 0)
     if dataset.get("ModalityLUTSequence"):
-        return apply_modality_lut(stored.astype(np.int64), dataset)[np.newaxis]
+        return _looked_up(stored, dataset.ModalityLUTSequence[0], order)[np.newaxis]
     return _rescaled(stored, *frame.rescaling)[np.newaxis]
+
+
+def _looked_up(stored: Array, item: Any, order: str) -> Array:
+    """pydicom's own function fails on a table of packed bytes, and wraps around at the ends of 16 bits."""
+    (count, first, _), entries = item.LUTDescriptor, item.LUTData
+    count = count % 65536 or 65536
+    first -= 65536 * (stored.dtype.kind == "i" and first > 32767)
+    table = np.frombuffer(entries, f"{order}u2") if isinstance(entries, bytes) else np.ravel(entries)
+    table = table.astype("<u2").view(np.uint8 if len(table) == (count + 1) // 2 < count else "<u2")
+    return table[np.clip(stored.astype(np.int64) - first, 0, count - 1)]
 
 
 def _rescaled(stored: Array, slope: float, intercept: float) -> Array:

@@ -35,6 +35,8 @@ def read_tiff(path: Path, channels: int | None) -> tuple[Array, Grid]:
     with _parsing(path), tifffile.TiffFile(path) as file:
         pixels, axes = _pixels(path, file)
         calibrated = _calibration(file)
+    if not pixels.size:
+        raise damaged(path, "TIFF", "it has no pixels")
     # Writers that are not told call a stack's slices colours or channels, and nnU-Net's readers go by the shape alone.
     if axes[1:] == "YX" and (channels == 1 or (channels == len(pixels) and axes != "ZYX")):
         axes = "ZYX" if channels == 1 else "SYX"

@@ -19,14 +19,11 @@ from .spacings import affine_for, checked_spacing, no_spacing
 
 _PICTURES = ("TIFF", "picture")
 _ANY_MODALITY = ("", "OT", "SC")  # "other" and "secondary capture", as converters write
-_FIND_LETTERS = (
-    "find their letters with `python -c \"import nibabel as n; print(*n.aff2axcodes(n.load('TRAINING_FILE.nii.gz')"
-    ".affine), sep='')\"`, and give them as --orient to this command, or once to `voxc compile`"
-)
-_FIND_LETTERS_BY_ITK = (
-    'find their letters with `python -c "import SimpleITK as s; print(s.DICOMOrientImageFilter_GetOrientationFrom'
-    "DirectionCosines(s.ReadImage('TRAINING_FILE{}').GetDirection()))\"`, and give them as --orient to this command, "
-    "or once to `voxc compile`"
+# Programs that print the letters of a training file.
+_BY_NIBABEL = "import nibabel as n; print(*n.aff2axcodes(n.load('{}').affine), sep='')"
+_BY_ITK = (
+    "import SimpleITK as s; "
+    "print(s.DICOMOrientImageFilter_GetOrientationFromDirectionCosines(s.ReadImage('{}').GetDirection()))"
 )
 
 
@@ -155,9 +152,10 @@ def _check_stored_order(recipe: Recipe, grid: Grid) -> None:
         cause = "FreeSurfer has its own order of the axes"
     else:
         return
+    program = (_BY_NIBABEL if trained_on in ("NIfTI", "MGH") else _BY_ITK).format(f"TRAINING_FILE{ending}")
     raise VoxcError(
-        f"the model needs {grid.path} to lie as its training files did, and {cause}; "
-        + (_FIND_LETTERS if trained_on == "NIfTI" else _FIND_LETTERS_BY_ITK.format(ending))
+        f"the model needs {grid.path} to lie as its training files did, and {cause}; find their letters with "
+        f'`python -c "{program}"`, and give them as --orient to this command, or once to `voxc compile`'
     )
 
 

@@ -213,6 +213,18 @@ def test_a_table_may_stand_for_the_rescaling():
     assert_reads_as_the_scan("ct", VOXELS + 1024)
 
 
+def test_a_table_of_packed_bytes_repeats_its_ends():
+    table = np.arange(255, -1, -1, dtype=np.uint8)
+
+    def edit(file, _):
+        file.ModalityLUTSequence = item(ModalityLUTType="US")
+        file.ModalityLUTSequence[0].add_new("LUTDescriptor", "US", [256, 900, 8])
+        file.ModalityLUTSequence[0].add_new("LUTData", "OW", table.tobytes())
+
+    save_dicom("ct", affine=OBLIQUE, edit=edit)
+    assert_reads_as_the_scan("ct", table[(VOXELS + 1024 - 900).clip(0, 255)])
+
+
 def test_signed_pixels_may_be_rescaled_to_unsigned():
     save_dicom(
         "mr",
