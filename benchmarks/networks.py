@@ -118,6 +118,8 @@ NETWORKS: dict[str, Entry] = {
     "c3d": (c3d, (1, 3, 16, 112, 112)),
     "separable": (separable, (1, 3, 16, 224, 224)),
 }
+# nnU-Net's six stages at its usual window. Only the benchmarks for GPUs take it by default.
+LARGE: dict[str, Entry] = {"nnunet": (lambda: UNet((*UNET_WIDTHS, 320), classes=25), (1, 1, 128, 128, 128))}
 
 
 def build(name: str, volume: tuple[int, ...] | None = None) -> tuple[nn.Module, Tensor]:
@@ -128,7 +130,7 @@ def build(name: str, volume: tuple[int, ...] | None = None) -> tuple[nn.Module, 
     if name in MODERN:
         make, shape = MODERN[name]
         return with_values(make, shape[:2] + (volume or shape[2:]))
-    make, shape = NETWORKS.get(name) or TIMED[name]
+    make, shape = (NETWORKS | LARGE | TIMED)[name]
     return seeded(make, shape[:2] + (volume or (TIMED_VOLUME if name in TIMED else shape[2:])))
 
 

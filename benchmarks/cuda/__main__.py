@@ -1,6 +1,6 @@
-"""The command line of the benchmarks for NVIDIA GPUs. Neither command needs a GPU."""
+"""The command line of the benchmarks for NVIDIA GPUs. None needs a GPU."""
 
-import tempfile
+import itertools
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,21 +8,24 @@ from typing import Annotated, Any
 import typer
 
 from voxc.export.cuda import SpillWarning
-from voxc.frontend.models import import_model
+from voxc.ir.precision import PRECISIONS
 from voxc.ir.program import Program
-from voxc.target import CudaTarget, load_target
+from voxc.target import CudaTarget, load_target, shipped_targets
 from voxc_runtime import ArgumentError
 from voxc_runtime._toolchain import new_app, run_app
 
 from ..graphs import build_module, lower
 from ..layer_file import REFERENCE_LAYERS, read_layers
 from .bundle import write_bundle
+from .counts import count
+from .models import USUAL_NETWORKS, is_network, network_graph
 from .passes import PASSES, graph_of
 
 app = new_app("Compile for NVIDIA GPUs, and make a bundle to time on one.")
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default=False)]
-_NETWORKS = ("unet", "r3d18", "c3d", "separable")
+Targets = Annotated[list[str] | None, typer.Option("--target", help="Every shipped GPU by default.")]
+Precisions = Annotated[list[str] | None, typer.Option("--precision", help="All three by default.")]
 
 
 @app.command()
@@ -39,27 +42,33 @@ def bundle(
 
 
 @app.command()
-def spills(
-    names: Names = None,
-    targets: Annotated[list[str] | None, typer.Option("--target", help="Both shipped ones by default.")] = None,
-) -> None:
+def spills(names: Names = None, targets: Targets = None, precisions: Precisions = None) -> None:
     """Compile networks, ONNX files and `layers` with nvcc, and fail if a default kernel spills registers."""
-    spilled = 0
-    for name in names or (*_NETWORKS, "layers"):
-        for target in map(_gpu, targets or ("cuda-sm80", "cuda-sm90")):
-            program = _program(name, target)
+    settings, spilled = list(itertools.product(_gpus(targets), _precisions(precisions))), 0
+    for name in names or (*USUAL_NETWORKS, "layers"):
+        graph = network_graph(name) if is_network(name) else None
+        for target, precision in settings:
+            program = lower(graph, target, precision=precision) if graph else _of_layers(name, target, precision)
             with warnings.catch_warnings(record=True, action="always", category=SpillWarning) as caught:
                 build_module(program, target)
             messages = [str(each.message) for each in caught or () if each.category is SpillWarning]
             launches = {stage.symbol for step in program.prepare + program.run for stage in step.code.stages}
-            print(
-                f"{name}, {target.name}: {len(launches)} kernels, {len(messages)} spill",
-                *messages,
-                sep="\n  ",
-                flush=True,
-            )
+            heading = f"{name}, {target.name}, {precision}: {len(launches)} kernels, {len(messages)} spill"
+            print(heading, *messages, sep="\n  ", flush=True)
             spilled += len(messages)
     raise typer.Exit(bool(spilled))
+
+
+@app.command()
+def counts(names: Names = None, targets: Targets = None, precisions: Precisions = None) -> None:
+    """The share of a network's multiply-adds on tensor cores, and its passes that only gather statistics."""
+    settings = list(itertools.product(_gpus(targets), _precisions(precisions)))
+    print("| network | target | precision | on tensor cores | passes for statistics alone |\n" + "|---" * 5 + "|")
+    for name in names or USUAL_NETWORKS:
+        graph = network_graph(name)
+        for target, precision in settings:
+            share, passes = count(graph, target, precision)
+            print(f"| {name} | {target.name} | {precision} | {share:.1%} | {passes} |", flush=True)
 
 
 def _gpu(name: str) -> CudaTarget:
@@ -68,18 +77,22 @@ def _gpu(name: str) -> CudaTarget:
     return target
 
 
-def _program(name: str, target: CudaTarget) -> Program:
-    if name.endswith(".onnx"):
-        return lower(import_model(name, None), target)
-    if name in _NETWORKS:
-        from .. import networks  # it imports PyTorch
+def _gpus(names: list[str] | None) -> list[CudaTarget]:
+    shipped = [target for target in shipped_targets() if isinstance(target, CudaTarget)]
+    return [*map(_gpu, names or ())] or sorted(shipped, key=lambda target: target.capability)
 
-        with tempfile.TemporaryDirectory() as folder:
-            networks.export(*networks.build(name), Path(folder, "model.onnx"))
-            return _program(str(Path(folder, "model.onnx")), target)
+
+def _precisions(names: list[str] | None) -> list[str]:
+    if unknown := [name for name in names or () if name not in PRECISIONS]:
+        raise ArgumentError(f"'{unknown[0]}' is not a precision; choose from {', '.join(PRECISIONS)}")
+    return [name for name in PRECISIONS if not names or name in names]
+
+
+def _of_layers(name: str, target: CudaTarget, precision: str) -> Program:
+    """One program for all their passes, and so one call of nvcc."""
     layers = read_layers(REFERENCE_LAYERS, () if name == "layers" else [name])
-    programs = [lower(graph_of(layer.operator, which, target), target) for layer in layers for which in PASSES]
-    parts = ("inputs", "outputs", "prepare", "run")  # one program, for one call of nvcc
+    graphs = (graph_of(layer.operator, which, target, precision) for layer in layers for which in PASSES)
+    programs, parts = [lower(graph, target) for graph in graphs], ("inputs", "outputs", "prepare", "run")
     joined: list[Any] = [sum((getattr(program, part) for program in programs), ()) for part in parts]
     return Program(*joined)
 

@@ -7,6 +7,7 @@ import numpy as np
 from voxc.frontend.definitions.convolution import adjoint
 from voxc.ir.graph import Graph, Node, Tensor
 from voxc.ir.operators import Convolution, TransposedConvolution, WeightGradient
+from voxc.ir.precision import HALVES, Precision
 from voxc.ir.program import Buffer, Pointer, Program, Step
 from voxc.ir.view import CHANNELS, order_along
 from voxc.target import CudaTarget
@@ -16,10 +17,13 @@ from .runner import periodic_weights
 PASSES = ("forward", "input", "weight")
 
 
-def graph_of(operator: Convolution, which: str, target: CudaTarget) -> Graph:
-    """The forward pass has constant weights, and the input gradient takes them on every call."""
-    shapes = (operator.input_shape, operator.weight_shape, operator.output_shape)
-    x, w, y = (Tensor(shape, "float32") for shape in shapes)
+def graph_of(operator: Convolution, which: str, target: CudaTarget, precision: str = "float32") -> Graph:
+    """The forward pass has constant weights, and the input gradient takes them on every call.
+
+    As in a network, the weights and their gradient are stored as float32 in any precision.
+    """
+    x, y = (Tensor(shape, precision) for shape in (operator.input_shape, operator.output_shape))
+    w = Tensor(operator.weight_shape, "float32")
     if which == "forward":
         w = Tensor.constant(periodic_weights(w.shape), "float32")
         inputs, node = {"x": x}, Node(operator, [x, w], [y])
@@ -29,6 +33,7 @@ def graph_of(operator: Convolution, which: str, target: CudaTarget) -> Graph:
         inputs, node = {"x": x, "dy": y}, Node(WeightGradient(adjoint(operator)), [y, x], [w])
     else:
         inputs, node = {"x": x, "dy": y}, Node(WeightGradient(operator), [x, y], [w])
+    node = replace(node, precision=Precision(precision) if precision in HALVES else None)
     outputs = {"result": node.outputs[0]}
     wide = [
         name for name, own in (inputs | outputs).items() if own is not w and 4 * own.shape[1] >= target.vector_bytes
