@@ -18,6 +18,7 @@ from voxc_runtime._toolchain import (
     check_module_destination,
     check_nifti_output,
     compile_progress,
+    files_of,
     format_shape,
     is_nifti,
     new_app,
@@ -153,7 +154,7 @@ def run(
     module = voxc_runtime.load(module_file, threads)
     plan = plan_outputs(outputs, module)
     sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
-    check_destinations([path for path, _ in plan], [user_path(module_file), *sources])
+    check_destinations([path for path, _ in plan], [user_path(module_file), *itertools.chain(*map(files_of, sources))])
     arrays, grids = read_inputs_and_grids(inputs, module)
     module = module._at([array.shape for array in arrays.values()])
     volumes = {path: names[0] for path, names in plan if is_nifti(path)}

@@ -21,6 +21,7 @@ from ._formats.nifti import write_nifti as write_nifti
 from ._formats.npy import quoted as quoted
 from ._formats.npy import read_arrays as read_arrays
 from ._formats.npy import write_npy as write_npy
+from ._formats.volumes import files_of as files_of
 from ._interface import DTYPES as DTYPES
 from ._manifest import FlatManifest as FlatManifest
 from ._manifest import Manifest as Manifest

@@ -173,11 +173,11 @@ def test_a_folder_goes_past_a_bad_scan_and_resumes():
     for name in ("2.nii", "._1.nii.gz", "notes.txt"):
         Path("scans", name).write_text("no scan")
     assert "1 of 3 scans failed (2.nii)" in voxc("segment", "one.voxc", "-i", "scans", "-o", "new/out", status=1).err
-    assert sorted(os.listdir("new/out")) == ["1.nii.gz", "3.NII"]
+    assert sorted(os.listdir("new/out")) == [".voxc-ledger", "1.nii.gz", "3.NII"]
     np.testing.assert_array_equal(voxels("new/out/3.NII"), labels(B))
     save("scans/1.nii.gz", B), save("scans/2.nii", -A)
-    assert voxc("segment", "one.voxc", "-i", "scans", "-o", "new/out").out.count("Skipped") == 2
-    np.testing.assert_array_equal(voxels("new/out/1.nii.gz"), labels(A))
+    assert voxc("segment", "one.voxc", "-i", "scans", "-o", "new/out").out.count("Skipped") == 1
+    np.testing.assert_array_equal(voxels("new/out/1.nii.gz"), labels(B))
     np.testing.assert_array_equal(voxels("new/out/2.nii"), labels(-A))
 
 
@@ -186,7 +186,7 @@ def test_channels_in_folders(files):
     save(files[0], A), save(files[1], B)
     folders = dict.fromkeys(f"--input={Path(name).parent}" for name in files)
     voxc("segment", "two.voxc", *folders, "-o", "out")
-    assert os.listdir("out") == ["case.nii"]
+    assert sorted(os.listdir("out")) == [".voxc-ledger", "case.nii"]
     np.testing.assert_array_equal(voxels("out/case.nii"), labels(A, B))
 
 

@@ -35,7 +35,7 @@ class _Model:
     def segment(self, scan: Scan, notes: list[str]) -> Outcome:
         segmenter = self._segmenter or self._load()
         work = segmenter.read(scan, _unseen, notes.append)
-        with self._network:
+        with contextlib.nullcontext() if work.kept else self._network:
             segmenter.predict(work, _unseen)
         return segmenter.write(work, _unseen)
 
@@ -58,31 +58,51 @@ def on_cluster(
     warn: Callable[[str], None],
 ) -> Iterator[tuple[Scan, Outcome | str]]:
     """As they finish. The scheduler keeps every task and the model, so it gives a dead worker's to the others."""
-    waiting = deque(scans)
-    running: dict[Any, tuple[Scan, str]] = {}
-    changed = threading.Event()
     with _connected(address) as client:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # scattered, it would die with its worker
             pickled = pickle.dumps((segmenter.modules, segmenter.options, segmenter.measures))
             model = client.submit(_Model, pickled, pure=False)
-        while waiting or running:
-            # Left to itself, the scheduler would pile the scans on a worker that has the model and idle threads.
-            workers, loads = client.nthreads(), Counter(worker for _, worker in running.values())
-            while waiting and workers and loads[worker := min(workers, key=loads.__getitem__)] < _AT_ONCE:
-                scan = waiting.popleft()
-                place = {"workers": [worker], "allow_other_workers": True}
-                task = client.submit(_segment, model, _absolute(scan), pure=False, **place)
-                task.add_done_callback(lambda _: changed.set())
-                running[task] = scan, worker
-                loads[worker] += 1
-                stage_of(scan)("on the cluster", 0, 0)
-            if not workers:
-                stage_of(waiting[0] if waiting else next(iter(running.values()))[0])("waiting for a worker", 0, 0)
-            changed.wait(_POLL_SECONDS)
-            changed.clear()
-            for task in [task for task in running if task.done()]:
-                yield running.pop(task)[0], _outcome(task, warn)
+        suspects = []
+        for scan, task in _finished(client, model, scans, stage_of):
+            if len(scans) > 1 and _killed_its_workers(task):
+                suspects.append(scan)
+            else:
+                yield scan, _outcome(task, warn)
+        # Dask blames every task that a dead worker held, so each of those has another try, alone on the cluster.
+        for suspect in suspects:
+            for scan, task in _finished(client, model, [suspect], stage_of):
+                yield scan, _outcome(task, warn)
+
+
+def _finished(
+    client: Any, model: Any, scans: Sequence[Scan], stage_of: Callable[[Scan], Stage]
+) -> Iterator[tuple[Scan, Any]]:
+    """Hands out the scans, and gives each with its task when that is done."""
+    waiting = deque(scans)
+    running: dict[Any, tuple[Scan, str]] = {}
+    changed = threading.Event()
+    while waiting or running:
+        # Left to itself, the scheduler would pile the scans on a worker that has the model and idle threads.
+        workers, loads = client.nthreads(), Counter(worker for _, worker in running.values())
+        while waiting and workers and loads[worker := min(workers, key=loads.__getitem__)] < _AT_ONCE:
+            scan = waiting.popleft()
+            place = {"workers": [worker], "allow_other_workers": True}
+            task = client.submit(_segment, model, scan.absolute(), pure=False, **place)
+            task.add_done_callback(lambda _: changed.set())
+            running[task] = scan, worker
+            loads[worker] += 1
+            stage_of(scan)("on the cluster", 0, 0)
+        if not workers:
+            stage_of(waiting[0] if waiting else next(iter(running.values()))[0])("waiting for a worker", 0, 0)
+        changed.wait(_POLL_SECONDS)
+        changed.clear()
+        for task in [task for task in running if task.done()]:
+            yield running.pop(task)[0], task
+
+
+def _killed_its_workers(task: Any) -> bool:
+    return task.status == "error" and isinstance(task.exception(), _dask.KilledWorker)
 
 
 @contextlib.contextmanager
@@ -121,11 +141,6 @@ def _outcome(task: Any, warn: Callable[[str], None]) -> Outcome | str:
 def _segment(model: _Model, scan: Scan) -> tuple[Outcome | str, list[str]]:
     notes: list[str] = []
     return attempt(model.segment, scan, notes), notes
-
-
-def _absolute(scan: Scan) -> Scan:
-    sources = tuple(path.absolute() for path in scan.sources)
-    return Scan(sources, scan.output.absolute(), scan.preview and scan.preview.absolute())
 
 
 def _unseen(name: str, done: int, total: int) -> None:

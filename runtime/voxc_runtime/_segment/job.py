@@ -2,23 +2,26 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import ArgumentError, VoxcError
 from .._files import FilePath, user_path
 from .._formats.nifti import PAIR_SUFFIX
+from .._formats.volumes import files_of, is_picture
 from .._module import Module, load
 from .._terminal.destinations import check_destinations
-from .cohort import attempt, overlapped
+from .cohort import overlapped
 from .extras import DASK, SCANS, require
+from .ledger import made_otherwise
 from .options import Options
-from .report import Volumes, write_report
+from .report import write_report
 from .segmenter import Outcome, Segmenter, Stage
-from .sources import Scan, folder_scans, is_cohort, single_scan
+from .sources import Habits, Scan, folder_scans, is_cohort, listed, single_scan, warn_of_inner_series
 
 
 class Audience:
@@ -70,8 +73,8 @@ def segment(
 
     Args:
         module: A module, or the path of one. A list is an ensemble.
-        scan: A NIfTI, NRRD, MHA or NumPy file, the folder of a DICOM series, or a folder of those. A list is channels.
-        output: A NIfTI, NRRD, MHA or .npy file, or a folder. For a folder of scans, results that exist are kept.
+        scan: A scan's file, the folder of a DICOM series, or a folder of those. A list is channels.
+        output: A file, whose ending says its format, or a folder. There results that are up to date are skipped.
         window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
         modality: Such as "CT". A DICOM series is taken as that, whatever it says.
         spacing: In millimetres, along the file's axes, for a scan whose file gives none.
@@ -151,74 +154,104 @@ class Job:
                 "resampled as nnU-Net does it; for a raw scan, give `voxc compile` the trained nnU-Net folder"
             )
         sources = [user_path(text) for text in self.inputs]
-        many = any(is_cohort(source, self.output) for source in sources)
-        scans = (
-            self._cohort(sources, segmenter, audience) if many else [single_scan(sources, self.output, self.preview)]
-        )
-        own = [] if many else [scans[0].output, scans[0].preview]
         report = None if self.report is None else user_path(self.report)
-        check_destinations([*filter(None, [*own, report])], [*module_files, *sources])
+        models = [path for each in module_files for path in (each, *each.glob("*.json"))]
+        if is_cohort(sources, self.output):
+            scans = self._cohort(sources, segmenter, audience)
+            check_destinations([report] if report else [], itertools.chain(models, _files_of(scans)))
+            self._run_cohort(segmenter, scans, audience)
+            return
+        scan = single_scan(sources, self.output, self.preview)
+        named = [each.path for each in (scan.result, scan.preview) if each and not each.has_voxcs_name]
+        check_destinations([*named, *filter(None, [report])], itertools.chain(models, sources, _files_of([scan])))
+        warn_of_inner_series([scan], audience.warn)
+        self._run_one(segmenter, scan, audience)
 
-        volumes: dict[Scan, Volumes] = {}
-        failed = []
-        with contextlib.closing(self._outcomes(segmenter, scans, many, audience)) as outcomes:
+    def _run_one(self, segmenter: Segmenter, scan: Scan, audience: Audience) -> None:
+        if self.scheduler:
+            ((_, outcome),) = self._outcomes(segmenter, [scan], audience)
+        else:
+            stage = _stage_of(audience, scan)
+            outcome = segmenter.write(segmenter.predict(segmenter.read(scan, stage, audience.warn), stage), stage)
+        problem = _announce(scan, outcome, audience)
+        self._write_report({scan: outcome} if isinstance(outcome, Outcome) else {}, segmenter, audience)
+        if problem:
+            raise VoxcError(problem)
+
+    def _run_cohort(self, segmenter: Segmenter, scans: Sequence[Scan], audience: Audience) -> None:
+        def fail(scan: Scan, problem: str) -> None:
+            audience.fail(problem if str(scan.sources[0]) in problem else f"{scan.sources[0]}: {problem}")
+            failed[scan] = scan.sources[0].name
+
+        warn_of_inner_series(scans, audience.warn)
+        labelled: dict[Scan, Outcome] = {}
+        failed: dict[Scan, str] = {}
+        audience.stage("", "Scans", 0, len(scans))
+        with contextlib.closing(self._outcomes(segmenter, scans, audience)) as outcomes:
             for done, (scan, outcome) in enumerate(outcomes, 1):
-                audience.finish(scan.output.name)
+                if problem := _announce(scan, outcome, audience):
+                    fail(scan, problem)
                 if isinstance(outcome, Outcome):
-                    for line in outcome.lines:
-                        audience.say(line)
-                    volumes |= {scan: outcome.volumes} if outcome.volumes else {}
-                elif many:
-                    audience.fail(outcome if str(scan.sources[0]) in outcome else f"{scan.sources[0]}: {outcome}")
-                    failed.append(scan.sources[0].name)
-                else:
-                    raise VoxcError(outcome)
-                if many:
-                    audience.stage("", "Scans", done, len(scans))
-        if report and volumes:
-            write_report(
-                report, [(scan.output.name, volumes[scan]) for scan in scans if scan in volumes], segmenter.names
-            )
-            audience.say(f"Wrote {report}")
+                    labelled[scan] = outcome
+                audience.stage("", "Scans", done, len(scans))
+        for scan, outcome in list(labelled.items()):
+            if outcome.slot and outcome.slot.is_overtaken():
+                fail(scan, f"another run has replaced {scan.output} meanwhile; give each run its own folder")
+                del labelled[scan]
+        self._write_report({scan: labelled[scan] for scan in scans if scan in labelled}, segmenter, audience)
+
+        others = set(scans[0].output.parent.iterdir()).difference(scan.output for scan in labelled)
+        if stale := made_otherwise(sorted(others), segmenter.method):
+            audience.warn(f"kept {listed(stale)} from another model or other options, which this run could not redo")
         if failed:
             raise VoxcError(
-                f"{len(failed)} of {len(scans)} scans failed ({', '.join(failed)}); "
+                f"{len(failed)} of {len(scans)} scans failed ({', '.join(failed.values())}); "
                 "mend them and run this again, which skips the finished ones"
             )
 
     def _cohort(self, folders: Sequence[Path], segmenter: Segmenter, audience: Audience) -> list[Scan]:
         def is_case(files: int) -> bool:
             """To nnU-Net they are always channels, so a wrong number of them is an error."""
-            is_nnunet = segmenter.recipe is not None and segmenter.recipe.convention == "nnunet"
-            return is_nnunet or files == segmenter.channels > 1
+            return (recipe is not None and recipe.convention == "nnunet") or files == segmenter.channels > 1
 
-        previews = None if self.preview is None else user_path(self.preview)
-        return folder_scans(folders, user_path(self.output), previews, is_case, audience.warn)
+        recipe, previews = segmenter.recipe, None if self.preview is None else user_path(self.preview)
+        habits = Habits(is_case, takes_pictures=bool(recipe and is_picture(Path(f"scan{recipe.file_ending}"))))
+        return folder_scans(folders, user_path(self.output), previews, habits, audience.warn)
 
     def _outcomes(
-        self, segmenter: Segmenter, scans: Sequence[Scan], many: bool, audience: Audience
+        self, segmenter: Segmenter, scans: Sequence[Scan], audience: Audience
     ) -> Generator[tuple[Scan, Outcome | str], None, None]:
-        def stage_of(scan: Scan) -> Stage:
-            return functools.partial(audience.stage, scan.output.name)
-
-        waiting = []
-        if many:
-            audience.stage("", "Scans", 0, len(scans))
-        for scan in scans:
-            if many and scan.is_labelled:
-                yield scan, attempt(segmenter.review, scan, stage_of(scan), audience.warn)
-            else:
-                waiting.append(scan)
-        if self.scheduler and waiting:
+        stage_of = functools.partial(_stage_of, audience)
+        if self.scheduler:
             from .cluster import on_cluster  # it needs Dask
 
-            yield from on_cluster(self.scheduler.strip(), segmenter, waiting, stage_of, audience.warn)
-        elif many:
-            yield from overlapped(segmenter, waiting, stage_of, audience.warn)
+            yield from on_cluster(self.scheduler.strip(), segmenter, scans, stage_of, audience.warn)
         else:
-            stage = stage_of(scans[0])
-            work = segmenter.read(scans[0], stage, audience.warn)
-            yield scans[0], segmenter.write(segmenter.predict(work, stage), stage)
+            yield from overlapped(segmenter, scans, stage_of, audience.warn)
+
+    def _write_report(self, labelled: Mapping[Scan, Outcome], segmenter: Segmenter, audience: Audience) -> None:
+        rows = [(scan.output.name, outcome.volumes) for scan, outcome in labelled.items() if outcome.volumes]
+        if self.report and rows:
+            write_report(path := user_path(self.report), rows, segmenter.names)
+            audience.say(f"Wrote {path}")
+
+
+def _stage_of(audience: Audience, scan: Scan) -> Stage:
+    return functools.partial(audience.stage, scan.output.name)
+
+
+def _announce(scan: Scan, outcome: Outcome | str, audience: Audience) -> str | None:
+    """Says what was done, and gives what went wrong."""
+    audience.finish(scan.output.name)
+    if isinstance(outcome, str):
+        return outcome
+    for line in outcome.lines:
+        audience.say(line)
+    return outcome.problem
+
+
+def _files_of(scans: Sequence[Scan]) -> Iterator[Path]:
+    return (path for scan in scans for source in scan.sources for path in files_of(source))
 
 
 def _text(path: object) -> str:

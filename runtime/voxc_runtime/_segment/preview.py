@@ -1,13 +1,12 @@
 """A picture of three slices of a scan, with its labels drawn over them."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from .._arrays import Array
-from .._files import whole_file
 from .._formats.grid import Grid
 from .._scans.orientation import Turn, turn_to
 from .._terminal.console import printable
@@ -22,7 +21,7 @@ _TEXT = (220, 220, 220)
 _VIEWS = ((2, "R", "A"), (1, "R", "S"), (0, "A", "S"))
 
 
-def write_preview(path: Path, voxels: Array, labels: Array, grid: Grid | None, names: Mapping[int, str]) -> None:
+def write_preview(file: BinaryIO, voxels: Array, labels: Array, grid: Grid | None, names: Mapping[int, str]) -> None:
     """Along each axis, the slice that shows the most of the labels."""
     is_oriented = grid is not None and grid.is_oriented
     turn = turn_to("LPI", grid.spaced_affine) if grid and is_oriented else Turn()
@@ -59,8 +58,7 @@ def write_preview(path: Path, voxels: Array, labels: Array, grid: Grid | None, n
         x, y = _MARGIN + index % columns * entry, height + index // columns * _LINE
         pen.rectangle((x, y + 2, x + 11, y + 13), tuple(round(255 * part) for part in colour(label)))
         pen.text((x + _LINE, y), text, _TEXT, font)
-    with whole_file(path) as file:
-        picture.save(file, "PNG")
+    picture.save(file, "PNG")
 
 
 def _best_slice(labels: Array, axis: int) -> int:

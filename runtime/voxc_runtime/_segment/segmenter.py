@@ -1,8 +1,11 @@
 """The three stages of one scan: reading and preparing it, the network, and writing the results."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +17,17 @@ from .._formats.grid import Grid
 from .._formats.volumes import check_output, read_volume, write_volume
 from .._module import Module
 from .._scans.fitting import scores_port
-from .._scans.recipe import HIGHEST_LABEL, shared_recipe
+from .._scans.recipe import shared_recipe
 from .._scans.sliding import Slider, checked_regions
-from .._terminal.destinations import check_destinations
+from .._terminal.destinations import check_apart, check_destinations
 from .intake import Intake
+from .ledger import Entry, Slot
 from .legend import count_labels, label_names, slicer_fields
 from .options import Options
+from .origin import Origin, ScanFiles, method_digest, places_of
 from .report import Volumes
-from .sources import Scan
+from .series import check_series_is_in_one_folder
+from .sources import Output, Scan
 
 Stage = Callable[[str, int, int], None]  # its name, the steps done, and their total or 0
 Warn = Callable[[str], None]
@@ -32,18 +38,23 @@ class Work:
     """A scan between stages. Each stage drops what the later ones do not need."""
 
     scan: Scan
-    grid: Grid | None
-    affine: Array | None
     started: float
+    slot: Slot | None  # of the result, if voxc chose its name
+    preview_slot: Slot | None
+    kept: Entry | None = None  # of a result that need not be made again
+    grid: Grid | None = None
+    affine: Array | None = None
     prepared: Any = None
-    backdrop: Array | None = None  # the first channel, for a preview
+    backdrop: Array | None = None  # the first channel, if a preview is to be drawn
     result: Array | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     lines: tuple[str, ...]  # what was done
-    volumes: Volumes | None = None
+    volumes: Volumes | None
+    slot: Slot | None
+    problem: str | None  # with the preview, which leaves the result good
 
 
 class Segmenter:
@@ -67,22 +78,42 @@ class Segmenter:
         self._intake = Intake(self._input, self.recipe, options, measures)
         self.channels: int = self._input.shape[1]
         self.names = self._label_names()
+        self.method = method_digest(modules, options)
 
     def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work:
+        """Of a scan whose result is current, it reads only what a report or a preview still needs."""
         started = time.perf_counter()
         stage("reading", 0, 0)
-        check_destinations([*filter(None, (scan.output, scan.preview))], scan.sources)
+        files = ScanFiles(scan.sources)
+        check_apart(scan.outputs, files.paths)
+        for source in scan.sources:
+            check_series_is_in_one_folder(source)
+        work = Work(scan, started, *self._slots(scan, files))
+        work.kept = work.slot and work.slot.current()
+        draws = scan.preview is not None and not _is_current(work.preview_slot)
+        if not work.kept:
+            check_destinations([scan.output], ())
+        elif not draws and (work.kept.volumes or not self.measures):
+            return work
+
         reading = self._intake.read(scan.sources, warn)
-        volume, grid = reading.voxels, reading.grid
-        check_output(scan.output, volume.shape, grid)
-        work = Work(scan, grid, reading.affine, started, volume, _backdrop(volume) if scan.preview else None)
+        files.check_unchanged()
+        volume, work.grid, work.affine = reading.voxels, reading.grid, reading.affine
+        work.backdrop = _backdrop(volume) if draws else None
+        if work.kept:
+            work.result = _backdrop(read_volume([scan.output], self._input.name, warn)[0])
+            return work
+        check_output(scan.output, volume.shape, work.grid)
+        work.prepared = volume
         if self._predictor:
             stage("preparing", 0, 0)
-            work.prepared = self._predictor.prepare(volume if grid else _one_volume(volume), work.affine, stage)
+            work.prepared = self._predictor.prepare(volume if work.grid else _one_volume(volume), work.affine, stage)
         return work
 
     def predict(self, work: Work, stage: Stage) -> Work:
         prepared, work.prepared = work.prepared, None
+        if work.kept:
+            return work
         if self._predictor:
             work.result = self._predictor.predict(prepared, stage)
         elif self._slider:
@@ -91,41 +122,47 @@ class Segmenter:
         return work
 
     def write(self, work: Work, stage: Stage) -> Outcome:
-        scan, result = work.scan, work.result
-        assert result is not None
         stage("writing", 0, 0)
-        has_segments = scan.output.suffix.lower() == ".nrrd" and not self.options.scores
+        line, volumes = self._keep(work) if work.kept else self._write_result(work)
+        try:
+            return Outcome((line, *self._draw(work)), volumes, work.slot, None)
+        except VoxcError as error:
+            return Outcome((line,), volumes, work.slot, str(error))
+
+    def _slots(self, scan: Scan, files: ScanFiles) -> tuple[Slot | None, Slot | None]:
+        content = functools.cache(files.content_digest)
+
+        def slot(output: Output | None, subjects: Sequence[Sequence[Path]], kind: str) -> Slot | None:
+            if not (output and output.has_voxcs_name):
+                return None
+            places = [place for paths in subjects for place in places_of(paths, output.path.parent)]
+            return Slot(output.path, Origin(self.method, content(), places), kind)
+
+        # A preview belongs to its result too, whichever scan that is now of.
+        return (
+            slot(scan.result, [scan.sources], "f" if self.options.scores else "u"),
+            slot(scan.preview, [scan.sources, [scan.output]], "u"),
+        )
+
+    def _keep(self, work: Work) -> tuple[str, Volumes | None]:
+        assert work.slot and work.kept
+        volumes = work.kept.volumes if self.measures else None
+        if self.measures and work.result is not None:
+            volumes = self._volumes(count_labels(work.result), work.grid)
+        work.slot.renew(work.kept, volumes)
+        return f"Skipped {work.scan.sources[0]}: {work.scan.output} is up to date", volumes
+
+    def _write_result(self, work: Work) -> tuple[str, Volumes | None]:
+        path, result = work.scan.output, work.result
+        assert result is not None
+        has_segments = path.suffix.lower() == ".nrrd" and not self.options.scores
         counts = count_labels(result) if has_segments or self.measures else {}
         fields = slicer_fields(counts, self.names, result.shape) if has_segments else {}
-        with whole_file(scan.output) as file:
-            write_volume(file, scan.output, result, work.grid, fields)
+        volumes = self._volumes(counts, work.grid)
+        with work.slot.writing(volumes) if work.slot else whole_file(path) as file:
+            write_volume(file, path, result, work.grid, fields)
         content = f"{format_shape(result.shape)} {'scores' if self.options.scores else 'labels'}"
-        line = f"Wrote {scan.output}: {content} in {time.perf_counter() - work.started:.1f} s"
-        return Outcome((line, *self._draw(scan, work.backdrop, result, work.grid)), self._volumes(counts, work.grid))
-
-    def review(self, scan: Scan, stage: Stage, warn: Warn) -> Outcome:
-        """What is still to do for a scan whose result exists: its volumes, and a preview that is missing."""
-        line = f"Skipped {scan.sources[0]}: {scan.output} exists"
-        if not self.measures and not scan.lacks_preview:
-            return Outcome((line,))
-        stage("reading its labels", 0, 0)
-        labels, grid = read_volume([scan.output], self._input.name, warn)
-        if (
-            labels.dtype.kind not in "iu"
-            or labels.min() < 0
-            or labels.max() > HIGHEST_LABEL
-            or (grid and len(labels) > 1)
-        ):
-            raise VoxcError(f"{scan.output} exists and holds no labels; delete it, to have them made")
-        labels, drawn = _backdrop(labels).astype(np.uint16, copy=False), list[str]()
-        if self.measures and not grid:
-            raise VoxcError("an array has no spacing, so its labels have no volume; give a scan, or ask for no report")
-        if scan.lacks_preview:
-            backdrop = _backdrop(read_volume(scan.sources, self._input.name, warn)[0])
-            if backdrop.shape != labels.shape:
-                raise VoxcError(f"{scan.output} has another size than its scan; delete it, to have it made again")
-            drawn = self._draw(scan, backdrop, labels, grid)
-        return Outcome((line, *drawn), self._volumes(count_labels(labels), grid))
+        return f"Wrote {path}: {content} in {time.perf_counter() - work.started:.1f} s", volumes
 
     def _label_names(self) -> dict[int, str]:
         classes = scores_port(self.modules[0], slices=True).shape[1]
@@ -142,13 +179,22 @@ class Segmenter:
             return None
         return Volumes(counts, abs(float(np.linalg.det(grid.spaced_affine[:3, :3]))) / 1000)
 
-    def _draw(self, scan: Scan, backdrop: Array | None, labels: Array, grid: Grid | None) -> list[str]:
-        if scan.preview is None or backdrop is None:
+    def _draw(self, work: Work) -> list[str]:
+        if work.scan.preview is None or work.backdrop is None or work.result is None:
             return []
         from .preview import write_preview  # it needs Pillow
 
-        write_preview(scan.preview, backdrop, labels.reshape(backdrop.shape), grid, self.names)
-        return [f"Wrote {scan.preview}"]
+        path = work.scan.preview.path
+        with work.preview_slot.writing() if work.preview_slot else whole_file(path) as file:
+            write_preview(file, work.backdrop, work.result.reshape(work.backdrop.shape), work.grid, self.names)
+        return [f"Wrote {path}"]
+
+
+def _is_current(preview: Slot | None) -> bool:
+    """A picture of someone else's is in the way only of the preview, and is reported when that is written."""
+    with contextlib.suppress(VoxcError):
+        return bool(preview and preview.current())
+    return False
 
 
 def _one_volume(array: Array) -> Array:

@@ -8,20 +8,33 @@ from pathlib import Path
 
 from .._errors import VoxcError
 from .._files import user_path
-from .._formats.dicom import holds_slices
-from .._formats.nifti import PAIR_SUFFIX, half_of_pair
-from .._formats.volumes import is_output
+from .._formats.dicom import holds_slices, is_multi_frame
+from .._formats.nifti import PAIR_SUFFIX
+from .._formats.volumes import OUTPUT_ENDINGS, RESULT_ENDINGS, ending_of, files_of, is_output, is_picture
+from .._terminal.destinations import identity
+from .ledger import is_entered
+from .series import holds_another_series, holds_several_scans, inner_series, is_series
 
-_SUFFIX = r"\.(?:(?:nii|hdr)(?:\.gz)?|np[yz]|nrrd|nhdr|mh[ad])"
-_SCAN_FILE = re.compile(rf"[^.].*{_SUFFIX}", re.IGNORECASE | re.DOTALL)
-_CHANNEL_FILE = re.compile(rf"(.+)_(\d{{4}})((?!\.npz){_SUFFIX}|)", re.IGNORECASE)  # as nnU-Net names them
-# What converters, nnU-Net and file managers leave beside scans. macOS leaves ._NAME on a shared drive.
+_CHANNEL = re.compile(r"(.+)_(\d{4})", re.DOTALL)  # as nnU-Net names them, before the ending
+# What converters, nnU-Net, file managers and voxc leave beside scans. macOS leaves ._NAME on a shared drive.
 _NO_SCAN = re.compile(
-    r"\._.*|\.DS_Store|\.git.*|Thumbs\.db|DICOMDIR|.*\.(json|txt|md|csv|tsv|bvals?|bvecs?|pkl|log)", re.IGNORECASE
+    r"\._.*|\.DS_Store|\.git.*|\.voxc-.*|Thumbs\.db|DICOMDIR|.*\.(json|txt|md|csv|tsv|bvals?|bvecs?|pkl|log)",
+    re.IGNORECASE,
 )
-_DETACHED = re.compile(r"\.z?raw(\.gz)?$", re.IGNORECASE)  # the voxels of a .mhd or a .nhdr
+_DICOM_ENDING = re.compile(r"(?<=.)\.(dcm|dicom|ima)$", re.IGNORECASE)
+_HEADERS = (".hdr", ".hdr.gz", ".nhdr", ".mhd")
 _MOST_NAMED = 20  # a converted series leaves hundreds of slices
-_WRITTEN_AS = {".npz": ".npy", ".nhdr": ".nrrd", ".mhd": ".mha"}
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file to write. Under a name that the user gave it replaces what is there, and under voxc's only its like."""
+
+    path: Path
+    has_voxcs_name: bool
+
+    def absolute(self) -> "Output":
+        return Output(self.path.absolute(), self.has_voxcs_name)
 
 
 @dataclass(frozen=True)
@@ -29,89 +42,146 @@ class Scan:
     """Each source is a file, or the folder of a DICOM series."""
 
     sources: tuple[Path, ...]
-    output: Path
-    preview: Path | None = None
+    result: Output
+    preview: Output | None = None
 
     @property
-    def is_labelled(self) -> bool:
-        """A result is written whole or not at all, so one that exists is finished."""
-        return _exists(self.output)
+    def output(self) -> Path:
+        return self.result.path
 
     @property
-    def lacks_preview(self) -> bool:
-        return self.preview is not None and not _exists(self.preview)
+    def outputs(self) -> list[Path]:
+        return [each.path for each in (self.result, self.preview) if each]
+
+    def absolute(self) -> "Scan":
+        sources = tuple(path.absolute() for path in self.sources)
+        return Scan(sources, self.result.absolute(), self.preview and self.preview.absolute())
 
 
-def is_cohort(source: Path, output: str) -> bool:
-    """A folder of DICOM slices is one scan. Where a converter has left its files among them, those are the scans."""
-    if not source.is_dir():
-        return False
-    if not holds_slices(source):
+@dataclass(frozen=True)
+class Habits:
+    """What the model's training says about the files in a folder."""
+
+    is_case: Callable[[int], bool]  # whether that many files CASE_0000, CASE_0001 and so on are one scan's channels
+    takes_pictures: bool  # or else a TIFF or a PNG beside other scans is a screenshot
+
+
+def is_cohort(sources: Sequence[Path], output: str) -> bool:
+    """A folder of DICOM slices is one scan, unless there are more scans in it and `output` can take them all."""
+    folders = [source for source in sources if source.is_dir()]
+    if not all(map(holds_slices, folders)):
         return True
-    return not _names_a_file(user_path(output)) and any(_is_scan_name(path.name) for path in source.iterdir())
+    return not _names_a_file(user_path(output)) and any(
+        _holds_converted_scans(folder)
+        or holds_several_scans(folder)
+        or (len(sources) == 1 and holds_another_series(folder))
+        for folder in folders
+    )
 
 
 def single_scan(sources: Sequence[Path], output: str, preview: str | None) -> Scan:
-    path = _in_folder(output, _result_name(sources[0].name or sources[0].resolve().name, sources[0].is_dir()))
-    if not is_output(path):
+    result = _in_folder(output, _result_name(sources[0]))
+    if not is_output(result.path):
         raise VoxcError(
-            f"cannot tell the format of the output {path}; give a name that ends in .nii.gz, .nii, .nrrd, .mha or "
-            f".npy, or in {os.sep} for a folder"
+            f"cannot tell the format of the output {result.path}; give a name that ends in "
+            f"{', '.join(OUTPUT_ENDINGS)}, or in {os.sep} for a folder"
         )
-    picture = None if preview is None else _in_folder(preview, _preview_name(path))
-    if picture and picture.suffix.lower() != ".png":
-        raise VoxcError(f"a preview is a PNG file; give it a name that ends in .png, not {picture}")
-    return Scan(tuple(sources), path, picture)
+    picture = None if preview is None else _in_folder(preview, _preview_name(result.path))
+    if picture and picture.path.suffix.lower() != ".png":
+        raise VoxcError(f"a preview is a PNG file; give it a name that ends in .png, not {picture.path}")
+    return Scan(tuple(sources), result, picture)
 
 
 def folder_scans(
-    folders: Sequence[Path],
-    output: Path,
-    previews: Path | None,
-    is_case: Callable[[int], bool],
-    warn: Callable[[str], None],
+    folders: Sequence[Path], output: Path, previews: Path | None, habits: Habits, warn: Callable[[str], None]
 ) -> list[Scan]:
-    """Several folders hold the channels of each scan under one name.
-
-    `is_case` says whether that many files CASE_0000, CASE_0001 and so on are the channels of one scan.
-    """
+    """Several folders hold the channels of each scan under one name."""
     _check_folders(folders, output, previews)
     entries = [path for folder in folders for path in sorted(folder.iterdir())]
-    series = {path.name for path in entries if path.is_dir() and path.name[0] != "." and holds_slices(path)}
-    found = series | {path.name for path in entries if _is_scan_name(path.name)}
-    results = {name: _result_name(name, name in series) for name in found}
-    # A pair, a header or a series gives way to the file that it was converted to.
-    names = sorted(name for name, result in results.items() if not _is_converted(name, result, found))
-    taken = set(names)
-    own = {os.path.realpath(path) for path in (output, previews) if path}
-    unread = [f"{path}{os.sep * path.is_dir()}" for path in entries if _is_left_out(path, taken, own)]
-    left_out = ", ".join(unread[:_MOST_NAMED]) + f" and {len(unread) - _MOST_NAMED} more" * (len(unread) > _MOST_NAMED)
+    found = _scans_among(entries, habits)
+    if previews and any(map(is_picture, found.values())) and identity(previews) in map(identity, folders):
+        raise VoxcError(f"the next run would take the previews in {previews} for scans; give --preview another folder")
+    cases = _cases(list(found.values()), habits.is_case) if len(folders) == 1 else []
+    in_cases = {path.name for _, members in cases for path in members}
+    groups = [
+        *cases,
+        *(
+            (_result_name(path), tuple(folder / name for folder in folders))
+            for name, path in found.items()
+            if name not in in_cases
+        ),
+    ]
+    if len(folders) == 1 and found and all(map(Path.is_dir, found.values())) and holds_slices(folders[0]):
+        groups.append((_result_name(folders[0]), (folders[0],)))  # a series with others inside it
+    scans: dict[str, Scan] = {}
+    for name, sources in sorted(groups):
+        scan = Scan(
+            sources, Output(output / name, True), previews and Output(previews / _preview_name(Path(name)), True)
+        )
+        if (other := scans.setdefault(name, scan)) is not scan:
+            raise VoxcError(f"{other.sources[0]} and {scan.sources[0]} would both give {scan.output}; rename one")
+
+    left_out = _left_out(entries, list(scans.values()), [*filter(None, (output, previews))])
     remedy = "convert scans to NIfTI, and give the folder that they are in"
-    if not names:
+    if not scans:
         others = f", only {left_out}" if left_out else ""
-        raise VoxcError(f"{folders[0]} holds no .nii, .nii.gz, .hdr, .nrrd, .mha, .npy or DICOM scan{others}; {remedy}")
+        raise VoxcError(
+            f"{folders[0]} holds no .nii, .nii.gz, .nrrd, DICOM or other scan that voxc reads{others}; {remedy}"
+        )
     if left_out:
         warn(f"left out {left_out}: other formats, hidden files and subfolders with no slices are not read; {remedy}")
-    cases = _cases(names, is_case) if len(folders) == 1 else {}
-    in_cases = {name for members in cases.values() for name in members}
-    groups = [*cases.items(), *((name, [name]) for name in names if name not in in_cases)]
-    scans: dict[str, Scan] = {}
-    for name, members in sorted(groups):
-        result = output / _result_name(name, members[0] in series)
-        sources = tuple(folder / member for folder in folders for member in members)
-        scan = Scan(sources, result, previews and previews / _preview_name(result))
-        if (other := scans.setdefault(result.name, scan)) is not scan:
-            raise VoxcError(f"{other.sources[0]} and {scan.sources[0]} would both give {scan.output}; rename one")
     for folder in filter(None, (output, previews)):
         _make_folder(folder)
     return list(scans.values())
+
+
+def warn_of_inner_series(scans: Sequence[Scan], warn: Callable[[str], None]) -> None:
+    sources = dict.fromkeys(source for scan in scans for source in scan.sources)
+    if inner := dict.fromkeys(path for source in sources for path in inner_series(source) if path not in sources):
+        warn(f"left out {listed(list(inner))}: DICOM slices inside a series' folder; give -i their own folder")
+
+
+def listed(paths: Sequence[Path]) -> str:
+    named = ", ".join(f"{path}{os.sep * path.is_dir()}" for path in paths[:_MOST_NAMED])
+    return named + f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+
+
+def _scans_among(entries: Sequence[Path], habits: Habits) -> dict[str, Path]:
+    """The first of each name."""
+    found: dict[str, Path] = {}
+    for path in entries:
+        if _has_a_scans_name(path) or is_series(path) or is_multi_frame(path):
+            found.setdefault(path.name, path)
+    volumes = {name: path for name, path in found.items() if path.is_dir() or not is_picture(path)}
+    if volumes and not habits.takes_pictures:
+        found = volumes
+    for name, path in list(found.items()):
+        is_original = path.is_dir() or ending_of(name) in ("", *_HEADERS)
+        if is_original and (twin := found.get(_result_name(path))) and twin.is_file():
+            # A series, a pair or a header gives way to the file that it was converted to, but not to its labels.
+            del found[twin.name if is_entered(twin) else name]
+    return found
+
+
+def _holds_converted_scans(folder: Path) -> bool:
+    return any(_has_a_scans_name(path) and not is_picture(path) and not is_entered(path) for path in folder.iterdir())
+
+
+def _left_out(entries: Sequence[Path], scans: Sequence[Scan], results: Sequence[Path]) -> str:
+    sources = [source for scan in scans for source in scan.sources]
+    folders = {path.parent for path in entries}
+    read = {file for source in sources if source in folders or not source.is_dir() for file in files_of(source)}
+    used, written = read.union(sources), set(map(identity, results))
+    return listed(
+        [path for path in entries if not (path in used or _NO_SCAN.fullmatch(path.name) or identity(path) in written)]
+    )
 
 
 def _check_folders(folders: Sequence[Path], output: Path, previews: Path | None) -> None:
     for folder in folders:
         if not folder.is_dir():
             raise VoxcError(f"{folder} is not a folder, and another input is; give only files or only folders")
-        if output.exists() and output.samefile(folder):
+        if identity(output) == identity(folder):
             raise VoxcError(f"the results would overwrite the scans in {folder}; give -o another folder")
     if _names_a_file(output):
         raise VoxcError(
@@ -122,12 +192,12 @@ def _check_folders(folders: Sequence[Path], output: Path, previews: Path | None)
         raise VoxcError(f"each scan of a folder has a preview, and {previews} names a file; give --preview a folder")
 
 
-def _in_folder(text: str, name: str) -> Path:
+def _in_folder(text: str, name: str) -> Output:
     path = user_path(text)
-    if path.is_dir() or text.endswith(os.sep):
-        _make_folder(path)
-        path /= name
-    return path
+    if not (path.is_dir() or text.endswith((os.sep, "/"))):
+        return Output(path, False)
+    _make_folder(path)
+    return Output(path / name, True)
 
 
 def _make_folder(path: Path) -> None:
@@ -137,44 +207,48 @@ def _make_folder(path: Path) -> None:
         raise VoxcError(f"cannot make the folder {path}: {error.strerror}; choose another") from error
 
 
-def _cases(names: Sequence[str], is_case: Callable[[int], bool]) -> dict[str, list[str]]:
-    found: dict[str, dict[int, str]] = {}
-    for match in filter(None, map(_CHANNEL_FILE.fullmatch, names)):
-        found.setdefault(match[1] + match[3], {})[int(match[2])] = match[0]
-    return {
-        case: list(members.values())
-        for case, members in found.items()
-        if list(members) == list(range(len(members))) and is_case(len(members))
-    }
-
-
-def _exists(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
+def _cases(paths: Sequence[Path], is_case: Callable[[int], bool]) -> list[tuple[str, tuple[Path, ...]]]:
+    """The name of each case's result, and its channels."""
+    found: dict[tuple[str, str], dict[int, Path]] = {}
+    for path in paths:
+        stem, ending = _stem_and_ending(path)
+        if (match := _CHANNEL.fullmatch(stem)) and ending.lower() != ".npz":
+            found.setdefault((match[1], ending), {})[int(match[2])] = path
+    return [
+        (case + _result_ending(ending), tuple(members[number] for number in sorted(members)))
+        for (case, ending), members in found.items()
+        if sorted(members) == list(range(len(members))) and is_case(len(members))
+    ]
 
 
 def _names_a_file(output: Path) -> bool:
-    return not output.is_dir() and bool(_SCAN_FILE.fullmatch(output.name))
+    return not output.is_dir() and bool(ending_of(output.name))
 
 
-def _is_scan_name(name: str) -> bool:
-    return bool(_SCAN_FILE.fullmatch(name)) and not name.lower().endswith(".seg.nrrd")
+def _has_a_scans_name(path: Path) -> bool:
+    name = path.name.lower()
+    return bool(ending_of(name)) and not name.startswith(".") and not name.endswith(".seg.nrrd")
 
 
-def _is_converted(name: str, result: str, found: set[str]) -> bool:
-    return result != name and result in found and not name.lower().endswith(".npz")
+def _stem_and_ending(path: Path) -> tuple[str, str]:
+    """DICOM, in a folder or a file, has no ending that matters."""
+    name = Path(os.path.abspath(path)).name
+    if path.is_dir():
+        return name, ""
+    name = PAIR_SUFFIX.sub(".hdr", name)
+    if length := len(ending_of(name)):
+        return name[:-length], name[-length:]
+    return _DICOM_ENDING.sub("", name), ""
 
 
-def _is_left_out(path: Path, taken: set[str], own: set[str]) -> bool:
-    names = [half_of_pair(path, "hdr").name if PAIR_SUFFIX.search(path.name) else path.name]
-    names += [_DETACHED.sub(suffix, path.name) for suffix in (".mhd", ".nhdr")]
-    return not (taken.intersection(names) or _NO_SCAN.fullmatch(path.name) or os.path.realpath(path) in own)
+def _result_ending(ending: str) -> str:
+    written = RESULT_ENDINGS.get(ending.lower(), ".nii.gz")
+    return ending if written == ending.lower() else written
 
 
-def _result_name(name: str, is_series: bool) -> str:
-    if is_series:
-        return f"{name}.nii.gz"
-    stem, suffix = os.path.splitext(PAIR_SUFFIX.sub(".nii.gz", name))
-    return stem + _WRITTEN_AS.get(suffix.lower(), suffix)
+def _result_name(source: Path) -> str:
+    stem, ending = _stem_and_ending(source)
+    return stem + _result_ending(ending)
 
 
 def _preview_name(result: Path) -> str:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 _DESCRIPTORS = "/proc/self/fd"
 
 if sys.platform == "win32":
+    from .windows import lock as _lock
     from .windows import open_shared as _open
     from .windows import utf8_paths as utf8_paths
 
@@ -18,11 +19,16 @@ if sys.platform == "win32":
         os.lseek(descriptor, position, os.SEEK_SET)  # zipfile holds a lock meanwhile
         return os.read(descriptor, size)
 else:
+    import fcntl
+
     _read_at = os.pread
     utf8_paths = contextlib.nullcontext
 
     def _open(path: str) -> int:
         return os.open(path, os.O_RDONLY)
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 class HeldFile(io.RawIOBase):
@@ -64,11 +70,17 @@ def file_to_be_named(path: str) -> Iterator[BinaryIO]:
     unnamed = None
     if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
         with contextlib.suppress(OSError):
-            unnamed = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with open(path, "xb") if unnamed is None else open(unnamed, "wb") as file:
+            unnamed = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_RDWR, 0o666)
+    with open(path, "x+b") if unnamed is None else open(unnamed, "w+b") as file:
         yield file
         if unnamed is not None:  # only with a descriptor, which goes unused, does Python follow the link
             os.link(f"{_DESCRIPTORS}/{unnamed}", path, src_dir_fd=unnamed)
+
+
+def lock_until_closed(file: BinaryIO) -> None:
+    """Waits for whoever else has locked it. Some file systems of clusters have no locks, and do without."""
+    with contextlib.suppress(OSError):
+        _lock(file.fileno())
 
 
 def copy_mode(source: str, file: BinaryIO) -> None:

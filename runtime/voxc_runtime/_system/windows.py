@@ -52,6 +52,16 @@ def processor_count() -> int:
     return os.cpu_count() or 1
 
 
+def lock(descriptor: int) -> None:
+    """A lock keeps readers out too, so it is on a byte far past the file's end."""
+    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+    os.lseek(descriptor, 1 << 30, os.SEEK_SET)
+    try:
+        msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+    finally:
+        os.lseek(descriptor, position, os.SEEK_SET)
+
+
 def open_shared(path: str) -> int:
     """A descriptor for reading. Unlike Python's, it lets others rename, delete and write the file meanwhile."""
     _kernel32.CreateFileW.restype = wintypes.HANDLE

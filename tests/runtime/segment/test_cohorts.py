@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -15,7 +16,9 @@ from command_line import voxc
 from scan_files import VOXELS, read_back, save_dicom, save_mha, save_nifti, save_nrrd, with_recipe
 
 from voxc_runtime import VoxcError, segment
+from voxc_runtime._segment.ledger import LEDGER
 from voxc_runtime._segment.segmenter import Segmenter
+from voxc_runtime._segment.sources import single_scan
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +42,12 @@ def cohort(count):
         save_nifti(f"scans/{number}.nii", scan(number))
 
 
+def shown(folder):
+    return sorted(set(os.listdir(folder)) - {LEDGER})
+
+
 def versions():
-    return {path: path.stat().st_ino for folder in ("out", "png") for path in Path(folder).iterdir()}
+    return {path: path.stat().st_ino for folder in ("out", "png") for path in Path(folder).glob("[!.]*")}
 
 
 def test_a_folder_of_every_format_and_a_second_run():
@@ -60,7 +67,7 @@ def test_a_folder_of_every_format_and_a_second_run():
     second = Path("v.csv").read_text().splitlines()
     assert (second[:9], len(second)) == (first, 11)
     names = ["a.nii.gz", "b.nrrd", "c.mha", "d.nii.gz", "e.nii.gz"]
-    assert (sorted(os.listdir("out")), sorted(os.listdir("png"))) == (names, [f"{name}.png" for name in names])
+    assert (shown("out"), shown("png")) == (names, [f"{name}.png" for name in names])
     for number, name in enumerate(names):
         assert_labels(f"out/{name}", number)
 
@@ -68,7 +75,7 @@ def test_a_folder_of_every_format_and_a_second_run():
 def test_a_series_gives_way_to_what_it_was_converted_to():
     save_dicom("scans"), save_dicom("scans/a"), save_nifti("scans/a.nii.gz", scan(1))
     assert "left out scans/IM0" in voxc("segment", "m.voxc", "-i", "scans", "-o", "out").err
-    assert os.listdir("out") == ["a.nii.gz"]
+    assert shown("out") == ["a.nii.gz"]
     assert_labels("out/a.nii.gz", 1)
     voxc("segment", "m.voxc", "-i", "scans", "-o", "series.nii")
     assert_labels("series.nii", 0)
@@ -82,11 +89,57 @@ def test_too_many_channels_for_an_nnunet_are_not_taken_for_scans():
     )
 
 
-def test_scores_of_an_earlier_run_are_not_measured_as_labels():
-    cohort(1)
-    segment("m.voxc", "scans", "out", scores=True)
-    with pytest.warns(UserWarning, match="holds no labels"), pytest.raises(VoxcError, match="1 of 1 scans failed"):
+def test_a_series_inside_a_series_folder_is_labelled_or_else_named():
+    save_dicom("study", scan(0)), save_dicom("study/second", scan(1)), save_dicom("study/second/old/third", scan(2))
+    assert "left out study/second/old/third/" in voxc("segment", "m.voxc", "-i", "study", "-o", "out/").err
+    assert shown("out") == ["second.nii.gz", "study.nii.gz"]
+    assert_labels("out/study.nii.gz", 0), assert_labels("out/second.nii.gz", 1)
+    assert "left out study/second/, " in voxc("segment", "m.voxc", "-i", "study", "-o", "first.nii").err
+    assert_labels("first.nii", 0)
+
+
+@pytest.mark.parametrize(("scans", "output"), [("scans/a", "y.nii"), ("scans/a", "out/"), ("scans", "out")])
+def test_a_series_that_goes_on_in_a_subfolder_is_refused(scans, output):
+    for path in save_dicom("scans/a")[6:]:
+        os.renames(path, f"scans/a/more/{path.name}")
+    assert "slices of the same series" in voxc("segment", "m.voxc", "-i", scans, "-o", output, status=1).err
+    assert not list(Path().rglob("*.nii*"))
+
+
+def test_no_output_replaces_a_slice_or_a_headers_data():
+    os.rename(save_dicom("series")[-1], "series/last.png")
+    save_nrrd("scans/b.nhdr", encoding="raw", data_file="b.csv"), os.rename("scans/b.raw", "scans/b.csv")
+    os.link("scans/b.csv", "b.npy")
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for arguments in (
+        "series -o y.nii --preview series/last.png",
+        "scans/b.nhdr -o b.npy",
+        "scans -o out --report scans/b.csv",
+    ):
+        assert "would overwrite" in voxc("segment", "m.voxc", "-i", *arguments.split(), status=1).err
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+
+
+def test_a_drive_that_numbers_no_file(monkeypatch):
+    def without_numbers(*arguments, stat=os.stat, **keywords):
+        mode, _, *rest = stat(*arguments, **keywords)
+        return os.stat_result((mode, 0, *rest))
+
+    cohort(2), os.mkdir("out")
+    monkeypatch.setattr(os, "stat", without_numbers)
+    for _ in range(2):
         segment("m.voxc", "scans", "out", report="v.csv")
+        assert_labels("out/1.nii", 1)
+    for scans, output in [("scans", "out/../scans"), ("scans/0.nii", "./scans/0.nii")]:
+        with pytest.raises(VoxcError, match="would overwrite"):
+            segment("m.voxc", scans, output)
+
+
+def test_a_slash_ends_a_folder_on_windows_too(monkeypatch):
+    cohort(1)
+    with monkeypatch.context() as windows:
+        windows.setattr(os, "sep", "\\")
+        assert single_scan([Path("scans/0.nii")], "out/", "png/").outputs == [Path("out/0.nii"), Path("png/0.nii.png")]
 
 
 def test_scans_are_read_and_written_while_another_is_in_the_network(monkeypatch):
@@ -122,13 +175,13 @@ def test_ctrl_c_keeps_what_was_labelled(monkeypatch):
 
     monkeypatch.setattr(Segmenter, "predict", predict)
     voxc("segment", "m.voxc", "-i", "scans", "-o", "out", status=130)
-    assert os.listdir("out") == ["0.nii"]
+    assert shown("out") == ["0.nii"]
 
 
-def local_cluster(**options):
+def local_cluster(threads_per_worker=1, **options):
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     addresses = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "scheduler_kwargs": quiet}
-    return distributed.LocalCluster(threads_per_worker=1, silence_logs=50, **addresses, **options)
+    return distributed.LocalCluster(threads_per_worker=threads_per_worker, silence_logs=50, **addresses, **options)
 
 
 def test_a_killed_worker_loses_no_scan():
@@ -161,6 +214,34 @@ def test_a_killed_worker_loses_no_scan():
         assert_labels(f"out/{number}.nii", number)
     voxc("segment", "m.voxc", "-i", "scans", "-o", "here", "--report", "here.csv")
     assert Path("v.csv").read_bytes() == Path("here.csv").read_bytes()
+
+
+def test_a_scan_that_kills_its_workers_takes_no_other_with_it():
+    def die_when_two_scans_are_open():
+        """The healthy scan waits for the other, which is therefore sure to kill it. Alone, it waits in vain."""
+        opened = threading.Event()
+
+        def hook(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("scans/0.nii"):
+                opened.wait(1)
+                os._exit(1)
+            if event == "open" and str(arguments[0]).endswith("scans/1.nii") and not opened.is_set():
+                opened.set()
+                time.sleep(1)
+
+        sys.addaudithook(hook)
+
+    cohort(3)
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        local_cluster(n_workers=1, threads_per_worker=2) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        client.register_worker_callbacks(die_when_two_scans_are_open)
+        said = voxc("segment", "m.voxc", "-i", "scans", "-o", "out", "--scheduler", cluster.scheduler_address, status=1)
+    assert "each worker that took it died" in said.err and "1 of 3 scans failed (0.nii)" in said.err
+    assert shown("out") == ["1.nii", "2.nii"]
+    assert_labels("out/1.nii", 1)
 
 
 def test_every_worker_gets_scans_and_a_lost_scheduler_is_explained(monkeypatch):

@@ -161,7 +161,8 @@ def test_the_preview_shows_a_label_where_it_is_in_the_patient():
     for name, turn in [("a", [[0, 1], [1, 1], [2, 1]]), ("b", [[2, -1], [0, 1], [1, -1]])]:
         nibabel.save(image.as_reoriented(np.array(turn)), "marks.nii")
         (stored,), grid = read_nifti([Path("marks.nii")])
-        write_preview(Path(f"{name}.png"), stored * 0.0, stored, grid, {1: "spot"})
+        with open(f"{name}.png", "wb") as file:
+            write_preview(file, stored * 0.0, stored, grid, {1: "spot"})
     picture = np.asarray(Image.open("a.png"))
     np.testing.assert_array_equal(picture, Image.open("b.png"))
     outline = (picture == np.round(255 * np.array(colour(1)))).all(-1)
