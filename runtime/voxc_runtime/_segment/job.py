@@ -17,7 +17,7 @@ from .._module import Module, load
 from .._terminal.destinations import check_destinations
 from .cohort import overlapped
 from .extras import DASK, SCANS, require
-from .ledger import made_otherwise
+from .ledger import is_entered, made_otherwise
 from .options import Options
 from .report import write_report
 from .segmenter import Outcome, Segmenter, Stage
@@ -189,10 +189,13 @@ class Job:
         audience.stage("", "Scans", 0, len(scans))
         with contextlib.closing(self._outcomes(segmenter, scans, audience)) as outcomes:
             for done, (scan, outcome) in enumerate(outcomes, 1):
-                if problem := _announce(scan, outcome, audience):
-                    fail(scan, problem)
+                problem = _announce(scan, outcome, audience)
                 if isinstance(outcome, Outcome):
                     labelled[scan] = outcome
+                elif str(scan.output) not in outcome and is_entered(scan.output):
+                    problem = f"{problem} ({scan.output} is from an earlier run)"
+                if problem:
+                    fail(scan, problem)
                 audience.stage("", "Scans", done, len(scans))
         for scan, outcome in list(labelled.items()):
             if outcome.slot and outcome.slot.is_overtaken():
@@ -200,9 +203,9 @@ class Job:
                 del labelled[scan]
         self._write_report({scan: labelled[scan] for scan in scans if scan in labelled}, segmenter, audience)
 
-        others = set(scans[0].output.parent.iterdir()).difference(scan.output for scan in labelled)
+        others = set(scans[0].output.parent.iterdir()).difference(scan.output for scan in scans)
         if stale := made_otherwise(sorted(others), segmenter.method):
-            audience.warn(f"kept {listed(stale)} from another model or other options, which this run could not redo")
+            audience.warn(f"kept {listed(stale)} from another model or other options, with no scan in this run")
         if failed:
             raise VoxcError(
                 f"{len(failed)} of {len(scans)} scans failed ({', '.join(failed.values())}); "

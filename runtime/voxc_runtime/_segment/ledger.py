@@ -149,10 +149,11 @@ class Slot:
 
 def is_entered(path: Path) -> bool:
     """Whether voxc wrote this very file."""
-    if not (entries := _read_entries(path)) or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return Fingerprint.of(file) in [entry.file for entry in entries]
+    with contextlib.suppress(OSError):
+        if (entries := _read_entries(path)) and path.is_file():
+            with path.open("rb") as file:
+                return Fingerprint.of(file) in [entry.file for entry in entries]
+    return False
 
 
 def made_otherwise(paths: Iterable[Path], method: str) -> list[Path]:

@@ -117,7 +117,7 @@ def test_a_result_that_was_cut_short_is_redone(name, model):
 def test_a_result_that_was_edited_is_kept_and_not_reported(model):
     save(), save("e.nii"), run()
     image = nibabel.load("out/a.nii.gz")
-    edited = np.array(image.dataobj)
+    edited = np.asarray(image.dataobj).copy()
     edited[..., -2:] = 0  # shorter, and the same for most of its bytes
     nibabel.save(nibabel.Nifti1Image(edited, None, image.header), "out/a.nii.gz")
     assert "out/a.nii.gz has changed since voxc wrote it" in run("--report", "v.csv", model=model, status=1).err
@@ -180,7 +180,7 @@ def test_folders_may_be_moved_or_copied(moved, move):
 
 
 def test_a_preview_follows_its_result_and_replaces_no_other_picture():
-    save(), save("e.nii"), run("--preview", "png")
+    save(), save("e.nii", 1), run("--preview", "png")
     first = snapshot("png")[Path("png/a.nii.gz.png")]
     run(model=1)
     shutil.copy("png/a.nii.gz.png", "png/e.nii.png")
@@ -194,7 +194,8 @@ def test_a_preview_follows_its_result_and_replaces_no_other_picture():
 def test_results_that_this_run_cannot_redo_are_named():
     save(), save("b.nrrd"), save("e.nii"), run()
     os.remove("scans/b.nrrd"), Path("scans/e.nii").write_text("no scan")
-    assert "kept out/b.nrrd, out/e.nii from another model" in run(model=1, status=1).err
+    said = run(model=1, status=1).err
+    assert "kept out/b.nrrd from another model" in said and "out/e.nii is from an earlier run" in said
     assert_holds("out/e.nii")
 
 
