@@ -14,7 +14,7 @@ def files_of_model(model: object) -> Iterator[Path]:
         return
     yield (path := user_path(model))
     if path.is_dir():
-        for pattern in ("*.json", "*.pkl", "*/*.json", "*/*.pkl", "fold_*/*.pth"):
+        for pattern in ("*.json", "*.pkl", "*/*.pkl", "fold_*/*.pth", "fold_*/validation/*.pkl"):
             yield from path.glob(pattern)
     elif path.is_file():
         import onnx

@@ -34,13 +34,13 @@ def segment(
             "--input",
             "-i",
             metavar="SCAN|DIR",
-            help="NIfTI, NRRD, MHA, .npy, a DICOM folder, or a folder of those. Repeat it for each channel.",
+            help="NIfTI, NRRD, DICOM, TIFF and more, or a folder of scans. Repeat it for each channel.",
         ),
     ],
     output: Annotated[
         str,
         typer.Option(
-            "--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .nii, .seg.nrrd, .nrrd, .mha or .npy file."
+            "--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .seg.nrrd, .mha, .tif or other file, or a folder."
         ),
     ],
     convention: Annotated[
@@ -69,6 +69,12 @@ def segment(
         str | None, typer.Option(metavar="L1,L2", help="A label for each channel of a sigmoid model, painted in order.")
     ] = None,
     scores: Annotated[bool, typer.Option("--scores", help="Write the blended scores, not labels.")] = False,
+    scores_are: Annotated[
+        Literal["logits", "probabilities"] | None,
+        typer.Option(
+            case_sensitive=False, help="For regions or one channel, where the graph does not show it."
+        ),
+    ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")
     ] = None,
@@ -77,10 +83,10 @@ def segment(
         typer.Option(metavar="96x96x96|whole", help="For a module with open sizes. By default the recipe's, or whole."),
     ] = None,
     modality: Annotated[
-        str | None, typer.Option(metavar="CT", help="Take a DICOM series as this modality, whatever it says.")
+        str | None, typer.Option(metavar="CT", help="Take a scan as this modality, whatever its files say.")
     ] = None,
     spacing: Annotated[
-        str | None, typer.Option(metavar="1,1,2.5", help="In mm, for a scan whose file gives none.")
+        str | None, typer.Option(metavar="1,1,2.5", help="The voxels' size in mm, in place of the file's.")
     ] = None,
     no_postprocessing: Annotated[
         bool, typer.Option("--no-postprocessing", help="Keep the components that the recipe would remove.")
@@ -115,6 +121,7 @@ def segment(
         modality,
         spacing,
         not no_postprocessing,
+        scores_are,
     )
     job = Job(inputs, output, options, report, preview, scheduler)
     paths = [user_path(path) for path in module_files]

@@ -57,6 +57,7 @@ def segment(
     orient: str | None = None,
     regions: str | Sequence[int] | None = None,
     scores: bool = False,
+    scores_are: str | None = None,
     window: str | Sequence[int] | None = None,
     threads: int | None = None,
     modality: str | None = None,
@@ -76,8 +77,8 @@ def segment(
         scan: A scan's file, the folder of a DICOM series, or a folder of those. A list is channels.
         output: A file, whose ending says its format, or a folder. There results that are up to date are skipped.
         window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
-        modality: Such as "CT". A DICOM series is taken as that, whatever it says.
-        spacing: In millimetres, along the file's axes, for a scan whose file gives none.
+        modality: Such as "CT". The scan is taken as that, whatever its files say.
+        spacing: The voxels' size along the file's axes, in mm, in place of the file's.
         postprocessing: False keeps the components that the recipe would remove.
         report: A CSV file that gets the volume of each label.
         preview: A PNG file that gets three slices with their labels. For a folder of scans, a folder.
@@ -98,6 +99,7 @@ def segment(
         modality,
         spacing,
         postprocessing,
+        scores_are,
     )
     models = list(module) if isinstance(module, list | tuple) else [module]
     inputs = list(scan) if isinstance(scan, list | tuple) else [scan]

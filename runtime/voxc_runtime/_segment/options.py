@@ -22,3 +22,4 @@ class Options:
     modality: str | None = None
     spacing: str | Sequence[float] | None = None
     postprocessing: bool = True
+    scores_are: str | None = None

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import dask
@@ -13,7 +14,8 @@ import distributed
 import numpy as np
 import pytest
 from command_line import voxc
-from scan_files import VOXELS, read_back, save_dicom, save_mha, save_nifti, save_nrrd, with_recipe
+from PIL import Image
+from scan_files import VOXELS, read_back, save_dicom, save_enhanced, save_mha, save_nifti, save_nrrd, with_recipe
 
 from voxc_runtime import VoxcError, segment
 from voxc_runtime._segment.ledger import LEDGER
@@ -104,6 +106,31 @@ def test_a_series_that_goes_on_in_a_subfolder_is_refused(scans, output):
         os.renames(path, f"scans/a/more/{path.name}")
     assert "slices of the same series" in voxc("segment", "m.voxc", "-i", scans, "-o", output, status=1).err
     assert not list(Path().rglob("*.nii*"))
+
+
+def test_multi_frame_files_are_scans_and_a_screenshot_is_not():
+    os.mkdir("scans")
+    for number, name in enumerate(["a.dcm", "IM7"]):
+        save_enhanced(f"scans/{name}", save_dicom(f"slices{number}", scan(number)))
+    Image.new("L", (9, 9)).save("scans/screenshot.png")
+    assert "left out scans/screenshot.png:" in voxc("segment", "m.voxc", "-i", "scans", "-o", "out").err
+    assert shown("out") == ["IM7.nii.gz", "a.nii.gz"]
+    assert_labels("out/a.nii.gz", 0), assert_labels("out/IM7.nii.gz", 1)
+    assert "Skipped" in voxc("segment", "m.voxc", "-i", "scans/a.dcm", "-o", "out").out
+
+
+@pytest.mark.parametrize(("trained_on", "results"), [(".png", ["a.png", "b.png", "c.nii"]), (".nii.gz", ["c.nii"])])
+def test_pictures_beside_other_scans_count_for_a_model_that_was_trained_on_them(trained_on, results):
+    module = with_recipe(file_ending=trained_on, spacing=None)
+    save_nifti("scans/c.nii")
+    for name in ("a_0000.png", "b.JPG"):
+        Image.fromarray(VOXELS[..., 0].astype(np.uint8)).save(f"scans/{name}")
+    with warnings.catch_warnings(action="ignore"):
+        segment(module, "scans", "out")
+    assert shown("out") == results
+    os.remove("scans/c.nii")
+    with pytest.raises(VoxcError, match="take the previews in scans for scans"):
+        segment(module, "scans", "out", preview="scans")
 
 
 def test_no_output_replaces_a_slice_or_a_headers_data():

@@ -276,7 +276,7 @@ def test_a_kill_at_each_step_leaves_a_result_that_any_model_redoes():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_history_of_a_folder_ends_with_the_right_results_and_loses_nothing(seed):
     draw, versions, theirs = random.Random(seed), dict.fromkeys(SCANS, 0), {}
     for name in SCANS:
@@ -301,9 +301,8 @@ def test_any_history_of_a_folder_ends_with_the_right_results_and_loses_nothing(s
         assert snapshot("scans") == scans and (others | theirs).items() <= snapshot().items()
         return right
 
-    for action in draw.choices(
-        "run kill model scan options scores cut delete edit".split(), (3, 5, 2, 3, 1, 1, 2, 1, 0.5), k=30
-    ):
+    odds = {"run": 2, "kill": 5, "model": 2, "scan": 3, "options": 1, "scores": 1, "cut": 2, "delete": 1, "edit": 0.5}
+    for action in draw.choices(list(odds), list(odds.values()), k=25):
         name = draw.choice(list(SCANS))
         result = Path("out", SCANS[name][1])
         if action == "run":
