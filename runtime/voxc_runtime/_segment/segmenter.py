@@ -89,7 +89,7 @@ class Segmenter:
         for source in scan.sources:
             check_series_is_in_one_folder(source)
         work = Work(scan, started, *self._slots(scan, files))
-        work.kept = work.slot and work.slot.current()
+        work.kept = work.slot.current() if work.slot else None
         draws = scan.preview is not None and not _is_current(work.preview_slot)
         if not work.kept:
             check_destinations([scan.output], ())

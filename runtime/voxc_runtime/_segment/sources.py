@@ -115,9 +115,8 @@ def folder_scans(
         groups.append((_result_name(folders[0]), (folders[0],)))  # a series with others inside it
     scans: dict[str, Scan] = {}
     for name, sources in sorted(groups):
-        scan = Scan(
-            sources, Output(output / name, True), previews and Output(previews / _preview_name(Path(name)), True)
-        )
+        preview = Output(previews / _preview_name(Path(name)), True) if previews else None
+        scan = Scan(sources, Output(output / name, True), preview)
         if (other := scans.setdefault(name, scan)) is not scan:
             raise VoxcError(f"{other.sources[0]} and {scan.sources[0]} would both give {scan.output}; rename one")
 
