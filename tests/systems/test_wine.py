@@ -159,6 +159,9 @@ for line in '''
     segment nnunet.voxc -i é测.nrrd -o l测.nrrd
     segment nnunet.voxc -i é测.mha -o l测.mha
     segment nnunet.voxc -i é测 -o l测.nii
+    segment nnunet.voxc -i é测.mha -o öut/ --scores
+    segment nnunet.voxc -i é测.mha -o öut/
+    segment nnunet.voxc -i é测.mha -o öut/ --report r测.csv
 '''.strip().splitlines():
     sys.argv = ["voxc", *line.split()]
     try:
@@ -173,7 +176,7 @@ def test_the_compiler_and_the_commands_work(tmp_path):
     model, x = net.model(net.Relu(net.conv(net.input((1, 2, 4, 6, 8)), 4, kernel=1))), net.feeds["x"]
     onnx.save(model, "ü测.onnx"), np.save("x.npy", x)
     trained = nnunet.write_model(Path("trained"), patch=(8, 8, 8), features=(8, 8))
-    voxc.compile(trained, **BOTH).save("nnunet.voxc")
+    voxc.compile(trained, orient="LPS", **BOTH).save("nnunet.voxc")
     nnunet.write_scan(Path("scans"), shape=(14, 12, 8))
     scan_files.save_nrrd("é测.nrrd"), scan_files.save_mha("é测.mha"), scan_files.save_dicom("é测")
     python(COMMANDS, tmp_path / "site")
@@ -182,4 +185,5 @@ def test_the_compiler_and_the_commands_work(tmp_path):
     for scan, labels in re.findall(r"-i (\S+) -o (l\S+)", COMMANDS):
         voxc_runtime.segment("nnunet.voxc", scan, f"linux-{labels}")
         np.testing.assert_array_equal(*(scan_files.read_back(name)[0] for name in (labels, f"linux-{labels}")))
+    assert Path("öut/é测.mha").read_bytes() == Path("l测.mha").read_bytes()
     assert len(np.unique(nibabel.load("l测.nii.gz").dataobj)) > 1
