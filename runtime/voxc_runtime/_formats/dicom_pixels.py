@@ -115,9 +115,9 @@ def _looked_up(stored: Array, item: Any, order: str) -> Array:
     (count, first, _), entries = item.LUTDescriptor, item.LUTData
     count = count % 65536 or 65536
     first -= 65536 * (stored.dtype.kind == "i" and first > 32767)
-    table = np.frombuffer(entries, f"{order}u2") if isinstance(entries, bytes) else np.ravel(entries)
-    table = table.astype("<u2").view(np.uint8 if len(table) == (count + 1) // 2 < count else "<u2")
-    return table[np.clip(stored.astype(np.int64) - first, 0, count - 1)]
+    table: Array = np.frombuffer(entries, f"{order}u2") if isinstance(entries, bytes) else np.ravel(entries)
+    table = table.astype("<u2").view(np.uint8 if len(table) == (count + 1) // 2 < count else "<u2")[:count]
+    return table.take(stored.astype(np.int64) - first, mode="clip")
 
 
 def _rescaled(stored: Array, slope: float, intercept: float) -> Array:

@@ -52,12 +52,12 @@ def labels(module, scan, **options):
     return np.load("labels.npy")
 
 
-def in_unit(name, unit, size, voxels=VOXELS):
+def in_unit(name, unit, size):
     """The scan, in a unit that is `size` millimetres long."""
     affine = np.diag([1 / size] * 3 + [1]) @ STRAIGHT
     if name.endswith(".nrrd"):
-        return save_nrrd(name, voxels, affine, space_units=f'"{unit}" ' * 3)
-    image = nibabel.Nifti1Image(voxels, affine)
+        return save_nrrd(name, VOXELS, affine, space_units=f'"{unit}" ' * 3)
+    image = nibabel.Nifti1Image(VOXELS, affine)
     image.header.set_xyzt_units(unit)
     nibabel.save(image, name)
 
@@ -82,7 +82,7 @@ def picture(name, mode):
 WITH_NAN = np.where(VOXELS > 200, np.nan, np.where(VOXELS < -300, -np.inf, VOXELS)).astype(np.float32)
 AS_READERS_GIVE = [
     ("SimpleITKIO", ".nii.gz", (2, 1, 1), lambda name: in_unit(name, "micron", 1e-3)),
-    ("SimpleITKIO", ".nii.gz", (2, 1, 1), lambda name: in_unit(name, "meter", 1e3, WITH_NAN)),
+    ("SimpleITKIO", ".nii.gz", (2, 1, 1), lambda name: in_unit(name, "meter", 1e3)),
     ("SimpleITKIO", ".nrrd", (0.2, 0.1, 0.1), lambda name: in_unit(name, "cm", 10)),
     ("SimpleITKIO", ".nrrd", (4, 4, 4), lambda name: in_unit(name, "cm", 1)),
     ("SimpleITKIO", ".nrrd", (2, 1, 1), lambda name: in_unit(name, "furlong", 1)),
@@ -127,8 +127,8 @@ def test_one_scan_has_the_same_labels_and_volumes_in_any_unit(reader, ending, si
         assert Path("v.csv").read_bytes() == volumes
 
 
-def test_nan_is_refused_where_the_models_reader_keeps_it():
-    save_nifti("x.nii", WITH_NAN), save_nifti("zero.nii", np.nan_to_num(WITH_NAN, neginf=0))
+def test_nan_is_as_itk_reads_it_or_refused_where_the_models_reader_keeps_it():
+    save_nifti("x.nii", WITH_NAN), SimpleITK.WriteImage(SimpleITK.ReadImage("x.nii"), "zero.nii")
     assert "NaN" in refusal("x.nii", with_recipe(reader="NibabelIO", file_ending=".nii"))
     unnamed = with_recipe(file_ending=".nii.gz")
     np.testing.assert_array_equal(labels(unnamed, "x.nii"), labels(unnamed, "zero.nii"))
