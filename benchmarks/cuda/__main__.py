@@ -1,7 +1,10 @@
-"""The command line of the benchmarks for NVIDIA GPUs. None needs a GPU."""
+"""The command line of the benchmarks for NVIDIA GPUs. Only `networks` and `layers` need a GPU."""
 
 import itertools
+import sys
+import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,34 +13,83 @@ import typer
 from voxc.export.cuda import SpillWarning
 from voxc.ir.precision import PRECISIONS
 from voxc.ir.program import Program
-from voxc.target import CudaTarget, load_target, shipped_targets
-from voxc_runtime import ArgumentError
+from voxc.target import CudaTarget, load_target, runs_here, shipped_targets
+from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import new_app, run_app
 
 from ..graphs import build_module, lower
 from ..layer_file import REFERENCE_LAYERS, read_layers
 from .bundle import write_bundle
+from .cases import layer_cases, network_cases
 from .counts import count
-from .models import USUAL_NETWORKS, is_network, network_graph
+from .jobs import Case, label
+from .models import USUAL_NETWORKS, check_names, is_network, network_graph, network_names
 from .passes import PASSES, graph_of
+from .runner import ROUNDS, run
 
-app = new_app("Compile for NVIDIA GPUs, and make a bundle to time on one.")
+app = new_app("Check and time on an NVIDIA GPU, or make a bundle that does so elsewhere.")
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default=False)]
 Targets = Annotated[list[str] | None, typer.Option("--target", help="Every shipped GPU by default.")]
 Precisions = Annotated[list[str] | None, typer.Option("--precision", help="All three by default.")]
+LayerFile = Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")]
+LocalTarget = Annotated[str | None, typer.Option(help="That of this machine's GPU by default.")]
+Candidates = Annotated[int, typer.Option(min=1, help="For each kernel of a layer, the default included.")]
+Rounds = Annotated[int, typer.Option(min=1)]
+Compiles = Annotated[bool, typer.Option("--compile/--no-compile", help="Time PyTorch under torch.compile too.")]
+
+
+@app.command()
+def networks(
+    names: Names = None,
+    target: LocalTarget = None,
+    precisions: Precisions = None,
+    rounds: Rounds = ROUNDS,
+    compiles: Compiles = True,
+) -> None:
+    """Check networks on this machine's GPU, and time them beside PyTorch."""
+    check_names(names or [])
+    with tempfile.TemporaryDirectory() as folder:
+        cases = network_cases(names or USUAL_NETWORKS, _local_gpu(target), _precisions(precisions), Path(folder))
+        raise typer.Exit(not run(_built(cases), Path(folder), None, rounds, compiles, None))
+
+
+@app.command()
+def layers(
+    names: Names = None,
+    file: LayerFile = REFERENCE_LAYERS,
+    target: LocalTarget = None,
+    precisions: Precisions = None,
+    rounds: Rounds = ROUNDS,
+    compiles: Compiles = True,
+    candidates: Candidates = 1,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Tuning records are appended here.")] = None,
+) -> None:
+    """Check each layer's forward pass and gradients on this machine's GPU, and time them beside cuDNN."""
+    chosen = read_layers(file, names or ())
+    with tempfile.TemporaryDirectory() as folder:
+        cases = layer_cases(chosen, _local_gpu(target), _precisions(precisions), candidates, Path(folder))
+        raise typer.Exit(not run(_built(cases), Path(folder), output, rounds, compiles, None))
 
 
 @app.command()
 def bundle(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to run there, with `python FILE`.")],
     names: Names = None,
-    file: Annotated[Path, typer.Option(help="Your own layers, written as in layers.toml.")] = REFERENCE_LAYERS,
+    file: LayerFile = REFERENCE_LAYERS,
     target: str = "cuda-sm90",
-    candidates: Annotated[int, typer.Option(min=1, help="For each kernel, the default included.")] = 6,
+    precisions: Precisions = None,
+    candidates: Candidates = 4,
 ) -> None:
-    """Each layer's forward pass and gradients, chosen by name or by group; all of them by default."""
-    write_bundle(read_layers(file, names or ()), _gpu(target), candidates, output, print)
+    """Networks, layers or their groups in one file, for a GPU elsewhere. `networks` and `layers` name all of each."""
+    words, gpu, chosen = names or ["networks", "layers"], _gpu(target), _precisions(precisions)
+    of_networks = dict.fromkeys([*USUAL_NETWORKS * ("networks" in words), *filter(network_names().__contains__, words)])
+    others = [word for word in words if word not in (*of_networks, "networks")]
+    of_layers = read_layers(file, () if "layers" in others else others) if others else []
+    with tempfile.TemporaryDirectory() as folder:
+        cases = _built(network_cases(list(of_networks), gpu, chosen, Path(folder)))
+        cases += _built(layer_cases(of_layers, gpu, chosen, candidates, Path(folder)))
+        write_bundle(cases, Path(folder), output)
     print(f"{output}: {output.stat().st_size / 1e6:.1f} MB")
 
 
@@ -80,6 +132,22 @@ def _gpu(name: str) -> CudaTarget:
 def _gpus(names: list[str] | None) -> list[CudaTarget]:
     shipped = [target for target in shipped_targets() if isinstance(target, CudaTarget)]
     return [*map(_gpu, names or ())] or sorted(shipped, key=lambda target: target.capability)
+
+
+def _local_gpu(name: str | None) -> CudaTarget:
+    if name:
+        return _gpu(name)
+    if not (fitting := list(filter(runs_here, _gpus(None)))):
+        raise VoxcError("this machine has no GPU that voxc has a target for; use `bundle` to time on another machine")
+    return fitting[-1]
+
+
+def _built(cases: Iterable[Case]) -> list[Case]:
+    built = []
+    for case in cases:
+        print(f"{label(case)}: compiled", file=sys.stderr, flush=True)
+        built.append(case)
+    return built
 
 
 def _precisions(names: list[str] | None) -> list[str]:

@@ -8,11 +8,11 @@ from voxc.frontend.definitions.convolution import adjoint
 from voxc.ir.graph import Graph, Node, Tensor
 from voxc.ir.operators import Convolution, TransposedConvolution, WeightGradient
 from voxc.ir.precision import HALVES, Precision
-from voxc.ir.program import Buffer, Pointer, Program, Step
+from voxc.ir.program import Buffer, Pointer, Port, Program, Step
 from voxc.ir.view import CHANNELS, order_along
 from voxc.target import CudaTarget
 
-from .runner import periodic_weights
+from .subjects import periodic_weights
 
 PASSES = ("forward", "input", "weight")
 
@@ -25,7 +25,7 @@ def graph_of(operator: Convolution, which: str, target: CudaTarget, precision: s
     x, y = (Tensor(shape, precision) for shape in (operator.input_shape, operator.output_shape))
     w = Tensor(operator.weight_shape, "float32")
     if which == "forward":
-        w = Tensor.constant(periodic_weights(w.shape), "float32")
+        w = Tensor.constant(periodic_weights(w.shape, precision), "float32")
         inputs, node = {"x": x}, Node(operator, [x, w], [y])
     elif which == "input":
         inputs, node = {"dy": y, "w": w}, Node(adjoint(operator), [y, w], [x])
@@ -58,4 +58,10 @@ def side_by_side(programs: list[Program]) -> Program:
                 summary = replace(step.summary, name=str(number))
                 merged.append(replace(step, reads=tuple(map(shared, step.reads)), summary=summary))
     outputs = (replace(program.outputs[0], name=str(number)) for number, program in enumerate(programs))
-    return Program(programs[0].inputs, tuple(outputs), tuple(steps[0]), tuple(steps[1]))
+    inputs = programs[0].inputs
+    return Program(tuple(map(_for_numpy, inputs)), tuple(map(_for_numpy, outputs)), tuple(steps[0]), tuple(steps[1]))
+
+
+def _for_numpy(port: Port) -> Port:
+    """NumPy alone has no bfloat16, so such a port takes the same bits as integers."""
+    return replace(port, view=replace(port.view, dtype="int16")) if port.view.dtype == "bfloat16" else port

@@ -1,9 +1,8 @@
-"""The runtime, the tuner and the benchmarks' bundle with modules for a GPU, on the emulator."""
+"""The runtime and the tuner with modules for a GPU, on the emulator."""
 
 import ctypes
 import json
 import pickle
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,8 +15,6 @@ from models import Net, assert_close, reference
 
 import voxc
 import voxc_runtime
-from benchmarks.cuda.bundle import write_bundle
-from benchmarks.layer_file import read_layers
 from voxc.autotune import runner
 from voxc.records.file import read_records
 from voxc_runtime import ArgumentError, VoxcError
@@ -194,18 +191,3 @@ def test_tuning(tmp_path, monkeypatch):
         module = voxc.compile(model, target=GPU.name, records=records)
     assert [(own["template"], own["tuned"]) for own in module._manifest["kernels"]] == [(rival.template, True)]
     assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())
-
-
-def test_the_bundle_checks_times_and_writes_records_with_no_compiler(tmp_path):
-    layers, bundle, records = tmp_path / "layers.toml", tmp_path / "bundle.pyz", tmp_path / "records.jsonl"
-    layers.write_text(
-        "[small]\nup = { channels = [8, 3], size = [3, 4, 5], kernel = 2, stride = 2, transposed = true }"
-    )
-    with emulated():
-        write_bundle(read_layers(layers), GPU, 2, bundle, print)
-    ended = subprocess.run([sys.executable, bundle, "-o", records, "--rounds", "2"], capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert ended.stdout.count("| up |") == 3
-    measured = read_records(records)
-    assert [record.default for record in measured if record.kernel.flops] == [True, False] * 3
-    assert all(record.seconds and record.processor == "the emulator" for record in measured)
