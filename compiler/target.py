@@ -80,6 +80,11 @@ class CudaTarget:
         return self.shared_bytes - (1 << 10)
 
     @property
+    def has_async_copies(self) -> bool:
+        """From global memory to shared memory."""
+        return self.capability >= 80
+
+    @property
     def resident_blocks(self) -> int:
         return _RESIDENT.get(self.capability, _MOST_RESIDENT)[0]
 

@@ -1,11 +1,12 @@
 /* The instructions that the 32 lanes of a warp run together, and asynchronous copies into shared memory.
  *
- * They need compute capability 8.0. A kernel that calls none of them builds for any GPU.
+ * Shuffles, `voxc_exp2` and the plain conversions build for any GPU. The others need compute capability 8.0.
  * Two 16-bit numbers share a register, the first in its low half. Below, g is lane / 4 and t is lane % 4.
  */
 #ifndef VOXC_CUDA_WARP_H
 #define VOXC_CUDA_WARP_H
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <stdint.h>
 
@@ -69,17 +70,21 @@ VOXC_DEVICE float voxc_shuffle(float value, int lane) { return __shfl_sync(~0u, 
 
 VOXC_DEVICE void voxc_sync_warp() { __syncwarp(); }
 
+/* 2^x to within 2 units of the last place, in one instruction. It is exactly 0 where it would be subnormal. */
+VOXC_DEVICE float voxc_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+    return x;
+}
+
 /* Both round to the nearest, and to the even one at a tie. A NaN stays a NaN. */
 VOXC_DEVICE uint32_t voxc_pack_f16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+    __half2 pair = __floats2half2_rn(low, high);
+    return *(const uint32_t *)&pair;
 }
 
 VOXC_DEVICE uint32_t voxc_pack_bf16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+    __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return *(const uint32_t *)&pair;
 }
 
 /* The same, but what would be infinite is the largest finite number of its sign. */

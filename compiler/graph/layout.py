@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir.formulas import GridSample
+from ..ir.formulas import GridSample, Slice
 from ..ir.graph import External, Fused, Generic, Graph, Node, Tensor, Viewing, Windowed
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax, Streaming, Templated
-from ..ir.operators import Concat, Convolution, Part, Permute, Reshape, WeightGradient
+from ..ir.operators import Concat, Convolution, Part, Permute, Reshape, Shape, WeightGradient
 from ..ir.program import Buffer, Pointer
 from ..ir.scalar import COPY, Elementwise
 from ..ir.sizes import is_open, smaller
@@ -19,6 +19,7 @@ from ..schedules.backend import backend_of
 from ..schedules.choice import contiguous_axes
 from ..schedules.layouts import is_wide
 from ..target import Device
+from .expand import as_generic
 
 _ALIASING_BYTES = 1 << 16  # one way of a second-level cache
 _STAGGER_BYTES = 205 * 64  # an odd number of lines, and a fifth of that way
@@ -97,11 +98,7 @@ class _Planner:
         if isinstance(node.operator, Viewing):
             self._alias(node, node.operator)
         elif isinstance(node.operator, Part):
-            (source,), (result,), whole = node.inputs, node.outputs, self._view(node.inputs[0])
-            self._aliases[result] = source, whole.offset(node.operator.starts)
-            self._views[result] = replace(whole, shape=result.shape)
-            self._gapped.add(result)
-            self.nodes.append(node)
+            self._add_part(node, node.operator.starts)
         elif _is_opaque(node):
             inputs = [self._along(WIDTH, tensor, node) for tensor in node.inputs]
             self._write(replace(node, inputs=inputs), [_along(WIDTH, tensor) for tensor in node.outputs], insist=True)
@@ -132,6 +129,22 @@ class _Planner:
         self._views[result] = seen if source in self._gapped else _in_order(result, seen.order)
         self._gapped.update([result] if source in self._gapped else [])
         self.nodes.append(replace(node, inputs=[source]))
+
+    def _add_part(self, node: Node, starts: Shape) -> None:
+        """It is read in place, unless it starts where a template's vectors cannot."""
+        (source,), (result,), whole = node.inputs, node.outputs, self._view(node.inputs[0])
+        if self._is_unaligned(whole.offset(starts), whole.dtype):
+            self._add_generic(
+                replace(node, operator=as_generic(replace(node, operator=Slice(starts, (1,) * len(starts)))))
+            )
+            return
+        self._aliases[result] = source, whole.offset(starts)
+        self._views[result] = replace(whole, shape=result.shape)
+        self._gapped.add(result)
+        self.nodes.append(node)
+
+    def _is_unaligned(self, elements: int, dtype: str) -> bool:
+        return elements * item_bytes(dtype) % backend_of(self._target).ALIGNMENT != 0
 
     def _add_generic(self, node: Node) -> None:
         """It takes any strides, and is fastest where it transposes nothing."""
@@ -228,7 +241,7 @@ class _Planner:
         for part in node.inputs:
             # Slices of the volume would have uneven rows, which not every kernel reads.
             is_uneven = axis > 1 and not self._takes_any_place(part)
-            is_unaligned = start * item_bytes(whole.dtype) % backend_of(self._target).ALIGNMENT != 0
+            is_unaligned = self._is_unaligned(start, whole.dtype)
             is_placed = part.data is not None or part in self._dense or part in self._slices or part in parts
             if is_uneven or is_unaligned or is_placed or part.dtype != whole.dtype:
                 self.nodes.append(Node(COPY, [part], [part := Tensor(part.shape, whole.dtype)], node.name))

@@ -104,9 +104,26 @@ class View:
         strides = tuple(0 if size in (0, 1) else step for size, step in zip(self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
+    def grouped(self, groups: Sequence[Sequence[int]]) -> "View":
+        """Each group of axes, which must be evenly spaced, becomes one axis. An empty one becomes a unit axis."""
+        shape = tuple(math.prod(self.shape[axis] for axis in group) for group in groups)
+        return replace(self, shape=shape, strides=tuple(self.strides[group[-1]] if group else 0 for group in groups))
+
     def in_5d(self) -> "View":
         """As (N, C, D, H, W). A matrix is one sample of one channel, so that its rows are the width."""
         lead = 2 if len(self.shape) > 2 else 0
         shape = (self.shape[:lead] or (1, 1)) + in_3d(self.shape[lead:])
         strides = (self.strides[:lead] or (0, 0)) + in_3d(self.strides[lead:], 0)
         return replace(self, shape=shape, strides=strides)
+
+
+def even_runs(views: Sequence[View], without: int) -> list[list[int]]:
+    """The other axes in the first view's order, joined where all views space them evenly."""
+    shape, runs = views[0].shape, list[list[int]]()
+    axes = (axis for axis, size in enumerate(shape) if axis != without and size != 1)
+    for axis in sorted(axes, key=lambda axis: -magnitude(views[0].strides[axis])):
+        if runs and all(view.strides[runs[-1][-1]] == view.strides[axis] * shape[axis] for view in views):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs or [[]]

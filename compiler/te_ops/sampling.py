@@ -1,5 +1,6 @@
 """Reading a tensor at coordinates that come from the data."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -46,6 +47,17 @@ def first_tap(operator: GridSample, position: Expr, size: int) -> Expr:
     return tirx.min(near.astype("int32"), last)
 
 
+def linear_shares(distance: Expr, size: int) -> list[tuple[Expr, Expr]]:
+    """For each tap along an axis, whether PyTorch leaves it unread, so that it passes on no NaN, and its weight."""
+    zero, one, two = (like(distance, number) for number in range(3))
+    first = tirx.Or(distance < -one, distance >= one), one - tirx.abs(distance)
+    second = (
+        tirx.any(distance < zero, distance >= two, index(size) < 2),
+        tirx.Select(distance > one, two - distance, distance),
+    )
+    return [first] if size == 1 else [first, second]
+
+
 def blended(
     operator: GridSample, volume: Sequence[int], distances: Sequence[Expr], tap: Callable[[Sequence[int]], Expr]
 ) -> Expr:
@@ -55,17 +67,13 @@ def blended(
         if len(steps) == len(volume):
             return tap(steps)
         distance, size = distances[len(steps)], volume[len(steps)]
-        zero, one, two = (like(distance, number) for number in range(3))
+        zero = like(distance, 0)
         if operator.is_nearest:
             return tirx.Select(tirx.EQ(distance, zero), along([*steps, 0]), zero)
-        # A tap that PyTorch does not read may not pass on a NaN.
-        is_far = tirx.Or(distance < -one, distance >= one)
-        near = tirx.Select(is_far, zero, along([*steps, 0]) * (one - tirx.abs(distance)))
-        if size == 1:
-            return near
-        is_far = tirx.any(distance < zero, distance >= two, index(size) < 2)
-        weight = tirx.Select(distance > one, two - distance, distance)
-        return near + tirx.Select(is_far, zero, along([*steps, 1]) * weight)
+        shares = enumerate(linear_shares(distance, size))
+        return functools.reduce(
+            tirx.Add, (tirx.Select(is_far, zero, along([*steps, step]) * weight) for step, (is_far, weight) in shares)
+        )
 
     return along([])
 

@@ -23,6 +23,7 @@ from voxc.records.knobs import Space
 from voxc.target import load_target
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
+devices = pytest.mark.parametrize("target", [None, GPU], ids=["processor", "gpu"])
 
 
 def new_net(*labels, opset=20):
@@ -114,7 +115,8 @@ def test_attention_is_one_kernel(form, seed):
 
 
 @pytest.mark.parametrize("zeroed", ["none", "masked", "nan"])
-def test_masks_and_nan_in_attention(zeroed):
+@devices
+def test_masks_and_nan_in_attention(zeroed, target):
     net = new_net(zeroed)
     q, k, v = (net.normal(1, 3, tokens, 4) for tokens in (40, 200, 200))
     seen = net.random.random((40, 200)) < 0.7
@@ -131,11 +133,12 @@ def test_masks_and_nan_in_attention(zeroed):
         is_void = weights.isnan() if zeroed == "nan" else scores.amax(-1, keepdim=True) == -np.inf
         return (weights if zeroed == "none" else weights.masked_fill(is_void, 0)) @ v
 
-    assert "attention" in check(net, net.MatMul(weights, v), reference)
+    assert "attention" in check(net, net.MatMul(weights, v), reference, target)
 
 
 @pytest.mark.parametrize("shape", [(2, 20, 3, 4, 8), (2, 20, 4, 3, 8)])
-def test_slices_of_one_layer_are_read_in_place(shape):
+@devices
+def test_slices_of_one_layer_are_read_in_place(shape, target):
     net, axis = new_net(shape), shape.index(3)
     x = net.input(shape)
     q, k, v = (net.Transpose(net.Gather(x, number, axis=axis), perm=[0, 2, 1, 3]) for number in range(3))
@@ -145,7 +148,7 @@ def test_slices_of_one_layer_are_read_in_place(shape):
     def reference(x):
         return functional.scaled_dot_product_attention(*x.movedim(axis, 0).transpose(2, 3), scale=1).flatten(0, 1)
 
-    assert len(check(net, y, reference)) == 2
+    assert len(check(net, y, reference, target)) == 2
 
 
 def test_masks_that_repeat_are_stored_once():
@@ -192,7 +195,8 @@ def test_attention_at_any_size_holds_no_square():
 
 
 @pytest.mark.parametrize("cache", ["past", "counts"])
-def test_every_setting_of_onnx_attention(cache):
+@devices
+def test_every_setting_of_onnx_attention(cache, target):
     net = new_net(cache, opset=25)
     inputs = [net.input((2, tokens, width)) for tokens, width in ((9, 16), (12, 8), (12, 6))]
     inputs.append(net.input(net.random.random((9, 11)) < 0.8))
@@ -200,7 +204,7 @@ def test_every_setting_of_onnx_attention(cache):
     inputs += past if cache == "past" else [*past, net.input(np.array([7, 12]))]
     settings = {"softcap": 2.0, "left_window_size": 4, "is_causal": int(cache == "past"), "right_window_size": 1}
     y = net.Attention(*inputs, q_num_heads=4, kv_num_heads=2, **settings)
-    assert "attention" in check(net, y, lambda *_: ReferenceEvaluator(net.model(y)).run(None, net.feeds)[0])
+    assert "attention" in check(net, y, lambda *_: ReferenceEvaluator(net.model(y)).run(None, net.feeds)[0], target)
 
 
 @seeds
@@ -251,10 +255,11 @@ def test_rows_with_a_large_mean(layer, axis, seed):
     assert check(net, *layer(net, net.input(x), shape, axis)) == ["rows"]
 
 
-def test_a_norm_of_a_constant_row_is_zero():
+@devices
+def test_a_norm_of_a_constant_row_is_zero(target):
     net = new_net()
     y = net.LayerNormalization(net.input(np.full((5, 48), 1234.567, np.float32)), np.ones(48, np.float32))
-    assert check(net, y, torch.zeros_like) == ["rows"]
+    assert check(net, y, torch.zeros_like, target) == ["rows"]
 
 
 def test_rows_at_any_size():
@@ -297,11 +302,12 @@ def test_a_grid_that_is_stacked_from_planes():
     assert check(net, net.GridSample(x, net.Concat(*planes, axis=3)), reference) == ["generic"] * 2 + ["grid_sample"]
 
 
-def test_no_coordinate_reads_outside():
+@devices
+def test_no_coordinate_reads_outside(target):
     net = new_net()
     far = np.float32([1e30, -1e30, np.inf, -np.inf, 3e9, -3e9, np.nan])
     y = net.GridSample(net.input((1, 2, 3, 4, 5)), net.input(far.repeat(3).reshape(1, 1, 1, 7, 3)))
-    check(net, y, lambda *_: np.broadcast_to(np.where(np.isnan(far), np.nan, 0), (1, 2, 1, 1, 7)))
+    check(net, y, lambda *_: np.broadcast_to(np.where(np.isnan(far), np.nan, 0), (1, 2, 1, 1, 7)), target)
 
 
 def test_grid_sample_at_any_size():
@@ -331,9 +337,13 @@ def test_on_arm():
         assert set(check(net, *build(net), target)) & {"attention", "grid_sample", "rows"}
 
 
-def test_a_gpu_samples_by_the_same_formula():
+def test_a_gpu_copies_a_slice_that_starts_between_its_vectors():
     net = new_net()
-    check(net, *sampled(net, "reflection"), GPU)
+    x = net.input((2, 1, 20, 32))
+    q, k, v = (net.Slice(x, [start], [start + 8], [3]) for start in (0, 9, 24))
+    y = net.MatMul(net.Softmax(scores_of(net, q, k)), v)
+    steps = check(net, y, lambda x: (x[..., :8] @ x[..., 9:17].mT).softmax(-1) @ x[..., 24:], GPU)
+    assert steps == ["generic", "attention"]
 
 
 def test_gelu_is_accurate_near_zero_and_in_both_tails():

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from ...codegen.cuda import THREADS, VECTOR_BYTES
 from ...ir.kernel import Kernel
+from ...ir.layers import Templated
 from ...ir.view import View
 from ...target import CudaTarget
 from ...te_ops.functions import storage_dtype
@@ -23,6 +25,8 @@ REGISTER_FILE = 1 << 16  # of a multiprocessor, and the most for a block
 
 _LAUNCH_CYCLES = 4000
 _LATENCY_WARPS = 3  # with this many on it, a multiprocessor runs at half its speed
+
+_Kernel = TypeVar("_Kernel", bound=Templated, default=Kernel)
 
 
 @dataclass(frozen=True)
@@ -73,20 +77,20 @@ class Cost:
         return math.hypot(computing, self.moved_bytes / rate) + _LAUNCH_CYCLES
 
 
-class CostedTemplate(Template[CudaTarget]):
+class CostedTemplate(Template[CudaTarget, _Kernel]):
     """Knobs that need more threads, registers or shared memory than a block has are illegal, and are never built."""
 
     @abc.abstractmethod
-    def costs(self, kernel: Kernel, target: CudaTarget) -> list[Cost]:
+    def costs(self, kernel: _Kernel, target: CudaTarget) -> list[Cost]:
         """The launch that does the multiplications comes first."""
 
-    def is_legal(self, kernel: Kernel, target: CudaTarget) -> bool:
+    def is_legal(self, kernel: _Kernel, target: CudaTarget) -> bool:
         return all(cost.fits(target) for cost in self.costs(kernel, target))
 
-    def cycles(self, kernel: Kernel, target: CudaTarget) -> float:
+    def cycles(self, kernel: _Kernel, target: CudaTarget) -> float:
         return sum(cost.cycles(target) for cost in self.costs(kernel, target))
 
-    def features(self, kernel: Kernel, target: CudaTarget) -> dict[str, float]:
+    def features(self, kernel: _Kernel, target: CudaTarget) -> dict[str, float]:
         main, *others = self.costs(kernel, target)
         return {
             "waves": main.blocks / target.multiprocessors,

@@ -15,6 +15,7 @@ void voxc_wait_copies(int pending);
 float voxc_shuffle_xor(float value, int mask);
 float voxc_shuffle(float value, int lane);
 void voxc_sync_warp();
+float voxc_exp2(float x);
 uint32_t voxc_pack_f16(float low, float high);
 uint32_t voxc_pack_bf16(float low, float high);
 uint32_t voxc_pack_finite_bf16(float low, float high);

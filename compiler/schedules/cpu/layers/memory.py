@@ -1,8 +1,6 @@
 """A layer's arguments and its scratch, for loops that are written out as statements."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -82,8 +80,5 @@ class Arguments:
 
 
 def regroup(arrays: Sequence[Array], groups: Sequence[Sequence[int]]) -> None:
-    """Each group of axes, which must be evenly spaced, becomes one axis. An empty one becomes a unit axis."""
     for array in arrays:
-        shape = tuple(math.prod(array.view.shape[axis] for axis in group) for group in groups)
-        strides = tuple(array.view.strides[group[-1]] if group else 0 for group in groups)
-        array.view = replace(array.view, shape=shape, strides=strides)
+        array.view = array.view.grouped(groups)

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from ....ir.layers import LayerKernel, RowNorm, Softmax
-from ....ir.sizes import Size, magnitude, typical
-from ....ir.view import View
+from ....ir.sizes import Size, typical
+from ....ir.view import even_runs
 from ....target import CpuTarget
 from ....te_ops.functions import decay, greater, let, like, lowest
 from ....te_ops.stages import Expr, index
@@ -70,7 +70,7 @@ class Rows(OfLayer):
         arguments = Arguments(kernel, target)
         (source,), widest = arguments.inputs, arguments.lanes
         arrays = [source, *arguments.operands, arguments.result]
-        regroup(arrays, [*_runs([own.view for own in arrays], layer.axis), [layer.axis]])
+        regroup(arrays, [*even_runs([own.view for own in arrays], layer.axis), [layer.axis]])
         *outer, across, length = source.view.shape
         is_along = (source.view.strides[-1] == 1 and 2 * length >= widest) or typical(across) < min(length, widest // 2)
         if is_along:
@@ -121,15 +121,3 @@ def _norm(norm: RowNorm, rows: _Rows, read: Term) -> tuple[list[Statement], Term
     summing, squares = rows.reduce(lambda at, lane: let(centred(at, lane), lambda x: x * x), operator.add)
     inverting, factor = rows.kept(lambda lane: like(length, 1) / tirx.sqrt(squares(lane) / length + epsilon))
     return [*passes, summing, inverting], lambda at, lane: centred(at, lane) * factor(lane)
-
-
-def _runs(views: Sequence[View], without: int) -> list[list[int]]:
-    """The other axes in the first view's order, joined where all views space them evenly."""
-    shape, runs = views[0].shape, list[list[int]]()
-    axes = (axis for axis, size in enumerate(shape) if axis != without and size != 1)
-    for axis in sorted(axes, key=lambda axis: -magnitude(views[0].strides[axis])):
-        if runs and all(view.strides[runs[-1][-1]] == view.strides[axis] * shape[axis] for view in views):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    return runs or [[]]

@@ -1,6 +1,10 @@
 """The listing of the templates for GPUs."""
 
 from ...template import Template
+from ..layers.attention import BlockAttention
+from ..layers.grid_sample import Sampling
+from ..layers.matmul import PanelMatMul
+from ..layers.rows import Rows
 from .direct import Direct
 from .elementwise import Map, Pool, Statistics
 from .gemm import Gemm
@@ -28,4 +32,8 @@ TEMPLATES: list[type[Template]] = [
     PoolInRuns,
     MapInRuns,
     StatisticsInRuns,
+    BlockAttention,
+    PanelMatMul,
+    Rows,
+    Sampling,
 ]

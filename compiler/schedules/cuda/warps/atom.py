@@ -55,7 +55,7 @@ class Atom:
 
 MMA = Atom()
 # By the number of parts, which of the left's and of the right's each product takes. The small products come first.
-PRODUCTS = {1: ((0, 0),), 2: ((1, 0), (0, 1), (0, 0))}
+PRODUCTS = {1: ((0, 0),), 2: ((1, 0), (0, 1), (0, 0)), 3: ((2, 0), (0, 2), (1, 1), (1, 0), (0, 1), (0, 0))}
 # A tensor core truncates its sum, so a long one drifts toward zero by about 2e-8 for each MMA. This is float32's limit.
 LONGEST_CHAIN = 170
 
@@ -66,7 +66,7 @@ def chained(code: Code, total: Memory, flushes: bool) -> Iterator[Memory]:
     if not flushes:
         yield total
         return
-    partial = code.registers("partial", total.shape)
+    partial = code.registers("partial", total.shape, total.dtype)
     partial.clear()
     yield partial
     with code.loop(math.prod(total.shape), "sum") as at:
@@ -112,13 +112,11 @@ def rectified(dtype: str, word: Expr, slope: float) -> Expr:
 def in_parts(code: Code, precision: Precision, first: Expr, second: Expr) -> list[Expr]:
     """Two neighbouring terms as a word for each part, the high one first.
 
-    That part is kept finite. An infinity then meets only the other factor's high part, and so keeps its sign.
+    All but the last are kept finite. An infinity then meets only the other factor's high part, and keeps its sign.
     """
-    if precision.parts == 1:
-        return [packed(precision.operand, first, second)]
-    first, second = code.value(first), code.value(second)
-    high = code.value(tirx.call_pure_extern("uint32", "voxc_pack_finite_bf16", first, second), "high")
-    return [
-        high,
-        packed(precision.operand, *(x - y for x, y in zip((first, second), unpacked(precision.operand, high)))),
-    ]
+    words = []
+    for _ in range(precision.parts - 1):
+        first, second = code.value(first), code.value(second)
+        words.append(code.value(tirx.call_pure_extern("uint32", "voxc_pack_finite_bf16", first, second), "high"))
+        first, second = (x - y for x, y in zip((first, second), unpacked(precision.operand, words[-1])))
+    return [*words, packed(precision.operand, first, second)]

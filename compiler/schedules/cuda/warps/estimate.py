@@ -68,7 +68,7 @@ def product_costs(product: Product, gpu: CudaTarget) -> list[Cost]:
 
 def warp_cycles(gpu: CudaTarget, mmas: int, loads: int, others: int, fetched_bytes: float) -> float:
     """A warp's share of its multiprocessor while it multiplies. The units work at once, though never perfectly."""
-    multiplying = mmas * MMA.multiply_adds / gpu.tensor_multiply_adds_per_cycle
+    multiplying = mmas and mmas * MMA.multiply_adds / gpu.tensor_multiply_adds_per_cycle
     units = (
         multiplying,
         (mmas + loads + others) / SCHEDULERS,

@@ -169,6 +169,8 @@ uint32_t voxc_maximum_bf16(uint32_t a, uint32_t b) { return on_pairs<from_bf16, 
 uint32_t voxc_multiply_f16(uint32_t a, uint32_t b) { return on_pairs<from_f16, to_f16>(product, a, b); }
 uint32_t voxc_multiply_bf16(uint32_t a, uint32_t b) { return on_pairs<from_bf16, to_bf16>(product, a, b); }
 
+float voxc_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
 float voxc_low_f16(uint32_t pair) { return from_f16(pair); }
 float voxc_high_f16(uint32_t pair) { return from_f16(pair >> 16); }
 float voxc_low_bf16(uint32_t pair) { return from_bf16(pair); }
