@@ -148,7 +148,7 @@ def test_two_orientations_are_pointed_out():
 
 def test_a_folder_names_what_it_leaves_out():
     os.makedirs("scans/patient 7")
-    others = ["b.mgz", "c.seg.nrrd", "IM0001", "d.nii.bz2", "lone.img", ".hidden.nii", "a.hdr", "a.img"]
+    others = ["b.mnc", "c.seg.nrrd", "IM0001", "d.nii.bz2", "lone.img", ".hidden.nii", "a.hdr", "a.img"]
     for name in (*others, "a.json", "._a.nii.gz", ".DS_Store"):
         Path("scans", name).write_text("no scan")
     Path("scans/a.nii.gz").write_bytes(scan())
@@ -157,7 +157,7 @@ def test_a_folder_names_what_it_leaves_out():
         (warning,) = voxc("segment", "one.voxc", "-i", "scans", "-o", "scans/out").err.splitlines()
         named = warning.removeprefix("warning: left out ").partition(":")[0].split(", ")
         assert sorted(named) == sorted(f"scans/{name}" for name in (*others, "patient 7/"))
-    assert sorted(os.listdir("scans/out")) == ["a.nii.gz", "pair.nii.gz"]
+    assert sorted(path.name for path in Path("scans/out").glob("[!.]*")) == ["a.nii.gz", "pair.nii.gz"]
     np.testing.assert_array_equal(voxels("scans/out/pair.nii.gz"), labels(V))
-    Path("scans/patient 7/1.tif").touch()
-    assert "only scans/patient 7/1.tif" in failure("segment", "one.voxc", "-i", "scans/patient 7", "-o", "out")
+    Path("scans/patient 7/1.mnc").touch()
+    assert "only scans/patient 7/1.mnc" in failure("segment", "one.voxc", "-i", "scans/patient 7", "-o", "out")

@@ -117,7 +117,8 @@ def _looked_up(stored: Array, item: Any, order: str) -> Array:
     first -= 65536 * (stored.dtype.kind == "i" and first > 32767)
     table: Array = np.frombuffer(entries, f"{order}u2") if isinstance(entries, bytes) else np.ravel(entries)
     table = table.astype("<u2").view(np.uint8 if len(table) == (count + 1) // 2 < count else "<u2")[:count]
-    return table.take(stored.astype(np.int64) - first, mode="clip")
+    values: Array = table.take(stored.astype(np.int64) - first, mode="clip")
+    return values
 
 
 def _rescaled(stored: Array, slope: float, intercept: float) -> Array:

@@ -182,7 +182,8 @@ def _grid(path: Path, fields: Any, spatial: list[int], shape: tuple[int, ...]) -
     usual = next(filter(None, sizes), 1)
     scale = np.multiply(to_lps or 1, [1 if is_foreign else size or usual for size in sizes])
     numbers = np.where(is_known, np.linalg.norm(steps, axis=0), np.nan)
-    grid = Grid.from_lps(path, "NRRD", shape, completed(steps * scale[:, None]), origin * scale, bool(to_lps))
+    axes = completed(steps * scale[:, None]) + 0.0  # no negative zeros, as from ITK, so a result has the same bytes
+    grid = Grid.from_lps(path, "NRRD", shape, axes, origin * scale, bool(to_lps))
     doubt = f"has the {field} {', '.join(named)}, which voxc does not know as lengths" if is_foreign else None
     return grid.stating(numbers, [known and not is_foreign for known in is_known], doubt)
 
