@@ -39,7 +39,6 @@ def input_at(code: Code, at: Expr, size: int, padding_mode: str) -> tuple[Expr, 
     """Along one axis, the input that a place stands for, and whether there is one."""
     if padding_mode != "zeros":
         return code.named(extended(integer(at).astype("int64"), size, padding_mode).astype("int32")), True
-    at = code.named(at)
     return at, below(at, size)
 
 

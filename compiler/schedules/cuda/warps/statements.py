@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import tvm
 from tvm import tirx
 
 from ....codegen.cuda import AS_WRITTEN, DYNAMIC_SHARED
+from ....codegen.formulas import find
 from ....te_ops.stages import Expr
 
 Condition = Any  # an expression, or a bool where the answer is known before the kernel runs
@@ -116,7 +118,12 @@ class Memory:
             indices = tuple(
                 tirx.const(each, "int64") if isinstance(each, int) else each.astype("int64") for each in indices
             )
-        return integer(ravel(indices, self.shape))
+        flat = integer(ravel(indices, self.shape))
+        if self.buffer.scope() != "global":
+            return flat
+        # Added in 64 bits, a constant becomes part of the instruction. Inside the sum it would cost two more.
+        varying, constant = (integer(part).astype("int64") for part in self._code.apart(flat))
+        return varying + constant
 
 
 class Code:
@@ -124,6 +131,7 @@ class Code:
 
     def __init__(self) -> None:
         self._blocks: list[list[Any]] = [[]]
+        self._unrolled: set[Expr] = set()  # the variables of such loops
 
     def add(self, statement: Any) -> None:
         self._blocks[-1].append(statement)
@@ -146,6 +154,21 @@ class Code:
         variable = tirx.Var(name, str(index.ty.dtype))
         self.add(tirx.Bind(variable, index))
         return variable
+
+    def apart(self, index: Expr) -> tuple[Expr, Expr]:
+        """An index as the sum of what varies, and of what is a constant once the loops are unrolled."""
+        if isinstance(index, tirx.Add | tirx.Sub):
+            combine = operator.add if isinstance(index, tirx.Add) else operator.sub
+            varying, constant = map(combine, self.apart(index.a), self.apart(index.b))
+        elif isinstance(index, tirx.Mul) and isinstance(index.b, tirx.IntImm):
+            varying, constant = (part * index.b for part in self.apart(index.a))
+        elif isinstance(index, tirx.Cast) and str(index.ty.dtype) == "int64":
+            varying, constant = (part.astype("int64") for part in self.apart(index.value))
+        else:
+            zero = tirx.const(0, str(index.ty.dtype))
+            is_known = self._unrolled.issuperset(find(index, tvm.ir.Var))
+            varying, constant = (zero, index) if is_known else (index, zero)
+        return varying, constant
 
     def value(self, number: Expr, name: str = "value") -> Expr:
         """A number that is computed here, and once. Unlike an index, it may come from a scalar expression."""
@@ -172,6 +195,7 @@ class Code:
             yield 0
             return
         variable = tirx.Var(name, "int32")
+        self._unrolled.update([variable] * unrolled)
         with self._block() as body:
             yield variable
         kind, notes = (tirx.ForKind.UNROLLED, {}) if unrolled else (tirx.ForKind.SERIAL, {"disable_unroll": 1})
