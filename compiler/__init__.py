@@ -45,7 +45,6 @@ def compile(
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
     precision: str = "float32",
-    assume_plans_network: bool = False,
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
     cc: str | None = None,
@@ -76,8 +75,6 @@ def compile(
             and turns every scan to it.
         precision: "float16" or "bfloat16" lets a float32 model compute in that, where it is faster: on a GPU. The
             inputs and outputs keep their dtype.
-        assume_plans_network: Takes an nnU-Net folder whose trainer is not one of nnU-Net's. Give it only for a trainer
-            that builds the network of its plans.
         algorithm: "direct" avoids Winograd's algorithm: it is slower, and rounds less.
         dump: A folder that gets each stage of the compiler's work.
         cc: A C compiler that links the module, in place of the one that comes with voxc.
@@ -98,7 +95,6 @@ def compile(
         checkpoint=checkpoint,
         recipe=recipe,
         orient=orient,
-        assume_plans_network=assume_plans_network,
     )
 
 

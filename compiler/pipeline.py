@@ -37,15 +37,13 @@ def compile_model(
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
-    assume_plans_network: bool = False,
 ) -> Module:
     """The arguments are any that `voxc.compile` takes."""
     if is_folder(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
         folder = TrainedFolder(model, input_shapes, folds, checkpoint, typical_shapes)
-        if not assume_plans_network:
-            folder.check_trainer()
+        folder.check_trainer()
         planned = folder.recipe if orient is None else folder.recipe.trained_in(orient)
         return join_folds((fold, compile_graph(partial(folder.graph, fold), options, planned)) for fold in folder.folds)
     if folds is not None or checkpoint is not None:

@@ -88,10 +88,6 @@ def compile_command(
     checkpoint: Annotated[
         str | None, typer.Option(metavar="NAME", help="The file in each fold, if not checkpoint_final.pth.")
     ] = None,
-    assume_plans_network: Annotated[
-        bool,
-        typer.Option("--assume-plans-network", help="Take an nnU-Net whose own trainer builds the plans' network."),
-    ] = False,
     recipe: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="TOML on how to prepare scans for the model.")
     ] = None,
@@ -130,7 +126,6 @@ def compile_command(
             checkpoint=checkpoint,
             recipe=recipe,
             orient=orient,
-            assume_plans_network=assume_plans_network,
         )
     module.save(output)
     manifest = module._manifest

@@ -90,10 +90,10 @@ class TrainedFolder:
     def check_trainer(self) -> None:
         """A trainer can change the network, as by another activation, and keep the names of its weights."""
         if not _STOCK_TRAINER.fullmatch(self._trainer):
-            raise VoxcError(
-                f"{self._trainer!r} is not one of nnU-Net's trainers, and may have built another network than the "
-                "plans describe. If it does not override build_network_architecture, compile with "
-                "--assume-plans-network (assume_plans_network=True in Python); otherwise export the network to ONNX"
+            warnings.warn(
+                f"{self._trainer!r} is not one of nnU-Net's trainers. voxc builds the network of the plans; if that "
+                "trainer overrides build_network_architecture, export its network to ONNX and compile that",
+                stacklevel=2,
             )
 
     def graph(self, fold: str) -> Graph:

@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 import shutil
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -244,16 +245,16 @@ def test_every_trainer_of_nnunet_is_known(folder):
         if "Primus" in name:
             assert "transformer" in refusal(folder)
         else:
-            TrainedFolder(folder).check_trainer()
+            with warnings.catch_warnings(action="error"):
+                TrainedFolder(folder).check_trainer()
 
 
-def test_another_trainer_needs_the_word_that_it_builds_the_plans_network(folder, original):
+def test_another_trainer_is_named_and_gets_the_plans_network(folder, original):
     change_checkpoint(folder, lambda checkpoint: checkpoint.update(trainer_name="nnUNetTrainerMish"))
-    assert re.search("nnUNetTrainerMish.*--assume-plans-network", refusal(folder))
+    with pytest.warns(UserWarning, match="nnUNetTrainerMish.*build_network_architecture"):
+        module = voxc.compile(folder)
     window = np.random.default_rng(0).standard_normal((1, 2, 4, 4, 4), np.float32)
-    np.testing.assert_array_equal(
-        voxc.compile(folder, assume_plans_network=True)(window), voxc.compile(original)(window)
-    )
+    np.testing.assert_array_equal(module(window), voxc.compile(original)(window))
 
 
 def test_a_checkpoint_with_no_checksums(folder, original):
