@@ -31,7 +31,7 @@ UP = {"channels": [16, 16], "size": [2, 3, 4], "kernel": 2, "stride": 2, "transp
 
 
 def tiny():
-    return nn.Sequential(networks.instance_block(16, 16), nn.Conv3d(16, 16, 1))
+    return networks.instance_block(16, 16)
 
 
 @pytest.fixture(scope="module")
