@@ -30,6 +30,10 @@ typedef struct {
     uint64_t offset;
 } Address;
 
+/* A task that watches sets its byte of the first workspace to 1 if a transform may have spread a NaN or an infinity.
+ * Only after such an alarm are the stages run that mend its kernel's result. */
+enum Role { WORKS, WATCHES, MENDS };
+
 typedef int32_t (*Stage)(int64_t task, void *const *arguments, char *scratch);
 
 typedef struct {
@@ -38,6 +42,8 @@ typedef struct {
     int64_t tasks;
     int32_t argument_count;
     const Address *arguments;
+    int32_t role;
+    int32_t first_workspace; /* among the arguments */
 } Call;
 
 typedef struct {
@@ -118,7 +124,22 @@ static int32_t do_task(void *opaque, int64_t task, int32_t thread) {
     return closure->stage(task, closure->arguments, closure->scratch + thread * closure->scratch_bytes);
 }
 
-static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas, const int64_t *values) {
+static int32_t do_tasks(const VoxcContext *context, Closure *closure, int64_t tasks) {
+    if (context->launch && tasks > 1) return context->launch(context->pool, context->threads, do_task, closure, tasks);
+    int32_t status = 0;
+    for (int64_t task = 0; task < tasks && !status; task++) status = do_task(closure, task, 0);
+    return status;
+}
+
+static int is_any_set(const uint8_t *bytes, int64_t count) {
+    uint8_t any = 0;
+    for (int64_t index = 0; index < count; index++) any |= bytes[index];
+    return any;
+}
+
+static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas, const int64_t *values,
+                         int *alarm) {
+    if (call->role == MENDS && !*alarm) return 0;
     void *arguments[call->argument_count + 1];
     for (int32_t index = 0; index < call->argument_count; index++) {
         uint64_t offset = call->arguments[index].offset;
@@ -128,9 +149,8 @@ static int32_t make_call(const VoxcContext *context, const Call *call, char *con
     arguments[call->argument_count] = (void *)context; /* for a stage that calls a bundled library */
     Closure closure = {call->stage, arguments, context->scratch, context->scratch_bytes};
     int64_t tasks = values ? values[call->tasks] : call->tasks;
-    if (context->launch && tasks > 1) return context->launch(context->pool, context->threads, do_task, &closure, tasks);
-    int32_t status = 0;
-    for (int64_t task = 0; task < tasks && !status; task++) status = do_task(&closure, task, 0);
+    int32_t status = do_tasks(context, &closure, tasks);
+    if (call->role == WATCHES) *alarm = is_any_set(arguments[call->first_workspace], tasks);
     return status;
 }
 
@@ -142,7 +162,7 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
     if (program.copied_bytes && COPY(areas[PACKED], areas[WEIGHTS], program.copied_bytes, context))
         return VOXC_KERNEL_FAILED;
     for (int64_t index = 0; index < program.prepare_count; index++)
-        if (make_call(context, &program.prepare[index], areas, NULL)) return VOXC_KERNEL_FAILED;
+        if (make_call(context, &program.prepare[index], areas, NULL, NULL)) return VOXC_KERNEL_FAILED;
     return VOXC_OK;
 }
 
@@ -163,10 +183,11 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
         return VOXC_BAD_OUTPUT;
 
     int64_t index = 0;
+    int alarm = 0;
     for (int64_t kernel = 0; kernel <= module->kernel_count; kernel++) {
         if (context->profile) context->profile(context->profiler, kernel);
         for (; index < program.run_count && program.run[index].kernel == kernel; index++)
-            if (make_call(context, &program.run[index], areas, sized.values)) return VOXC_KERNEL_FAILED;
+            if (make_call(context, &program.run[index], areas, sized.values, &alarm)) return VOXC_KERNEL_FAILED;
     }
     return VOXC_OK;
 }

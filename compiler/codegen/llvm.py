@@ -5,9 +5,9 @@ Threads and scratch come from the caller, so the code needs nothing of TVM's run
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -15,25 +15,34 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from ..ir.operators import Shape
-from ..ir.program import KernelCode, Stage
+from ..ir.program import KernelCode, Role, Stage
 from ..ir.sizes import Size, of_atom
 from ..target import CpuTarget
 from ..te_ops.open_sizes import size_of, variable
+from .alarms import MEND, role_of, with_alarm
 from .any_size import atoms_in, with_rare_sizes_apart, with_tails_apart, without_divisions
 from .guards import lower_guards
 from .lanes import suit_instructions
 from .named_values import without_lets
 from .safety import scalar_if_it_must_be
-from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops, parts_of
+from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops, parts_of, statements_of
 
 # The whole register file of AVX-512. A buffer no larger stays on the stack, where LLVM can keep it in registers.
 _STACK_BYTES = 2048
 
 
+class _Nest(NamedTuple):
+    arguments: Sequence[Any]
+    aliases: Sequence[Any]
+    body: Any
+    role: Role
+
+
 def compile_function(function: Any, target: CpuTarget, symbol: str, dump: Path | None = None) -> KernelCode:
     native, stages, workspaces, sizes = build(function, target, symbol)
     if dump:
-        (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
+        scripts = (part.script() for part in _parts(function))
+        (dump / f"{symbol}.tir.py").write_text("\n\n".join(scripts), encoding="utf-8")
         (dump / f"{symbol}.s").write_text(native.inspect_source("asm"), encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
@@ -44,35 +53,56 @@ def compile_function(function: Any, target: CpuTarget, symbol: str, dump: Path |
 def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Stage, ...], Shape, Shape]:
     """TVM's LLVM module, its stages, the bytes of each workspace, and the open sizes that each stage takes."""
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
-    function = _lower(function.with_attr("target", llvm), target)
-    workspaces, aliases, nests = parts_of(function)
-    atoms = atoms_in(function.body)
+    function, *mends = (part.with_attr("target", llvm) for part in _parts(function))
+    function, mends = _lower(function, target, watches=bool(mends)), [_lower(mend, target) for mend in mends]
+    workspaces, aliases, bodies = parts_of(function)
+    nests = [_Nest(function.params, aliases, body, role_of(body) if mends else "works") for body in bodies]
+    for mend in mends:  # after the first that follows the alarm, which marks the results to replace
+        after = [nest.role for nest in nests].index("mends") + 1
+        nests.insert(after, _as_one_nest(mend))
+        if nests[after - 2].role != "watches":
+            raise AssertionError(f"no stage of {symbol} is known to raise the alarm")
+    atoms = atoms_in(tirx.stmt_seq(*(part.body for part in (function, *mends))))
 
     functions, stages = {}, []
-    for number, nest in enumerate(nests):
+    for number, (arguments, aliases, nest, role) in enumerate(nests):
         task = tirx.Var("task", "int64")
         body, tasks = _one_task(nest, task)
         body, scratch = _hoist_scratch(body)
         name = f"{symbol}_{number}"
         attributes = {"global_symbol": name, "tirx.noalias": True, "target": llvm}
         buffers, statements = (
-            [*function.params, *workspaces, *scratch],
+            [*arguments, *workspaces, *scratch],
             [*aliases, body, tirx.Return(tirx.const(0, "int32"))],
         )
         pointers, body = on_pointers(buffers, statements)
         parameters = [task, *pointers, *map(variable, atoms)]
         functions[name] = tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32")).with_attrs(attributes)
-        stages.append(Stage(name, tasks, tuple(map(buffer_bytes, scratch))))
+        stages.append(Stage(name, tasks, tuple(map(buffer_bytes, scratch)), role))
     native = codegen_build(tvm.IRModule(functions), llvm)
     return native, tuple(stages), tuple(map(buffer_bytes, workspaces)), tuple(map(of_atom, atoms))
 
 
-def _lower(function: Any, target: CpuTarget) -> Any:
+def _parts(function: Any) -> list[Any]:
+    """The function itself, and any that mends its result."""
+    return [function.without_attr(MEND), function.attrs[MEND]] if MEND in function.attrs else [function]
+
+
+def _as_one_nest(mend: Any) -> _Nest:
+    """If it is only one task, its scratch and its loops are outermost."""
+    statements = statements_of(mend.body)
+    aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer)]
+    work = [statement for statement in statements if not isinstance(statement, tirx.DeclBuffer)]
+    return _Nest(mend.params, aliases, tirx.stmt_seq(*work), "mends")
+
+
+def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
     def if_open(rewrite: Callable[[Any], Any]) -> list[Any]:
         return [tirx.transform.Apply(rewrite)] if has_open_sizes else []
 
     has_open_sizes = bool(atoms_in(function.body))
     steps = [
+        *[tirx.transform.Apply(with_alarm)] * watches,
         *if_open(with_rare_sizes_apart),
         tirx.transform.StmtSimplify(),
         *if_open(with_tails_apart),

@@ -83,7 +83,7 @@ def _is_hiding(name: Any) -> bool:
 
 def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:
     """Its workspaces, the declarations that every nest needs, and the nests."""
-    statements = _flatten(function.body)
+    statements = statements_of(function.body)
     workspaces = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
     aliases = [statement for statement in statements if isinstance(statement, tirx.DeclBuffer | tirx.Bind)]
     return (
@@ -93,9 +93,9 @@ def parts_of(function: Any) -> tuple[list[Any], list[Any], list[Any]]:
     )
 
 
-def _flatten(statement: Any) -> list[Any]:
+def statements_of(statement: Any) -> list[Any]:
     if isinstance(statement, tirx.SeqStmt):
-        return [leaf for child in statement.seq for leaf in _flatten(child)]
+        return [leaf for child in statement.seq for leaf in statements_of(child)]
     return [statement]
 
 

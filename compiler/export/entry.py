@@ -84,7 +84,8 @@ def _calls(
                 if adapters.setdefault(stage.symbol, adapter) != adapter:
                     raise AssertionError(f"{stage.symbol} is called with two different lists of arguments")
                 tasks = open_plan.tasks[stage.tasks] if open_plan else stage.tasks
-                rows.append(f"{{{kernel}, stage_{stage.symbol}, {tasks}, {len(arguments)}, {places}}}")
+                role = f"{stage.role.upper()}, {len(step.reads + step.writes)}"
+                rows.append(f"{{{kernel}, stage_{stage.symbol}, {tasks}, {len(arguments)}, {places}, {role}}}")
     return rows
 
 

@@ -1,12 +1,18 @@
 """What lowering ends in: plain lists of kernel calls over buffers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy.typing as npt
 
 from .sizes import OpenSizes
 from .view import View
+
+GIVEN_WEIGHTS = "given_weights"  # the name of a scheduled function's parameter for the weights before their packing
+
+# Each task of a stage that watches writes its byte of the kernel's first workspace: 1 to raise the alarm, or else 0.
+# The stages that mend need be run only after an alarm.
+Role = Literal["works", "watches", "mends"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Stage:
     symbol: str
     tasks: int
     scratch: tuple[int, ...]  # bytes of each buffer that is private to the thread
+    role: Role = "works"
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class KernelCode:
     workspaces: tuple[int, ...]  # bytes of each buffer that the stages share
     takes_context: bool = False  # each stage then gets the caller's VoxcContext, after the workspaces
     sizes: tuple[int, ...] = ()  # the open sizes whose values each stage gets
+    reads_given_weights: bool = False  # for a direct sum, after all else that it reads
 
 
 @dataclass(eq=False)

@@ -12,7 +12,7 @@ from typing import Any
 from ..cache import cached
 from ..ir.graph import Generic
 from ..ir.layers import Templated
-from ..ir.program import KernelCode, Stage
+from ..ir.program import GIVEN_WEIGHTS, KernelCode, Stage
 from ..ir.sizes import from_json, to_json
 from ..ir.view import View
 from ..schedules.backend import backend_of
@@ -52,11 +52,13 @@ def _build(kind: str, described: object, schedule: Callable[[], Any], target: De
     symbol = f"{kind}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
     def compile_() -> bytes:
-        code = backend_of(target).compile_function(schedule(), target, symbol, dump)
+        code = backend_of(target).compile_function(function := schedule(), target, symbol, dump)
         text, stages = base64.b64encode(code.object_code).decode(), [astuple(stage) for stage in code.stages]
-        return json.dumps([text, stages, code.workspaces, code.takes_context, code.sizes], default=to_json).encode()
+        reads_given = any(parameter.name == GIVEN_WEIGHTS for parameter in function.params)
+        fields = [text, stages, code.workspaces, code.takes_context, code.sizes, reads_given]
+        return json.dumps(fields, default=to_json).encode()
 
     stored = compile_() if dump else cached("kernel", key, compile_)
-    text, stages, workspaces, takes_context, sizes = json.loads(stored, object_hook=from_json)
-    stages = tuple(Stage(name, tasks, tuple(scratch)) for name, tasks, scratch in stages)
-    return KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context, tuple(sizes))
+    text, stages, workspaces, takes_context, sizes, reads_given = json.loads(stored, object_hook=from_json)
+    stages = tuple(Stage(name, tasks, tuple(scratch), role) for name, tasks, scratch, role in stages)
+    return KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context, tuple(sizes), reads_given)

@@ -58,6 +58,7 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
                 packed[key] = Pointer(Buffer(form.bytes))
                 step = Step(code, (reads[at],), (packed[key],), _of_packing(summary, form))
                 (prepare if call.kernel.constant_weights else run).append(step)
+            reads += [reads[at]] * own.code.reads_given_weights
             reads[at], summary = packed[key], replace(summary, read_bytes=summary.read_bytes + form.bytes)
         run.append(Step(own.code, tuple(reads), call.writes, summary))
     steps = (step for step in prepare + run if step.code.stages)

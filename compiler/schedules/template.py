@@ -28,7 +28,7 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
 
     name: ClassVar[str]
     computes: ClassVar[type[KernelOperator | Layer] | UnionType]
-    is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs, so a NaN does not spread
+    is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs
     gathers_statistics: ClassVar[bool] = False
     expands: ClassVar[bool] = False  # it computes the kernels that have an expansion, and no others
     extends_padding: ClassVar[bool] = False  # it reads a convolution's padding in any mode, and not only zeros

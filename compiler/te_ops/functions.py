@@ -20,6 +20,7 @@ _EXP2 = (1, 0.6931470037, 0.2402224243, 0.05550733954, 0.00967151206, 0.00132647
 _TAIL_END = 5.75
 _TAIL_ROOT = [1, -0.02556045973, -0.06411575229, -0.005688412068, 0.003607597056, 5.32043746e-4, -2.545539865e-4]
 _TAIL_ROOT += [2.194690247e-5]
+_BFLOAT16_NAN = 0x7FC0
 
 
 def dtype_of(x: Expr) -> str:
@@ -29,6 +30,11 @@ def dtype_of(x: Expr) -> str:
 def storage_dtype(dtype: str) -> str:
     """The dtype of a buffer in a tensor expression. LLVM has no vectors of bfloat16 on most processors."""
     return "uint16" if dtype == "bfloat16" else dtype
+
+
+def storage_nan(stored: str) -> Expr:
+    """A NaN for a buffer of floats, whose dtype is what `storage_dtype` gave."""
+    return tirx.const(_BFLOAT16_NAN if stored == "uint16" else math.nan, stored)
 
 
 def widen(stored: Expr, dtype: str) -> Expr:
@@ -46,7 +52,7 @@ def narrow(value: Expr, dtype: str) -> Expr:
 
     def rounded(x: Expr) -> Expr:
         bits = tirx.reinterpret("uint32", x)
-        one, sixteen, below_half, nan = (like(bits, number) for number in (1, 16, 0x7FFF, 0x7FC0))
+        one, sixteen, below_half, nan = (like(bits, number) for number in (1, 16, 0x7FFF, _BFLOAT16_NAN))
         return unless_nan(x, (bits + below_half + ((bits >> sixteen) & one)) >> sixteen, nan)
 
     return let(value, rounded).astype("uint16")

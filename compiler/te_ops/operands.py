@@ -1,6 +1,6 @@
 """A kernel's arguments as tensor expressions: reading with the prologue, and finishing with the epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tvm import tirx
 
@@ -29,10 +29,10 @@ class Array:
 
 
 class Operands:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, arrays: Mapping[str, Array] | None = None) -> None:
         self.kernel = kernel
         self.dtype = arithmetic_dtype(kernel.dtype)
-        self.arrays = {name: Array(name, view) for name, view in kernel.signature.reads.items()}
+        self.arrays = arrays or {name: Array(name, view) for name, view in kernel.signature.reads.items()}
         self.source, self.gradient = self.arrays.get("source"), self.arrays.get("gradient")
 
     def parameters(self, **made: Stage | None) -> list[Stage]:

@@ -30,6 +30,8 @@ GUARDED = _marker("voxc_guarded", tirx.CallEffectKind.Pure)
 NAMED = _marker("voxc_named", tirx.CallEffectKind.ReadState)
 # `usually(condition, a, b)`: a select on open sizes alone. A task tests it once, and `b` has slow code of its own.
 USUALLY = _marker("voxc_usually", tirx.CallEffectKind.Pure)
+# A sum of products that may be spoilt by a NaN or an infinity which is none of its own terms: see `codegen/alarms.py`.
+WATCHED = _marker("voxc_watched", tirx.CallEffectKind.Pure)
 
 ALWAYS = tirx.const(True, "bool")
 
@@ -129,6 +131,10 @@ def choose(which: Expr, options: Sequence[Expr]) -> Expr:
 
 def guarded(condition: Expr, load: Expr) -> Expr:
     return tirx.call_intrin(str(load.ty.dtype), GUARDED, condition, load)
+
+
+def watched(value: Expr) -> Expr:
+    return tirx.call_intrin(str(value.ty.dtype), WATCHED, value)
 
 
 def usually(least: int, size: int, value: Expr, otherwise: Expr) -> Expr:

@@ -59,6 +59,14 @@ def assert_close(actual, expected, limit=LIMITS["float32"]):
     assert error <= limit, f"the error is {error:.2e}"
 
 
+def assert_close_where_finite(actual, expected, limit=LIMITS["float32"]):
+    """And elsewhere the same infinity, or a NaN."""
+    expected = np.asarray(expected)
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+    assert_close(np.where(is_finite, actual, 0), np.where(is_finite, expected, 0), limit)
+
+
 class Builder:
     """Makes a graph, and beside it the float64 value of each tensor."""
 
@@ -71,6 +79,12 @@ class Builder:
 
     def normal(self, shape, scale=1.0, mean=0.0):
         return (self.random.standard_normal(shape) * scale + mean).astype(self.dtype)
+
+    def spoilt(self, values, numbers=(np.nan, np.inf, -np.inf)):
+        """With one to three of its elements replaced."""
+        for _ in range(self.pick([1, 2, 3])):
+            values.flat[self.random.integers(values.size)] = self.pick(numbers)
+        return values
 
     def constant(self, values):
         tensor = Tensor(values.shape, self.dtype, values)

@@ -53,12 +53,18 @@ def run_guarded(program, target, inputs, at_start=False, sizes=None):
 
     for port, values in zip(program.inputs, inputs, strict=True):
         array(port)[...] = values
+    given = [*inputs, *(p.buffer.data for step in steps for p in step.reads if p.buffer.data is not None)]
     for step in steps:
         shared = [bytes_of(p.buffer)[sized(p.offset) :] for p in step.reads + step.writes]
         shared += aligned(step.code.workspaces)
-        for stage in step.code.stages:
+        alarm = False
+        for stage in (stage for stage in step.code.stages if stage.role != "mends" or alarm):
             buffers = shared + aligned(stage.scratch)
             pointers = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
             for task in reversed(range(sized(stage.tasks))):
                 library[stage.symbol](ctypes.c_int64(task), *pointers, *map(ctypes.c_int64, sized(step.code.sizes)))
+            if stage.role == "watches":
+                alarm = shared[len(step.reads + step.writes)][: sized(stage.tasks)].any()
+        # What a kernel reads before it is written is a NaN here, and elsewhere would change the bits by chance.
+        assert not alarm or not all((np.abs(np.float64(values)) < 1e9).all() for values in given)
     return [array(port).copy() for port in program.outputs]

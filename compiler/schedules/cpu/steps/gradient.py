@@ -137,8 +137,10 @@ class Gathered:
         locate: Callable[[Index], tuple[Position, Expr]],
     ) -> None:
         self._task, self._inner, axes = task, inner, {**task, **inner}
+        # Even a direct sum multiplies inputs by the zeros that fill a ragged box, and those may be infinite.
+        result = functools.partial(Result, operands, locate=locate, may_spread="float" in operands.dtype)
         if task["split"] == 1:
-            self._result = Result(operands, axes, value, locate)
+            self._result = result(axes, value)
             self.share = self._result.stage
             return
         self.share = compute("share", axes, value)
@@ -146,7 +148,7 @@ class Gathered:
         def total(at: Index) -> Expr:
             return functools.reduce(operator.add, (self.share(at, split=split) for split in range(task["split"])))
 
-        self._result = Result(operands, {**axes, "split": 1}, total, locate)
+        self._result = result({**axes, "split": 1}, total)
 
     def nest(self) -> Nest:
         return self._result.nest()

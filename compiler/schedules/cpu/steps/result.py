@@ -27,9 +27,11 @@ from ....te_ops.stages import (
     reduce,
     unravel,
     usually,
+    watched,
 )
 from ...nest import Nest
 from ...template import ceil_div, lanes_of
+from .mending import with_mending
 from .prefetch import Rows, box_after
 from .tiling import Tiling
 
@@ -127,6 +129,7 @@ class Result:
     """`locate` gives the true position of a point in tile space, and whether it exists.
 
     Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
+    If `may_spread`, a NaN or an infinity can reach values that the plain formula keeps finite, and those are mended.
     """
 
     def __init__(
@@ -138,9 +141,14 @@ class Result:
         columns: Columns | None = None,
         summed: Sequence[str] = (),
         summed_at: str = "part",
+        *,
+        may_spread: bool = False,
     ) -> None:
-        self._operands, self._locate = operands, locate
-        self.stage = compute("result", axes, lambda at: operands.finish(value(at), locate(at)[0]))
+        def finished(at: Index) -> Expr:
+            return operands.finish(watched(value(at)) if may_spread else value(at), locate(at)[0])
+
+        self._operands, self._locate, self._may_spread = operands, locate, may_spread
+        self.stage = compute("result", axes, finished)
         self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
         if operands.kernel.norm:
@@ -219,5 +227,7 @@ class Result:
                 nest.parallel(self._chunks, ["sample", "chunk"])
 
     def function(self, nest: Nest) -> Any:
-        assert self._operands.kernel.result
-        return nest.scattered(self.stage, self._operands.kernel.result, self._locate, self._twin)
+        kernel = self._operands.kernel
+        assert kernel.result
+        function = nest.scattered(self.stage, kernel.result, self._locate, self._twin)
+        return with_mending(function, kernel) if self._may_spread else function

@@ -162,7 +162,7 @@ class Stages(Generic[_Product]):
         axes = {**task, "strip": plan.strips, "row": plan.rows, "panel": columns.panels, "vector": columns.vectors}
         axes |= {**{name: axis.tile for name, axis in zip(VOXEL, plan.tilings)}, "lane": columns.lanes}
         self.inverse = Transform("output", axes, plan.matrices("outputs", "dhw"), self.product)
-        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector")
+        self.result = Result(operands, axes, self.inverse.value, locate, columns, summed, "vector", may_spread=True)
         self._plan = plan
 
     def skip_the_excess(self, nest: Nest, task: Index) -> None:

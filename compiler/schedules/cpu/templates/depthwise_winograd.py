@@ -103,7 +103,7 @@ class DepthwiseWinograd(Sliding):
         total = SlidingSum(axes, _taps(kernel), boxes[2], transformed, lambda at: weights(at, run=0))
         products = compute("products", axes, total.stage)
         value, summed = along("d", algorithm.outputs, products), [*strips, "d", "row"]
-        result = Result(operands, {**axes, "d": self.box[0]}, value, locate, columns, summed, summed_at="h")
+        result = Result(operands, {**axes, "d": self.box[0]}, value, locate, columns, summed, "h", may_spread=True)
 
         nest = result.nest(weights)
         nest.arrange(result.stage, ["row"], ["d"])

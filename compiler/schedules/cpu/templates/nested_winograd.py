@@ -141,7 +141,7 @@ class NestedWinograd(Transforming, ProductKnobs):
         axes = {**task, "strip": self.strips, "h": self.tile[1], "row": self.rows, "w": self.tile[2], "d": self.tile[0]}
         summed = ["strip", "h", "row", "w", "d"]
         value = along("d", inverse["d"], planes_back)
-        result = Result(operands, axes | filters, value, locate, columns, summed, summed_at="h")
+        result = Result(operands, axes | filters, value, locate, columns, summed, summed_at="h", may_spread=True)
 
         nest, last = result.nest(product.weights), ["panel", "vector"]
         nest.arrange(result.stage, last, ["d"])

@@ -121,7 +121,8 @@ class PlanarWinograd(Transforming, AlongWidth):
         total = reduce("total", {**task, **points, **row}, {"channel": channels, "tap_w": convolution.kernel[2]}, term)
         products = compute("products", total.axes, total)
         back = compute("back", {**total.axes, "h": self.tile[1]}, along("h", of_height.outputs, products))
-        result = Result(operands, {**back.axes, "d": self.tile[0]}, along("d", of_depth.outputs, back), locate)
+        value = along("d", of_depth.outputs, back)
+        result = Result(operands, {**back.axes, "d": self.tile[0]}, value, locate, may_spread=True)
 
         nest, outputs = result.nest(weights), ["panel", "filter", "strip", "vector"]
         nest.arrange(result.stage, [*outputs[:2], "h", *outputs[2:]], ["d"])

@@ -147,7 +147,8 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         product = Product(self, packed, piece, plan.points, self.strips, self.rows, plan.runs, plan.steps, transformed)
         axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
         inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
-        result = Result(operands, axes, inverse.value, locate, columns, summed=["piece", "strip", "row", *plan.points])
+        summed = ["piece", "strip", "row", *plan.points]
+        result = Result(operands, axes, inverse.value, locate, columns, summed, may_spread=True)
 
         nest = result.nest(product.weights)
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])

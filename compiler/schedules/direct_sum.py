@@ -1,0 +1,67 @@
+"""What the back ends share where they do a transform's work again by the direct sum, which is written as loops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import tirx
+
+from ..ir.kernel import Kernel
+from ..ir.program import GIVEN_WEIGHTS
+from ..ir.view import View
+from ..te_ops.functions import storage_dtype
+from ..te_ops.operands import Array, Operands, Position, destination
+from ..te_ops.stages import Expr, index, unravel, within
+
+
+class Memory(Operands):
+    """The parameters of a kernel's scheduled function. It gains the weights as given, as the last that it reads."""
+
+    def __init__(self, kernel: Kernel, function: Any) -> None:
+        reads, writes = kernel.signature
+        self.buffers = list(function.params)
+        buffers = dict(zip([*reads, *writes], self.buffers, strict=True))
+        if weights := kernel.weights:
+            buffers["weights"] = tirx.decl_buffer([index(weights.span)], storage_dtype(weights.dtype), GIVEN_WEIGHTS)
+            self.buffers.insert(len(reads), buffers["weights"])
+        super().__init__(kernel, {name: _Buffer(buffers[name], view) for name, view in reads.items()})
+        self._result = _Buffer(buffers["result"], writes["result"])
+
+    def stored(self, position: Position) -> Expr:
+        return self._result[position]
+
+    def store(self, position: Position, total: Expr) -> Any:
+        """With the epilogue."""
+        return tirx.BufferStore(self._result.buffer, self.finish(total, position), self._result.place(position))
+
+    @property
+    def columns(self) -> int:
+        """A group's columns are its filters, for one phase after another."""
+        return self.kernel.phase_count * self.kernel.convolution.group_filters
+
+    def weight(self, group: Expr, column: Expr, channel: Expr, taps: Sequence[Expr]) -> Expr:
+        *phase, filter_ = self._of_column(tirx.min(column, index(self.columns - 1)))
+        given = [axis.first_tap + tap * axis.tap_step + at for axis, tap, at in zip(self.kernel.phases, taps, phase)]
+        return self.arrays["weights"][(group, filter_, channel, *given)]
+
+    def output(self, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]) -> tuple[Position, Expr]:
+        """Where an output of the convolution lands in the result, and whether it does."""
+        convolution, (*phase, filter_) = self.kernel.convolution, self._of_column(column)
+        landed = destination(self.kernel, voxel, phase)
+        exists = within([column, *voxel, *landed], [self.columns, *convolution.out_volume, *self._result.view.shape[2:]])
+        return (sample, group * convolution.group_filters + filter_, *landed), exists
+
+    def _of_column(self, column: Expr) -> list[Expr]:
+        if self.kernel.phase_count == 1:
+            return [0, 0, 0, column]
+        return unravel(column, [*self.kernel.phase_counts, self.kernel.convolution.group_filters])
+
+
+class _Buffer(Array):
+    def __init__(self, buffer: Any, view: View) -> None:
+        self.buffer, self.view = buffer, view
+
+    def place(self, position: Position) -> list[Expr]:
+        return [index(0) + index(self.view.offset(list(map(index, position))))]
+
+    def load(self, position: Position) -> Expr:
+        return tirx.BufferLoad(self.buffer, self.place(position))
