@@ -19,6 +19,7 @@ from ..te_ops.functions import dtype_of, storage_nan
 from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import WATCHED, Expr, index
 from .formulas import find, substitute
+from .lanes import hidden
 from .stages import parallel_loops, statements_of
 
 # An attribute of a function with watched values: a function of the same parameters, which replaces the result's NaNs.
@@ -34,6 +35,21 @@ def with_alarm(function: Any) -> Any:
     body = tirx.stmt_seq(tirx.AllocBuffer(alarms), *statements[:at], *stages, *statements[at + 1 :])
     changed = tirx.PrimFunc(function.params, body, attrs=function.attrs)
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": changed}))["main"]
+
+
+def kept_rolled(nest: Any) -> Any:
+    """With steps that LLVM cannot count. Unrolling code that seldom runs would double the time to compile it."""
+
+    def uncounted(loop: Any) -> Any:
+        if loop.kind != tirx.ForKind.SERIAL:
+            return loop
+        counter, at = tirx.decl_buffer([index(1)], "int64", "counter", scope="local"), [index(0)]
+        count = tirx.BufferLoad(counter, at)
+        onward = tirx.BufferStore(counter, count + hidden(index(1)), at)
+        steps = tirx.While(count < loop.extent, tirx.stmt_seq(tirx.Bind(loop.loop_var, count), loop.body, onward))
+        return tirx.stmt_seq(tirx.AllocBuffer(counter), tirx.BufferStore(counter, index(0), at), steps)
+
+    return tvm_ffi.structural_map(nest, (tirx.For, uncounted))
 
 
 def role_of(nest: Any) -> Role:
@@ -67,6 +83,7 @@ def _in_stages(nest: Any) -> tuple[Any, list[Any]]:
     (store,) = filter(_watched, find(task, tirx.BufferStore))
     spoil = tirx.BufferStore(store.buffer, storage_nan(str(store.buffer.dtype)), store.indices)
     spoiling = _only(task, lambda statement: spoil if statement.same_as(store) else None)
+    spoiling = tvm_ffi.structural_map(spoiling, (tirx.For, _serial))
     statistics = _readers(task, store.buffer)
     again = [after_alarm(statistics)] if statistics is not None else []
     return alarms, [in_each_task(_watching(task, store, noted)), after_alarm(spoiling), *again]
@@ -89,7 +106,9 @@ def _watching(task: Any, store: Any, noted: Callable[[Expr], Any]) -> Any:
 
     def for_each_sum(value: Callable[[Expr, Expr, Expr], Expr]) -> Any:
         places = [[index(pair * width) + (vector.loop_var if vector else 0)] for pair in range(len(pairs))]
-        stores = (tirx.BufferStore(sums, value(tirx.BufferLoad(sums, at), *pair), at) for at, pair in zip(places, pairs))
+        stores = (
+            tirx.BufferStore(sums, value(tirx.BufferLoad(sums, at), *pair), at) for at, pair in zip(places, pairs)
+        )
         return tirx.stmt_seq(*(_with_body(vector, each) if vector else each for each in stores))
 
     def watch(statement: Any) -> Any:
@@ -155,6 +174,10 @@ def _innermost(loops: Sequence[Any], kind: Any) -> Any:
 
 def _with_body(loop: Any, body: Any) -> Any:
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+
+
+def _serial(loop: Any) -> Any:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
 def _watched(statement: Any) -> list[Expr]:

@@ -19,7 +19,7 @@ from ..ir.program import KernelCode, Role, Stage
 from ..ir.sizes import Size, of_atom
 from ..target import CpuTarget
 from ..te_ops.open_sizes import size_of, variable
-from .alarms import MEND, role_of, with_alarm
+from .alarms import MEND, kept_rolled, role_of, with_alarm
 from .any_size import atoms_in, with_rare_sizes_apart, with_tails_apart, without_divisions
 from .guards import lower_guards
 from .lanes import suit_instructions
@@ -67,7 +67,7 @@ def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Sta
     functions, stages = {}, []
     for number, (arguments, aliases, nest, role) in enumerate(nests):
         task = tirx.Var("task", "int64")
-        body, tasks = _one_task(nest, task)
+        body, tasks = _one_task(kept_rolled(nest) if role == "mends" else nest, task)
         body, scratch = _hoist_scratch(body)
         name = f"{symbol}_{number}"
         attributes = {"global_symbol": name, "tirx.noalias": True, "target": llvm}

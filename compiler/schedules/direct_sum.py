@@ -47,7 +47,9 @@ class Memory(Operands):
         """Where an output of the convolution lands in the result, and whether it does."""
         convolution, (*phase, filter_) = self.kernel.convolution, self._of_column(column)
         landed = destination(self.kernel, voxel, phase)
-        exists = within([column, *voxel, *landed], [self.columns, *convolution.out_volume, *self._result.view.shape[2:]])
+        exists = within(
+            [column, *voxel, *landed], [self.columns, *convolution.out_volume, *self._result.view.shape[2:]]
+        )
         return (sample, group * convolution.group_filters + filter_, *landed), exists
 
     def _of_column(self, column: Expr) -> list[Expr]:

@@ -40,7 +40,9 @@ def test_a_convolution_keeps_a_bad_voxel_within_its_reach(template, seed):
     y = b.window(operator, y)
     ending = b.pick(["none", "activation", "residual", "slice"])
     if ending == "activation":  # most of them hide an infinity
-        y = b.activation(b.binary("add", y), b.pick([RELU, Elementwise.of("clip", (-0.5, 2.0)), Elementwise.of("tanh")]))
+        y = b.activation(
+            b.binary("add", y), b.pick([RELU, Elementwise.of("clip", (-0.5, 2.0)), Elementwise.of("tanh")])
+        )
     elif ending == "residual":
         y = b.binary("add", y, b.input(b.spoilt(b.normal(y.shape))))
     elif ending == "slice":

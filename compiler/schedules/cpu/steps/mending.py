@@ -11,7 +11,6 @@ from typing import Any
 from tvm import tirx
 
 from ....codegen.alarms import MEND
-from ....codegen.lanes import hidden
 from ....codegen.stages import AS_ALLOCATED
 from ....ir.kernel import Kernel, item_bytes
 from ....ir.operators import WeightGradient
@@ -44,7 +43,10 @@ def with_mending(function: Any, kernel: Kernel) -> Any:
 def _convolution(memory: Memory) -> Statement:
     convolution, slab = memory.kernel.convolution, _Slab(memory, (2, _ROWS))
     (deep, high, wide), columns = slab.box, even_part(memory.columns, _COLUMNS)
-    totals, partial = _Totals(memory, (columns, *slab.box), memory.dtype), Scratch("partial", (high, wide), memory.dtype)
+    totals, partial = (
+        _Totals(memory, (columns, *slab.box), memory.dtype),
+        Scratch("partial", (high, wide), memory.dtype),
+    )
     is_number = Scratch("is_number", (wide,), memory.dtype)
 
     def task(at: Indices) -> Statement:
@@ -56,7 +58,9 @@ def _convolution(memory: Memory) -> Statement:
         def add_plane(channel: Expr, column: Expr, d: Expr) -> Statement:
             def add_tap(taps: Indices) -> Statement:
                 weight = memory.weight(group, part * columns + column, channel, taps)
-                return _rows(high, lambda h: partial.fill([h], lambda w: slab((d, h, w), taps) * weight + partial(h, w)))
+                return _rows(
+                    high, lambda h: partial.fill([h], lambda w: slab((d, h, w), taps) * weight + partial(h, w))
+                )
 
             def add_row(h: Expr) -> Statement:
                 def noted(w: Expr) -> Expr:
@@ -66,7 +70,7 @@ def _convolution(memory: Memory) -> Statement:
                 return tirx.stmt_seq(added, is_number.fill([], noted))
 
             return using(
-                [partial], _rows(high, partial.cleared), _rolled(convolution.kernel, add_tap), _rows(high, add_row)
+                [partial], _rows(high, partial.cleared), grid(convolution.kernel, add_tap), _rows(high, add_row)
             )
 
         def add_channel(channel: Expr) -> Statement:
@@ -74,8 +78,8 @@ def _convolution(memory: Memory) -> Statement:
                 [slab, is_number],
                 slab.copy(sample, group * convolution.group_channels + channel, box),
                 is_number.cleared(),
-                _rolled((columns, deep), lambda at: add_plane(channel, *at)),
-                _rolled([wide], lambda at: _when(is_number(*at) > like(is_number(*at), 0), totals.go_on())),
+                grid((columns, deep), lambda at: add_plane(channel, *at)),
+                loop(wide, lambda w: _when(is_number(w) > memory.constant(0), totals.go_on())),
             )
 
         return totals.summed(locate, [convolution.group_channels], lambda at: add_channel(*at))
@@ -117,25 +121,27 @@ def _weight_gradient(memory: Memory) -> Statement:
             def add_pair(filter_: Expr, channel: Expr) -> Statement:
                 def add_row(row: Indices) -> Statement:
                     def add_tap(tap: Indices) -> Statement:
-                        return partial.fill(tap, lambda w: slab((*row, w), tap) * held(filter_, *row, w) + partial(*tap, w))
+                        return partial.fill(
+                            tap, lambda w: slab((*row, w), tap) * held(filter_, *row, w) + partial(*tap, w)
+                        )
 
-                    return _when(exists((*row, 0)), _rolled(taps, add_tap))
+                    return _when(exists((*row, 0)), grid(taps, add_tap))
 
                 def add_lane(at: Indices) -> Statement:
                     w, *tap = at
                     total = totals(filter_, channel, *tap) + partial(*tap, w).astype("float64")
                     return _when(exists((0, 0, w)), totals.store([filter_, channel, *tap], total))
 
-                clear = _rolled(taps, lambda tap: partial.cleared(*tap))
-                return using([partial], clear, _rolled(slab.box[:2], add_row), _rolled((wide, *taps), add_lane))
+                clear = grid(taps, lambda tap: partial.cleared(*tap))
+                return using([partial], clear, grid(slab.box[:2], add_row), grid((wide, *taps), add_lane))
 
-            def add_channel(at: Indices) -> Statement:
-                channel = group * sizes[1] + at_most(first_channel + at[0], sizes[1] - 1)
-                pairs = _rolled([filters], lambda filter_: add_pair(*filter_, *at))
+            def add_channel(at: Expr) -> Statement:
+                channel = group * sizes[1] + at_most(first_channel + at, sizes[1] - 1)
+                pairs = loop(filters, lambda filter_: add_pair(filter_, at))
                 return using([slab], slab.copy(sample, channel, box), pairs)
 
-            ask = _rolled(totals.view.shape, lambda at: _when(tirx.Not(tirx.isnan(totals(*at))), totals.go_on()))
-            return using([held], _rolled((*slab.box, filters), hold), _rolled([channels], add_channel), ask)
+            ask = grid(totals.view.shape, lambda at: _when(tirx.Not(tirx.isnan(totals(*at))), totals.go_on()))
+            return using([held], grid((*slab.box, filters), hold), loop(channels, add_channel), ask)
 
         return totals.summed(locate, [convolution.batch, *slab.counts], add_box)
 
@@ -164,7 +170,7 @@ class _Slab(Scratch):
             voxel = [axis.input(*place) for axis, *place in zip(self._axes, box, (d, h, w * self._step + phase))]
             return self.store(at, self._memory.read_padded((sample, channel, *voxel)))
 
-        return _rolled(self.view.shape, element)
+        return grid(self.view.shape, element)
 
     def __call__(self, voxel: Indices, taps: Indices) -> Expr:  # type: ignore[override]
         d, h, w = (index(axis.local(at, tap)) for axis, at, tap in zip(self._axes, (*voxel[:2], 0), taps))
@@ -188,7 +194,7 @@ class _Totals(Scratch):
                 position, exists = locate(at := [at[-1], *at[:-1]])  # neighbours in a channels-last result
                 return _when(exists, _when(tirx.isnan(memory.stored(position)), statement(at, position)))
 
-            return _rolled((*others, first), element)
+            return grid((*others, first), element)
 
         def step(at: Indices) -> Statement:
             return _when(self._is_unfinished(0) > 0, tirx.stmt_seq(self.go_on(0), add(at)))
@@ -197,7 +203,7 @@ class _Totals(Scratch):
         return using(
             [self, self._is_unfinished],
             self.go_on(0),
-            _rolled(self.view.shape[:-1], lambda row: self.fill(row, lambda _: nan)),
+            grid(self.view.shape[:-1], lambda row: self.fill(row, lambda _: nan)),
             where_wanted(lambda at, _: tirx.stmt_seq(self.store(at, zero), self.go_on())),
             _when(
                 self._is_unfinished(0) > 0,
@@ -207,11 +213,6 @@ class _Totals(Scratch):
                 ),
             ),
         )
-
-
-def _rolled(extents: Sequence[int], body: Callable[[Indices], Statement]) -> Statement:
-    """LLVM would unroll such short loops, which takes longer than all the rest of their compiling."""
-    return grid([extent if extent == 1 else hidden(index(extent)) for extent in extents], body)
 
 
 def _rows(count: int, body: Callable[[Expr], Statement]) -> Statement:
