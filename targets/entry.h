@@ -9,10 +9,12 @@
 #define DEVICE kDLCUDA
 #define PORT_ALIGNMENT(dtype) VOXC_DEVICE_ALIGNMENT
 #define COPY(to, from, bytes, context) voxc_device_copy(to, from, bytes, (context)->stream)
+#define WAIT(context) voxc_device_synchronize((context)->stream)
 #else
 #define DEVICE kDLCPU
 #define PORT_ALIGNMENT(dtype) ((dtype).bits / 8)
 #define COPY(to, from, bytes, context) (memcpy(to, from, bytes), 0)
+#define WAIT(context) 0
 #endif
 
 /* A kernel's name in the object code. macOS writes an underscore before each. */
@@ -23,7 +25,7 @@
 #endif
 
 /* SIZE starts at 0, so that a stage gets an open size where it would get an address. */
-enum Area { SIZE, WEIGHTS, PACKED, ARENA, PORTS /* then each input, and each output */ };
+enum Area { SIZE, WEIGHTS, PACKED, CHECKS, ARENA, PORTS /* then each input, and each output */ };
 
 typedef struct {
     int32_t area;
@@ -50,6 +52,8 @@ typedef struct {
     uint64_t copied_bytes; /* constants that run steps read lead both the weights and the packed area */
     int64_t prepare_count;
     const Call *prepare;
+    int64_t check_count;    /* each leaves an int32 in the arena, which is 1 if it found an index out of range */
+    uint64_t checks_offset; /* of the first; the arena's other buffers follow the last */
     int64_t run_count;
     const Call *run;
 } Program;
@@ -60,7 +64,6 @@ static const Program program;
 typedef struct {
     const VoxcDescription *module;
     const int64_t *values;
-    uint64_t first_buffer; /* in the arena */
 } Sized;
 
 #ifdef VOXC_OPEN_SIZES
@@ -166,10 +169,27 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
     return VOXC_OK;
 }
 
+static uint64_t check_bytes(void) { return program.check_count * sizeof(int32_t); }
+
+int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which) {
+    if (!is_usable(context)) return VOXC_BAD_CONTEXT;
+    if (program.check_count == 0) return VOXC_OK;
+    if (!has_room(arena, program.checks_offset + check_bytes())) return VOXC_BAD_MEMORY;
+    int32_t answers[program.check_count + 1]; /* never of length 0 */
+    if (COPY(answers, start_of(arena) + program.checks_offset, check_bytes(), context) || WAIT(context))
+        return VOXC_KERNEL_FAILED;
+    for (int64_t check = 0; check < program.check_count; check++) {
+        if (!answers[check]) continue;
+        if (which) *which = check;
+        return VOXC_BAD_INDEX;
+    }
+    return VOXC_OK;
+}
+
 int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
                  const DLTensor *outputs) {
     if (!is_usable(context)) return VOXC_BAD_CONTEXT;
-    Sized sized = {&voxc_description, NULL, 0};
+    Sized sized = {&voxc_description, NULL};
     int32_t status = describe_call(inputs, arena, &sized);
     if (status) return status;
     const VoxcDescription *module = sized.module;
@@ -177,7 +197,8 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
     char *areas[PORTS + voxc_description.input_count + voxc_description.output_count];
     areas[SIZE] = areas[WEIGHTS] = NULL;
     areas[PACKED] = packed ? start_of(packed) : NULL;
-    areas[ARENA] = arena ? start_of(arena) + sized.first_buffer : NULL;
+    areas[CHECKS] = arena ? start_of(arena) + program.checks_offset : NULL;
+    areas[ARENA] = arena ? areas[CHECKS] + (check_bytes() + VOXC_ALIGNMENT - 1) / VOXC_ALIGNMENT * VOXC_ALIGNMENT : NULL;
     if (!bind_ports(inputs, module->inputs, module->input_count, areas + PORTS)) return VOXC_BAD_INPUT;
     if (!bind_ports(outputs, module->outputs, module->output_count, areas + PORTS + module->input_count))
         return VOXC_BAD_OUTPUT;
@@ -189,5 +210,5 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
         for (; index < program.run_count && program.run[index].kernel == kernel; index++)
             if (make_call(context, &program.run[index], areas, sized.values, &alarm)) return VOXC_KERNEL_FAILED;
     }
-    return VOXC_OK;
+    return DEVICE == kDLCPU ? voxc_check_indices(context, arena, NULL) : VOXC_OK;
 }

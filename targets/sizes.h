@@ -98,6 +98,6 @@ int32_t voxc_describe(const DLTensor *inputs, VoxcDescription *description, uint
 static int32_t describe_call(const DLTensor *inputs, const DLTensor *arena, Sized *sized) {
     if (!has_room(arena, size_table.description_bytes)) return VOXC_BAD_MEMORY;
     VoxcDescription *description = (VoxcDescription *)start_of(arena);
-    *sized = (Sized){description, values_of(description), size_table.description_bytes};
+    *sized = (Sized){description, values_of(description)};
     return voxc_describe(inputs, description, size_table.description_bytes, NULL);
 }

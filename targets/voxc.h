@@ -53,7 +53,8 @@ enum {
     VOXC_BAD_OUTPUT = 4,
     VOXC_KERNEL_FAILED = 5, /* a task, the launch callback or the device reported a failure */
     VOXC_BAD_SIZE = 6,      /* the network cannot take the inputs' open sizes */
-    VOXC_TOO_LARGE = 7      /* at those sizes, a tensor would pass the limit on elements */
+    VOXC_TOO_LARGE = 7,     /* at those sizes, a tensor would pass the limit on elements */
+    VOXC_BAD_INDEX = 8      /* an index that came from the data was out of range, so the outputs are of no use */
 };
 
 /* Does one task. `thread` is below the launch's `threads`, and no two tasks in progress have the same. */
@@ -106,6 +107,12 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
  * Concurrent calls may share `packed`, and each needs its own arena and scratch. */
 int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
                  const DLTensor *outputs);
+
+/* Whether the last voxc_run with this arena met an index out of range. After VOXC_BAD_INDEX, `which` (which may be
+ * null) has its place in the manifest's `index_checks`. On a processor, voxc_run has already returned that status.
+ * On a GPU only this function tells, and it waits for the context's stream if the module has any check.
+ * Libraries in modules of formats 1 and 2 lack it. */
+int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which);
 
 /* Only with open sizes: writes the description for inputs of these shapes, of which it reads `ndim` and `shape`.
  * Only its tensors and `arena_bytes` differ from voxc_description. It points into itself, so it needs the `bytes` that

@@ -1,6 +1,5 @@
 """Pooling, batch normalisation, activations and concatenation as calls of Relax's operators."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +12,9 @@ from tvm import relax
 from ..ir.graph import Tensor
 from ..ir.operators import Pooling
 from ..ir.scalar import Elementwise
+from ..te_ops.formulas import Input, Result
+from ..te_ops.functions import let, unless_nan
+from ..te_ops.stages import Stage
 from .images import Planes, from_images, sliding_tiles, to_images
 from .limits import MAX_POOL_START
 from .offers import Draft, Refusal
@@ -31,11 +33,16 @@ def pooling(draft: Draft, pool: Pooling, x: Tensor, floor: float) -> Tensor:
     tiles = sliding_tiles(pool, 1, may_pad=not is_max)
     x = draft.reshaped(x, (1, planes, 1, *pool.volume[1:]))
     images = to_images(draft, x, range(planes), Planes(), tiles, MAX_POOL_START if is_max else 0)
-    operator = relax.op.nn.max_pool2d if is_max else functools.partial(relax.op.nn.avg_pool2d, count_include_pad=True)
     settings = (pool.kernel[1:], pool.stride[1:], (tiles.padding,) * 2, pool.dilation[1:])
-    images = draft.offer(lambda x: operator(x, *settings), [images], floor)
+
+    def averaged(x: Any) -> Any:
+        return relax.op.nn.avg_pool2d(x, *settings, count_include_pad=True)
+
+    pooled = draft.offer((lambda x: relax.op.nn.max_pool2d(x, *settings)) if is_max else averaged, [images], floor)
+    if is_max and "float" in x.dtype:
+        pooled = draft.formula(with_nans, [pooled, draft.offer(averaged, [images], may_round=True)], pooled.shape)
     volume = (pool.volume[0], *pool.out_volume[1:])
-    result = from_images(draft, [images], 1, (1, *volume[1:]), tiles)
+    result = from_images(draft, [pooled], 1, (1, *volume[1:]), tiles)
     result = draft.reshaped(result, (pool.batch, pool.channels, *volume))
 
     counted = np.outer(_taps_counted(pool, 1), _taps_counted(pool, 2))
@@ -50,6 +57,11 @@ def pooling(draft: Draft, pool: Pooling, x: Tensor, floor: float) -> Tensor:
     unit = {"kernel": 1, "stride": 1, "dilation": 1, "before": 0, "after": 0}
     along_depth: dict[str, Any] = {name: (getattr(pool, name)[0], own, own) for name, own in unit.items()}
     return draft.on_host(replace(pool, volume=volume, **along_depth), [result], pool.output_shape)
+
+
+def with_nans(result: Result, maxima: Input, averages: Input) -> Stage:
+    """Pooling2dMax passes over a NaN. No input is minus infinity, so only a NaN makes a window's average one."""
+    return result(lambda at: let(averages(at), lambda average: unless_nan(average, maxima(at), average)))
 
 
 def _taps_counted(pool: Pooling, axis: int) -> npt.NDArray[Any]:

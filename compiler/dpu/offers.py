@@ -17,6 +17,7 @@ from ..te_ops.formulas import Input, Result, as_function
 from ..te_ops.stages import Index, Stage
 
 FLOOR = "dpu.floor"  # an attribute of a call's function: no element of its first input is lower
+MAY_ROUND = "dpu.may_round"  # another: all that counts of its result is where the NaNs are
 
 
 class Refusal(Exception):
@@ -48,13 +49,15 @@ class Draft:
     def offers(self) -> list[Offered]:
         return [entry.operator for entry in self._entries if isinstance(entry.operator, Offered)]
 
-    def offer(self, express: Callable[..., Any], inputs: Sequence[Tensor], floor: float = -math.inf) -> Tensor:
+    def offer(
+        self, express: Callable[..., Any], inputs: Sequence[Tensor], floor: float = -math.inf, may_round: bool = False
+    ) -> Tensor:
         """`express` takes a Relax variable for each input, and uses Relax's own operators."""
         if len({tensor.dtype for tensor in inputs}) > 1:
             raise Refusal("its arrays have different types")
         variables = [relax.Var(f"input{n}", relax.TensorType(t.shape, t.dtype)) for n, t in enumerate(inputs)]
         builder = relax.BlockBuilder()
-        with builder.function("offer", variables, {FLOOR: float(floor)}):
+        with builder.function("offer", variables, {FLOOR: float(floor), MAY_ROUND: may_round}):
             with builder.dataflow():
                 result = builder.emit_output(express(*variables))
             builder.emit_func_output(result)

@@ -10,7 +10,7 @@ from tvm.relax.dpl import is_op, is_tuple, is_tuple_get_item, wildcard
 
 from ..ir.operators import Shape
 from .limits import LONGEST_FLOAT32_AVERAGE, MAX_POOL_START, MOST_ELEMENTS, TYPES, U8, U16, concat_columns
-from .offers import FLOOR
+from .offers import FLOOR, MAY_ROUND
 
 # Gives each limit that a match oversteps. It takes the match's named parts, and its function's attributes.
 Limits = Callable[[Mapping[str, Any], Mapping[str, Any]], Iterator[str]]
@@ -147,7 +147,8 @@ def _average(matched: Mapping[str, Any], attributes: Mapping[str, Any]) -> Itera
         yield "Pooling2dAvg counts the padding"
     if dtype_of(call) == "int32":
         yield "Pooling2dAvg sums in int32, which can overflow where the average would not"
-    if dtype_of(call) == "float32" and math.prod(map(int, call.attrs.pool_size)) > LONGEST_FLOAT32_AVERAGE:
+    is_long = math.prod(map(int, call.attrs.pool_size)) > LONGEST_FLOAT32_AVERAGE
+    if dtype_of(call) == "float32" and is_long and not attributes[MAY_ROUND]:
         yield f"a float32 sum of more than {LONGEST_FLOAT32_AVERAGE} terms is too coarse"
 
 

@@ -55,6 +55,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             files[library] = link_library(_objects(program), source, target, cc, exports, library)
         if program.precision:
             entry["precision"] = program.precision
+        if program.checks:
+            entry["index_checks"] = [check.reason for check in program.checks]
         if plan.open:
             entry["description_bytes"] = plan.open.description_bytes
             for kernel, words in zip(entry["kernels"], plan.open.table.kernel_words, strict=True):

@@ -13,7 +13,7 @@ from .link import support_source
 from .memory import Address, MemoryPlan, OpenPlan, scratch_offsets
 from .size_table import DESCRIPTION_BYTES, TENSOR_BYTES
 
-EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run")
+EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run", "voxc_check_indices")
 OPEN_EXPORTS = (*EXPORTS, "voxc_describe", "voxc_description_bytes")
 
 
@@ -29,6 +29,8 @@ static const Program program = {{
     .copied_bytes = {plan.copied_bytes},
     .prepare_count = {len(prepare)},
     .prepare = {_table("Call", prepare)},
+    .check_count = {len(program.checks)},
+    .checks_offset = {plan.open.description_bytes if plan.open else 0},
     .run_count = {len(run)},
     .run = {_table("Call", run)},
 }};

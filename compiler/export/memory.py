@@ -14,7 +14,7 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 
 @dataclass(frozen=True)
 class Address:
-    area: str  # "weights", "packed", "arena", or "ports", where `port` counts the inputs and then the outputs
+    area: str  # "weights", "packed", "checks", "arena", or "ports", where `port` counts the inputs, then the outputs
     offset: int
     port: int = 0
 
@@ -115,6 +115,7 @@ def _plan(
 
     ports = enumerate(program.inputs + program.outputs)
     places = places | {port.buffer: Address("ports", 0, index) for index, port in ports}
+    places |= {check.buffer: Address("checks", check.buffer.size * at) for at, check in enumerate(program.checks)}
     places |= {buffer: Address("packed", offset) for buffer, offset in kept.items()}
     temporaries, temporary_bytes = _overlay({key: life for key, life in in_prepare.items() if key not in places})
     places |= {buffer: Address("packed", packed_bytes + offset) for buffer, offset in temporaries.items()}
@@ -135,11 +136,16 @@ def _plan(
         copied_bytes=copied_bytes,
         packed_bytes=packed_bytes,
         prepare_bytes=packed_bytes + temporary_bytes,
-        arena_bytes=arena_bytes + (open_plan.description_bytes if open_plan else 0),
+        arena_bytes=arena_bytes + _check_bytes(program) + (open_plan.description_bytes if open_plan else 0),
         # Processors fetch lines in pairs, and two threads must not share a pair.
         scratch_bytes=aligned(max((scratch_offsets(stage)[-1] for stage in stages), default=0), 2 * ALIGNMENT),
         open=open_plan,
     )
+
+
+def _check_bytes(program: Program) -> int:
+    """The answers of the checks lie side by side in the arena, before its other buffers."""
+    return aligned(sum(check.buffer.size for check in program.checks))
 
 
 def _open_plan(
@@ -165,7 +171,7 @@ def _open_plan(
         for step, pointers in zip(program.run, run, strict=True)
     )
     tasks = {stage.tasks: table.of(stage.tasks) for step in program.run for stage in step.code.stages}
-    arena = table.largest(tops.values())
+    arena = table.after(table.largest(tops.values()), _check_bytes(program))
     return OpenPlan(table, addresses, tasks, arena, aligned(table.bytes))
 
 

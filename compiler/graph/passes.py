@@ -14,6 +14,7 @@ from .absorb import absorptions
 from .attention import attention
 from .calls import Call, kernel_calls
 from .chains import with_expansions
+from .checks import with_index_checks
 from .expand import expansions
 from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
 from .layout import Place, place_tensors
@@ -29,7 +30,7 @@ _DETECTIONS = {Attention: attention, RowNorm: row_norm, Softmax: softmax}
 
 def simplified(graph: Graph, options: Options) -> Graph:
     """What every target starts from, and what an accelerator takes its share of."""
-    return checked(rewritten(checked(graph, "0-import", options), RULES), "1-simplify", options)
+    return checked(with_index_checks(rewritten(checked(graph, "0-import", options), RULES)), "1-simplify", options)
 
 
 def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:

@@ -47,6 +47,21 @@ class Roll(Formula):
 
 
 @dataclass(frozen=True)
+class InRange(Formula):
+    """Input: int64 indices. Output: the same from 0 on. One that is out of range is clamped, and fails the call."""
+
+    sizes: Shape  # one for all the indices, or one for each place along their last axis
+    from_end: bool = True  # a negative index counts from the end
+
+
+@dataclass(frozen=True)
+class AnyOutside(Formula):
+    """Input: indices. Output: one int32, which is 1 if any of them is out of range, and else 0."""
+
+    limits: InRange
+
+
+@dataclass(frozen=True)
 class GridSample(Formula):
     """Inputs: (N, C, ...), and coordinates of (N, points, axes), the last axis first. Output: (N, C, points)."""
 
@@ -109,6 +124,7 @@ class Unpool(Formula):
 
     planes: Shape  # (N, C)
     channels_last: tuple[bool, ...]  # of each tensor, the output first
+    is_checked: bool  # the indices are the caller's, and one that is out of range fails the call
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,9 @@ class Graph:
     orders: Mapping[str, Order] = field(default_factory=dict)  # of the inputs and outputs that are not planar
     port_views: Mapping[str, View] = field(default_factory=dict)  # where the caller sees a port in another shape
     sizes: OpenSizes = OpenSizes()
+    checks: Mapping[str, str] = field(
+        default_factory=dict, kw_only=True
+    )  # outputs that fail the call unless 0, and why
     precision: str | None = None  # the 16-bit dtype that stands in for some of its float32
 
     @functools.cached_property

@@ -91,6 +91,14 @@ class Port:
 
 
 @dataclass(frozen=True)
+class IndexCheck:
+    """A step writes one int32 to the buffer, which is 0 unless the call must fail."""
+
+    reason: str
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -98,3 +106,4 @@ class Program:
     run: tuple[Step, ...]  # they may read constants and packed weights too
     sizes: OpenSizes = OpenSizes()  # with all that they must satisfy
     precision: str | None = None  # as a `Graph`'s
+    checks: tuple[IndexCheck, ...] = ()

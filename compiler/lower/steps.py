@@ -18,7 +18,7 @@ from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import Templated
-from ..ir.program import Buffer, KernelCode, Pointer, Port, Program, Step, Summary
+from ..ir.program import Buffer, IndexCheck, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
 from ..records.lookup import Lookup
@@ -68,7 +68,9 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
         views = {name: graph.port_views.get(name) or port_view(graph, name, own) for name, own in tensors.items()}
         return tuple(Port(name, views[name], places[own].pointer.buffer) for name, own in tensors.items())
 
-    return Program(ports(graph.inputs), ports(graph.outputs), tuple(prepare), tuple(run), sizes, graph.precision)
+    outputs = ports({name: tensor for name, tensor in graph.outputs.items() if name not in graph.checks})
+    checks = tuple(IndexCheck(why, places[graph.outputs[name]].pointer.buffer) for name, why in graph.checks.items())
+    return Program(ports(graph.inputs), outputs, tuple(prepare), tuple(run), sizes, graph.precision, checks)
 
 
 def _of_packing(summary: Summary, form: PackedFormat) -> Summary:

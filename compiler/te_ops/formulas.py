@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from tvm import te, tirx
 
-from ..ir.formulas import ChannelSums, Extend, Linear, Pad, Roll, ScaledSum, Slice, Zeros
+from ..ir.formulas import AnyOutside, ChannelSums, Extend, InRange, Linear, Pad, Roll, ScaledSum, Slice, Zeros
 from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Permute, Reshape, Shape
 from ..ir.scalar import Elementwise
@@ -27,6 +27,7 @@ from .stages import (
     Expr,
     Index,
     Stage,
+    choose,
     compute,
     extended,
     index,
@@ -154,6 +155,32 @@ def slice_(part: Slice, result: Result, x: Input) -> Stage:
 def roll(turn: Roll, result: Result, x: Input) -> Stage:
     axis, size = list(x.axes.items())[turn.axis]
     return result(lambda at: x(at, **{axis: (at[axis] + index(turn.shift)) % index(size)}))
+
+
+def _from_start(limits: InRange, indices: Input, at: Index) -> tuple[Expr, Expr]:
+    """An index, and the size that it must be below."""
+    place, size = indices(at).astype("int64"), index(limits.sizes[0])
+    if len(limits.sizes) > 1:
+        size = choose(at[list(indices.axes)[-1]], list(map(index, limits.sizes)))
+    return place + tirx.Select(place < 0, size, index(0)) if limits.from_end else place, size
+
+
+@formula.register
+def in_range(limits: InRange, result: Result, indices: Input) -> Stage:
+    def clamped(at: Index) -> Expr:
+        place, size = _from_start(limits, indices, at)
+        return tirx.max(tirx.min(place, size - 1), index(0))
+
+    return result(clamped)
+
+
+@formula.register
+def any_outside(check: AnyOutside, result: Result, indices: Input) -> Stage:
+    def is_outside(at: Index) -> Expr:
+        place, size = _from_start(check.limits, indices, at)
+        return tirx.any(place < 0, place >= size).astype("int32")
+
+    return reduce("result", result.named("answer").axes, indices.axes, is_outside, te.max)
 
 
 @formula.register

@@ -7,3 +7,7 @@ class VoxcError(Exception):
 
 class ArgumentError(VoxcError, ValueError):
     """A bad argument."""
+
+
+class IndexOutOfRange(ArgumentError, IndexError):
+    """An index that a network took from its data."""

@@ -23,7 +23,7 @@ FAILURES = {
     4: "it refused an output",
     5: "a kernel failed",
 }
-BAD_SIZE = 6
+BAD_SIZE, BAD_INDEX = 6, 8
 
 _CPU = 1
 

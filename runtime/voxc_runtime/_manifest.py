@@ -48,6 +48,7 @@ class VariantEntry(Offloading):
     arena_bytes: int
     scratch_bytes: int
     description_bytes: NotRequired[int]
+    index_checks: NotRequired[list[str]]  # what each says if it fails
     kernels: list[dict[str, Any]]
 
 

@@ -8,9 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._arrays import Array, Port
-from ._errors import VoxcError
+from ._errors import IndexOutOfRange, VoxcError
 from ._files import Contents
-from ._interface import ALIGNMENT, FAILURES, INTERFACE_VERSION, OPEN_INTERFACE_VERSION, Context, DLTensor, host_tensor
+from ._interface import (
+    ALIGNMENT,
+    BAD_INDEX,
+    FAILURES,
+    INTERFACE_VERSION,
+    OPEN_INTERFACE_VERSION,
+    Context,
+    DLTensor,
+    host_tensor,
+)
 from ._manifest import FlatManifest
 from ._sizes import Probe, Shapes
 from ._system.affinity import unpinned
@@ -143,6 +152,8 @@ class Native:
             context.scratch = area.address + self._arena_bytes
             with unpinned() if may_start_workers else contextlib.nullcontext():
                 status = self._run(context, self._packed.tensor, area.tensor, frame.inputs, frame.outputs)
+            if status == BAD_INDEX:
+                self._check_indices(context, area.tensor)
         finally:
             workspace.give_back()
         self._free_frames.append(frame)
@@ -166,6 +177,15 @@ class Native:
             self._check(self._library.symbols["voxc_prepare"](*arguments))
         packed.keep_only(self._manifest["packed_bytes"])
         return packed
+
+    def _check_indices(self, context: Context, arena: DLTensor) -> None:
+        """Of the last call with this arena. On a GPU it waits for that call."""
+        if reasons := self._manifest.get("index_checks"):
+            which = ctypes.c_int64()
+            status = self._library.symbols["voxc_check_indices"](*map(ctypes.byref, (context, arena, which)))
+            if status == BAD_INDEX:
+                raise IndexOutOfRange(f"{reasons[which.value]}; check the indices among the inputs")
+            self._check(status)
 
     def _check(self, status: int) -> None:
         if status:

@@ -4,8 +4,9 @@ import os
 
 import numpy as np
 import pytest
-import torch
-from cases import LIMITS, RELU, TARGETS, assert_close_where_finite, builder, concat, convolve, runnable
+import test_cuda_templates as cuda
+from cases import LIMITS, RELU, TARGETS, assert_close_where_finite, builder, concat, runnable
+from cuda_cases import GPU, run_emulated
 from guarded import run_guarded
 from test_gradient_templates import CHANNELS as GRADIENTS
 from test_gradient_templates import weight_gradient
@@ -28,12 +29,8 @@ def check(b, outputs, target, channels_last, template):
     return program
 
 
-@seeds
-@pytest.mark.parametrize("template", TRANSFORMING)
-def test_a_convolution_keeps_a_bad_voxel_within_its_reach(template, seed):
-    b, planar = builder("not finite", template.name, seed), "planar" in template.name
-    kind = b.pick([Convolution, Convolution, TransposedConvolution])
-    operator = random_convolution(b, kind, template, CHANNELS[template], (7, 11, 70) if planar else (7, 9, 15))
+def spoilt_layer(b, operator):
+    """Its input and its output, with drawn operators around it."""
     y = x = b.input(b.spoilt(b.normal(operator.input_shape)))
     if b.pick([False, True]):
         y = b.activation(b.binary("add", y), Elementwise.of("leaky_relu", (0.01,)))
@@ -47,6 +44,16 @@ def test_a_convolution_keeps_a_bad_voxel_within_its_reach(template, seed):
         y = b.binary("add", y, b.input(b.spoilt(b.normal(y.shape))))
     elif ending == "slice":
         y = concat(b, [b.input(b.spoilt(b.normal(y.shape))), y])
+    return x, y
+
+
+@seeds
+@pytest.mark.parametrize("template", TRANSFORMING)
+def test_a_convolution_keeps_a_bad_voxel_within_its_reach(template, seed):
+    b, planar = builder("not finite", template.name, seed), "planar" in template.name
+    kind = b.pick([Convolution, Convolution, TransposedConvolution])
+    operator = random_convolution(b, kind, template, CHANNELS[template], (7, 11, 70) if planar else (7, 9, 15))
+    x, y = spoilt_layer(b, operator)
     channels_last = [] if planar else [tensor for tensor in (x, y) if b.pick([True, True, False])]
     check(b, [y], TARGETS[seed % 2], channels_last, template)
 
@@ -75,3 +82,14 @@ def test_a_weight_gradient_has_the_plain_formulas_infinities(template, seed):
     x, dy = b.input(x), b.input(b.spoilt(dy) if b.pick([False, True]) else dy)
     dw = weight_gradient(b, convolution, x, dy)
     check(b, [dw], TARGETS[seed % 2], [tensor for tensor in (x, dy, dw) if b.pick([False, True])], template)
+
+
+@seeds
+@pytest.mark.parametrize("kind", [Convolution, TransposedConvolution])
+def test_a_gpu_keeps_a_bad_voxel_within_its_reach(kind, seed):
+    b = cuda.builder("not finite", kind.__name__, seed)
+    x, y = spoilt_layer(b, cuda.random_convolution(b, kind, cuda.Winograd))
+    program = b.lower([y], GPU, [tensor for tensor in (x, y) if b.pick([True, True, False])], cuda.Winograd)
+    assert "winograd" in templates_used(program)
+    (actual,) = run_emulated(program, b.inputs(), b.pick([False, True]))
+    assert_close_where_finite(actual, b.values[y], LIMITS[b.dtype])

@@ -79,7 +79,7 @@ def max_pool_backward(
     channels_last = grad_output.channels_last or build.wants_channels_last
     layouts = (channels_last, grad_output.channels_last, indices.channels_last)
     summed = "float32" if dtype.endswith("16") else dtype
-    sums = build.node(Unpool(shape[:2], layouts), operands, (math.prod(shape),), summed)
+    sums = build.node(Unpool(shape[:2], layouts, is_checked=not _window), operands, (math.prod(shape),), summed)
     build.write(build.converted(sums, dtype), shape[-len(grad_output.shape) :], channels_last)
 
 

@@ -32,10 +32,20 @@ def lanes(width: int, body: Body) -> Statement:
     return loop(width, body, tirx.ForKind.VECTORIZED)
 
 
-def grid(extents: Sequence[int | Expr], body: Callable[[Sequence[Expr]], Statement]) -> Statement:
+def grid(
+    extents: Sequence[int | Expr], body: Callable[[Sequence[Expr]], Statement], kind: Any = tirx.ForKind.SERIAL
+) -> Statement:
     if not extents:
         return body([])
-    return loop(extents[0], lambda first: grid(extents[1:], lambda rest: body([first, *rest])))
+    return loop(extents[0], lambda first: grid(extents[1:], lambda rest: body([first, *rest]), kind), kind)
+
+
+def unrolled(extents: Sequence[int], body: Callable[[Sequence[Expr]], Statement]) -> Statement:
+    return grid(extents, body, tirx.ForKind.UNROLLED)
+
+
+def when(condition: Expr, statement: Statement) -> Statement:
+    return tirx.IfThenElse(condition, statement, None)
 
 
 def registers(width: int, dtype: str) -> Any:

@@ -48,9 +48,7 @@ def unpool(operator: Unpool, result: Result, gradient: Input, indices: Input) ->
             voxel = places[index(0) + chosen.offset((sample, channel, output))].astype("int64")
             value = widen(values[index(0) + pooled.offset((sample, channel, output))], gradient.dtype)
             at = index(0) + whole.offset((sample, channel, voxel))
-            is_inside = tirx.all(
-                voxel >= 0, voxel < index(voxels)
-            )  # a saved module gets indices that nothing has checked
+            is_inside = tirx.all(voxel >= 0, voxel < index(voxels))  # their check does not stop the call at once
             return tirx.IfThenElse(is_inside, tirx.BufferStore(sums, sums[at] + value, [at]), None)
 
         def task(number: Expr) -> Any:

@@ -64,11 +64,14 @@ class CudaNative(Native):
                 self._enqueue(frame, arrays, stamps is not None, handle)
             finally:
                 self.device.call("event_record", frame.finished.handle, handle)
-            if stream is None or not all(isinstance(array, DeviceArray) for array in arrays):
-                self.device.call("synchronize", handle)
-            if stamps is not None:
-                stamps[:] = [event.seconds_since(frame.stamps[0]) for event in frame.stamps]
-            self._idle.append(frame)
+            try:
+                if stream is None or not all(isinstance(array, DeviceArray) for array in arrays):
+                    self.device.call("synchronize", handle)
+                    self._check_indices(Context(ctypes.sizeof(Context), stream=handle), frame.arena.tensor)
+                if stamps is not None:
+                    stamps[:] = [event.seconds_since(frame.stamps[0]) for event in frame.stamps]
+            finally:
+                self._idle.append(frame)
 
     def run_at(self, *arguments: Any, **keywords: Any) -> None:
         raise AssertionError("a module for a GPU takes no addresses on the host")

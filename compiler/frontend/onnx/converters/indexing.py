@@ -9,14 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import relax, tirx
 
-from ....ir.formulas import Extend, Pad
+from ....ir.formulas import Extend, InRange, Pad
 from ....ir.limits import MAX_ELEMENTS
 from ....ir.operators import Concat
 from ....ir.sizes import is_open, larger, smaller
 from ....ir.view import View
 from ....te_ops.stages import index
 from ...sizes.arithmetic import is_less
-from ..conversion import Converter, Site, Value, array_of, axis_of, compute, constant, dtype_of, is_constant, shape_of
+from ..conversion import (
+    Converter,
+    Site,
+    Value,
+    array_of,
+    axis_of,
+    compute,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    shape_text,
+)
 from ..input_shapes import DTYPES, dtype_name
 from ..refusals import Limitation, Refusal
 
@@ -43,7 +55,8 @@ def pad(site: Site) -> Value:
     kept = [(larger(0, -first), size - larger(0, -last)) for size, first, last in zip(shape, before, after)]
     if any(not is_open(end - start) and start >= end for start, end in kept):
         raise Refusal(
-            f"crops all of its input of shape {shape}; give --input-shape a larger size", Limitation.CROP_TO_NOTHING
+            f"crops all of its input of shape {shape_text(shape)}; give --input-shape a larger size",
+            Limitation.CROP_TO_NOTHING,
         )
     padded = tuple(size + first + last for size, first, last in zip(shape, before, after))
     if is_open((shape, pads)):
@@ -109,7 +122,8 @@ def pieces(site: Site, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]
     if is_open(excess := sum(sizes) - whole[axis].length):
         site.require(excess, "zero", "get an axis that is not as long as its pieces")
     elif excess or any(size < 0 for size in sizes if not is_open(size)):
-        raise Refusal(f"cuts axis {axis} of {shape_of(x)} into {list(sizes)}; check the model and --input-shape")
+        whole_shape, parts = shape_text(shape_of(x)), ", ".join(map(str, sizes))
+        raise Refusal(f"cuts axis {axis} of {whole_shape} into [{parts}]; check the model and --input-shape")
     for size in filter(is_open, sizes):
         site.require(size, "positive", "have an empty piece")
     runs = map(_Run, [0, *itertools.accumulate(sizes)], sizes)
@@ -135,28 +149,43 @@ def _sliced(site: Site, x: Value, runs: list[_Run]) -> Value:
     return site.compute(sliced, x)
 
 
-def indexed(site: Site) -> Value:
-    """Keeps indices inside the tensor: constant ones are checked, and those from the data are clamped."""
-    x, indices, updates = _fitted(site, site.input(0), site.cast(site.input(1), "int64"), site.input(2))
+def in_range(site: Site, indices: Value, sizes: int | Sequence[int], from_end: bool = True) -> Value:
+    """The indices as int64 from 0 on. A constant one out of range is refused, and any other fails the call.
+
+    Several sizes are for the places along their last axis. If `from_end`, a negative index counts from the end.
+    """
+    indices, each = site.cast(indices, "int64"), np.ravel(sizes).tolist()
+    if 0 in shape_of(indices):
+        return indices
+    size_text = " by ".join(map(str, each))
+    outside = Refusal(
+        f"has an index outside its input, whose size there is {size_text}; check the model and --input-shape"
+    )
+    if 0 in each:
+        raise outside
+    if not is_constant(indices):
+        return site.claim(InRange(tuple(each), from_end), [indices], shape_of(indices))
+    places = array_of(indices)
+    if places.min() < 0 and not from_end:
+        raise outside
+    for size, farthest in zip(each, np.maximum(places, -1 - places).reshape(-1, len(each)).max(0).tolist()):
+        if is_open(size):
+            site.require(size - farthest, "positive", "have an index outside its input")
+        elif farthest >= size:
+            raise outside
+    if not is_open(each):
+        return constant(places % sizes)
+    return site.emit(indices + constant(places < 0, "int64") * site.number(sizes)) if places.min() < 0 else indices
+
+
+def indexed(site: Site, from_end: bool = True) -> Value:
+    x, indices, updates = _fitted(site, site.input(0), site.input(1), site.input(2))
     shape = shape_of(x)
     if site.operator.endswith("ND"):
         sizes: Any = list(shape[site.attributes.get("batch_dims", 0) :][: shape_of(indices)[-1]])
     else:
         sizes = shape[axis_of(site.attributes.get("axis", 0), x)]
-    if not is_constant(indices):
-        whole, last = site.number(sizes), site.number(np.asarray(np.array(sizes) - 1).tolist())
-        forward = relax.op.where(relax.op.less(indices, constant(0)), indices + whole, indices)
-        indices = site.emit(relax.op.minimum(relax.op.maximum(forward, constant(0)), last))
-    elif is_open(sizes):
-        places, each = array_of(indices), np.ravel(sizes).tolist()
-        for size, farthest in zip(each, np.maximum(places, -1 - places).reshape(-1, len(each)).max(0).tolist()):
-            site.require(size - farthest, "positive", "have an index outside its input")
-        if places.min() < 0:
-            indices = site.emit(indices + constant(places < 0, "int64") * site.number(sizes))
-    elif ((-np.array(sizes) <= array_of(indices)) & (array_of(indices) < sizes)).all():
-        indices = constant(array_of(indices) % sizes)
-    else:
-        raise Refusal(f"has an index outside its input of shape {shape}; check the model and --input-shape")
+    indices = in_range(site, indices, sizes, from_end)
     if site.operator == "Gather":  # in its default mode TVM prints a warning
         return relax.op.take(x, indices, site.attributes.get("axis", 0), mode="clip")
     if site.operator == "GatherND" and shape_of(indices)[-1] == 1 and not site.attributes.get("batch_dims"):
@@ -200,7 +229,8 @@ def _scatter(site: Site, x: Value, indices: Value, updates: Value) -> Value:
     axis, own = axis_of(site.attributes.get("axis", 0), x), shape_of(indices)
     others = [(part, whole) for number, (part, whole) in enumerate(zip(own, shape, strict=True)) if number != axis]
     if shape_of(updates) != own or any(part > whole for part, whole in others if not is_open(part - whole)):
-        raise Refusal(f"has indices {own} and updates {shape_of(updates)} for an input of {shape}; check the model")
+        texts = map(shape_text, (own, shape_of(updates), shape))
+        raise Refusal("has indices {} and updates {} for an input of {}; check the model".format(*texts))
     is_plane = own[axis] == 1 and all(part == whole for part, whole in others) and len(shape) <= 5
     is_plane &= not is_open(shape[axis])  # the part after it may be empty
     if is_plane and reduction == "update" and is_constant(indices) and not np.ptp(places := array_of(indices)):
@@ -235,7 +265,7 @@ def max_unpool(site: Site) -> Value:
     zeros = site.emit(relax.op.zeros([index(math.prod(full))], dtype_of(x)))
     flat = [site.reshape(value, [math.prod(shape)]) for value in (indices, x)]
     scatter = replace(site, operator="ScatterElements", inputs=[zeros, *flat], attributes={})
-    return site.reshape(site.emit(indexed(scatter)), full)
+    return site.reshape(site.emit(indexed(scatter, from_end=False)), full)
 
 
 def one_hot(site: Site) -> Value:

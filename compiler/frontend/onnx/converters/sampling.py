@@ -8,12 +8,14 @@ from typing import Any, Final
 from tvm import relax, tirx
 
 from ....ir.formulas import GridSample
+from ....ir.operators import Concat
 from ....ir.sizes import is_open
 from ....te_ops.functions import like
 from ....te_ops.stages import index
-from ..conversion import Converter, Site, Value, compute, constant, dtype_of, shape_of
+from ..conversion import Converter, Site, Value, compute, dtype_of, shape_of
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
+from .indexing import in_range, pieces
 
 _PADDINGS: Final = ("zeros", "border", "reflection")
 
@@ -82,17 +84,17 @@ def roi_align(site: Site) -> Value:
         raise Refusal("has mode=max, which is not supported; use mode=avg", Limitation.REGION_MAXIMUM)
     x, scale = site.widened(site.input(0)), site.attributes.get("spatial_scale", 1.0)
     boxes = site.pointwise(lambda at, scale: _finite(at * scale), site.input(1), scale)
-    samples = relax.op.clip(site.input(2), 0, shape_of(x)[0] - 1)
-    result = site.as_operator("RoiAlign", [x, boxes, site.emit(samples)], **site.attributes | {"spatial_scale": 1.0})
+    samples = in_range(site, site.input(2), shape_of(x)[0], from_end=False)
+    result = site.as_operator("RoiAlign", [x, boxes, samples], **site.attributes | {"spatial_scale": 1.0})
     return site.cast(result, dtype_of(site.input(0)))
 
 
 def max_roi_pool(site: Site) -> Value:
     x, boxes = site.widened(site.input(0)), site.pointwise(_finite, site.input(1))
-    lowest, highest = (
-        constant(ends, dtype_of(boxes)) for ends in ([0] + [-math.inf] * 4, [shape_of(x)[0] - 1] + [math.inf] * 4)
-    )
-    boxes = site.emit(relax.op.minimum(relax.op.maximum(boxes, lowest), highest))  # the first column is a sample
+    samples, corners = pieces(site, boxes, 1, [1, 4])
+    samples = site.emit(relax.op.clip(samples, -1, shape_of(x)[0]))  # so that an integer can hold it
+    samples = site.cast(in_range(site, samples, shape_of(x)[0], from_end=False), dtype_of(boxes))
+    boxes = site.claim(Concat(1), [samples, corners], shape_of(boxes))
     return site.cast(site.as_operator("MaxRoiPool", [x, boxes], **site.attributes), dtype_of(site.input(0)))
 
 

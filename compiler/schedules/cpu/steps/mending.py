@@ -1,6 +1,6 @@
 """The direct sum for each NaN in a kernel's result, which `codegen/alarms.py` runs where a transform has spread one.
 
-It is small and quick to compile, and reads the weights as given: the lanes run along the width of a slab of one channel.
+It is quick to compile, and reads the weights as given: the lanes run along the width of a slab of one channel.
 A total that is not wanted starts as a NaN, and the work stops once all of its totals are NaN.
 """
 
@@ -22,7 +22,7 @@ from ...direct_sum import Memory
 from ...nest import CACHE_LINE
 from ...template import ceil_div, even_part
 from ..layers.memory import Scratch, using
-from ..loops import TASK_POINTS, Statement, grid, loop, tasks
+from ..loops import TASK_POINTS, Statement, grid, loop, tasks, when
 from .tiling import tilings
 
 _ROWS = 4  # of a cache line each, in registers; with a load for each multiply-add, more would gain nothing
@@ -79,7 +79,7 @@ def _convolution(memory: Memory) -> Statement:
                 slab.copy(sample, group * convolution.group_channels + channel, box),
                 is_number.cleared(),
                 grid((columns, deep), lambda at: add_plane(channel, *at)),
-                loop(wide, lambda w: _when(is_number(w) > memory.constant(0), totals.go_on())),
+                loop(wide, lambda w: when(is_number(w) > memory.constant(0), totals.go_on())),
             )
 
         return totals.summed(locate, [convolution.group_channels], lambda at: add_channel(*at))
@@ -125,12 +125,12 @@ def _weight_gradient(memory: Memory) -> Statement:
                             tap, lambda w: slab((*row, w), tap) * held(filter_, *row, w) + partial(*tap, w)
                         )
 
-                    return _when(exists((*row, 0)), grid(taps, add_tap))
+                    return when(exists((*row, 0)), grid(taps, add_tap))
 
                 def add_lane(at: Indices) -> Statement:
                     w, *tap = at
                     total = totals(filter_, channel, *tap) + partial(*tap, w).astype("float64")
-                    return _when(exists((0, 0, w)), totals.store([filter_, channel, *tap], total))
+                    return when(exists((0, 0, w)), totals.store([filter_, channel, *tap], total))
 
                 clear = grid(taps, lambda tap: partial.cleared(*tap))
                 return using([partial], clear, grid(slab.box[:2], add_row), grid((wide, *taps), add_lane))
@@ -140,7 +140,7 @@ def _weight_gradient(memory: Memory) -> Statement:
                 pairs = loop(filters, lambda filter_: add_pair(filter_, at))
                 return using([slab], slab.copy(sample, channel, box), pairs)
 
-            ask = grid(totals.view.shape, lambda at: _when(tirx.Not(tirx.isnan(totals(*at))), totals.go_on()))
+            ask = grid(totals.view.shape, lambda at: when(tirx.Not(tirx.isnan(totals(*at))), totals.go_on()))
             return using([held], grid((*slab.box, filters), hold), loop(channels, add_channel), ask)
 
         return totals.summed(locate, [convolution.batch, *slab.counts], add_box)
@@ -192,12 +192,12 @@ class _Totals(Scratch):
         def where_wanted(statement: Callable[[Indices, Position], Statement]) -> Statement:
             def element(at: Indices) -> Statement:
                 position, exists = locate(at := [at[-1], *at[:-1]])  # neighbours in a channels-last result
-                return _when(exists, _when(tirx.isnan(memory.stored(position)), statement(at, position)))
+                return when(exists, when(tirx.isnan(memory.stored(position)), statement(at, position)))
 
             return grid((*others, first), element)
 
         def step(at: Indices) -> Statement:
-            return _when(self._is_unfinished(0) > 0, tirx.stmt_seq(self.go_on(0), add(at)))
+            return when(self._is_unfinished(0) > 0, tirx.stmt_seq(self.go_on(0), add(at)))
 
         nan, zero = (tirx.const(number, self.view.dtype) for number in (math.nan, 0))
         return using(
@@ -205,7 +205,7 @@ class _Totals(Scratch):
             self.go_on(0),
             grid(self.view.shape[:-1], lambda row: self.fill(row, lambda _: nan)),
             where_wanted(lambda at, _: tirx.stmt_seq(self.store(at, zero), self.go_on())),
-            _when(
+            when(
                 self._is_unfinished(0) > 0,
                 tirx.stmt_seq(
                     grid(steps, step),
@@ -217,7 +217,3 @@ class _Totals(Scratch):
 
 def _rows(count: int, body: Callable[[Expr], Statement]) -> Statement:
     return loop(count, body, tirx.ForKind.UNROLLED)
-
-
-def _when(condition: Expr, statement: Statement) -> Statement:
-    return tirx.IfThenElse(condition, statement, None)

@@ -20,6 +20,7 @@ from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
 from ..steps.grid import Grid, Output
+from ..steps.mending import with_mending
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import Columns, column_count, output_place, read_padded
 
@@ -159,10 +160,14 @@ class Winograd(Tiles, CostedTemplate):
             point = {f"point_{axis}": at[axis] for axis in _POINTS}
             return products(at, **point, split=0, **product.find(at.tile, _flat(at, out_lines)))
 
-        def locate(at: Index) -> tuple[Position, Expr]:
+        def output_of(at: Index) -> list[Expr]:
             sample, *corner = unravel(at.tile, tile_grid)
             voxel = [tile * size + own for tile, size, own in zip(corner, self.tile, at.on(_POINTS))]
-            return output_place(kernel, sample, at.group, _flat(at, out_lines), voxel)
+            return [sample, at.group, _flat(at, out_lines), *voxel]
+
+        def locate(at: Index) -> tuple[Position, Expr]:
+            sample, group, column, *voxel = output_of(at)
+            return output_place(kernel, sample, group, column, voxel)
 
         in_lines, out_lines = _lines(shape.padded_terms), _lines(shape.columns)
         matrices = [own.inputs for own in algorithms]
@@ -186,7 +191,8 @@ class Winograd(Tiles, CostedTemplate):
         product.schedule_stored(grid, products)
         grid.launch(transformed, threads, ["h", "w"])
         forth.schedule(grid, transformed, "lane")
-        return output.function(grid)
+        thread = grid.variables(output.stage, threads)
+        return with_mending(output.function(grid), kernel, grid, back.stage, thread, output_of(thread.but(h=0, w=0)))
 
     def packed_format(self, kernel: Kernel, target: CudaTarget) -> "_Points":
         matrices = {axis: own.weights for axis, own in zip(_POINTS, self._algorithms(kernel))}
