@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import small_networks
 import torch
-from cases import LIMITS, Builder, assert_close, builder
+from cases import ACTIVATIONS, LIMITS, Builder, assert_close, assert_close_where_finite, builder
 from emulated import require_arm, run_module
 from models import Net, reference
 from torch.nn import functional
@@ -31,7 +31,7 @@ LIBRARY = os.environ.get("VOXC_TEST_DPU_LIBRARY") or None
 def check(b, y, channels_last=(), library=LIBRARY):
     """Compares with float64, and gives the last operator's reason for staying on the host, or None."""
     module = compile_graph(b.finished([y], channels_last), Options("dpu", dpu_library=library))
-    assert_close(run_module(module, b.inputs())[0], b.values[y], LIMITS[b.dtype])
+    assert_close_where_finite(run_module(module, b.inputs())[0], b.values[y], LIMITS[b.dtype])
     reason = module._manifest["placement"][-1]["reason"]
     assert reason or any(kernel["template"] == "dpu" for kernel in module._manifest["kernels"])
     return reason
@@ -142,6 +142,21 @@ def test_max_pooling_far_below_zero(lowest, reason):
     if lowest:
         x = b.add(Elementwise.of("clip", (lowest, np.inf)), [x], b.values[x].clamp(lowest))
     assert_reason(check(b, layer(b, pool("max", 8, 2, 2, 1), x)), reason)
+
+
+@pytest.mark.parametrize("operator", [pool("max", (3, 9, 7), (2, 2, 2), 2, 1), pool("max", 36, 18, 18)])
+def test_max_pooling_keeps_a_nan(operator):
+    b = Builder(0)
+    values = b.normal(operator.input_shape)
+    values[0, 1, 0, 3, 4], values[0, 1, 0, 4, 4], values[1, 0, 0, 0, 0] = np.nan, np.inf, np.inf
+    x = b.activation(b.input(values), Elementwise.of("relu"))
+    assert check(b, layer(b, operator, x)) is None
+
+
+@pytest.mark.parametrize("activation", [each for each in ACTIVATIONS if each.function != "silu"], ids=str)
+def test_an_activation_keeps_what_is_not_finite(activation):
+    b = Builder(0)
+    check(b, b.activation(b.input(np.float32([[np.nan, np.inf, -np.inf, 1, -1]])), activation))
 
 
 def random_square_window(b, window_type, kernels, **fields):

@@ -105,7 +105,8 @@ int main(int count, char **arguments) {
     transfer("weights.bin", 0, &weights, 0);
     for (int port = 0; port < module->input_count; port++) transfer("input%d.bin", port, &inputs[port], 0);
     CHECK(prepare(&context, &weights, &packed) == VOXC_OK);
-    CHECK(run(&context, &packed, &arena, inputs, outputs) == VOXC_OK);
+    int32_t status = run(&context, &packed, &arena, inputs, outputs);
+    if (status) return status;
     for (int port = 0; port < module->output_count; port++) transfer("output%d.bin", port, &outputs[port], 1);
     return 0;
 }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .indexing import OUT_OF_RANGE
 from .writer import TRANSLATIONS, Function, overloads
 
 _OWN: dict[Any, Callable[..., Any]] = {}
@@ -128,6 +129,50 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.flatten()[places].reshape(x.shape), x)
+
+
+def _refusing_negatives(index: Tensor) -> Tensor:
+    """As these operators do. PyTorch takes them apart into indexing, which counts from the end."""
+    return torch.where(index < 0, OUT_OF_RANGE, index.long())
+
+
+def _along_axis(
+    decomposition: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any
+) -> Tensor:
+    return decomposition(x, dim, _refusing_negatives(index), *rest, **named)
+
+
+def _unpooled(
+    decomposition: Callable[..., Tensor], x: Tensor, indices: Tensor, size: list[int], *window: Any
+) -> Tensor:
+    """PyTorch's own lets an index reach into the next channel."""
+    indices = torch.where(indices < math.prod(size), _refusing_negatives(indices), OUT_OF_RANGE)
+    return decomposition(x, indices, size, *window)
+
+
+for _name, _checked in {
+    "index_add": _along_axis,
+    "index_copy": _along_axis,
+    "max_unpool2d": _unpooled,
+    "max_unpool3d": _unpooled,
+}.items():
+    _operator = getattr(aten, _name).default
+    _OWN[_operator] = functools.partial(_checked, torch._decomp.decomposition_table[_operator])
+
+
+@_decomposes("index_fill")
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """It counts a negative index from the end, and PyTorch's own goes through `index_copy`, which does not."""
+    index = torch.where(index < 0, index + (x.shape[dim] if x.dim() else 1), index)
+    filled: Tensor = torch._decomp.decomposition_table[aten.index_fill.int_Scalar](x, dim, index, value)
+    return filled
+
+
+@_decomposes("one_hot")
+def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    """Each class is looked up, which checks it."""
+    classes = torch.arange(int(x.max()) + 1 if num_classes == -1 else num_classes)
+    return (torch.embedding(classes[:, None], x) == classes).long()
 
 
 @_decomposes("histc")

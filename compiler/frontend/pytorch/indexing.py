@@ -15,6 +15,7 @@ from ..sizes.translations import positions
 from .writer import Untranslatable, Value, Writer, translates
 
 _END = 2**63 - 1  # of any axis
+OUT_OF_RANGE = 2**62  # an index that fails the call on any axis, even with an offset added
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _SCATTERS = {"sum": "add", "mean": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -204,9 +205,15 @@ for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
     translates(f"{_name}_pad1d {_name}_pad2d {_name}_pad3d")(functools.partial(_padded_by, _mode))
 
 
+def _from_start(g: Writer, index: Value) -> Value:
+    """For an operator that refuses a negative index, which ONNX would count from the end."""
+    index = index.to(torch.int64)
+    return Value(g, g.Where(index < 0, OUT_OF_RANGE, index).name, torch.int64, index.example)
+
+
 @translates("index_select")
 def index_select(g: Writer, x: Value, dim: int, index: Value) -> Value:
-    return g.Gather(x, index.reshape([math.prod(index.shape)]), axis=dim) if x.rank else x
+    return g.Gather(x, _from_start(g, index).reshape([math.prod(index.shape)]), axis=dim) if x.rank else x
 
 
 @translates("embedding")
@@ -214,12 +221,12 @@ def embedding(
     g: Writer, weight: Value, indices: Value, padding_idx: Any, scale_grad_by_freq: Any, sparse: Any
 ) -> Value:
     """The last three concern only gradients."""
-    return g.Gather(weight, indices)
+    return g.Gather(weight, _from_start(g, indices))
 
 
 @translates("gather")
 def gather(g: Writer, x: Value, dim: int, index: Value) -> Value:
-    x, index = (value.reshape(value.shape or [1]) for value in (x, index))
+    x, index = (value.reshape(value.shape or [1]) for value in (x, _from_start(g, index)))
     return g.GatherElements(x, index, axis=dim).reshape(g.shape)
 
 
@@ -237,10 +244,12 @@ def _indexed(g: Writer, x: Value, indices: Sequence[Value | None]) -> tuple[Valu
     that PyTorch gives to the axes of what is picked."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, others = list(given), [axis for axis in range(x.rank) if axis not in given]
-    places = g.constant(0)
+    places, is_outside = g.constant(0), g.constant(False, torch.bool)
     for axis, index in given.items():
         index, size = index.to(torch.int64), x.shape[axis]
-        places = places * size + g.Min(g.Max(g.Where(index < 0, index + size, index), 0), size - 1)
+        index = g.Where(index < 0, index + size, index)
+        places, is_outside = places * size + index, is_outside | (index < 0) | (index > size - 1)
+    places = g.Where(is_outside, OUT_OF_RANGE, places)
     rank = max(index.rank for index in given.values())
     lead = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # neighbours stay where they are
     order = [*range(rank, rank + lead), *range(rank), *range(rank + lead, rank + len(others))]
@@ -298,7 +307,7 @@ def scatter(
     if index.is_empty:
         return x
     own, shape = x.shape or [1], index.shape or [1]
-    x, index = x.reshape(own), index.reshape(shape)
+    x, index = x.reshape(own), _from_start(g, index).reshape(shape)
 
     def into(target: Value, update: Any, reduction: str) -> Value:
         update = g.Expand(g.of_type(update, target.dtype), shape)
