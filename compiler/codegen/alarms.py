@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import sym, tirx
 
 from ..ir.program import Role
-from ..te_ops.functions import dtype_of, storage_nan
+from ..te_ops.functions import dtype_of, like, storage_nan
 from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import WATCHED, Expr, index
-from .formulas import find, substitute
+from .formulas import find, substitute, terms_of
 from .lanes import hidden
 from .stages import parallel_loops, statements_of
 
@@ -90,38 +90,47 @@ def _in_stages(nest: Any) -> tuple[Any, list[Any]]:
 
 
 def _watching(task: Any, store: Any, noted: Callable[[Expr], Any]) -> Any:
-    """It adds up products of two results, so that one multiply-add watches both, and no sum waits for another.
-
-    That also raises the alarm for results beyond the root of the largest number, whose rounding would swamp a tile.
-    """
+    """It adds up squares, which also overflow for results so large that their rounding would swamp a tile."""
     around = [loop for loop in find(task, tirx.For) if any(map(store.same_as, find(loop, tirx.BufferStore)))]
     vector, line = (_innermost(around, kind) for kind in (tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED))
+    guard = next((each for each in find(task, tirx.IfThenElse) if each.then_case.same_as(store)), None)
     (marked,), width = _watched(store), int(vector.extent) if vector else 1
-    values = [marked.args[0]]
-    if line:
-        values = [substitute(marked.args[0], {line.loop_var: index(at)}) for at in range(int(line.extent))]
-    pairs = list(zip(values[::2], [*values[1::2], values[-1]]))
-    dtype = dtype_of(marked)
-    sums = tirx.decl_buffer([index(len(pairs) * width)], dtype, "watched", scope="local")
+    values = _telling(marked.args[0], line) if line else [marked.args[0]]
+    sums = tirx.decl_buffer([index(len(values) * width)], dtype_of(marked), "squares", scope="local")
 
-    def for_each_sum(value: Callable[[Expr, Expr, Expr], Expr]) -> Any:
-        places = [[index(pair * width) + (vector.loop_var if vector else 0)] for pair in range(len(pairs))]
-        stores = (
-            tirx.BufferStore(sums, value(tirx.BufferLoad(sums, at), *pair), at) for at, pair in zip(places, pairs)
-        )
+    def for_each_sum(new: Callable[[Expr, Expr], Expr]) -> Any:
+        places = [[index(number * width) + (vector.loop_var if vector else 0)] for number in range(len(values))]
+        stores = (tirx.BufferStore(sums, new(tirx.BufferLoad(sums, at), value), at) for at, value in zip(places, values))
         return tirx.stmt_seq(*(_with_body(vector, each) if vector else each for each in stores))
 
     def watch(statement: Any) -> Any:
-        if not statement.same_as(line or vector or guarded):
+        if not statement.same_as(line or vector or guard or store):
             return statement
-        return tirx.stmt_seq(statement, for_each_sum(lambda total, a, b: a * b + total))
+        add = for_each_sum(lambda total, value: value * value + total)
+        inner = [loop.loop_var for loop in (line, vector) if loop]
+        shared = [term for term in terms_of(guard.condition) if not _uses(term, inner)] if guard else []
+        return tirx.stmt_seq(statement, tirx.IfThenElse(tirx.all(*shared), add, None) if shared else add)
 
-    guards = (each for each in find(task, tirx.IfThenElse) if each.then_case.same_as(store))
-    guarded = next(guards, store)
     task = tvm_ffi.structural_map(task, ((tirx.For, tirx.IfThenElse, tirx.BufferStore), watch))
     task = tvm_ffi.structural_map(task, (tvm.ir.Call, lambda call: call.args[0] if _is_watched(call) else call))
-    clear = for_each_sum(lambda *_: tirx.const(0, dtype))
-    return tirx.stmt_seq(tirx.AllocBuffer(sums), clear, task, noted(_has_no_finite_sum(sums, len(pairs), width)))
+    clear = for_each_sum(lambda *_: like(marked, 0))
+    return tirx.stmt_seq(tirx.AllocBuffer(sums), clear, task, noted(_has_no_finite_sum(sums, len(values), width)))
+
+
+def _telling(value: Expr, line: Any) -> list[Expr]:
+    """Of the results of an unrolled line, enough to read all of its points: as a rule the first and the last."""
+    last, analyzer, telling = int(line.extent) - 1, sym.Analyzer(), []
+    seen: set[int] = set()
+    for at in dict.fromkeys([0, *range(last, 0, -1)]):
+        result = substitute(value, {line.loop_var: index(at)})
+        if points := set(map(tvm_ffi.structural_hash, find(analyzer.simplify(result), tvm.ir.TensorLoad))) - seen:
+            telling.append(result)
+        seen |= points
+    return telling
+
+
+def _uses(expression: Expr, variables: Sequence[Expr]) -> bool:
+    return any(found.same_as(variable) for found in find(expression, tvm.ir.Var) for variable in variables)
 
 
 def _has_no_finite_sum(sums: Any, count: int, width: int) -> Expr:

@@ -10,7 +10,7 @@ from tvm import sym, tirx
 from ..ir.sizes import Atom
 from ..te_ops.open_sizes import atom_of
 from ..te_ops.stages import USUALLY, Expr, index
-from .formulas import find, substitute
+from .formulas import find, substitute, terms_of
 from .lanes import hidden
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
@@ -53,7 +53,7 @@ def with_tails_apart(function: Any) -> Any:
         guard = loop.body
         if loop.kind != tirx.ForKind.VECTORIZED or not isinstance(guard, tirx.IfThenElse) or guard.else_case:
             return loop
-        lane, terms = loop.loop_var, _terms(guard.condition)
+        lane, terms = loop.loop_var, terms_of(guard.condition)
         by_lane = [term for term in terms if _uses(term, lane)]
         if not by_lane or not all(_is_linear(term, lane) for term in by_lane):
             return loop
@@ -110,10 +110,6 @@ def _uses(expression: Expr, variable: Expr) -> bool:
 
 def _is_usual(call: Expr) -> bool:
     return getattr(call.op, "name", "") == USUALLY
-
-
-def _terms(condition: Expr) -> list[Expr]:
-    return _terms(condition.a) + _terms(condition.b) if isinstance(condition, tirx.And) else [condition]
 
 
 def _is_linear(term: Expr, lane: Expr) -> bool:

@@ -55,6 +55,11 @@ def find(root: Any, kind: Any) -> list[Any]:
     return found
 
 
+def terms_of(condition: Expr) -> list[Expr]:
+    """The conditions that must all hold."""
+    return terms_of(condition.a) + terms_of(condition.b) if isinstance(condition, tirx.And) else [condition]
+
+
 def intrinsic(call: Expr) -> str:
     return str(getattr(call.op, "name", "")).rpartition(".")[2]
 

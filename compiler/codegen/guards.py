@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..te_ops.stages import GUARDED, index
+from .formulas import terms_of
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _FAR = 1 << 30  # beyond any lane's offset
@@ -42,15 +43,11 @@ def _lower_guard(call: Any) -> Any:
     if dtype.lanes == 1:
         return tirx.if_then_else(condition, load, zero)
     # What holds for all lanes alike is a branch. LLVM can miscompile a mask that mixes it with constant lanes.
-    terms = _terms(condition)
+    terms = terms_of(condition)
     by_lane = [term for term in terms if not isinstance(term, tirx.Broadcast)]
     uniform = [term.value for term in terms if isinstance(term, tirx.Broadcast)]
     value = _masked(functools.reduce(tirx.And, by_lane), load, zero) if by_lane else load
     return tirx.if_then_else(functools.reduce(tirx.And, uniform), value, zero) if uniform else value
-
-
-def _terms(condition: Any) -> list[Any]:
-    return _terms(condition.a) + _terms(condition.b) if isinstance(condition, tirx.And) else [condition]
 
 
 def _masked(condition: Any, load: Any, zero: Any) -> Any:
