@@ -110,8 +110,8 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
 
 /* Whether the last voxc_run with this arena met an index out of range. After VOXC_BAD_INDEX, `which` (which may be
  * null) has its place in the manifest's `index_checks`. On a processor, voxc_run has already returned that status.
- * On a GPU only this function tells, and it waits for the context's stream if the module has any check.
- * Libraries in modules of formats 1 and 2 lack it. */
+ * On a GPU only this function tells, and it waits for the context's stream.
+ * A library whose manifest has no `index_checks` may lack this function. */
 int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which);
 
 /* Only with open sizes: writes the description for inputs of these shapes, of which it reads `ndim` and `shape`.

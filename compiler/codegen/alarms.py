@@ -100,7 +100,9 @@ def _watching(task: Any, store: Any, noted: Callable[[Expr], Any]) -> Any:
 
     def for_each_sum(new: Callable[[Expr, Expr], Expr]) -> Any:
         places = [[index(number * width) + (vector.loop_var if vector else 0)] for number in range(len(values))]
-        stores = (tirx.BufferStore(sums, new(tirx.BufferLoad(sums, at), value), at) for at, value in zip(places, values))
+        stores = (
+            tirx.BufferStore(sums, new(tirx.BufferLoad(sums, at), value), at) for at, value in zip(places, values)
+        )
         return tirx.stmt_seq(*(_with_body(vector, each) if vector else each for each in stores))
 
     def watch(statement: Any) -> Any:

@@ -33,7 +33,7 @@ _STACK_BYTES = 2048
 
 class _Nest(NamedTuple):
     arguments: Sequence[Any]
-    aliases: Sequence[Any]
+    aliases: list[Any]
     body: Any
     role: Role
 

@@ -17,7 +17,7 @@ from ..options import Options
 from ..systems import KNOWN, system_for
 from ..target import CudaTarget, Target, architecture_of
 from .cuda import kernel_source, link_for_gpu
-from .entry import EXPORTS, OPEN_EXPORTS, entry_source
+from .entry import EXPORTS, INDEX_EXPORTS, OPEN_EXPORTS, entry_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
 from .size_table import open_shape, reasons_of
@@ -51,7 +51,7 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             files[library] = link_for_gpu(_objects(program), source, target, cc)
             entry |= {"device": "cuda", "capability": target.capability, "features": []}
         else:
-            exports = OPEN_EXPORTS if plan.open else EXPORTS
+            exports = (OPEN_EXPORTS if plan.open else EXPORTS) + INDEX_EXPORTS * bool(program.checks)
             files[library] = link_library(_objects(program), source, target, cc, exports, library)
         if program.precision:
             entry["precision"] = program.precision

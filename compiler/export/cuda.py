@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from voxc_runtime import VoxcError
 
 from ..target import CudaTarget
-from .entry import EXPORTS
+from .entry import EXPORTS, INDEX_EXPORTS
 from .link import support_source
 from .tools import CompilerFailure, find_compiler, find_nvcc, run_compiler
 
@@ -52,7 +52,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
     files = {
         "kernels.cu": source,
         "entry.c": entry,
-        "exports.map": f"{{ global: {'; '.join(EXPORTS)}; voxc_device_*; local: *; }};",
+        "exports.map": f"{{ global: {'; '.join(EXPORTS + INDEX_EXPORTS)}; voxc_device_*; local: *; }};",
         **{header: support_source(header) for header in _HEADERS},
     }
     virtual = f"compute_{target.capability}"

@@ -13,8 +13,9 @@ from .link import support_source
 from .memory import Address, MemoryPlan, OpenPlan, scratch_offsets
 from .size_table import DESCRIPTION_BYTES, TENSOR_BYTES
 
-EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run", "voxc_check_indices")
+EXPORTS = ("voxc_interface_version", "voxc_description", "voxc_prepare", "voxc_run")
 OPEN_EXPORTS = (*EXPORTS, "voxc_describe", "voxc_description_bytes")
+INDEX_EXPORTS = ("voxc_check_indices",)  # on a processor, only of a module that checks indices
 
 
 def entry_source(program: Program, plan: MemoryPlan) -> str:

@@ -9,7 +9,8 @@ from ..ir.graph import Graph, Node, Tensor
 
 def with_index_checks(graph: Graph) -> Graph:
     """The answers are outputs to the passes, which therefore keep them, and no ports of the module."""
-    nodes, outputs, checks = [], dict(graph.outputs), {}
+    nodes, outputs = [], dict(graph.outputs)
+    checks: dict[str, str] = {}
     for node in graph.nodes:
         nodes.append(node)
         if (found := _indices_of(node)) and found[0].size:

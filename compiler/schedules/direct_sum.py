@@ -9,8 +9,9 @@ from ..ir.kernel import Kernel
 from ..ir.program import GIVEN_WEIGHTS
 from ..ir.view import View
 from ..te_ops.functions import storage_dtype
-from ..te_ops.operands import Array, Operands, Position, destination
-from ..te_ops.stages import Expr, index, unravel, within
+from ..te_ops.operands import Array, Operands, Position
+from ..te_ops.stages import Expr, at_most, index
+from .columns import column_count, phase_and_filter
 
 
 class Memory(Operands):
@@ -33,29 +34,13 @@ class Memory(Operands):
         """With the epilogue."""
         return tirx.BufferStore(self._result.buffer, self.finish(total, position), self._result.place(position))
 
-    @property
-    def columns(self) -> int:
-        """A group's columns are its filters, for one phase after another."""
-        return self.kernel.phase_count * self.kernel.convolution.group_filters
-
     def weight(self, group: Expr, column: Expr, channel: Expr, taps: Sequence[Expr]) -> Expr:
-        *phase, filter_ = self._of_column(tirx.min(column, index(self.columns - 1)))
-        given = [axis.first_tap + tap * axis.tap_step + at for axis, tap, at in zip(self.kernel.phases, taps, phase)]
+        """Columns past the last one repeat it."""
+        kernel = self.kernel
+        column = at_most(column, column_count(kernel) - 1)
+        phase, filter_ = phase_and_filter(kernel.phases, kernel.convolution.group_filters, column)
+        given = [axis.first_tap + tap * axis.tap_step + at for axis, tap, at in zip(kernel.phases, taps, phase)]
         return self.arrays["weights"][(group, filter_, channel, *given)]
-
-    def output(self, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]) -> tuple[Position, Expr]:
-        """Where an output of the convolution lands in the result, and whether it does."""
-        convolution, (*phase, filter_) = self.kernel.convolution, self._of_column(column)
-        landed = destination(self.kernel, voxel, phase)
-        exists = within(
-            [column, *voxel, *landed], [self.columns, *convolution.out_volume, *self._result.view.shape[2:]]
-        )
-        return (sample, group * convolution.group_filters + filter_, *landed), exists
-
-    def _of_column(self, column: Expr) -> list[Expr]:
-        if self.kernel.phase_count == 1:
-            return [0, 0, 0, column]
-        return unravel(column, [*self.kernel.phase_counts, self.kernel.convolution.group_filters])
 
 
 class _Buffer(Array):

@@ -136,28 +136,18 @@ def _refusing_negatives(index: Tensor) -> Tensor:
     return torch.where(index < 0, OUT_OF_RANGE, index.long())
 
 
-def _along_axis(
-    decomposition: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any
-) -> Tensor:
-    return decomposition(x, dim, _refusing_negatives(index), *rest, **named)
+def _along_axis(operator: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> Any:
+    return torch._decomp.decomposition_table[operator](x, dim, _refusing_negatives(index), *rest, **named)
 
 
-def _unpooled(
-    decomposition: Callable[..., Tensor], x: Tensor, indices: Tensor, size: list[int], *window: Any
-) -> Tensor:
+def _unpooled(operator: Any, x: Tensor, indices: Tensor, size: list[int], *window: Any) -> Any:
     """PyTorch's own lets an index reach into the next channel."""
     indices = torch.where(indices < math.prod(size), _refusing_negatives(indices), OUT_OF_RANGE)
-    return decomposition(x, indices, size, *window)
+    return torch._decomp.decomposition_table[operator](x, indices, size, *window)
 
 
-for _name, _checked in {
-    "index_add": _along_axis,
-    "index_copy": _along_axis,
-    "max_unpool2d": _unpooled,
-    "max_unpool3d": _unpooled,
-}.items():
-    _operator = getattr(aten, _name).default
-    _OWN[_operator] = functools.partial(_checked, torch._decomp.decomposition_table[_operator])
+_OWN |= {each: functools.partial(_along_axis, each) for each in (aten.index_add.default, aten.index_copy.default)}
+_OWN |= {each: functools.partial(_unpooled, each) for each in (aten.max_unpool2d.default, aten.max_unpool3d.default)}
 
 
 @_decomposes("index_fill")

@@ -16,7 +16,7 @@ from ...target import CpuTarget
 from ...te_ops.open_sizes import size_of
 from ...te_ops.stages import Expr, index
 from ..generic import on_views
-from .loops import (
+from ..loops import (
     FLOAT32_TERMS,
     TASK_POINTS,
     Statement,

@@ -19,12 +19,13 @@ from ....target import CpuTarget
 from ....te_ops.functions import decay, greater, let, like, unless_nan
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr, at_most, index, unravel
+from ...loops import Statement, grid, loop, pieces
 from ...nest import CACHE_LINE, prefetch
+from ...scratch import Array, Position, Scratch, using
 from ...template import even_part
 from ..estimate import ENOUGH_TASKS
-from ..loops import Statement, grid, loop, pieces
 from ..steps.result import element_of
-from .memory import Arguments, Array, Position, Scratch, using
+from .memory import Arguments
 from .tile import TILE_CHOICES, Tiled, register_tile
 
 _SHORT_HEAD = 32

@@ -13,10 +13,11 @@ from ....ir.sizes import Size, bounds, smaller
 from ....target import CpuTarget
 from ....te_ops.sampling import blended, first_tap, position
 from ....te_ops.stages import Expr, index
+from ...loops import Statement, grid, lanes, loop, pieces, tasks
+from ...scratch import Scratch, using
 from ..families import OfLayer
-from ..loops import Statement, grid, lanes, loop, pieces, tasks
 from ..steps.result import element_of
-from .memory import Arguments, Scratch, using
+from .memory import Arguments
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,12 @@ from ....ir.layers import LayerKernel, MatMul
 from ....ir.sizes import Size, typical
 from ....target import CpuTarget
 from ....te_ops.stages import Expr, at_most, index
+from ...loops import FLOAT32_TERMS, Statement, grid, lanes, loop, pieces, tasks
+from ...scratch import Scratch, using
 from ...template import even_part
 from ..estimate import ENOUGH_TASKS
-from ..loops import FLOAT32_TERMS, Statement, grid, lanes, loop, pieces, tasks
 from ..steps.result import element_of
-from .memory import Arguments, Scratch, regroup, using
+from .memory import Arguments, regroup
 from .tile import TILE_CHOICES, Tiled, register_tile
 
 _FEWEST_TILES = 8

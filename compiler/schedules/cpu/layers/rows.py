@@ -13,10 +13,11 @@ from ....ir.view import even_runs
 from ....target import CpuTarget
 from ....te_ops.functions import decay, greater, let, like, lowest
 from ....te_ops.stages import Expr, index
+from ...loops import FLOAT32_TERMS, Statement, lanes, loop, pieces, tasks
+from ...scratch import Position, Scratch, using
 from ..families import OfLayer
-from ..loops import FLOAT32_TERMS, Statement, lanes, loop, pieces, tasks
 from ..steps.result import element_of
-from .memory import Arguments, Position, Scratch, regroup, using
+from .memory import Arguments, regroup
 
 Lane = Callable[[Expr], Expr]
 Term = Callable[[Expr, Expr], Expr]  # of an element of the row, and a lane

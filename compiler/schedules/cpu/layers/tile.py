@@ -9,10 +9,10 @@ from ....ir.layers import LayerKernel
 from ....target import CpuTarget
 from ....te_ops.functions import dtype_of
 from ....te_ops.stages import Expr, index
+from ...loops import Statement, loop
+from ...scratch import Scratch, using
 from ..estimate import most_scalars
 from ..families import OfLayer
-from ..loops import Statement, loop
-from .memory import Scratch, using
 
 TILE_CHOICES = {"rows": (2, 3, 4, 5, 6, 8, 12), "vectors": (1, 2, 4)}
 

@@ -18,11 +18,12 @@ from ....ir.sizes import typical
 from ....te_ops.functions import let, like, unless_nan
 from ....te_ops.operands import Position
 from ....te_ops.stages import Expr, at_most, index, within
+from ...columns import column_count, output_place
 from ...direct_sum import Memory
+from ...loops import TASK_POINTS, Statement, grid, loop, tasks, when
 from ...nest import CACHE_LINE
+from ...scratch import Scratch, using
 from ...template import ceil_div, even_part
-from ..layers.memory import Scratch, using
-from ..loops import TASK_POINTS, Statement, grid, loop, tasks, when
 from .tiling import tilings
 
 _ROWS = 4  # of a cache line each, in registers; with a load for each multiply-add, more would gain nothing
@@ -42,7 +43,7 @@ def with_mending(function: Any, kernel: Kernel) -> Any:
 
 def _convolution(memory: Memory) -> Statement:
     convolution, slab = memory.kernel.convolution, _Slab(memory, (2, _ROWS))
-    (deep, high, wide), columns = slab.box, even_part(memory.columns, _COLUMNS)
+    (deep, high, wide), columns = slab.box, even_part(column_count(memory.kernel), _COLUMNS)
     totals, partial = (
         _Totals(memory, (columns, *slab.box), memory.dtype),
         Scratch("partial", (high, wide), memory.dtype),
@@ -53,7 +54,7 @@ def _convolution(memory: Memory) -> Statement:
         sample, *box, group, part = at
 
         def locate(at: Indices) -> tuple[Position, Expr]:
-            return memory.output(sample, group, part * columns + at[0], slab.output(box, at[1:]))
+            return output_place(memory.kernel, sample, group, part * columns + at[0], slab.output(box, at[1:]))
 
         def add_plane(channel: Expr, column: Expr, d: Expr) -> Statement:
             def add_tap(taps: Indices) -> Statement:
@@ -84,7 +85,7 @@ def _convolution(memory: Memory) -> Statement:
 
         return totals.summed(locate, [convolution.group_channels], lambda at: add_channel(*at))
 
-    extents = [convolution.batch, *slab.counts, convolution.groups, ceil_div(memory.columns, columns)]
+    extents = [convolution.batch, *slab.counts, convolution.groups, ceil_div(column_count(memory.kernel), columns)]
     return tasks(extents, columns * math.prod(slab.box), task)
 
 
@@ -172,7 +173,7 @@ class _Slab(Scratch):
 
         return grid(self.view.shape, element)
 
-    def __call__(self, voxel: Indices, taps: Indices) -> Expr:  # type: ignore[override]
+    def __call__(self, voxel: Indices, taps: Indices) -> Expr:
         d, h, w = (index(axis.local(at, tap)) for axis, at, tap in zip(self._axes, (*voxel[:2], 0), taps))
         return super().__call__(d, h, w % self._step, w // self._step + voxel[2])
 

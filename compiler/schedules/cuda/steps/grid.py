@@ -39,6 +39,11 @@ class Grid(Nest):
         if stage.reduced:
             self.zero_before(stage, next(own for own in (*rolled, *unrolled) if own in stage.reduced))
 
+    def load(self, stage: Stage, at: Index) -> Expr:
+        """An element of a stage, for a statement that is added to the scheduled function."""
+        buffer = self.schedule.get(self.block(stage)).writes[0].source
+        return tirx.BufferLoad(buffer, [index(at[axis]) for axis in stage.axes])
+
     def cooperate(self, stage: Stage, axes: Sequence[str]) -> None:
         """The loops over `axes` become the threads of one block, as a loop named "thread"."""
         loops = self.loops(stage)

@@ -11,34 +11,26 @@ import tvm_ffi
 from tvm import tirx
 
 from ....ir.kernel import Kernel
-from ....te_ops.stages import Expr, Index, Stage
-from ...cpu.layers.memory import Scratch, using
-from ...cpu.loops import Statement, grid, unrolled, when
+from ....te_ops.stages import Expr
+from ...columns import output_place
 from ...direct_sum import Memory
-from .grid import Grid
+from ...loops import Statement, grid, unrolled, when
+from ...scratch import Scratch, using
 
 
 def with_mending(
-    function: Any, kernel: Kernel, launch: Grid, sums: Stage, thread: Index, corner: Sequence[Expr]
+    function: Any, kernel: Kernel, thread: Expr, watched: Sequence[Expr], plane: Sequence[int], corner: Sequence[Expr]
 ) -> Any:
-    """`thread` has the loops of a thread, the innermost last, whose `sums` are a plane along "h" and "w".
-
-    `corner` has the sample, the group, the column and the output voxel at which that plane starts.
-    """
-    memory, plane = Memory(kernel, function), (sums.axes["h"], sums.axes["w"])
-    buffer, squares = launch.schedule.get(launch.block(sums)).writes[0].source, Scratch("squares", (1,), memory.dtype)
-
-    def add_square(at: Sequence[Expr]) -> Statement:
-        """Squares also overflow for numbers whose rounding would swamp a tile."""
-        value = tirx.BufferLoad(buffer, thread.but(h=at[0], w=at[1]).on(list(sums.axes)))
-        return squares.store([0], value * value + squares(0))
-
+    """Each iteration of the loop over `thread` ends by testing the `watched` values. Its outputs are a `plane` along
+    the height and the width, which starts at `corner`: a sample, a group, a column and a voxel."""
+    memory = Memory(kernel, function)
+    squares = Scratch("squares", (1,), memory.dtype)  # they also overflow for numbers whose rounding would swamp a tile
     is_spoilt = tirx.any(tirx.isnan(squares(0)), tirx.EQ(squares(0), memory.constant(math.inf)))
     direct = when(is_spoilt, _direct_sum(memory, plane, *corner))
-    mend = using([squares], squares.store([0], memory.constant(0)), unrolled(plane, add_square), direct)
+    mend = using([squares], squares.store([0], sum(value * value for value in watched)), direct)
 
     def mended(loop: Any) -> Any:
-        if not loop.loop_var.same_as([*thread.values()][-1]):
+        if not loop.loop_var.same_as(thread):
             return loop
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.stmt_seq(loop.body, mend))
 
@@ -91,7 +83,9 @@ def _direct_sum(
         return unrolled(plane, lambda at: sums.store(at, memory.constant(0)))
 
     def store(at: Sequence[Expr]) -> Statement:
-        position, exists = memory.output(sample, group, column, (first[0], first[1] + at[0], first[2] + at[1]))
+        position, exists = output_place(
+            memory.kernel, sample, group, column, (first[0], first[1] + at[0], first[2] + at[1])
+        )
         return when(exists, memory.store(position, totals(*at)))
 
     channels = grid([convolution.group_channels], lambda at: add_channel(*at))

@@ -6,11 +6,11 @@ from typing import Any
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel, Phases
 from ....ir.operators import Convolution
 from ....te_ops.functions import let, widen
-from ....te_ops.operands import Array, Operands, Position, destination
-from ....te_ops.stages import ALWAYS, Expr, Index, compute, extended, index, unravel, within
+from ....te_ops.operands import Array, Operands, Position
+from ....te_ops.stages import ALWAYS, Expr, Index, compute, extended, index, within
+from ...columns import phase_and_filter
 from ...packing import PackedFormat
 from .grid import Grid
 
@@ -22,12 +22,6 @@ def source_voxel(window: Convolution, output: Sequence[Expr], taps: Sequence[Exp
     if window.padding_mode == "zeros":
         return voxel, within(voxel, window.volume)
     return [extended(index(at), size, window.padding_mode) for at, size in zip(voxel, window.volume)], ALWAYS
-
-
-def phase_and_filter(phases: Sequence[Phases], filters: int, column: Expr) -> tuple[list[Expr], Expr]:
-    """A group's columns are its filters, for one phase after another."""
-    *phase, filter_ = unravel(index(column), [*(axis.count for axis in phases), filters])
-    return ([0, 0, 0], column) if all(axis.count == 1 for axis in phases) else (phase, filter_)
 
 
 class Columns(PackedFormat):
@@ -47,23 +41,6 @@ class Columns(PackedFormat):
         grid = Grid([given.stage, packed])
         grid.launch(packed)
         return grid.function()
-
-
-def column_count(kernel: Kernel) -> int:
-    return kernel.phase_count * kernel.convolution.group_filters
-
-
-def output_place(
-    kernel: Kernel, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]
-) -> tuple[Position, Expr]:
-    """Where a column lands in the result, and whether it does. Any of the indices may be past its end."""
-    assert kernel.result
-    convolution = kernel.convolution
-    phase, filter_ = phase_and_filter(kernel.phases, convolution.group_filters, column)
-    landed = destination(kernel, voxel, phase)
-    exists = within([sample, column, *voxel], [convolution.batch, column_count(kernel), *convolution.out_volume])
-    position = (sample, group * convolution.group_filters + filter_, *landed)
-    return position, tirx.all(exists, within(landed, kernel.result.shape[2:]))
 
 
 def fetch_or_zero(array: Array, position: Position, exists: Expr, lane: Expr) -> Expr:

@@ -17,12 +17,13 @@ from ....ir.operators import Convolution
 from ....target import CudaTarget
 from ....te_ops.operands import Array, Operands, Position
 from ....te_ops.stages import TAPS, Expr, Index, compute, reduce
+from ...columns import column_count, output_place
 from ...layouts import along_width
 from ...template import ceil_div
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
 from ..steps.grid import Output
-from ..steps.windows import Columns, column_count, output_place
+from ..steps.windows import Columns
 
 _MOST_UNROLLED = 2500  # multiply-adds; more would not stay in the instruction cache
 _SPARE_REGISTERS = 40

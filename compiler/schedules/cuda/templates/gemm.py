@@ -12,19 +12,12 @@ from ....ir.operators import Convolution
 from ....target import CudaTarget
 from ....te_ops.operands import Array, Operands, Position
 from ....te_ops.stages import Expr, Index, at_most, compute, unravel
+from ...columns import column_count, output_place
 from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
 from ..steps.grid import Output, Total
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
-from ..steps.windows import (
-    Columns,
-    column_count,
-    fetch_or_zero,
-    output_place,
-    source_voxel,
-    voxel_count,
-    with_prologue,
-)
+from ..steps.windows import Columns, fetch_or_zero, source_voxel, voxel_count, with_prologue
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 27)
 _LONGEST_SUM = 16384  # terms in one accumulator; the error of float32 grows with their square root

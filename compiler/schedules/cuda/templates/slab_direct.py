@@ -16,9 +16,10 @@ from ....target import CudaTarget
 from ....te_ops.operands import Array
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import TAPS, Expr, Index, at_most
+from ...columns import column_count
 from ...template import ceil_div
 from ..cost import Cost, view_bytes
-from ..steps.windows import Columns, column_count
+from ..steps.windows import Columns
 from ..warps.estimate import MEMORY_LATENCY, ending_instructions, filling_instructions
 from ..warps.families import FEWEST_CHANNELS, MOST_WARPS, OfWarps, box_space, useful
 from ..warps.filling import Box, Filling, input_at

@@ -13,10 +13,10 @@ from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....target import CudaTarget, Device
 from ....te_ops.stages import Expr
+from ...columns import column_count
 from ...layouts import Layouts, along_channels
 from ...template import ceil_div
 from ..cost import Cost
-from ..steps.windows import column_count
 from ..warps.atom import LONGEST_CHAIN, MMA, tensor_precision
 from ..warps.estimate import product_costs, shared_words
 from ..warps.families import MOST_WARPS, OnTensorCores, box_space, useful

@@ -16,13 +16,14 @@ from ....te_ops.functions import let
 from ....te_ops.operands import Array, Operands, Position
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, at_most, choose, compute, reduce, unravel
 from ....te_ops.toom_cook import Matrix
+from ...columns import column_count, output_place
 from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
 from ..steps.grid import Grid, Output
 from ..steps.mending import with_mending
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
-from ..steps.windows import Columns, column_count, output_place, read_padded
+from ..steps.windows import Columns, read_padded
 
 _FEWEST_CHANNELS = 8  # the least depth of a product; fewer are also a stem, whose raw intensities have a large mean
 _RUN_CHANNELS = 64  # summed in one accumulator; more breaks the accuracy limit on inputs with a large mean
@@ -156,9 +157,9 @@ class Winograd(Tiles, CostedTemplate):
             point = {axis: at[f"point_{axis}"] for axis in _POINTS}
             return transformed(at, **point, tile=at_most(row, shape.rows - 1), line=line, lane=first + lane)
 
-        def read_product(at: Index) -> Expr:
+        def of_product(at: Index) -> Index:
             point = {f"point_{axis}": at[axis] for axis in _POINTS}
-            return products(at, **point, split=0, **product.find(at.tile, _flat(at, out_lines)))
+            return at.but(**point, split=0, **product.find(at.tile, _flat(at, out_lines)))
 
         def output_of(at: Index) -> list[Expr]:
             sample, *corner = unravel(at.tile, tile_grid)
@@ -180,7 +181,7 @@ class Winograd(Tiles, CostedTemplate):
         product = Product(shape, Factor(Access(True, lanes), fetch_input), right)
         products = compute("products", product.axes, product)
         matrices = [own.outputs for own in algorithms]
-        back = _Transform("back", {**tiles, **out_lines}, matrices, read_product, operands.dtype)
+        back = _Transform("back", {**tiles, **out_lines}, matrices, lambda at: products(of_product(at)), operands.dtype)
         output = Output(operands, back.stage.axes, back.stage, locate)
 
         # The threads that read the same planes are in one block, and so share them in its first cache.
@@ -191,8 +192,15 @@ class Winograd(Tiles, CostedTemplate):
         product.schedule_stored(grid, products)
         grid.launch(transformed, threads, ["h", "w"])
         forth.schedule(grid, transformed, "lane")
-        thread = grid.variables(output.stage, threads)
-        return with_mending(output.function(grid), kernel, grid, back.stage, thread, output_of(thread.but(h=0, w=0)))
+
+        # A huge input can cancel in all of a thread's results, and take their digits along. The depth's second point
+        # still shows it, at the first, the second or the last point of each other axis.
+        thread, plane = grid.variables(output.stage, threads), self.tile[1:]
+        telling = itertools.product(*(sorted({0, min(1, points[axis] - 1), points[axis] - 1}) for axis in "hw"))
+        watched = [grid.load(back.stage, thread.but(h=h, w=w)) for h, w in itertools.product(*map(range, plane))]
+        watched += [grid.load(products, of_product(thread.but(d=1, h=h, w=w))) for h, w in telling if points["d"] > 1]
+        corner = output_of(thread.but(h=0, w=0))
+        return with_mending(output.function(grid), kernel, thread.lane, watched, plane, corner)
 
     def packed_format(self, kernel: Kernel, target: CudaTarget) -> "_Points":
         matrices = {axis: own.weights for axis, own in zip(_POINTS, self._algorithms(kernel))}

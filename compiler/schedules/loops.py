@@ -6,8 +6,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ...ir.sizes import Size, is_open, typical
-from ...te_ops.stages import Expr, index
+from ..ir.sizes import Size, is_open, typical
+from ..te_ops.stages import Expr, index
 
 Statement = Any
 Body = Callable[[Expr], Statement]
