@@ -171,7 +171,7 @@ int32_t voxc_prepare(const VoxcContext *context, const DLTensor *weights, const 
 
 static uint64_t check_bytes(void) { return program.check_count * sizeof(int32_t); }
 
-int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which) {
+static int32_t check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which) {
     if (!is_usable(context)) return VOXC_BAD_CONTEXT;
     if (program.check_count == 0) return VOXC_OK;
     if (!has_room(arena, program.checks_offset + check_bytes())) return VOXC_BAD_MEMORY;
@@ -185,6 +185,12 @@ int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, in
     }
     return VOXC_OK;
 }
+
+#if defined(VOXC_INDEX_CHECKS) || defined(VOXC_CUDA)
+int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, int64_t *which) {
+    return check_indices(context, arena, which);
+}
+#endif
 
 int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
                  const DLTensor *outputs) {
@@ -210,5 +216,5 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
         for (; index < program.run_count && program.run[index].kernel == kernel; index++)
             if (make_call(context, &program.run[index], areas, sized.values, &alarm)) return VOXC_KERNEL_FAILED;
     }
-    return DEVICE == kDLCPU ? voxc_check_indices(context, arena, NULL) : VOXC_OK;
+    return DEVICE == kDLCPU ? check_indices(context, arena, NULL) : VOXC_OK;
 }

@@ -22,8 +22,9 @@ def entry_source(program: Program, plan: MemoryPlan) -> str:
     adapters: dict[str, str] = {}
     prepare = _calls(program.prepare, plan.prepare, adapters)
     run = _calls(program.run, plan.open.run if plan.open else plan.run, adapters, plan.open)
+    checks = "#define VOXC_INDEX_CHECKS\n" * bool(program.checks)
     return f"""\
-{_with_open_sizes(plan.open) if plan.open else '#include "entry.h"'}
+{checks}{_with_open_sizes(plan.open) if plan.open else '#include "entry.h"'}
 
 {"".join(adapters.values())}\
 static const Program program = {{

@@ -8,6 +8,8 @@ from cuda_cases import emulated
 from emulated import run_module
 from models import Net, reference
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from test_cuda_runtime import WithInterface
 from torch import nn
 from torch.nn import functional
 
@@ -32,8 +34,6 @@ def model(operator, indices, updates=None, data=DATA.shape, **attributes):
 
 
 def expected(one_node, indices):
-    from onnx.reference import ReferenceEvaluator
-
     return ReferenceEvaluator(one_node).run(None, {"x": DATA, "i": indices})[0]
 
 
@@ -104,6 +104,16 @@ def test_a_gpu_reports_it_when_the_call_waits():
         with pytest.raises(IndexError, match="'pick' got an index"):
             module(DATA, np.int64([1, 4]))
         np.testing.assert_array_equal(module(DATA, np.int64([1, -1])), DATA[[1, -1]])
+
+
+def test_a_call_that_only_queues_its_work_takes_the_nearest_index():
+    with emulated():
+        module = voxc.compile(model("Gather", (2,)), "cuda-sm90")
+        x, indices, y = (WithInterface(module, values) for values in (DATA, np.int64([-9, 9]), DATA[:2] * 0))
+        module.run({"x": x, "i": indices}, {"y": y}, stream=0)
+        np.testing.assert_array_equal(y.numpy(), DATA[[0, 3]])
+        with pytest.raises(IndexError):
+            module.run({"x": x, "i": indices}, {"y": y})
 
 
 def test_a_saved_gradient_of_max_pooling_checks_its_indices():
