@@ -97,13 +97,12 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
     from .graph.passes import checked, simplified
     from .graph.score_kinds import score_kinds
     from .lower.steps import lower
-    from .schedules.backend import backend_of
 
     for target in targets if graph.sizes else ():
-        if isinstance(target, DpuTarget) or not backend_of(target).TAKES_OPEN_SIZES:
+        if isinstance(target, DpuTarget):
             raise ArgumentError(
                 f"the target {target.name} takes only fixed shapes, and the sizes {', '.join(graph.sizes.names)} are "
-                "open; give each a number with --input-shape, or compile for a CPU"
+                "open; give each a number with --input-shape, or compile for a CPU or a GPU"
             )
 
     graph, variants = simplified(graph, options), []

@@ -15,6 +15,11 @@ typedef unsigned char uchar;
 /* TVM's analyser would fail on the cast of an index that may be negative. */
 static __device__ __forceinline__ bool voxc_below(int index, int size) { return (uint)index < (uint)size; }
 
+/* For a number and a divisor below 2^31, by the reciprocal 2^62 / divisor + 1. Dividing takes 20 instructions, and this 3. */
+static __device__ __forceinline__ uint voxc_quotient(uint number, int64_t reciprocal) {
+    return ((uint64_t)number * (uint)(reciprocal >> 32) + ((uint64_t)number * (uint)reciprocal >> 32)) >> 30;
+}
+
 /* Aligned accesses of 4, 8 and 16 bytes, to and from registers. `read` is for what no thread of the launch writes. */
 #define VOXC_ACCESSES(bytes, Vector)                                                                                    \
     static __device__ __forceinline__ void voxc_read_##bytes(uint32_t *words, const void *from) {                       \
@@ -31,15 +36,22 @@ VOXC_ACCESSES(4, uint)
 VOXC_ACCESSES(8, uint2)
 VOXC_ACCESSES(16, uint4)
 
-template <typename Kernel, typename... Pointers>
-static int32_t launch(const VoxcContext *context, Kernel kernel, uint blocks, uint threads, int shared_bytes,
-                      Pointers... pointers) {
+#ifndef VOXC_NARROW_BELOW /* a test lowers it, so that small tensors take the kernels with 64-bit indices */
+#define VOXC_NARROW_BELOW INT32_MAX
+#endif
+static inline bool voxc_fits(int64_t size) { return size < VOXC_NARROW_BELOW; }
+
+template <typename Kernel, typename... Values>
+static int32_t launch(const VoxcContext *context, Kernel kernel, int64_t blocks, uint threads, int shared_bytes,
+                      Values... values) {
+    if (blocks <= 0) return cudaSuccess;
     if (shared_bytes) { /* A kernel must ask for more than 48 KB, its static arrays included, and on each GPU. */
         cudaError_t status = cudaFuncSetAttribute((const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
         if (status != cudaSuccess) return status;
     }
-    void *arguments[] = {&pointers...};
-    return cudaLaunchKernel((const void *)kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, (cudaStream_t)context->stream);
+    dim3 grid(blocks <= INT32_MAX ? blocks : 0); /* CUDA refuses an empty one */
+    void *arguments[] = {&values...};
+    return cudaLaunchKernel((const void *)kernel, grid, dim3(threads), arguments, shared_bytes, (cudaStream_t)context->stream);
 }
 
 int32_t voxc_device_current(int32_t *device) { return cudaGetDevice(device); }

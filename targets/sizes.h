@@ -22,7 +22,7 @@ typedef struct {
 } Row;
 
 typedef struct {
-    uint64_t description_bytes, values_offset;
+    uint64_t values_offset;
     int64_t row_count;
     const Row *rows;
     const int32_t *ports; /* for each, the row where its shape starts; its strides follow */
@@ -67,11 +67,11 @@ static int64_t *values_of(const VoxcDescription *description) {
     return (int64_t *)((uintptr_t)description + size_table.values_offset);
 }
 
-uint64_t voxc_description_bytes(void) { return size_table.description_bytes; }
+uint64_t voxc_description_bytes(void) { return VOXC_DESCRIPTION_BYTES; }
 
 int32_t voxc_describe(const DLTensor *inputs, VoxcDescription *description, uint64_t bytes, int64_t *unmet) {
     const VoxcDescription *typical = &voxc_description;
-    if (!description || bytes < size_table.description_bytes || (uintptr_t)description % sizeof(int64_t))
+    if (!description || bytes < VOXC_DESCRIPTION_BYTES || (uintptr_t)description % sizeof(int64_t))
         return VOXC_BAD_MEMORY;
     for (int64_t port = 0; port < typical->input_count; port++)
         if (!inputs || inputs[port].ndim != typical->inputs[port].ndim || (inputs[port].ndim && !inputs[port].shape))
@@ -88,16 +88,21 @@ int32_t voxc_describe(const DLTensor *inputs, VoxcDescription *description, uint
         tensor->strides = tensor->shape + tensor->ndim;
     }
     *description = *typical;
-    description->arena_bytes = size_table.description_bytes + values[size_table.arena];
+    description->arena_bytes = VOXC_DESCRIPTION_BYTES + values[size_table.arena];
     description->inputs = tensors;
     description->outputs = tensors + typical->input_count;
     return VOXC_OK;
 }
 
-/* The call's own description leads the arena. */
+/* The call's own description leads the arena. The host cannot write a GPU's, so there the calling thread keeps it. */
 static int32_t describe_call(const DLTensor *inputs, const DLTensor *arena, Sized *sized) {
-    if (!has_room(arena, size_table.description_bytes)) return VOXC_BAD_MEMORY;
+    if (!has_room(arena, VOXC_DESCRIPTION_BYTES)) return VOXC_BAD_MEMORY;
+#ifdef VOXC_CUDA
+    static _Thread_local union { VoxcDescription description; char bytes[VOXC_DESCRIPTION_BYTES]; } on_host;
+    VoxcDescription *description = &on_host.description;
+#else
     VoxcDescription *description = (VoxcDescription *)start_of(arena);
+#endif
     *sized = (Sized){description, values_of(description)};
-    return voxc_describe(inputs, description, size_table.description_bytes, NULL);
+    return voxc_describe(inputs, description, VOXC_DESCRIPTION_BYTES, NULL);
 }

@@ -1,10 +1,11 @@
 """From a scheduled function to CUDA source: one kernel for each outermost loop nest.
 
 Each iteration of a nest's parallel loops is a thread. Where the innermost of them is bound to `threadIdx.x`, the others
-number the blocks.
+number the blocks. With open sizes a nest has two kernels, whose indices have 32 and 64 bits, and a launch picks one.
 """
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,16 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from ..ir.program import KernelCode, Stage
+from ..ir.sizes import Size, is_open
 from ..target import CudaTarget
+from ..te_ops.open_sizes import size_of
+from ..te_ops.stages import index
 from .buffering import with_buffering
-from .formulas import find, substitute
+from .formulas import find, has_open_sizes, substitute
 from .guards import lower_guards
+from .launches import Launch, launcher, sizes_in_32_bits, with_size_arguments
 from .named_values import without_lets
+from .narrowing import narrowed
 from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops, parts_of
 
 VECTOR_BYTES = 16  # the widest access of a thread
@@ -26,7 +32,9 @@ THREADS = 128  # of a block whose threads share nothing
 THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
 AS_WRITTEN = "voxc.as_written"  # on a function whose buffers are flat, and whose indices need no simplifying
 DYNAMIC_SHARED = "shared.dyn"  # the scope of shared memory that may exceed 48 KB
+WIDE = "_wide"  # ends the name of a kernel that only sizes past 32 bits launch
 _ROW_OF_BANKS = 128  # bytes; each dynamic buffer starts in the first bank
+_MOST_BLOCKS = (1 << 31) - 1
 _COOPERATES = "voxc.cooperates"
 _DEVICE_KERNEL = 2  # TVM's calling convention
 
@@ -35,34 +43,55 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
     """Its code is source, since nvcc is faster on a whole module than on each kernel."""
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
     threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
-    flat = _lower(function.with_attr("target", cuda))
-    workspaces, aliases, nests = parts_of(flat)
-
-    sources, stages, buffers = [], [], [*flat.params, *workspaces]
-    for number, nest in enumerate(nests):
-        name = f"{symbol}_{number}"
-        body, blocks, block_threads = _as_threads(_on_chip(nest), threads)
-        body, shared_bytes = _in_one_dynamic_array(body)
-        attributes = {"tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
-        kernel = tirx.PrimFunc(*on_pointers(buffers, [*aliases, body])).with_attrs(
-            {"global_symbol": f"{name}_kernel", **attributes}
-        )
-        source = codegen_build(tvm.IRModule({name: kernel}), cuda).inspect_source()
-        sources += [_definition(source), _launcher(name, len(buffers), blocks, block_threads, shared_bytes)]
-        stages.append(Stage(name, min(blocks, 1), ()))
+    sources, choices, limited = [], dict[str, list[tuple[Sequence[int], Launch]]](), list[int]()
+    for suffix, flat, must_fit in _versions(function.with_attr("target", cuda)):
+        workspaces, aliases, nests = parts_of(flat)
+        buffers = [*flat.params, *workspaces]
+        for number, nest in enumerate(nests):
+            name = f"{symbol}_{number}"
+            body, blocks, block_threads = _as_threads(_on_chip(nest), threads, is_narrow=bool(must_fit))
+            body, shared_bytes = _in_one_dynamic_array(body)
+            limited += [blocks, *sizes_in_32_bits(body)] if AS_WRITTEN in flat.attrs else []
+            pointers, body = on_pointers(buffers, [*aliases, body])
+            body, given = with_size_arguments(body)
+            launch = Launch(f"{name}_kernel{suffix}", blocks, block_threads, shared_bytes, tuple(given))
+            sources.append(_definition(launch.kernel, tirx.PrimFunc([*pointers, *given.values()], body), cuda))
+            choices.setdefault(name, []).append((must_fit, launch))
+    used = (size for both in choices.values() for fit, launch in both for size in (*fit, launch.blocks, *launch.sizes))
+    sizes = _open_among(used)
+    sources += [launcher(name, len(buffers), sizes, both) for name, both in choices.items()]
+    stages = tuple(Stage(name, int(both[0][1].blocks != 0), ()) for name, both in choices.items())
     if dump:
         (dump / f"{symbol}.tir.py").write_text(function.script(), encoding="utf-8")
-    return KernelCode(
-        "".join(sources).encode(), tuple(stages), tuple(map(buffer_bytes, workspaces)), takes_context=True
-    )
+    code, workspace_bytes = "".join(sources).encode(), tuple(map(buffer_bytes, workspaces))
+    return KernelCode(code, stages, workspace_bytes, takes_context=True, sizes=sizes, limited=_open_among(limited))
 
 
-def _lower(function: Any) -> Any:
-    """Loops stay rolled, with `#pragma unroll`, so that the source is short enough to read."""
+def _open_among(sizes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(size for size in sizes if isinstance(size, Size)))
+
+
+def _versions(function: Any) -> list[tuple[str, Any, Sequence[int]]]:
+    """The lowered functions. Each has a suffix for its kernels, and the sizes that must fit in 32 bits for it."""
     if AS_WRITTEN in function.attrs:
         function = without_lets(_with_one_thread_loop(function))
         steps = [tirx.transform.LowerIntrin(), tirx.transform.ConvertSSA()]
-        return tvm.transform.Sequential(steps)(tvm.IRModule({"main": function}))["main"]
+        return [("", tvm.transform.Sequential(steps)(tvm.IRModule({"main": function}))["main"], ())]
+    if not has_open_sizes(function.body):
+        return [("", _lower(function, _in_32_bits), ())]
+    must_fit: list[int] = []
+
+    def narrow(flat: Any) -> Any:
+        flat, must_fit[:] = narrowed(flat)
+        return flat
+
+    usual = _lower(function, narrow)
+    must_fit += [math.prod(size_of(loop.extent) for loop in parallel_loops(nest)[0]) for nest in parts_of(usual)[2]]
+    return [("", usual, tuple(dict.fromkeys(must_fit))), (WIDE, _lower(function, lambda flat: flat), ())]
+
+
+def _lower(function: Any, narrow: Callable[[Any], Any]) -> Any:
+    """Loops stay rolled, with `#pragma unroll`, so that the source is short enough to read."""
     steps = [
         tirx.transform.Apply(with_buffering),
         tirx.transform.RemoveNoOp(),
@@ -71,7 +100,7 @@ def _lower(function: Any) -> Any:
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lower_guards),
         tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _as_c_fma))),
-        tirx.transform.Apply(_in_32_bits),
+        tirx.transform.Apply(narrow),
         tirx.transform.VectorizeLoop(True),
     ]
     return lowered(function, [tirx.transform.Apply(_with_one_thread_loop)], steps)
@@ -108,7 +137,8 @@ def _with_one_thread_loop(function: Any) -> Any:
 def _in_32_bits(function: Any) -> Any:
     """A GPU does 64-bit arithmetic in several instructions. TVM narrows the indices whose bounds allow it."""
     buffers = [*function.params, *(allocation.buffer for allocation in find(function.body, tirx.AllocBuffer))]
-    if any(math.prod(map(int, buffer.shape)) >= 1 << 30 for buffer in buffers):
+    sizes = [math.prod(map(size_of, buffer.shape)) for buffer in buffers]
+    if any(is_open(size) or size >= 1 << 30 for size in sizes):
         return function
     return tirx.transform.NarrowDataType(32)(tvm.IRModule({"main": function}))["main"]
 
@@ -145,40 +175,31 @@ def _in_one_dynamic_array(body: Any) -> tuple[Any, int]:
     return tirx.stmt_seq(tirx.AllocBuffer(array), tvm_ffi.structural_map(body, (tirx.AllocBuffer, placed))), size
 
 
-def _as_threads(nest: Any, threads: int) -> tuple[Any, int, int]:
+def _as_threads(nest: Any, threads: int, is_narrow: bool) -> tuple[Any, int, int]:
     """What one thread does, the number of blocks, and the threads of each."""
     loops, nest = parallel_loops(nest)
     block, thread = tirx.Var("blockIdx.x", "int32"), tirx.Var("threadIdx.x", "int32")
-    count = math.prod(int(loop.extent) for loop in loops)
+    count = math.prod(size_of(loop.extent) for loop in loops)
     if loops and _COOPERATES in loops[-1].annotations:
         threads = int(loops[-1].extent)
         body = tirx.stmt_seq(*bindings(loops[:-1], block.astype("uint32")), *bindings(loops[-1:], thread), nest)
     else:
-        dtype = "uint32" if count < 1 << 31 else "uint64"
+        dtype = "uint32" if (is_narrow if is_open(count) else count < 1 << 31) else "uint64"
         item = tirx.Var("item", dtype)
-        work = tirx.IfThenElse(item < tirx.const(count, dtype), tirx.stmt_seq(*bindings(loops, item), nest), None)
+        work = tirx.IfThenElse(item < index(count).astype(dtype), tirx.stmt_seq(*bindings(loops, item), nest), None)
         body = tirx.stmt_seq(
             tirx.Bind(item, block.astype(dtype) * tirx.const(threads, dtype) + thread.astype(dtype)), work
         )
     blocks = -(-count // threads)
-    for variable, extent in ((thread, threads), (block, max(blocks, 1))):
+    for variable, extent in ((thread, threads), (block, _MOST_BLOCKS if is_open(blocks) else max(blocks, 1))):
         axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
     return body, blocks, threads
 
 
-def _definition(source: str) -> str:
+def _definition(symbol: str, kernel: Any, cuda: Any) -> str:
     """Without TVM's preamble, which `targets/cuda_kernels.h` stands for."""
+    attributes = {"global_symbol": symbol, "tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
+    source = codegen_build(tvm.IRModule({symbol: kernel.with_attrs(attributes)}), cuda).inspect_source()
     definition = source[source.rindex('extern "C" __global__') :].removeprefix('extern "C" ')
     return f"static {definition}"
-
-
-def _launcher(symbol: str, count: int, blocks: int, threads: int, shared_bytes: int) -> str:
-    """To the entry functions, a launch is a stage of one task."""
-    pointers = [f"p{number}" for number in range(count)]
-    return f"""\
-extern "C" int32_t {symbol}(int64_t, {"".join(f"void *{name}, " for name in pointers)}const VoxcContext *context) {{
-  return launch(context, {symbol}_kernel, {blocks}, {threads}, {shared_bytes}, {", ".join(pointers)});
-}}
-
-"""

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from voxc_runtime import VoxcError
 
+from ..codegen.cuda import WIDE
 from ..target import CudaTarget
-from .entry import EXPORTS, INDEX_EXPORTS
+from .entry import INDEX_EXPORTS, OPEN_EXPORTS
 from .link import support_source
 from .tools import CompilerFailure, find_compiler, find_nvcc, run_compiler
 
@@ -22,7 +23,7 @@ _FLAGS = (
     "-Xlinker=-z,nodelete",  # the CUDA runtime inside must outlive the work that it has queued
 )
 _SPILLS = re.compile(
-    r"Function properties for \w*?\d+((?:[a-z]+_)+[0-9a-f]{16}_\d+)_kernel\w*\n.* (\d+) bytes spill stores"
+    rf"Function properties for \w*?\d+((?:[a-z]+_)+[0-9a-f]{{16}}_\d+)_kernel(?!{WIDE})\w*\n.* (\d+) bytes spill stores"
 )
 
 
@@ -52,7 +53,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
     files = {
         "kernels.cu": source,
         "entry.c": entry,
-        "exports.map": f"{{ global: {'; '.join(EXPORTS + INDEX_EXPORTS)}; voxc_device_*; local: *; }};",
+        "exports.map": f"{{ global: {'; '.join(OPEN_EXPORTS + INDEX_EXPORTS)}; voxc_device_*; local: *; }};",
         **{header: support_source(header) for header in _HEADERS},
     }
     virtual = f"compute_{target.capability}"

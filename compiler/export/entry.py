@@ -57,13 +57,13 @@ def _with_open_sizes(plan: OpenPlan) -> str:
     table = plan.table
     return f"""\
 #define VOXC_OPEN_SIZES
+#define VOXC_DESCRIPTION_BYTES {plan.description_bytes}
 #include "entry.h"
 
 {support_source("sizes.h")}
 _Static_assert(sizeof(VoxcDescription) == {DESCRIPTION_BYTES} && sizeof(DLTensor) == {TENSOR_BYTES}, "the layout");
 
 static const SizeTable size_table = {{
-    .description_bytes = {plan.description_bytes},
     .values_offset = {table.values_offset},
     .row_count = {len(table.rows)},
     .rows = {_table("Row", [f"{{{name}, {a}, {b}}} /* {at} */" for at, (name, a, b) in enumerate(table.rows)])},

@@ -10,6 +10,7 @@ from .graph import Graph
 from .sizes import typical
 
 MAX_ELEMENTS = 1 << 36  # 105 classes at 512 x 512 x 2048 are fewer
+MAX_COUNT = 2_000_000_000  # of an open size in 32 bits, which leaves room for the tiles that reach past it
 MAX_NODES = 50_000
 # Of the constants that are computed at compile time. The mask of a Swin transformer at 128^3 takes 0.44 GiB.
 MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES = 1 << 30, 4 << 30

@@ -41,6 +41,7 @@ class KernelCode:
     takes_context: bool = False  # each stage then gets the caller's VoxcContext, after the workspaces
     sizes: tuple[int, ...] = ()  # the open sizes whose values each stage gets
     reads_given_weights: bool = False  # for a direct sum, after all else that it reads
+    limited: tuple[int, ...] = ()  # the open sizes that it counts in 32 bits
 
 
 @dataclass(eq=False)

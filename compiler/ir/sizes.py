@@ -178,6 +178,11 @@ def larger(a: int, b: int) -> int:
     return b if most <= 0 else a if least >= 0 else _extreme("max", a, b)
 
 
+def common_divisor(*sizes: int) -> int:
+    """The largest number that is known to divide them all at every size."""
+    return math.gcd(*(coefficient for size in sizes for coefficient in _terms(size).values()))
+
+
 def bounds(size: int) -> tuple[float, float]:
     """No value lies outside them, though they may not be reached."""
     return _bounds(size) if isinstance(size, Size) else (float(size), float(size))

@@ -55,10 +55,11 @@ def _build(kind: str, described: object, schedule: Callable[[], Any], target: De
         code = backend_of(target).compile_function(function := schedule(), target, symbol, dump)
         text, stages = base64.b64encode(code.object_code).decode(), [astuple(stage) for stage in code.stages]
         reads_given = any(parameter.name == GIVEN_WEIGHTS for parameter in function.params)
-        fields = [text, stages, code.workspaces, code.takes_context, code.sizes, reads_given]
+        fields = [text, stages, code.workspaces, code.takes_context, code.sizes, reads_given, code.limited]
         return json.dumps(fields, default=to_json).encode()
 
     stored = compile_() if dump else cached("kernel", key, compile_)
-    text, stages, workspaces, takes_context, sizes, reads_given = json.loads(stored, object_hook=from_json)
+    text, stages, workspaces, takes_context, sizes, reads_given, limited = json.loads(stored, object_hook=from_json)
     stages = tuple(Stage(name, tasks, tuple(scratch), role) for name, tasks, scratch, role in stages)
-    return KernelCode(base64.b64decode(text), stages, tuple(workspaces), takes_context, tuple(sizes), reads_given)
+    code = base64.b64decode(text)
+    return KernelCode(code, stages, tuple(workspaces), takes_context, tuple(sizes), reads_given, tuple(limited))

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +18,7 @@ from ..graph.passes import as_calls
 from ..ir.graph import External, Graph, Tensor
 from ..ir.kernel import Kernel, item_bytes
 from ..ir.layers import Templated
+from ..ir.limits import MAX_COUNT
 from ..ir.program import Buffer, IndexCheck, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
 from ..options import Options
@@ -70,6 +71,7 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
 
     outputs = ports({name: tensor for name, tensor in graph.outputs.items() if name not in graph.checks})
     checks = tuple(IndexCheck(why, places[graph.outputs[name]].pointer.buffer) for name, why in graph.checks.items())
+    sizes = _with_limits(sizes, run)
     return Program(ports(graph.inputs), outputs, tuple(prepare), tuple(run), sizes, graph.precision, checks)
 
 
@@ -89,6 +91,12 @@ def _with_no_empty_axis(graph: Graph) -> OpenSizes:
         if isinstance(size, Size) and bounds(size)[0] < 1
     ]
     return replace(graph.sizes, requirements=tuple(dict.fromkeys([*graph.sizes.requirements, *filled])))
+
+
+def _with_limits(sizes: OpenSizes, steps: Sequence[Step]) -> OpenSizes:
+    reason = f"a kernel on the GPU would have to count past {MAX_COUNT:,}"
+    limits = (Requirement(MAX_COUNT + 1 - size, "positive", reason) for step in steps for size in step.code.limited)
+    return replace(sizes, requirements=tuple(dict.fromkeys([*sizes.requirements, *limits])))
 
 
 def _compile_all(

@@ -14,7 +14,6 @@ from .template import Template
 class Backend(Protocol):
     TEMPLATES: list[type[Template]]
     ALIGNMENT: int  # bytes; every tensor of a template's kernel starts at a multiple, also in a concatenation
-    TAKES_OPEN_SIZES: bool
     GAINS_FROM_HALVES: bool  # its kernels take any mix of float32 and half floats, and are faster with the latter
 
     def schedule_generic(self, function: Any, views: Sequence[View], target: Any) -> Any: ...

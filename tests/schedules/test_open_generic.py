@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 from cases import TARGETS, assert_close, builder, runnable
-from guarded import run_guarded
+from cuda_cases import GPU
+from open_cases import runner
 from torch.nn import functional
 from tvm import te, topi
 
@@ -25,6 +26,7 @@ from voxc.schedules.cpu import schedule_generic
 from voxc.te_ops.open_sizes import size_of
 from voxc.te_ops.stages import index, unravel
 
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
 NAMES = {name: named(name, size) for name, size in {"N": 1, "D": 12, "H": 20, "W": 40}.items()}
 N, D, H, W = NAMES.values()
 SHAPE = (N, 19, D, H, W)
@@ -151,9 +153,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
-@pytest.mark.parametrize("name", CASES)
-def test_one_kernel_at_any_size(name, seed):
+def check_case(name, seed, target):
     b, net, (build, reference) = builder(name, seed), Net(), CASES[name]
     channels_last = (list(CASES).index(name) + seed) % 2 == 0
     ports = {"y": build(net)}
@@ -161,14 +161,26 @@ def test_one_kernel_at_any_size(name, seed):
     graph = Graph(
         net.inputs, ports, net.nodes, dict.fromkeys(volumes, order_along(CHANNELS, 5)), sizes=OpenSizes(NAMES)
     )
-    target = runnable(b.pick(TARGETS))
-    program = lower(graph, target)
+    target = target or runnable(b.pick(TARGETS))
+    run = runner(lower(graph, target), target)
     drawn = [[int(b.random.integers(1, most)) for most in (4, 8, 24, widest)] for widest in (4, 16, 80)]
     for number, values in enumerate([(1, 1, 1, 1), *drawn]):
         sizes = dict(zip(NAMES, values))
         inputs = [b.normal(at_sizes(tensor.shape, sizes)) for tensor in net.inputs.values()]
-        (result,) = run_guarded(program, target, inputs, number % 2 == channels_last, sizes)
+        (result,) = run(inputs, number % 2 == channels_last, sizes)
         assert_close(result, reference(*(torch.from_numpy(own).double() for own in inputs)).detach())
+
+
+@seeds
+@pytest.mark.parametrize("name", CASES)
+def test_one_kernel_at_any_size(name, seed):
+    check_case(name, seed, None)
+
+
+@seeds
+@pytest.mark.parametrize("name", ["softmax over the width", "sum of each channel", "scan", "flatten", "adaptive"])
+def test_one_kernel_at_any_size_on_a_gpu(name, seed):
+    check_case(name, seed, GPU)
 
 
 def test_a_long_open_sum_is_shared_among_tasks_and_stays_in_vectors():

@@ -92,12 +92,11 @@ def test_a_concatenation_costs_no_more_copies():
     assert [step.summary.operator for step in program.run] == [step.summary.operator for step in fixed.run]
 
 
-@pytest.mark.parametrize("target", ["cuda-sm90", "dpu"])
-def test_an_accelerator_refuses_open_sizes_by_name(target):
+def test_the_dpu_refuses_open_sizes_by_name():
     b = builder("refused")
     graph = opened(b.finished([b.conv(b.input(b.normal((1, 3, 4, 4, 8))), 16)]), "--DH-")
-    with pytest.raises(ArgumentError, match=f"{target} takes only fixed shapes, and the sizes D, H are open"):
-        compile_graph(graph, Options(target))
+    with pytest.raises(ArgumentError, match="dpu takes only fixed shapes, and the sizes D, H are open"):
+        compile_graph(graph, Options("dpu"))
 
 
 def test_the_statistics_of_many_parts_are_added_in_chunks():

@@ -1,16 +1,22 @@
 """Opens the sizes of a `Builder`'s graph, and checks one program at several of them against PyTorch in float64."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from cases import ACTIVATIONS, LIMITS, OPERANDS, assert_close, convolve, pool
+from cuda_cases import emulated
 from guarded import run_guarded
 
-from benchmarks.graphs import kernels_of, lower
+from benchmarks.graphs import build_module, kernels_of, lower
 from voxc.ir.graph import Tensor
 from voxc.ir.operators import Concat, Convolution, Norm, Pooling, WeightGradient
 from voxc.ir.sizes import OpenSizes, at_sizes, named, typical
+from voxc.target import CudaTarget
+
+# On the emulator, larger tensors take the kernels with 64-bit indices.
+_NARROW_BELOW = 20_000
 
 
 def opened(graph, names="N-DHW"):
@@ -40,10 +46,14 @@ def opened(graph, names="N-DHW"):
     return replace(graph, inputs=inputs, outputs=outputs, nodes=nodes, sizes=OpenSizes(sizes))
 
 
+def _wide(array):
+    return torch.from_numpy(array.astype(np.float64))
+
+
 def reference(graph, inputs, sizes):
-    values = {tensor: torch.from_numpy(own).double() for tensor, own in zip(graph.inputs.values(), inputs)}
+    values = {tensor: _wide(own) for tensor, own in zip(graph.inputs.values(), inputs)}
     for node in graph.nodes:
-        x, *rest = (values[own] if own.data is None else torch.from_numpy(own.data).double() for own in node.inputs)
+        x, *rest = (values[own] if own.data is None else _wide(own.data) for own in node.inputs)
         operator = at_sizes(node.operator, sizes)
         if isinstance(operator, Convolution):
             y = convolve(operator, x, *rest)
@@ -79,16 +89,35 @@ def drawn_sizes(b, program, most):
     return [usual, least, *filter(work, others)]
 
 
-def check_open(b, outputs, target, channels_last=(), template=None, most=(3, 9, 12, 23), names="N-DHW", mean=0):
+def runner(program, target):
+    """A function of the inputs, of whether the protected pages lie before the arrays, and of the sizes."""
+    if not isinstance(target, CudaTarget):
+        return partial(run_guarded, program, target)
+    with emulated(EMULATED_FLAGS=f"-DVOXC_NARROW_BELOW={_NARROW_BELOW}"):
+        module = build_module(program, target)
+
+    def run(inputs, at_start, _):
+        with emulated(EMULATED_FENCE_BEFORE=int(at_start)):
+            return list(module.run({spec.name: x for spec, x in zip(module.inputs, inputs, strict=True)}).values())
+
+    return run
+
+
+def check_open(
+    b, outputs, target, channels_last=(), template=None, most=(3, 9, 12, 23), names="N-DHW", mean=0, precision="float32"
+):
     graph = opened(b.finished(outputs, channels_last), names)
-    taken = [own for own in kernels_of(graph, target) if not template.refusal(own, target)] if template else []
-    program = lower(graph, target, forced={own: b.random_knobs(template, typical(own), target) for own in taken})
+    taken = (
+        [own for own in kernels_of(graph, target, precision) if not template.refusal(own, target)] if template else []
+    )
+    forced = {kernel: b.random_knobs(template, typical(kernel), target) for kernel in taken}
+    run = runner(program := lower(graph, target, forced=forced, precision=precision), target)
     has_norm = any(isinstance(node.operator, Norm) for node in graph.nodes)
     for number, sizes in enumerate(drawn_sizes(b, program, dict(zip("NDHW", most)))):
         inputs = [b.normal(at_sizes(tensor.shape, sizes), mean=mean) for tensor in graph.inputs.values()]
-        results = run_guarded(program, target, inputs, number % 2 == 0, sizes)
+        results = run(inputs, number % 2 == 0, sizes)
         for actual, expected in zip(results, reference(graph, inputs, sizes), strict=True):
             # A norm of a few voxels is so ill-conditioned that no float32 result has a bound.
             if expected.isfinite().all() and not (has_norm and 1 < np.prod(expected.shape[2:]) < 8):
-                assert_close(actual, expected, LIMITS[b.dtype])
+                assert_close(actual, expected, max(LIMITS[b.dtype], LIMITS[precision]))
     return program

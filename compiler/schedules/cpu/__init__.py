@@ -4,8 +4,7 @@ from ...codegen.llvm import compile_function
 from .generic import schedule_generic
 from .templates import TEMPLATES
 
-__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TAKES_OPEN_SIZES", "TEMPLATES", "compile_function", "schedule_generic"]
+__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TEMPLATES", "compile_function", "schedule_generic"]
 
 ALIGNMENT = 1
-TAKES_OPEN_SIZES = True
 GAINS_FROM_HALVES = False  # converting costs more than the smaller tensors save

@@ -4,8 +4,7 @@ from ...codegen.cuda import VECTOR_BYTES, compile_function
 from .generic import schedule_generic
 from .templates import TEMPLATES
 
-__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TAKES_OPEN_SIZES", "TEMPLATES", "compile_function", "schedule_generic"]
+__all__ = ["ALIGNMENT", "GAINS_FROM_HALVES", "TEMPLATES", "compile_function", "schedule_generic"]
 
 ALIGNMENT = VECTOR_BYTES
-TAKES_OPEN_SIZES = False
 GAINS_FROM_HALVES = True

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ...codegen.formulas import Axis, Formula, intrinsic, points, substitute
 from ...ir.kernel import arithmetic_dtype
+from ...ir.sizes import bounds, typical
 from ...ir.view import View
 from ...target import CudaTarget
 from ...te_ops.stages import Expr, index, unravel
@@ -31,7 +32,7 @@ def _launches(formula: Formula, gpu: CudaTarget) -> list[Any]:
     if not formula.reducer:
         return [_threads(formula.spatial, tirx.BufferStore(formula.target, formula.value, list(formula.indices)))]
     results, terms = points(formula.spatial), points(formula.reduced)
-    parts = min(terms // _FEWEST_TERMS, gpu.multiprocessors * gpu.resident_threads // max(results, 1))
+    parts = min(typical(terms) // _FEWEST_TERMS, gpu.multiprocessors * gpu.resident_threads // max(typical(results), 1))
     if parts < 4:
         return [_threads(formula.spatial, _reduction(formula))]
 
@@ -57,7 +58,7 @@ def _sum_dtype(formula: Formula) -> str:
 def _reduction(formula: Formula) -> Any:
     assert formula.reducer
     dtype, at = _sum_dtype(formula), [index(0)]
-    if dtype == "float32" and formula.reducer is tirx.Add and points(formula.reduced) > _LONGEST_FLOAT32_SUM:
+    if dtype == "float32" and formula.reducer is tirx.Add and bounds(points(formula.reduced))[1] > _LONGEST_FLOAT32_SUM:
         dtype = "float64"
     total = tirx.decl_buffer([index(1)], dtype, "total", scope="local")
     add = tirx.BufferStore(total, formula.reducer(tirx.BufferLoad(total, at), formula.value.astype(dtype)), at)

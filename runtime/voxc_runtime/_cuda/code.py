@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .._arrays import Array, Port
 from .._errors import ArgumentError, VoxcError
@@ -21,12 +21,23 @@ class _Frame:
     """What one call uses until the GPU has finished it."""
 
     def __init__(self, device: Device, manifest: FlatManifest) -> None:
-        ports = manifest["inputs"] + manifest["outputs"]
-        self.arena = Memory(device, manifest["arena_bytes"], "the module's intermediate results")
-        self.tensors = (DLTensor * len(ports))(*(device.tensor(0, p["shape"], p["strides"], p["dtype"]) for p in ports))
-        self.staged: dict[int, Memory] = {}  # for arrays on the host, by port
+        self._device, self._manifest = device, manifest
+        self._fit()
         self.finished, self.produced = Event(device), Event(device)
         self.stamps: list[Event] = []
+
+    def suit(self, manifest: FlatManifest) -> None:
+        """With open sizes, a call at other sizes replaces the memory."""
+        if any(manifest[key] != self._manifest[key] for key in ("inputs", "arena_bytes")):
+            del self.arena, self.staged
+            self._manifest = manifest
+            self._fit()
+
+    def _fit(self) -> None:
+        device, ports = self._device, self._manifest["inputs"] + self._manifest["outputs"]
+        self.arena = Memory(device, self._manifest["arena_bytes"], "the module's intermediate results")
+        self.tensors = (DLTensor * len(ports))(*(device.tensor(0, p["shape"], p["strides"], p["dtype"]) for p in ports))
+        self.staged: dict[int, Memory] = {}  # for arrays on the host, by port
 
 
 class CudaNative(Native):
@@ -57,6 +68,7 @@ class CudaNative(Native):
                 frame = self._idle.pop()
             except IndexError:
                 frame = _Frame(self.device, self._manifest)
+            frame.suit(self._manifest)
             handle = stream or 0
             # The last call that used this arena may still be running, on another stream.
             self.device.call("event_wait", frame.finished.handle, handle)
@@ -148,6 +160,13 @@ def run_with_device_arrays(
 def _run_selected(
     native: CudaNative, inputs: Mapping[Port, Any], outputs: Mapping[Port, Any], handle: int | None
 ) -> list[Any]:
+    if "sizes" in native._manifest:
+        shapes = (
+            tuple(value.shape) if is_on_device(value) else port.with_every_axis(port.as_array(value)).shape
+            for port, value in inputs.items()
+        )
+        native = cast(CudaNative, native.at(tuple(shapes)))
+        inputs, outputs = (dict(zip(ports, given.values())) for ports, given in zip(native.ports, (inputs, outputs)))
     arrays: list[Any] = [
         borrow(value, port, f"input {port.name!r}", handle or 0)
         if is_on_device(value)

@@ -71,9 +71,7 @@ def segment(
     scores: Annotated[bool, typer.Option("--scores", help="Write the blended scores, not labels.")] = False,
     scores_are: Annotated[
         Literal["logits", "probabilities"] | None,
-        typer.Option(
-            case_sensitive=False, help="For regions or one channel, where the graph does not show it."
-        ),
+        typer.Option(case_sensitive=False, help="For regions or one channel, where the graph does not show it."),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")

@@ -1,4 +1,8 @@
-"""A thread's code as TIR, a statement at a time. Indices have 32 bits, but for offsets into a very large tensor."""
+"""A thread's code as TIR, a statement at a time. Indices have 32 bits, but for offsets into a very large or open tensor.
+
+An open size has 64 bits, and so has any arithmetic with it. Through `integer`, `below`, `unravel`, or as the count of a
+loop or a launch, it has 32, and a call in which it would pass `MAX_COUNT` is refused.
+"""
 
 import contextlib
 import copy
@@ -13,12 +17,15 @@ from tvm import tirx
 
 from ....codegen.cuda import AS_WRITTEN, DYNAMIC_SHARED
 from ....codegen.formulas import find
-from ....te_ops.stages import Expr
+from ....ir.sizes import Size, bounds
+from ....te_ops.stages import Expr, index
 
 Condition = Any  # an expression, or a bool where the answer is known before the kernel runs
 
 
 def integer(value: Expr) -> Expr:
+    if isinstance(value, Size):
+        return index(value).astype("int32")
     return tirx.const(value, "int32") if isinstance(value, int) else value
 
 
@@ -28,10 +35,10 @@ def unravel(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
     for size in reversed(sizes[1:]):
         if size == 1:
             rest = 0
-        elif isinstance(flat, int):
+        elif isinstance(flat, int) and not isinstance(size, Size):
             flat, rest = divmod(flat, size)
         else:  # without a sign, dividing by a constant takes fewer instructions
-            unsigned, divisor = flat.astype("uint32"), tirx.const(size, "uint32")
+            unsigned, divisor = (integer(each).astype("uint32") for each in (flat, size))
             flat, rest = (part(unsigned, divisor).astype("int32") for part in (tirx.Div, tirx.Mod))
         indices.append(rest)
     return [flat, *reversed(indices)]
@@ -43,7 +50,9 @@ def ravel(indices: Sequence[Expr], sizes: Sequence[int]) -> Expr:
 
 def below(at: Expr, size: int) -> Condition:
     """Whether an index is from 0 to under the size, by one comparison."""
-    return 0 <= at < size if isinstance(at, int) else tirx.call_pure_extern("bool", "voxc_below", at, size)
+    if isinstance(at, int) and not isinstance(size, Size):
+        return 0 <= at < size
+    return tirx.call_pure_extern("bool", "voxc_below", integer(at), integer(size))
 
 
 def all_of(*conditions: Condition) -> Condition:
@@ -89,7 +98,7 @@ class Memory:
 
     def __init__(self, code: "Code", name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> None:
         self._code, self.shape, self.dtype = code, tuple(shape), dtype
-        self.buffer = tirx.decl_buffer([tirx.const(math.prod(shape), "int64")], dtype, name, scope=scope)
+        self.buffer = tirx.decl_buffer([index(math.prod(shape))], dtype, name, scope=scope)
 
     def __getitem__(self, at: Expr | tuple[Expr, ...]) -> Expr:
         return tirx.BufferLoad(self.buffer, [self._flat(at)])
@@ -114,10 +123,8 @@ class Memory:
 
     def _flat(self, at: Expr | tuple[Expr, ...]) -> Expr:
         indices = at if isinstance(at, tuple) else (at,)
-        if math.prod(self.shape) >= 1 << 31:
-            indices = tuple(
-                tirx.const(each, "int64") if isinstance(each, int) else each.astype("int64") for each in indices
-            )
+        if bounds(math.prod(self.shape))[1] >= 1 << 31:
+            indices = tuple(index(each).astype("int64") for each in indices)
         flat = integer(ravel(indices, self.shape))
         if self.buffer.scope() != "global":
             return flat
@@ -149,7 +156,7 @@ class Code:
 
     def named(self, index: Expr, name: str = "at") -> Expr:
         """An index or a condition that is computed here, and once."""
-        if isinstance(index, int | tirx.IntImm | tvm.ir.Var):
+        if isinstance(index, int | Size | tirx.IntImm | tvm.ir.Var):
             return index
         variable = tirx.Var(name, str(index.ty.dtype))
         self.add(tirx.Bind(variable, index))

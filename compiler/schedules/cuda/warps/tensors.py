@@ -1,6 +1,5 @@
 """A kernel's tensors in global memory, read and written in runs of neighbouring channels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from ....codegen.cuda import VECTOR_BYTES
 from ....ir.kernel import Applied, arithmetic_dtype, item_bytes
 from ....ir.layers import Templated
 from ....ir.precision import HALVES
+from ....ir.sizes import bounds, common_divisor
 from ....ir.view import View
 from ....te_ops.functions import narrow, storage_dtype, widen
 from ....te_ops.stages import Expr
@@ -31,9 +31,9 @@ def run_length(view: View, multiple: int, axis: int = 1) -> int:
     others = (
         step
         for other, (size, step) in enumerate(zip(view.shape, view.strides))
-        if other != axis % len(view.shape) and size > 1
+        if other != axis % len(view.shape) and size not in (0, 1)
     )
-    return math.gcd(VECTOR_BYTES // item_bytes(view.dtype), multiple, *others)
+    return common_divisor(VECTOR_BYTES // item_bytes(view.dtype), multiple, *others)
 
 
 class Tensor:
@@ -42,7 +42,7 @@ class Tensor:
         self.memory = memory or Memory(code, name, [view.span], storage_dtype(view.dtype))
 
     def offset(self, position: Position) -> Expr:
-        dtype = "int64" if self.view.span >= 1 << 30 else "int32"  # with room for positions that lie outside
+        dtype = "int64" if bounds(self.view.span)[1] >= 1 << 30 else "int32"  # with room for positions that lie outside
         return self.view.offset([integer(at).astype(dtype) for at in position])
 
     def address(self, position: Position) -> Expr:
