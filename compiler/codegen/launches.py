@@ -40,7 +40,7 @@ def with_size_arguments(body: Any) -> tuple[Any, dict[int, Expr]]:
         """The common factor stays in sight, since it shows TVM that a vector is aligned."""
         constant = size.terms.get((), 0)
         factor = math.gcd(*(coefficient for monomial, coefficient in size.terms.items() if monomial))
-        if max(factor, abs(constant)) >= 1 << 31:
+        if factor == 1 or max(factor, abs(constant)) >= 1 << 31:
             factor, constant = 1, 0
         variable = arguments.setdefault((size - constant) // factor, tirx.Var(f"size{len(arguments)}", "int64"))
         return (variable.astype(dtype) * tirx.const(factor, dtype)) + tirx.const(constant, dtype)

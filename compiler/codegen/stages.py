@@ -116,7 +116,9 @@ def bindings(loops: list[Any], number: Any) -> list[Any]:
         extent = (
             tirx.const(int(loop.extent), dtype) if isinstance(loop.extent, tirx.IntImm) else loop.extent.astype(dtype)
         )
-        bound.append(tirx.Bind(loop.loop_var, tirx.Mod(number, extent).astype(str(loop.loop_var.ty.dtype))))
+        is_whole = loop is loops[0] and not isinstance(extent, tirx.IntImm)  # no compiler would see that
+        value = number if is_whole else tirx.Mod(number, extent)
+        bound.append(tirx.Bind(loop.loop_var, value.astype(str(loop.loop_var.ty.dtype))))
         number = tirx.Div(number, extent)
     return bound
 

@@ -1,4 +1,4 @@
-"""A thread's code as TIR, a statement at a time. Indices have 32 bits, but for offsets into a very large or open tensor.
+"""A thread's code as TIR, a statement at a time. Indices have 32 bits, but for offsets into a huge or open tensor.
 
 An open size has 64 bits, and so has any arithmetic with it. Through `integer`, `below`, `unravel`, or as the count of a
 loop or a launch, it has 32, and a call in which it would pass `MAX_COUNT` is refused.
