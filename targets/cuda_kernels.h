@@ -101,6 +101,50 @@ int32_t voxc_device_event_elapsed(float *milliseconds, void *start, void *end) {
     return cudaEventElapsedTime(milliseconds, (cudaEvent_t)start, (cudaEvent_t)end);
 }
 
+int32_t voxc_device_free_bytes(uint64_t *bytes) {
+    size_t left = 0, total = 0;
+    cudaError_t status = cudaMemGetInfo(&left, &total);
+    *bytes = left;
+    return status;
+}
+
+int32_t voxc_device_clear(void *address, uint64_t bytes, void *stream) {
+    return cudaMemsetAsync(address, 0, bytes, (cudaStream_t)stream);
+}
+
+int32_t voxc_device_stream_create(void **stream) {
+    return cudaStreamCreateWithFlags((cudaStream_t *)stream, cudaStreamNonBlocking);
+}
+
+int32_t voxc_device_stream_destroy(void *stream) { return cudaStreamDestroy((cudaStream_t)stream); }
+
+int32_t voxc_device_capture_begin(void *stream) {
+    return cudaStreamBeginCapture((cudaStream_t)stream, cudaStreamCaptureModeThreadLocal);
+}
+
+int32_t voxc_device_capture_end(void *stream, void **graph) {
+    cudaGraph_t captured;
+    cudaError_t status = cudaStreamEndCapture((cudaStream_t)stream, &captured);
+    if (status != cudaSuccess) return status;
+    status = cudaGraphInstantiateWithFlags((cudaGraphExec_t *)graph, captured, 0);
+    cudaGraphDestroy(captured);
+    return status;
+}
+
+int32_t voxc_device_capture_of(void *stream, uint64_t *capture) {
+    cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
+    unsigned long long number = 0;
+    cudaError_t status = cudaStreamGetCaptureInfo((cudaStream_t)stream, &state, &number);
+    *capture = state == cudaStreamCaptureStatusActive ? number + 1 : 0;
+    return status;
+}
+
+int32_t voxc_device_graph_launch(void *graph, void *stream) {
+    return cudaGraphLaunch((cudaGraphExec_t)graph, (cudaStream_t)stream);
+}
+
+int32_t voxc_device_graph_destroy(void *graph) { return cudaGraphExecDestroy((cudaGraphExec_t)graph); }
+
 void voxc_device_profile(void *profiler, int64_t kernel) {
     void **stream_and_events = (void **)profiler;
     voxc_device_event_record(stream_and_events[1 + kernel], stream_and_events[0]);

@@ -146,6 +146,17 @@ int32_t voxc_device_event_wait(void *event, void *stream);
 int32_t voxc_device_event_elapsed(float *milliseconds, void *start, void *end);
 int32_t voxc_device_last_error(void);
 const char *voxc_device_message(int32_t status);
+/* A library from before module format 3 lacks the next nine. voxc_run allocates nothing and never waits, so it can be
+ * captured. A capture binds only its own thread, and its end gives a graph that is ready to launch. */
+int32_t voxc_device_free_bytes(uint64_t *bytes);
+int32_t voxc_device_clear(void *address, uint64_t bytes, void *stream); /* queued */
+int32_t voxc_device_stream_create(void **stream); /* one that does not wait for the default stream */
+int32_t voxc_device_stream_destroy(void *stream);
+int32_t voxc_device_capture_begin(void *stream);
+int32_t voxc_device_capture_end(void *stream, void **graph);
+int32_t voxc_device_capture_of(void *stream, uint64_t *capture /* 0 for none, and otherwise unique in the process */);
+int32_t voxc_device_graph_launch(void *graph, void *stream);
+int32_t voxc_device_graph_destroy(void *graph);
 /* A VoxcProfile whose profiler is an array of handles: a stream, and then the event to record for each index. */
 void voxc_device_profile(void *profiler, int64_t kernel);
 

@@ -38,14 +38,16 @@ def measure_voxc(subject: Subject, rounds: int) -> Outcome:
         tensor = torch.empty_strided(port.shape, strides, dtype=dtype, device=subject.device).fill_(math.nan)
         tensors.append(tensor.copy_(subject.inputs[port.name]) if port in module._inputs else tensor)
         as_port = tensor.view(getattr(torch, port.dtype.name))
-        arrays.append(borrow(as_port, port, port.name, 0) if on_gpu else as_port.numpy())
-    native.uploads_outputs = True
+        arrays.append(borrow(as_port, port.name, 0).as_port(port) if on_gpu else as_port.numpy())
+    native.calls.uploads_outputs = True
     native.run(arrays, 1)
     errors, limit = [subject.error(tensor) for tensor in tensors[len(module._inputs) :]], _limit(subject)
     if max(errors) > limit:
         return {"errors": errors, "limit": limit}
     if case["pass"] == NETWORK:
-        seconds = [[[seconds_of(lambda: native.run(arrays, 1, stream=0), subject.device) for _ in range(rounds)]]]
+        seconds = [
+            [[seconds_of(lambda: native.calls.run(native, arrays, handle=0), subject.device) for _ in range(rounds)]]
+        ]
     else:
         steps = module._manifest["kernels"]
         stamps = np.zeros((rounds, len(steps) + 1))

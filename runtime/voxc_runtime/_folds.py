@@ -1,17 +1,23 @@
 """Several trainings of one network, called as one."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from ._arrays import Array
-from ._native import Native
+from ._device import Stream
+from ._errors import ArgumentError
+from ._executable import Executable
 from ._sizes import Probe, Shapes
 
 
-class MeanOfFolds(Native):
-    def __init__(self, folds: Sequence[Native], inputs: int) -> None:
-        self._folds, self._inputs, self._manifest = folds, inputs, folds[0]._manifest
+class MeanOfFolds(Executable):
+    """It adds the folds' results on the host."""
+
+    def __init__(self, folds: Sequence[Executable]) -> None:
+        self._folds, self.device, self._manifest = folds, folds[0].device, folds[0]._manifest
 
     def probe(self) -> Probe:
         return self._folds[0].probe()
@@ -19,17 +25,32 @@ class MeanOfFolds(Native):
     def takes(self, shapes: Shapes) -> bool:
         return self._folds[0].takes(shapes)
 
-    def at(self, shapes: Shapes) -> Native:
-        return MeanOfFolds([fold.at(shapes) for fold in self._folds], self._inputs)
+    def at(self, shapes: Shapes) -> Self:
+        sized = copy.copy(self)
+        sized._folds = [fold.at(shapes) for fold in self._folds]
+        sized._manifest, sized._ports = sized._folds[0]._manifest, sized._folds[0].ports
+        return sized
+
+    def arena_bytes(self, stream: Stream) -> int:
+        return max(fold.arena_bytes(stream) for fold in self._folds)
+
+    def enqueue(self, addresses: Sequence[int], arena: int, stream: Stream) -> None:
+        raise ArgumentError(
+            "this module of several folds takes only NumPy arrays, and no stream; compile it again with this voxc"
+        )
+
+    def check_indices(self, arena: int, stream: Stream) -> None:
+        """Each fold's `run` has checked its own."""
 
     def run(self, arrays: Sequence[Array], threads: int, stamps: Array | None = None) -> None:
         """`stamps` times the first fold."""
-        (first, *others), totals = self._folds, arrays[self._inputs :]
+        count = len(self._manifest["inputs"])
+        (first, *others), totals = self._folds, arrays[count:]
         first.run(arrays, threads, stamps)
         results = [np.empty_like(total) for total in totals]  # in the same layout
         with np.errstate(all="ignore"):  # kernels pass a NaN or an infinity on in silence
             for fold in others:
-                fold.run([*arrays[: self._inputs], *results], threads)
+                fold.run([*arrays[:count], *results], threads)
                 for total, result in zip(totals, results):
                     total += result
             for total in totals:

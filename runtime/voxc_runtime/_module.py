@@ -11,8 +11,10 @@ import numpy.typing as npt
 
 from ._arrays import Array, Port, Spec
 from ._cuda.arrays import is_on_device
-from ._cuda.code import CudaNative, run_with_device_arrays
+from ._cuda.calls import Calls, run_with_device_arrays
+from ._cuda.code import CudaExecutable
 from ._errors import ArgumentError
+from ._executable import Executable
 from ._files import Contents, FilePath
 from ._folds import MeanOfFolds
 from ._native import Native
@@ -38,9 +40,9 @@ class Module:
         self._outputs = [Port(entry) for entry in self._manifest["outputs"]]
         self._is_for_gpu = self._manifest["device"] == "cuda"
         self._is_open = "sizes" in self._manifest
-        self._native: Native | None = None
+        self._native: Executable | None = None
         self._recipe = contents.manifest.get("recipe")
-        self._siblings: list[Native] = []  # those folds of its module that are loaded
+        self._siblings: list[Any] = []  # those folds of its module that are loaded
         count = len(contents.manifest.get("folds", ()))
         self._several_folds = [Module(contents.of_fold(index)) for index in range(count)] if count > 1 else []
         for fold in self._several_folds:
@@ -93,13 +95,10 @@ class Module:
             self._check_inputs(inputs)
             _check_names(out := {} if out is None else out, self._outputs, "out", "output")
             if stream is not None or any(map(is_on_device, (*inputs.values(), *out.values()))):
-                if self._several_folds:
-                    raise ArgumentError(
-                        "a module of several folds takes only NumPy arrays, and no stream; compile each fold alone"
-                    )
-                given = {port: inputs[port.name] for port in self._inputs}
-                wanted = {port: out.get(port.name) for port in self._outputs}
-                results = run_with_device_arrays(self._native or self._load(), given, wanted, stream)
+                given = [inputs[port.name] for port in self._inputs]
+                wanted = [out.get(port.name) for port in self._outputs]
+                executable = self._native or self._load()
+                results = run_with_device_arrays(self._calls(), executable, given, wanted, stream)
                 return {port.name: result for port, result in zip(self._outputs, results, strict=True)}
         arrays = self._in_order(inputs)
         if out is not None:
@@ -138,15 +137,24 @@ class Module:
             fold._threads, fold._chosen_threads = self._threads, self._chosen_threads
         return list(self._several_folds) or [self]
 
-    def _load(self) -> Native:
+    def _load(self) -> Executable:
         with _loading:
             if self._native is None and self._several_folds:
-                self._native = MeanOfFolds([fold._load() for fold in self._folds()], len(self._inputs))
+                self._native = self._load_folds()
             elif self._native is None:
-                kind = CudaNative if self._is_for_gpu else Native
+                kind = CudaExecutable if self._is_for_gpu else Native
                 self._native = kind(self._contents, self._manifest, self._threads, self._siblings)
                 self._siblings.append(self._native)
             return self._native
+
+    def _calls(self) -> Calls:
+        """On a GPU, what holds the arenas."""
+        first = self._folds()[0]._load()
+        assert isinstance(first, CudaExecutable)
+        return first.calls
+
+    def _load_folds(self) -> Executable:
+        return MeanOfFolds([fold._load() for fold in self._folds()])
 
     def _execute(
         self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None, threads: int | None = None
@@ -165,7 +173,7 @@ class Module:
                 results[index] = out[port.name]
         return results
 
-    def _sized_for(self, arrays: Sequence[Array]) -> Native | None:
+    def _sized_for(self, arrays: Sequence[Array]) -> Executable | None:
         if not self._is_open:
             return None
         shapes = tuple(

@@ -6,6 +6,8 @@ from ._arrays import Array as Array
 from ._arrays import Spec as Spec
 from ._arrays import format_shape as format_shape
 from ._cuda.gpus import gpus as gpus
+from ._device import OpenMP as OpenMP
+from ._device import Stream as Stream
 from ._files import Contents as Contents
 from ._files import check_unpacked_size as check_unpacked_size
 from ._files import read_manifest as read_manifest
@@ -34,7 +36,6 @@ from ._measuring.accuracy import relative_error as relative_error
 from ._measuring.stopwatch import Job as Job
 from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
-from ._native import OpenMP as OpenMP
 from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
 from ._scans.recipe import Recipe as Recipe
 from ._scans.recipe_file import read_recipe as read_recipe

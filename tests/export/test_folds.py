@@ -52,7 +52,7 @@ def test_folds_on_a_gpu_share_an_arena():
     with emulated():
         module = joined(models, target=GPU.name)
     assert_close(module(x), mean(models, x))
-    assert len({id(frame) for fold in module._folds() for frame in fold._load()._idle}) == 1
+    assert len({id(frame) for fold in module._folds() for frame in fold._calls()._idle}) == 1
     with pytest.raises(ArgumentError, match="several folds"):
         module.run({"x": x}, stream=0)
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cuda_cases import GPU, emulated
+from cuda_cases import GPU, card_with, cards, emulated, emulated_machine, tally
 from models import Net, assert_close, reference
 
 import voxc
@@ -18,9 +18,8 @@ import voxc_runtime
 from voxc.autotune import runner
 from voxc.records.file import read_records
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._cuda import device as _device
 from voxc_runtime._cuda.arrays import DLTensor, _capsule_pointer
-from voxc_runtime._cuda.device import Memory
+from voxc_runtime._cuda.device import Event, Memory
 from voxc_runtime._cuda.gpus import Gpu
 
 SHAPE = (1, 2, 3, 4, 6)
@@ -81,7 +80,7 @@ def test_numpy_arrays_from_several_threads_and_after_pickling(saved):
 def test_device_arrays_are_used_in_place_on_the_given_stream(saved, kind):
     module = voxc_runtime.load(saved.path)
     x, y = kind(module, saved.x), kind(module, np.full(SHAPE, np.nan, "float32"))
-    with emulated(EMULATED_STREAM=4096, EMULATED_MEMORY=module._manifest["arena_bytes"]):
+    with emulated(EMULATED_STREAM=4096), card_with(module._manifest["arena_bytes"]):
         assert module.run({"x": x}, {saved.name: y}, stream=SimpleNamespace(cuda_stream=4096))[saved.name] is y
         with pytest.raises(VoxcError, match="CUDA error 400"):
             module.run({"x": x}, {saved.name: y})
@@ -91,15 +90,14 @@ def test_device_arrays_are_used_in_place_on_the_given_stream(saved, kind):
 
 
 @pytest.mark.parametrize("context", [0, 1, 2], ids=["none", "GPU 0", "GPU 1"])
-def test_a_thread_calls_a_module_on_another_gpu_and_keeps_its_context(saved, context, monkeypatch):
-    with emulated(EMULATED_DEVICE=1):
+def test_a_thread_calls_a_module_on_another_gpu_and_keeps_its_context(saved, context):
+    with emulated_machine():
+        cards().cuCtxSetCurrent(2)
         module = voxc_runtime.load(saved.path)
         x = WithDLPack(module, saved.x)
-    get, put, contexts_made = (
-        module._load()._library.symbols[f"voxc_device_emulated_{name}"]
-        for name in ("get_context", "set_context", "contexts_made")
-    )
-    monkeypatch.setattr(_device, "load_driver", lambda: SimpleNamespace(cuCtxGetCurrent=get, cuCtxSetCurrent=put))
+        cards().cuCtxSetCurrent(0)
+    get, put, contexts_made = cards().cuCtxGetCurrent, cards().cuCtxSetCurrent, cards().emulated_contexts_made
+    contexts_made()
 
     def call():
         put(afterwards := ctypes.c_long(context))
@@ -107,9 +105,9 @@ def test_a_thread_calls_a_module_on_another_gpu_and_keeps_its_context(saved, con
         get(ctypes.byref(afterwards))
         return results, afterwards.value
 
-    with ThreadPoolExecutor(1) as thread:
+    with emulated_machine(), ThreadPoolExecutor(1) as thread:
         results, afterwards = thread.submit(call).result()
-    assert (afterwards, contexts_made(), x.current) == (context, 0b10, 1)
+    assert (afterwards, contexts_made() & 1, x.current) == (context, 0, 1)
     for result in results:
         assert_close(result, saved.expected)
 
@@ -165,12 +163,70 @@ def test_device_arrays_that_do_not_fit_are_refused(saved):
         ({"EMULATED_STATUS": 221}, "PTX compiler.*own target"),
         ({"EMULATED_STATUS": 802}, "nvidia-fabricmanager"),
         ({"EMULATED_CAPABILITY": 86}, "needs compute capability 9.0, and the emulator has 8.6"),
-        ({"EMULATED_MEMORY": 100}, r"out of memory on the emulator: [\d,]+ bytes .* smaller input"),
+        ({"EMULATED_MEMORY": 100}, r"out of memory on the emulator: [\d,]+ bytes .* \d+ are free; free some"),
     ],
 )
 def test_a_machine_that_cannot_run_it(saved, variables, message):
     with emulated(**variables), pytest.raises(VoxcError, match=message):
         voxc_runtime.load(saved.path)
+
+
+def test_a_call_is_captured_into_the_users_graph(saved):
+    module = voxc_runtime.load(saved.path)
+    x, middle, y = (WithDLPack(module, np.zeros(SHAPE, "float32")) for _ in range(3))
+    device = x.device
+
+    def twice():
+        module.run({"x": x}, {saved.name: middle}, stream=stream.handle)
+        module.run({"x": middle}, {saved.name: y}, stream=stream.handle)
+
+    with device.stream(1) as stream:
+        with pytest.raises(ArgumentError, match="before each capture, call the module once"):
+            device.record(twice, stream)
+        module(x)
+        with pytest.raises(ArgumentError, match="an array is on the host"):
+            device.record(lambda: module.run({"x": x}, stream=stream.handle), stream)
+        with tally() as capture:
+            replay = device.record(twice, stream)
+        assert set(vars(capture).values()) == {0}
+        device.upload(x.memory.address, saved.x, stream)
+        with tally() as afterwards:  # the graph keeps its arena, since it may be replayed on any stream
+            expected = module(module(saved.x))
+        assert afterwards.allocations
+        replay()
+    np.testing.assert_array_equal(y.numpy(), expected)
+
+
+@pytest.mark.parametrize("forbidden", ["allocate", "wait", "download", "event"])
+def test_the_emulator_ends_a_capture_as_cuda_does(saved, forbidden):
+    x = OnDevice(voxc_runtime.load(saved.path), saved.x)
+    device, event = x.device, Event(x.device)
+    with device.stream(1) as stream:
+        work = {
+            "allocate": lambda: device.allocate(8, "a test"),
+            "wait": lambda: device.wait(stream),
+            "download": lambda: device.copy(x.like.ctypes.data, x.memory.address, 4, stream),
+            "event": lambda: device.call("event_wait", event.handle, stream.handle),
+        }
+        with pytest.raises(VoxcError, match=r"CUDA error 90[05]\); a CUDA graph is being captured"):
+            device.record(work[forbidden], stream)
+
+
+@pytest.mark.parametrize("target", ["host", GPU.name])
+def test_one_interface_serves_each_device(saved, target):
+    executable = (voxc.compile(saved.model) if target == "host" else voxc_runtime.load(saved.path))._load()
+    device, result = executable.device, np.empty(SHAPE, "float32")
+    with device.stream(2) as stream:
+        sizes = (saved.x.nbytes, result.nbytes, executable.arena_bytes(stream))
+        x, y, arena = (device.allocate(size, "a test") for size in sizes)
+        replay = device.record(lambda: executable.enqueue([x.address, y.address], arena.address, stream), stream)
+        device.upload(x.address, saved.x, stream)
+        replay()
+        device.download(result, y.address, stream)
+        assert_close(result, saved.expected)
+        device.clear(y.address, y.size, stream)
+        device.download(result, y.address, stream)
+    assert not result.any()
 
 
 def test_tuning(tmp_path, monkeypatch):

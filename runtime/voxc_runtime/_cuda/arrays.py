@@ -39,6 +39,27 @@ class DeviceArray:
     def overlaps(self, other: "DeviceArray") -> bool:
         return max(self.address, other.address) < min(self.address + self.size, other.address + other.size)
 
+    def as_port(self, port: Port) -> "DeviceArray":
+        """Itself, if the library can use it there."""
+        if self.shape != port.shape or self.dtype != port.dtype.name:
+            raise ArgumentError(
+                f"{self.label} is {self.dtype} with shape {self.shape}, and an array on the GPU is never converted; "
+                f"give one of {port.dtype} with shape {port.shape}"
+            )
+        planar = [math.prod(port.shape[axis + 1 :]) * port.dtype.itemsize for axis in range(len(port.shape))]
+        axes = zip(port.shape, self.strides or planar, port.strides)
+        if self.size and any(size > 1 and given != wanted for size, given, wanted in axes):
+            strides = tuple(stride // port.dtype.itemsize for stride in port.strides)
+            raise ArgumentError(
+                f"{self.label} is not laid out as the module needs, and an array on the GPU is never copied; "
+                f"give one with the strides {strides}, in elements"
+            )
+        if self.size and self.address % _ALIGNMENT:
+            raise ArgumentError(
+                f"{self.label} does not start at a multiple of {_ALIGNMENT} bytes; give a copy, not a slice"
+            )
+        return self
+
 
 def is_on_device(value: Any) -> bool:
     if hasattr(value, "__dlpack_device__"):
@@ -58,24 +79,8 @@ def stream_handle(stream: Any) -> int:
     return int(handle)
 
 
-def borrow(value: Any, port: Port, label: str, stream: int) -> DeviceArray:
-    array = _from_dlpack(value, label, stream) if hasattr(value, "__dlpack__") else _from_interface(value, label)
-    if array.shape != port.shape or array.dtype != port.dtype.name:
-        raise ArgumentError(
-            f"{label} is {array.dtype} with shape {array.shape}, and an array on the GPU is never converted; "
-            f"give one of {port.dtype} with shape {port.shape}"
-        )
-    planar = [math.prod(port.shape[axis + 1 :]) * port.dtype.itemsize for axis in range(len(port.shape))]
-    axes = zip(port.shape, array.strides or planar, port.strides)
-    if array.size and any(size > 1 and given != wanted for size, given, wanted in axes):
-        strides = tuple(stride // port.dtype.itemsize for stride in port.strides)
-        raise ArgumentError(
-            f"{label} is not laid out as the module needs, and an array on the GPU is never copied; "
-            f"give one with the strides {strides}, in elements"
-        )
-    if array.size and array.address % _ALIGNMENT:
-        raise ArgumentError(f"{label} does not start at a multiple of {_ALIGNMENT} bytes; give a copy, not a slice")
-    return array
+def borrow(value: Any, label: str, stream: int) -> DeviceArray:
+    return _from_dlpack(value, label, stream) if hasattr(value, "__dlpack__") else _from_interface(value, label)
 
 
 def _from_dlpack(value: Any, label: str, stream: int) -> DeviceArray:

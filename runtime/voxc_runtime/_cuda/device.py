@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
+import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_p
 from typing import Any
 
+from .._device import Device, Stream
 from .._errors import VoxcError
 from .._interface import DLTensor, host_tensor
 from .._system.library import Library
+from .._system.memory import SMALLER_INPUT
 from .gpus import load_driver
 
 CUDA = 2  # DLPack's device type
@@ -30,6 +33,18 @@ _SIGNATURES: dict[str, list[Any]] = {
     "event_elapsed": [POINTER(c_float), c_void_p, c_void_p],
     "last_error": [],
     "message": [c_int32],
+}
+# A module from before module format 3 lacks these, and cannot be captured.
+_LATER_SIGNATURES: dict[str, list[Any]] = {
+    "free_bytes": [POINTER(c_uint64)],
+    "clear": [c_void_p, c_uint64, c_void_p],
+    "stream_create": [POINTER(c_void_p)],
+    "stream_destroy": [c_void_p],
+    "capture_begin": [c_void_p],
+    "capture_end": [c_void_p, POINTER(c_void_p)],
+    "capture_of": [c_void_p, POINTER(c_uint64)],
+    "graph_launch": [c_void_p, c_void_p],
+    "graph_destroy": [c_void_p],
 }
 
 _OUT_OF_MEMORY = 2
@@ -55,17 +70,24 @@ _REMEDIES = {
     802: "start the driver's daemons, such as nvidia-fabricmanager on a machine with NVSwitch, and try again",
     803: _DRIVER,
     804: _DRIVER,
+    **dict.fromkeys(
+        range(900, 909),
+        "a CUDA graph is being captured, so load the module before, and give it that capture's stream and only arrays "
+        "that are on the GPU",
+    ),
 }
 _FAULT = "CUDA may now be unusable in this process, so restart it; check that device arrays outlive the call"
 
 
-class Device:
+class Gpu(Device):
     """The GPU that is current when a module loads."""
 
     def __init__(self, library: Library, label: str) -> None:
         self._library, self._label = library, label
-        self.functions = {name: library.symbols[f"voxc_device_{name}"] for name in _SIGNATURES}
-        for name, arguments in _SIGNATURES.items():
+        self._has_graphs = hasattr(library.symbols, "voxc_device_graph_launch")
+        signatures = _SIGNATURES | _LATER_SIGNATURES if self._has_graphs else _SIGNATURES
+        self.functions = {name: library.symbols[f"voxc_device_{name}"] for name in signatures}
+        for name, arguments in signatures.items():
             self.functions[name].argtypes = arguments
         self.functions["message"].restype = c_char_p
         self.number = self._current()
@@ -73,15 +95,60 @@ class Device:
         self.call("describe", self.number, byref(capability), text, len(text))
         self.capability, self.name = capability.value, text.value.decode(errors="replace")
 
+    def allocate(self, size: int, purpose: str, remedy: str = SMALLER_INPUT) -> "Memory":
+        with self.selected():
+            return Memory(self, size, purpose, remedy)
+
+    def free_bytes(self) -> int | None:
+        if not self._has_graphs:
+            return None
+        with self.selected():
+            self.call("free_bytes", byref(free := c_uint64()))
+        return free.value
+
+    @contextlib.contextmanager
+    def stream(self, threads: int) -> Iterator[Stream]:
+        with self.selected():
+            handle = c_void_p()
+            if self._has_graphs:
+                self.call("stream_create", byref(handle))
+            try:
+                yield (stream := Stream(handle.value or 0))
+                self.wait(stream)
+            finally:
+                if handle:
+                    self.functions["stream_destroy"](handle)
+
+    def copy(self, to: int, source: int, size: int, stream: Stream) -> None:
+        if size:
+            self.call("copy", to, source, size, stream.handle)
+
+    def clear(self, address: int, size: int, stream: Stream) -> None:
+        if size:
+            self.call("clear", address, size, stream.handle)
+
+    def wait(self, stream: Stream) -> None:
+        self.call("synchronize", stream.handle)
+
+    def record(self, work: Callable[[], object], stream: Stream) -> Callable[[], object]:
+        return _Graph(self, work, stream) if self._has_graphs else work
+
+    def capture_of(self, stream: Stream) -> int | None:
+        """The number of the capture that a stream is in, which no other in this process has."""
+        capture = c_uint64()
+        if self._has_graphs:
+            self.call("capture_of", stream.handle, byref(capture))
+        return capture.value or None
+
     def call(self, name: str, *arguments: Any) -> None:
         self.check(self.functions[name](*arguments))
 
-    def check(self, status: int, out_of_memory: str | None = None) -> None:
+    def check(self, status: int, out_of_memory: Callable[[], str] | None = None) -> None:
         if not status:
             return
         self.functions["last_error"]()  # clears it, unless it is of the kind that stays
         if status == _OUT_OF_MEMORY and out_of_memory:
-            raise VoxcError(out_of_memory)
+            raise VoxcError(out_of_memory())
         cause = self.functions["message"](status).decode(errors="replace")
         raise VoxcError(
             f"cannot run {self._label} on a GPU: {cause} (CUDA error {status}); {_REMEDIES.get(status, _FAULT)}"
@@ -126,20 +193,24 @@ class Device:
 class Memory:
     """Bytes on the device. Freeing them waits for the work that is queued there."""
 
-    def __init__(self, device: Device, size: int, purpose: str) -> None:
+    def __init__(self, device: Gpu, size: int, purpose: str, remedy: str = SMALLER_INPUT) -> None:
+        def out_of_memory() -> str:
+            free = device.free_bytes()
+            left = "" if free is None else f", and {free:,} are free"
+            return (
+                f"out of memory on {device.name}: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}{left}; "
+                f"free some of the GPU's memory (`nvidia-smi` shows who holds it), or {remedy}"
+            )
+
         address = c_void_p()
-        device.check(
-            device.functions["allocate"](byref(address), size) if size else 0,
-            f"out of memory on {device.name}: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; "
-            "free some of the GPU's memory, or compile the model for a smaller input",
-        )
-        self.address = address.value or 0
+        device.check(device.functions["allocate"](byref(address), size) if size else 0, out_of_memory)
+        self.address, self.size = address.value or 0, size
         self.tensor = device.tensor(self.address, (size,), (1,), "uint8")
         _release_with(self, device, "free", self.address)
 
 
 class Event:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gpu) -> None:
         handle = c_void_p()
         device.call("event_create", byref(handle))
         self._device, self.handle = device, handle.value
@@ -151,7 +222,29 @@ class Event:
         return milliseconds.value / 1000
 
 
-def _release_with(owner: object, device: Device, function: str, handle: int | None) -> None:
+class _Graph:
+    def __init__(self, device: Gpu, work: Callable[[], object], stream: Stream) -> None:
+        self._device, self._stream, self._handle = device, stream, c_void_p()
+        self._work = work  # which may hold the memory that the graph uses
+        was_collecting = gc.isenabled()
+        gc.disable()  # freeing some other memory would end the capture
+        try:
+            device.call("capture_begin", stream.handle)
+            try:
+                work()
+            finally:
+                status = device.functions["capture_end"](stream.handle, byref(self._handle))
+                _release_with(self, device, "graph_destroy", self._handle.value)
+        finally:
+            if was_collecting:
+                gc.enable()
+        device.check(status)
+
+    def __call__(self) -> None:
+        self._device.call("graph_launch", self._handle, self._stream.handle)
+
+
+def _release_with(owner: object, device: Gpu, function: str, handle: int | None) -> None:
     """A failure here has no caller to tell. One that matters stays, and the next call reports it."""
 
     def release() -> None:

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from typing import NamedTuple
 
+DRIVER = "libcuda.so.1"
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_...
 
 
@@ -12,15 +13,18 @@ class Gpu(NamedTuple):
     capability: int  # 90 for 9.0
 
 
-@functools.cache
 def load_driver() -> ctypes.CDLL | None:
+    return _library(DRIVER)
+
+
+@functools.cache
+def _library(name: str) -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(name)
     except OSError:
         return None
 
 
-@functools.cache
 def gpus() -> tuple[Gpu, ...]:
     """This starts the driver, which a child that is forked afterwards cannot use."""
     if not (driver := load_driver()):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from .._arrays import Array, Port, Spec
-from .._cuda.code import CudaNative
+from .._cuda.code import CudaExecutable
 from .._errors import VoxcError
 from .._files import Contents, whole_file
 from .._manifest import Manifest
@@ -105,8 +105,8 @@ def _load(package: Package, threads: int) -> Module:
     (variant,) = package.manifest["variants"]
     files = {variant["weights"]: weights.ljust(variant["weights_bytes"], b"\0"), **package.libraries}
     module = Module(Contents.in_memory(package.manifest, files), threads)
-    if isinstance(native := module._load(), CudaNative):
-        native.uploads_outputs = True
+    if isinstance(native := module._load(), CudaExecutable):
+        native.calls.uploads_outputs = True
     return module
 
 

@@ -11,14 +11,15 @@ import numpy as np
 from .._errors import VoxcError
 from .._interface import host_tensor
 
-_INTERMEDIATES = "the module's intermediate results"
+SMALLER_INPUT = "compile the model for a smaller input"
+INTERMEDIATES = "the module's intermediate results"
 _HUGE_PAGE = 2 << 20
 # From about the size of an L2 cache, scattered small pages cost TLB misses and conflicts in that cache.
 _LARGE = 512 << 10
 _PRIVATE: dict[str, Any] = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS}
 
 
-def out_of_memory(size: int, purpose: str, remedy: str = "compile the model for a smaller input") -> VoxcError:
+def out_of_memory(size: int, purpose: str, remedy: str = SMALLER_INPUT) -> VoxcError:
     return VoxcError(
         f"out of memory: {size:,} bytes ({size / 1e9:.2f} GB) are needed for {purpose}; free some memory, or {remedy}"
     )
@@ -27,13 +28,13 @@ def out_of_memory(size: int, purpose: str, remedy: str = "compile the model for 
 class Area:
     """A mapping of its own, so that it returns to the system when it is collected."""
 
-    def __init__(self, size: int, purpose: str) -> None:
+    def __init__(self, size: int, purpose: str, remedy: str = SMALLER_INPUT) -> None:
         page = _HUGE_PAGE if size >= _LARGE else mmap.PAGESIZE
         length = max(1, -(-size // page)) * page
         try:
             self._mapping = mmap.mmap(-1, length + page - mmap.PAGESIZE, **_PRIVATE)
         except (OSError, OverflowError) as error:
-            raise out_of_memory(size, purpose) from error
+            raise out_of_memory(size, purpose, remedy) from error
         whole = np.frombuffer(self._mapping, np.uint8)
         self._start = -whole.ctypes.data % page
         if sys.platform == "linux" and page == _HUGE_PAGE:
@@ -84,7 +85,7 @@ class Workspace:
             self._largest_user, self._used = weakref.ref(user, self._release), size
         if area is None or area.size < size:
             area = self._area = None  # before its successor is mapped
-            area = self._area = _with_room(size) if may_grow else Area(size, _INTERMEDIATES)
+            area = self._area = _with_room(size) if may_grow else Area(size, INTERMEDIATES)
         return area
 
     def _release(self, _: object) -> None:
@@ -94,8 +95,8 @@ class Workspace:
 def _with_room(size: int) -> Area:
     for room in (16, 4, 1) if _untouched_pages_are_free() else (1,):
         with contextlib.suppress(VoxcError):  # more than the machine has
-            return Area(room * size, _INTERMEDIATES)
-    raise out_of_memory(size, _INTERMEDIATES, "give a smaller input, as `voxc segment --window` does")
+            return Area(room * size, INTERMEDIATES)
+    raise out_of_memory(size, INTERMEDIATES, "give a smaller input, as `voxc segment --window` does")
 
 
 def _untouched_pages_are_free() -> bool:

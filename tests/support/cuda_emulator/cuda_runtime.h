@@ -1,9 +1,9 @@
 /* Enough of CUDA to run generated kernels on a processor, for tests. core/emulator.h says how it works.
  *
- * Variables: EMULATED_STATUS (of every first call), EMULATED_CAPABILITY, EMULATED_MEMORY (the largest allocation),
+ * Variables: EMULATED_STATUS (of every first call), EMULATED_CAPABILITY, EMULATED_MEMORY (the bytes of each card),
  * EMULATED_STREAM (the only one that may be used), EMULATED_FENCE_BEFORE (which side the protected page is on) and
  * EMULATED_COUNTS (a file that gets a line for each launch of a module that nvcc-counting built).
- * There are two GPUs, and EMULATED_DEVICE is that of a thread which has no context yet.
+ * There are EMULATED_GPUS cards (2), and EMULATED_DEVICE is that of a thread which has no context yet.
  */
 #pragma once
 #include <math.h>
@@ -66,14 +66,23 @@ enum cudaError_t {
     cudaErrorInvalidValue = 1,
     cudaErrorMemoryAllocation = 2,
     cudaErrorInvalidConfiguration = 9,
+    cudaErrorInvalidDevice = 101,
     cudaErrorInvalidResourceHandle = 400,
     cudaErrorIllegalAddress = 700,
-    cudaErrorLaunchFailure = 719
+    cudaErrorLaunchFailure = 719,
+    cudaErrorIllegalState = 401,
+    cudaErrorStreamCaptureUnsupported = 900,
+    cudaErrorStreamCaptureInvalidated = 901,
+    cudaErrorStreamCaptureIsolation = 905,
+    cudaErrorCapturedEvent = 907
 };
-enum { cudaMemcpyDefault = 4, cudaMemoryTypeDevice = 2, cudaMemoryTypeManaged = 3 };
+enum { cudaMemcpyDefault = 4, cudaMemoryTypeDevice = 2, cudaMemoryTypeManaged = 3, cudaStreamNonBlocking = 1 };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal = 1 };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive, cudaStreamCaptureStatusInvalidated };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
 typedef void *cudaStream_t;
-typedef double *cudaEvent_t;
+typedef struct EmulatedEvent *cudaEvent_t;
+typedef struct EmulatedGraph *cudaGraph_t, *cudaGraphExec_t;
 struct cudaDeviceProp { char name[256]; int major, minor; };
 struct cudaPointerAttributes { int type, device; };
 
@@ -102,5 +111,16 @@ cudaError_t cudaEventCreate(cudaEvent_t *event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end);
+cudaError_t cudaMemGetInfo(size_t *left, size_t *total);
+cudaError_t cudaMemsetAsync(void *address, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph);
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *state, unsigned long long *number);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 cudaError_t cudaGetLastError();
 const char *cudaGetErrorString(cudaError_t error);

@@ -42,7 +42,7 @@ emulated_switch:
 namespace emulator {
 
 unsigned thread, block asm("emulated_block"), blocks asm("emulated_blocks");
-char failure[300], *stacks;
+char *stacks;
 
 static const Instruction BARRIER = {"__syncthreads"}, END = {"the kernel's end"};
 
@@ -162,3 +162,10 @@ cudaError_t run(const Launch &launch) {
 }  // namespace emulator
 
 void __syncthreads() { emulator::wait_at(emulator::BARRIER); }
+
+cudaError_t emulated_launch(const void *kernel, unsigned blocks, unsigned threads, void **arguments, size_t count,
+                            size_t shared_bytes, cudaStream_t stream) {
+    emulator::Launch launch = {kernel, blocks, threads, shared_bytes};
+    for (size_t index = 0; index < count; index++) launch.arguments[index] = *(void **)arguments[index];
+    return emulator::enqueue(launch, emulator::run, stream);
+}

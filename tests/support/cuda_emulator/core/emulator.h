@@ -1,4 +1,5 @@
-/* The emulator's core, which is compiled once, with optimisation, and linked into each module.
+/* The emulator's core, which is compiled once, with optimisation, and linked into each module. The cards are in
+ * ../cards/, a shared library, so that all modules of a process see the same memory and streams.
  *
  * Each thread of a block is a fiber. A warp runs alone until the block's next barrier, and each of its lanes runs alone
  * until the warp's next instruction, which is then computed once for all of them. Every other block runs its warps and
@@ -55,7 +56,6 @@ struct Launch {
 };
 
 extern unsigned thread asm("emulated_thread");
-extern char failure[300];
 /* No power of two, so that the lanes' stacks fall in different sets of the cache. */
 const size_t STACK = (128 << 10) + 9 * 64;
 extern char *stacks;
@@ -65,9 +65,13 @@ void run_with_warp(const Instruction &instruction, Place place, void *result, co
 size_t stack_depth(Place place);
 [[noreturn]] void fail(cudaError_t error, const char *format, ...);
 
-/* device.cpp: global memory, and CUDA's functions. */
+/* ../cards/: global memory, and CUDA's functions. */
 
+#pragma GCC visibility push(default)
+extern char failure[300];
 bool is_global(const void *address, size_t bytes);
+cudaError_t enqueue(const Launch &launch, cudaError_t (*run)(const Launch &), cudaStream_t stream);
+#pragma GCC visibility pop
 
 /* shared.cpp: who wrote and read each place of shared memory, and when. */
 
