@@ -234,6 +234,7 @@ class _Graph:
                 work()
             finally:
                 status = device.functions["capture_end"](stream.handle, byref(self._handle))
+                device.functions["last_error"]()  # or the next launch would report a failed capture again
                 _release_with(self, device, "graph_destroy", self._handle.value)
         finally:
             if was_collecting:
