@@ -79,6 +79,10 @@ _REMEDIES = {
 _FAULT = "CUDA may now be unusable in this process, so restart it; check that device arrays outlive the call"
 
 
+class CardIsFull(VoxcError):
+    """An allocation failed. CUDA is still usable, so a smaller one may be tried."""
+
+
 class Gpu(Device):
     """The GPU that is current when a module loads."""
 
@@ -148,7 +152,7 @@ class Gpu(Device):
             return
         self.functions["last_error"]()  # clears it, unless it is of the kind that stays
         if status == _OUT_OF_MEMORY and out_of_memory:
-            raise VoxcError(out_of_memory())
+            raise CardIsFull(out_of_memory())
         cause = self.functions["message"](status).decode(errors="replace")
         raise VoxcError(
             f"cannot run {self._label} on a GPU: {cause} (CUDA error {status}); {_REMEDIES.get(status, _FAULT)}"
