@@ -199,7 +199,7 @@ def verify(
         remedy = {"float16": "--precision bfloat16", "bfloat16": "--precision float32"}.get(precision or "")
         raise VoxcError(
             f"{module_file} does not match {model}; check that it was compiled from this model, and if the input "
-            f"has NaNs, infinities or a very wide range, compile with {remedy or '--algorithm direct'}"
+            f"has a very wide range, compile with {remedy or '--algorithm direct'}"
         )
 
 

@@ -63,6 +63,11 @@ def test_compile_with_every_option():
     assert Path("stages/entry.c").exists()
 
 
+def test_compile_keeps_the_orientation_of_the_training_files():
+    voxc("compile", "m.onnx", "-o", "m.voxc", "--orient", "LAS")
+    assert json.loads(voxc("inspect", "m.voxc", "--json").out)["recipe"]["orientation"] == "LAS"
+
+
 def test_an_unfixed_batch_is_one_plain_warning():
     save_model("m.onnx", ("batch", *SHAPE[1:]))
     lines = voxc("compile", "m.onnx", "-o", "m.voxc").err.splitlines()

@@ -18,7 +18,9 @@ from .segmenter import Outcome, Segmenter, Stage
 from .sources import Scan
 
 _AT_ONCE = 2  # scans on a worker: one in the network, and one that is read or written
-_POLL_SECONDS = 1.0  # between looks for workers that have joined
+_MOST_DEATHS = 3  # a scan's first may be its neighbour's doing, and its second a machine's that was taken away
+_POLL_SECONDS = 1.0  # between looks for workers that have joined or died
+_FETCH_SECONDS = 5.0  # for an outcome, which never comes if its worker has just died
 _dask: Any = distributed
 
 
@@ -57,52 +59,54 @@ def on_cluster(
     stage_of: Callable[[Scan], Stage],
     warn: Callable[[str], None],
 ) -> Iterator[tuple[Scan, Outcome | str]]:
-    """As they finish. The scheduler keeps every task and the model, so it gives a dead worker's to the others."""
+    """As they finish. Each task is tied to its worker, since Dask would move a dead one's all together.
+
+    Nobody can tell which of its scans killed a worker, so from then on each of them has a worker to itself.
+    """
+    waiting, deaths = deque(scans), Counter[Scan]()
+    running: dict[Any, tuple[Scan, str]] = {}
+    changed = threading.Event()
+
+    def load(scan: Scan) -> int:
+        return _AT_ONCE if deaths[scan] else 1
+
     with _connected(address) as client:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # scattered, it would die with its worker
             pickled = pickle.dumps((segmenter.modules, segmenter.options, segmenter.measures))
             model = client.submit(_Model, pickled, pure=False)
-        suspects = []
-        for scan, task in _finished(client, model, scans, stage_of):
-            if len(scans) > 1 and _killed_its_workers(task):
-                suspects.append(scan)
-            else:
-                yield scan, _outcome(task, warn)
-        # Dask blames every task that a dead worker held, so each of those has another try, alone on the cluster.
-        for suspect in suspects:
-            for scan, task in _finished(client, model, [suspect], stage_of):
-                yield scan, _outcome(task, warn)
-
-
-def _finished(
-    client: Any, model: Any, scans: Sequence[Scan], stage_of: Callable[[Scan], Stage]
-) -> Iterator[tuple[Scan, Any]]:
-    """Hands out the scans, and gives each with its task when that is done."""
-    waiting = deque(scans)
-    running: dict[Any, tuple[Scan, str]] = {}
-    changed = threading.Event()
-    while waiting or running:
-        # Left to itself, the scheduler would pile the scans on a worker that has the model and idle threads.
-        workers, loads = client.nthreads(), Counter(worker for _, worker in running.values())
-        while waiting and workers and loads[worker := min(workers, key=loads.__getitem__)] < _AT_ONCE:
-            scan = waiting.popleft()
-            place = {"workers": [worker], "allow_other_workers": True}
-            task = client.submit(_segment, model, scan.absolute(), pure=False, **place)
-            task.add_done_callback(lambda _: changed.set())
-            running[task] = scan, worker
-            loads[worker] += 1
-            stage_of(scan)("on the cluster", 0, 0)
-        if not workers:
-            stage_of(waiting[0] if waiting else next(iter(running.values()))[0])("waiting for a worker", 0, 0)
-        changed.wait(_POLL_SECONDS)
-        changed.clear()
-        for task in [task for task in running if task.done()]:
-            yield running.pop(task)[0], task
-
-
-def _killed_its_workers(task: Any) -> bool:
-    return task.status == "error" and isinstance(task.exception(), _dask.KilledWorker)
+        while waiting or running:
+            changed.clear()
+            for task in [task for task in running if task.done()]:
+                if (outcome := _outcome(task, warn)) is not None:
+                    yield running.pop(task)[0], outcome
+            loads = dict.fromkeys(client.nthreads(), 0)
+            for task, (scan, worker) in reversed(list(running.items())):
+                if worker in loads and not _was_killed(task):
+                    loads[worker] += load(scan)
+                    continue
+                task.cancel()
+                del running[task]
+                deaths[scan] += 1
+                if deaths[scan] == 1:
+                    waiting.appendleft(scan)
+                elif deaths[scan] < _MOST_DEATHS:  # it died alone, so let the healthy ones go first
+                    waiting.append(scan)
+                else:
+                    yield scan, "each worker that took it died, most likely for lack of memory; give the workers more"
+            while (
+                waiting and loads and loads[worker := min(loads, key=loads.__getitem__)] + load(waiting[0]) <= _AT_ONCE
+            ):
+                scan = waiting.popleft()
+                task = client.submit(_segment, model, scan.absolute(), pure=False, workers=[worker])
+                task.add_done_callback(lambda _: changed.set())
+                running[task] = scan, worker
+                loads[worker] += load(scan)
+                stage_of(scan)("on the cluster", 0, 0)
+            if waiting and not loads:
+                stage_of(waiting[0])("waiting for a worker", 0, 0)
+            if waiting or running:
+                changed.wait(_POLL_SECONDS)
 
 
 @contextlib.contextmanager
@@ -123,13 +127,19 @@ def _connected(address: str) -> Iterator[Any]:
         client.close()
 
 
-def _outcome(task: Any, warn: Callable[[str], None]) -> Outcome | str:
+def _was_killed(task: Any) -> bool:
+    """Dask says so only where it allows no failure, or where a worker comes back under its old address."""
+    return task.status == "error" and isinstance(task.exception(), _dask.KilledWorker)
+
+
+def _outcome(task: Any, warn: Callable[[str], None]) -> Outcome | str | None:
+    """None if the worker has died, or is slow to answer."""
     if task.cancelled():
         raise ConnectionError("the scheduler dropped a task")
     try:
-        outcome, notes = task.result()
-    except _dask.KilledWorker:
-        return "each worker that took it died, most likely for lack of memory; give the workers more"
+        outcome, notes = task.result(_FETCH_SECONDS)
+    except (_dask.KilledWorker, TimeoutError):
+        return None
     except Exception as error:  # whatever the scheduler or a worker lacks
         return f"the cluster failed ({error!r}); give all of it this voxc_runtime, with its scans extra"
     for note in notes:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._errors import VoxcError
 from .._formats.dicom import dicom_identity
-from .._formats.volumes import files_of
+from .._formats.volumes import ending_of, files_of
 from .._module import Module
 from .options import Options
 
@@ -67,7 +67,7 @@ def places_of(paths: Sequence[Path], folder: Path) -> list[str]:
 
     A disc or an inbox holds one patient after another under the same path, so DICOM's patient is part of a place.
     """
-    patients = [(dicom_identity(path) or [None])[0] for path in paths]
+    patients = list(map(_patient, paths))
     whole = [os.path.join(os.path.realpath(path.absolute().parent), path.name) for path in paths]
     spellings = [whole]
     with contextlib.suppress(ValueError):  # Windows has no way from one drive to another
@@ -77,6 +77,11 @@ def places_of(paths: Sequence[Path], folder: Path) -> list[str]:
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _patient(path: Path) -> str | None:
+    found = dicom_identity(path) if path.is_dir() or not ending_of(path.name) else None
+    return found[0] if found else None
 
 
 def _content(path: Path) -> str:

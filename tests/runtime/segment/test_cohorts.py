@@ -1,6 +1,7 @@
 """A folder of scans, on this machine and on a Dask cluster."""
 
 import concurrent.futures
+import contextlib
 import os
 import signal
 import sys
@@ -205,10 +206,15 @@ def test_ctrl_c_keeps_what_was_labelled(monkeypatch):
     assert shown("out") == ["0.nii"]
 
 
-def local_cluster(threads_per_worker=1, **options):
+@contextlib.contextmanager
+def local_cluster(**options):
     quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     addresses = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "scheduler_kwargs": quiet}
-    return distributed.LocalCluster(threads_per_worker=threads_per_worker, silence_logs=50, **addresses, **options)
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),  # or it ends a nanny that is slow to restart
+        distributed.LocalCluster(silence_logs=50, **addresses, **{"threads_per_worker": 1} | options) as made,
+    ):
+        yield made
 
 
 def test_a_killed_worker_loses_no_scan():
@@ -260,7 +266,6 @@ def test_a_scan_that_kills_its_workers_takes_no_other_with_it():
 
     cohort(3)
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
         local_cluster(n_workers=1, threads_per_worker=2) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):

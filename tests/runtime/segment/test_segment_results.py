@@ -16,6 +16,7 @@ from window_modules import scorer
 from voxc_runtime import VoxcError, segment
 from voxc_runtime._formats.nifti import read_nifti
 from voxc_runtime._scans.recipe import Resampling
+from voxc_runtime._segment.job import Job
 from voxc_runtime._segment.legend import colour
 from voxc_runtime._segment.preview import write_preview
 from voxc_runtime._segment.report import Volumes, write_report
@@ -58,6 +59,18 @@ def test_the_command_is_the_function():
     with_recipe(mirror=(0,)).save("mirrored.voxc")
     assert not voxc("segment", "mirrored.voxc", "-i", "x.nii", "-o", "z.nii", "--mirror=none", "--window=6x5x7").err
     np.testing.assert_array_equal(read_back("z.nii")[0], labels("m.voxc", Path("x.nii"), window=(6, 5, 7)))
+
+
+def test_each_option_of_the_command_and_of_the_function_arrives_under_its_name(monkeypatch):
+    given = {"convention": "nnunet", "overlap": 0.4, "blend": "gaussian", "pad_mode": "reflect", "mirror": "0"}
+    given |= {"axes": "zyx", "orient": "RAS", "regions": "1,2", "window": "whole", "threads": 3, "modality": "CT"}
+    given |= {"spacing": "1,1,2.5", "scores_are": "logits"}
+    arrived = []
+    monkeypatch.setattr(Job, "run", lambda job, *_: arrived.append(vars(job.options)))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    voxc("segment", "m.voxc", "-i", "x.nii", "-o", "y.nii", *flags, "--scores", "--no-postprocessing")
+    segment("m.voxc", "x.nii", "y.nii", **given, scores=True, postprocessing=False)
+    assert arrived == [given | {"scores": True, "postprocessing": False}] * 2
 
 
 def test_with_no_recipe_nnunets_convention_says_that_the_scan_must_be_prepared():
