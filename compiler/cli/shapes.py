@@ -12,6 +12,7 @@ from voxc_runtime._toolchain import format_shape
 
 from ..frontend.nnunet.folder import is_folder
 from ..frontend.nnunet.network import INPUT
+from ..frontend.pytorch.file import is_torchscript, read_torchscript
 from ..frontend.sizes.shapes import NAME
 
 Shapes = dict[str, tuple[Any, ...]]
@@ -73,6 +74,11 @@ def parse_input_shapes(
 def input_names(model: Path) -> list[str]:
     if is_folder(model):
         return [INPUT]
+    if is_torchscript(model):
+        script = read_torchscript(model)
+        from ..frontend.pytorch.script import required_names
+
+        return required_names(script)
     from ..frontend.onnx.file import read_model
 
     graph = read_model(model).graph

@@ -12,13 +12,14 @@ import onnx
 from voxc_runtime import ArgumentError
 
 from ..ir.graph import Graph, Tensor
-from ..ir.limits import check_node_count, check_shape
+from ..ir.limits import check_graph, check_node_count, check_shape
 from ..ir.sizes import Requirement, is_open
 from .definitions.operator_file import import_operator
 from .nnunet.folder import TrainedFolder, is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
+from .pytorch.file import is_torchscript, read_torchscript
 from .pytorch.traced import Traced
 from .sizes.shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
 
@@ -33,7 +34,7 @@ def import_model(
     typical_shapes: TypicalShapes | None = None,
     assume_any_size: bool = False,
 ) -> Graph:
-    """The graph of an ONNX model, of a PyTorch module, of an operator's TOML file, or of an nnU-Net's first fold."""
+    """The graph of an ONNX model, a PyTorch module or its file, an operator's TOML file, or an nnU-Net's first fold."""
     if isinstance(model, str | os.PathLike) and is_folder(model):
         folder = TrainedFolder(model, input_shapes, typical_shapes=typical_shapes)
         return folder.graph(folder.folds[0])
@@ -41,6 +42,12 @@ def import_model(
         if typical_shapes:
             raise ArgumentError("an operator's file has fixed shapes, so it takes no typical one; use --input-shape")
         return import_operator(model, input_shapes)  # type: ignore[arg-type]
+    if is_torchscript(model):
+        if not input_shapes:
+            raise ArgumentError(
+                f"{model} is TorchScript, which stores no shapes; give each input's, as in --input-shape x=1x1x96x96x96"
+            )
+        model = read_torchscript(model)  # type: ignore[arg-type]
     torch = sys.modules.get("torch")  # whoever has a module has imported it
     if torch and isinstance(model, torch.nn.Module):
         from .pytorch.export import export_module
@@ -48,14 +55,15 @@ def import_model(
         model = export_module(model, input_shapes, None, typical_shapes)
     if isinstance(model, Traced):
         return import_onnx(model.model, model.open_shapes, dump, model.typical_shapes, model.requirements)
-    return import_onnx(model, input_shapes, dump, typical_shapes)  # type: ignore[arg-type]
+    return import_onnx(model, input_shapes, dump, typical_shapes, (), assume_any_size)  # type: ignore[arg-type]
 
 
 def with_examples(model: Any, input_shapes: Any, typical_shapes: Any, example_inputs: Sequence[Any]) -> Any:
     """A PyTorch module, traced on these arguments."""
+    model = read_torchscript(model) if is_torchscript(model) else model
     torch = sys.modules.get("torch")
     if not (torch and isinstance(model, torch.nn.Module)):
-        raise ArgumentError("example_inputs is for a torch.nn.Module; give any other model input_shapes")
+        raise ArgumentError("example_inputs is for a torch.nn.Module or TorchScript; give any other model input_shapes")
     from .pytorch.export import export_module
 
     return export_module(model, input_shapes, example_inputs, typical_shapes)
@@ -67,11 +75,12 @@ def import_onnx(
     dump: Path | None = None,
     typical_shapes: TypicalShapes | None = None,
     requirements: Sequence[Requirement] = (),
+    assume_any_size: bool = False,
 ) -> Graph:
     """`dump` is a folder that gets the Relax text. `requirements` are those that the nodes do not show."""
     proto = checked_model(model) if isinstance(model, onnx.ModelProto) else read_model(model)
     check_node_count(sum(len(graph.node) for graph in all_graphs(proto.graph)))
-    declared = resolve_inputs(proto.graph, input_shapes or {}, keep_open=bool(typical_shapes))
+    declared = resolve_inputs(proto.graph, input_shapes or {}, bool(typical_shapes), assume_any_size)
     names = open_names(declared.shapes, typical_shapes)
     inputs = {name: Tensor(with_sizes(shape, names), declared.dtypes[name]) for name, shape in declared.shapes.items()}
     for name, tensor in inputs.items():
@@ -88,4 +97,7 @@ def import_onnx(
     legalized = legalize(imported.module, imported.importer)
     if dump:
         (dump / "relax-legalized.py").write_text(legalized.script(), encoding="utf-8")
-    return replace(read_graph(legalized, imported.importer, imported.inputs), sizes=imported.sizes)
+    graph = replace(read_graph(legalized, imported.importer), sizes=imported.sizes)
+    if graph.sizes:  # only now are its typical sizes settled
+        check_graph(graph)
+    return graph

@@ -22,6 +22,11 @@ def in_3d(values: Sequence[int], fill: int = 1) -> Shape:
     return (fill,) * (3 - len(values)) + tuple(own if isinstance(own, Size) else int(own) for own in values)
 
 
+def _has_empty_axis(sizes: Shape) -> bool:
+    """That an open axis is not empty is a requirement, which each call checks."""
+    return any(size < 1 for size in sizes if not isinstance(size, Size))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Window:
     """A window that slides over a volume."""
@@ -37,13 +42,15 @@ class Window:
 
     def __post_init__(self) -> None:
         for name in ("volume", "kernel", "stride", "dilation"):
-            if min(map(typical, getattr(self, name))) < 1:
+            if _has_empty_axis(getattr(self, name)):
                 raise self.error(f"{name} must be at least 1 on every axis")
         if self.channels < 1:
             raise self.error("the input must have at least one channel")
         self.validate()
-        if min(out := typical(self.out_volume)) < 1:
-            raise self.error(f"the output would be {out}; use a larger input or change the padding")
+        if _has_empty_axis(self.out_volume):
+            raise self.error(
+                f"the output would be {typical(self.out_volume)}; use a larger input or change the padding"
+            )
 
     def validate(self) -> None:
         """Checks that are particular to a kind of window."""

@@ -170,11 +170,15 @@ def assuming(size: int, least: float, most: float = math.inf) -> int:
 
 def smaller(a: int, b: int) -> int:
     least, most = bounds(a - b)
+    if least == most == 0:
+        return _plainer(a, b)
     return a if most <= 0 else b if least >= 0 else _extreme("min", a, b)
 
 
 def larger(a: int, b: int) -> int:
     least, most = bounds(a - b)
+    if least == most == 0:
+        return _plainer(b, a)
     return b if most <= 0 else a if least >= 0 else _extreme("max", a, b)
 
 
@@ -324,6 +328,11 @@ def _is_negative(size: int) -> bool:
     if least < 0 <= most:
         raise Undecided(f"whether {size} is negative depends on the sizes")
     return most < 0
+
+
+def _plainer(a: int, b: int) -> int:
+    """One of two sizes that are always equal, as 0 and D - D // 2 - (D + 1) // 2 are: a constant, if there is one."""
+    return a if isinstance(b, Size) else b
 
 
 def _extreme(function: Literal["min", "max"], a: int, b: int) -> int:

@@ -51,6 +51,7 @@ def module_at(
         kind, names = _kind(description), {f"size_{number}": size for number, size in enumerate(sizes)}
         with _compiling:
             if kind.module is None and not kind.stays_fixed:
+                graph_of(sizes)  # it refuses wrong sizes, which must not become the typical ones
                 _open(kind, (description, "typical", sizes), names, graph_of, algorithm)
         shapes = at_sizes(kind.input_shapes, names)
         if kind.module is not None and kind.module._load().takes(shapes):

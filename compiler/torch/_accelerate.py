@@ -6,21 +6,16 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.utils.parametrize import is_parametrized
 
 from voxc_runtime import ArgumentError
 
+from ..frontend.pytorch import private
 from ._layers import LAYERS, NORMS, Result, is_dense
 from ._layout import looks_channels_last, shown
 from ._notices import as_one_model, left_to_pytorch
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# A layer that has its own version of one of these may compute anything.
-_METHODS = ("forward", "__call__", "__iter__", "_call_impl", "_conv_forward", "_apply_instance_norm")
 
 # These work in any layout, and give the one that they are given.
 _ELEMENTWISE = frozenset(
@@ -41,9 +36,9 @@ def accelerate(model: Model) -> Model:
         raise ArgumentError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}; give it the model")
     as_one_model(model.modules())
     for layer in model.modules():
-        if not is_parametrized(layer) and vars(layer).keys().isdisjoint(_METHODS):
+        if not is_parametrized(layer) and vars(layer).keys().isdisjoint(private.LAYER_METHODS):
             layer.__class__ = _accelerated(type(layer))
-        if isinstance(layer, _ConvNd) and not isinstance(layer, _Layer):
+        if isinstance(layer, private.ConvNd) and not isinstance(layer, _Layer):
             left_to_pytorch(layer, "its layer has a forward of its own, or a parametrization")
     return model
 
@@ -69,7 +64,7 @@ class _Layer(_Accelerated):
         if _is_ordinary(input) and (result := _attempt(self, input, None, *args, **kwargs)):
             return shown(*result)
         output = self._voxc_original.forward(self, input, *args, **kwargs)
-        if isinstance(self, _ConvNd) and isinstance(input, Tensor) and not (input.is_meta or _is_recording()):
+        if isinstance(self, private.ConvNd) and isinstance(input, Tensor) and not (input.is_meta or _is_recording()):
             left_to_pytorch(None if torch.compiler.is_compiling() else self, _why_not(self, input))
         return output
 
@@ -81,7 +76,7 @@ class _Sequence(_Accelerated):
     """
 
     def forward(self, input: Any) -> Any:
-        if torch.compiler.is_compiling() or not _is_ordinary(input) or _has_any_global_hook():  # type: ignore[no-untyped-call]
+        if torch.compiler.is_compiling() or not _is_ordinary(input) or private.has_any_global_hook():
             return self._voxc_original.forward(self, input)
         layers = list(_flattened(self))
         looks_last: bool | None = None  # in PyTorch, of a result that is not yet in that layout
@@ -109,7 +104,9 @@ def _accelerated(original: type[nn.Module]) -> type[nn.Module]:
 
 def _new_class(original: type[nn.Module]) -> type[nn.Module]:
     base = next((base for base in (*LAYERS, nn.Sequential) if issubclass(original, base)), None)
-    if base is None or any(getattr(original, name, None) is not getattr(base, name, None) for name in _METHODS):
+    if base is None or any(
+        getattr(original, name, None) is not getattr(base, name, None) for name in private.LAYER_METHODS
+    ):
         return original
     # With the same name and module, it prints as before and is still a leaf to torch.fx.
     members: dict[str, Any] = {"__module__": original.__module__, "_voxc_original": original}
@@ -150,7 +147,7 @@ def _is_recording() -> bool:
 
 
 def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return private.are_functorch_transforms_active() or private.is_in_forward_mode()
 
 
 def _why_not(layer: Any, x: Tensor) -> str:
@@ -164,7 +161,7 @@ def _why_not(layer: Any, x: Tensor) -> str:
 
 
 def _attempt(layer: Any, x: Tensor, looks_last: bool | None, *args: Any, **kwargs: Any) -> Result:
-    if "parametrizations" in layer._modules:  # reading such a weight twice may change it, as with a spectral norm
+    if private.has_parametrizations(layer):  # reading such a weight twice may change it, as with a spectral norm
         return None
     if type(x) not in (Tensor, nn.Parameter):  # the subclass wraps the result, as it does that of any function
 
@@ -184,8 +181,7 @@ def _attempt(layer: Any, x: Tensor, looks_last: bool | None, *args: Any, **kwarg
 
 def _is_unseen(layer: nn.Module) -> bool:
     """Whether calling the layer runs its class's `forward` and nothing else."""
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return not hooks and "forward" not in vars(layer) and layer._compiled_call_impl is None
+    return not private.is_hooked_or_compiled(layer) and "forward" not in vars(layer)
 
 
 def _is_unseen_layer(layer: nn.Module) -> bool:

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils import _pytree as pytree
 
+from ..frontend.pytorch import private
 from ..ir.sizes import Undecided
 from ..ir.view import View
 
@@ -60,7 +58,7 @@ class Layout(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, offset, self.shape, self.strides)
 
     def _flagged(self, view: Tensor) -> Tensor:
-        view = view if view.is_neg() == self.is_neg else torch._neg_view(view)
+        view = view if view.is_neg() == self.is_neg else private.neg_view(view)
         return view if view.is_conj() == self.is_conj else view.conj()
 
 
@@ -105,23 +103,25 @@ class Results:
         """Runs the graph, and gives the tensors that a module must compute."""
         run = _Run(graph)
         values = run.run(*arguments)
-        with disable_proxy_modes_tracing():  # or arithmetic on open sizes would be traced too
+        with private.disable_proxy_modes_tracing():  # or arithmetic on open sizes would be traced too
             return self._note(run, arguments, values)
 
     def _note(self, run: "_Run", arguments: Sequence[Any], values: Sequence[Any]) -> list[Tensor]:
-        bases = {_key(each): (place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)}
+        bases = {
+            private.storage_key(each): (place, each) for place, each in enumerate(arguments) if isinstance(each, Tensor)
+        }
         self._memories, self._results, computed = [], [], []
         for value in values:
             if not isinstance(value, Tensor):
                 self._results.append(value)
                 continue
-            if _key(value) not in bases:
+            if private.storage_key(value) not in bases:
                 size = value.untyped_storage().nbytes()
-                owners = [value] if _fills(value, size) else run.owners[_key(value)]
-                bases[_key(value)] = len(arguments) + len(self._memories), owners[0]
+                owners = [value] if _fills(value, size) else run.owners[private.storage_key(value)]
+                bases[private.storage_key(value)] = len(arguments) + len(self._memories), owners[0]
                 self._memories.append(_Memory(size, [Layout.of(each, start_of(each)) for each in owners]))
                 computed += [each for each in owners if each.numel()]
-            place, base = bases[_key(value)]
+            place, base = bases[private.storage_key(value)]
             layout = None if value is base else Layout.of(value, start_of(value) - start_of(base))
             self._results.append(_Result(place, layout))
         return computed
@@ -174,17 +174,16 @@ class _Run(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, Tensor)]
-        tensors = [each for each in tensors if each.layout == torch.strided and torch._C._has_storage(each)]
+        tensors = [each for each in private.pytree.tree_leaves(result) if isinstance(each, Tensor)]
+        tensors = [each for each in tensors if each.layout == torch.strided and private.has_storage(each)]
         for tensor in tensors:
-            self.owners.setdefault(_key(tensor), [each for each in tensors if _key(each) == _key(tensor)])
+            self.owners.setdefault(
+                private.storage_key(tensor),
+                [each for each in tensors if private.storage_key(each) == private.storage_key(tensor)],
+            )
         return result
 
 
-def _key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def _fills(tensor: Tensor, size: int) -> bool:
-    has_size = statically_known_true(tensor.numel() * tensor.element_size() == size)
-    return has_size and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
+    has_size = private.statically_known_true(tensor.numel() * tensor.element_size() == size)
+    return bool(has_size and private.is_dense_or_false(tensor))

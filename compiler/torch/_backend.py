@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._guards import CompileContext, TracingContext
 
 from voxc_runtime import Module, VoxcError
 
-from ..frontend.sizes.symbols import FIX_IT
-from ..ir.sizes import Undecided
+from ..failures import cause
+from ..frontend.pytorch import private
+from ..frontend.sizes.refusals import NeedsFixedSize
 from ..options import Options
 from ..pipeline import compile_model
 from ._aliases import Layout, Results, start_of
@@ -49,7 +49,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
 
 def _is_first_piece() -> bool:
     """Where it cannot trace a `__torch_function__`, PyTorch hands over a few single calls from inside, and gives up."""
-    traced, attempt = TracingContext.get_traced_code(), CompileContext.current_compile_id()
+    traced, attempt = private.TracingContext.get_traced_code(), private.CompileContext.current_compile_id()
     return bool(traced and traced[0].co_name == "__torch_function__" and attempt and not attempt.frame_compile_id)
 
 
@@ -64,7 +64,7 @@ def _need_gradients(graph: fx.GraphModule) -> list[bool]:
 
 
 def _grad_modes(graph: fx.GraphModule) -> list[Any]:
-    return [node.args[0] for node in graph.graph.nodes if node.target is torch._C._set_grad_enabled]
+    return [node.args[0] for node in graph.graph.nodes if node.target is private.set_grad_enabled]
 
 
 def _why_not(graph: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
@@ -94,14 +94,11 @@ class _Compiled:
         self._graph, self._options = graph, options
         self._chosen = repr(sorted(options.items())), _last_change(options.get("records"))
         nodes = graph.graph.find_nodes(op="placeholder")
-        # PyTorch passes a float that has varied as a tensor.
-        self._numbers = {
-            place for place, node in enumerate(nodes) if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-        }
+        self._numbers = {place for place, node in enumerate(nodes) if private.is_number_as_tensor(node)}
         self._weights = {
             place
             for place, (node, example) in enumerate(zip(nodes, examples))
-            if isinstance(example, nn.Parameter) or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            if isinstance(example, nn.Parameter) or private.is_static_input(node)
         }
         self._grad_modes, self._need_gradients = _grad_modes(graph), _need_gradients(graph)
         self._sees_offsets = "as_strided" in graph.code or "storage_offset" in graph.code
@@ -113,7 +110,7 @@ class _Compiled:
         self._has_said_why = False
 
     def __call__(self, *given: Any) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():  # the graph already holds what a subclass does
+        with private.DisableTorchFunctionSubclass():  # the graph already holds what a subclass does
             traced, layouts = self._traced_for(given)
             if traced.changes_inputs:
                 return self._graph.forward(*given)
@@ -152,8 +149,8 @@ class _Compiled:
             try:
                 traced = TracedGraph(self._graph, self._varying.to_trace(described), self._weights, axes)
                 results = self._results(traced, given)
-            except (VoxcError, Undecided) as error:
-                self._why_fixed = str(error).removesuffix(FIX_IT).rstrip(";, ").removesuffix(", or")
+            except Exception as error:  # whatever is not due to the open sizes is raised again with fixed ones
+                self._why_fixed = error.reason if isinstance(error, NeedsFixedSize) else cause(error)
                 continue
             self._why_fixed = ""
             known.append(traced)

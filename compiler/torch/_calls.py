@@ -13,6 +13,7 @@ from torch import Tensor
 from voxc_runtime import ArgumentError, Module
 from voxc_runtime._toolchain import OpenMP, c_library
 
+from ..frontend.pytorch import private
 from ..ir import graph as ir
 from ..ir.view import CHANNELS, View, order_along
 from ..ops._any_size import RULER, has_varied, module_at
@@ -82,7 +83,7 @@ def run(name: str, *arguments: object, channels_last: bool, **keywords: object) 
 
 def resolved(tensor: Tensor) -> Tensor:
     """With its values in its memory, which a lazy flag may have left negated, or unallocated."""
-    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    is_lazy = tensor.is_neg() or tensor.is_conj() or private.is_zero_tensor(tensor)
     return torch.empty_like(tensor).copy_(tensor.detach()) if is_lazy else tensor
 
 
@@ -166,7 +167,7 @@ def _openmp() -> OpenMP | None:
     """The runtime that PyTorch's calls reach: a preloaded one comes before the one that it was linked with."""
     if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
         return None
-    for library in (c_library(), ctypes.CDLL(torch._C.__file__)):
+    for library in (c_library(), ctypes.CDLL(private.extension_file)):
         if hasattr(library, "GOMP_parallel"):
             functions = (library.GOMP_parallel, library.omp_get_thread_num)
             return OpenMP(*(ctypes.cast(function, ctypes.c_void_p) for function in functions))

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
+from ..frontend.pytorch import private
 from ._calls import is_channels_last
 from ._convolution import Settings, convolution
 from ._layout import is_only_shown, looks_channels_last, shown
@@ -59,7 +58,7 @@ def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int]
         before, after = [total // 2 for total in totals], [total - total // 2 for total in totals]
     extra = layer.output_padding
     if output_size is not None:
-        extra = layer._output_padding(x, output_size, layer.stride, before, layer.kernel_size, rank, layer.dilation)
+        extra = private.output_padding(layer, x, output_size)
     settings = Settings(layer.stride, before, after, layer.dilation, extra, layer.groups, layer.transposed)
     # A pointwise head reads its input once, so a copy would cost more than it saves.
     is_wide = filters >= _WIDE or (x.shape[1] >= _WIDE and (is_channels_last(x) or math.prod(weight.shape[2:]) > 1))
@@ -74,7 +73,10 @@ def _keeps_channels_last(x: Tensor, weight: Tensor, bias: Tensor | None, layer: 
     if x.dim() < 5 or torch.compiler.is_compiling():
         return True
     geometry = (layer.stride, layer.before, layer.dilation, layer.transposed, layer.output_padding, layer.groups)
-    return torch._C._select_conv_backend(x, weight, bias, *geometry).name.startswith("Mkldnn")
+    if layer.before != layer.after:  # PyTorch pads the input by the difference, and chooses by that shape
+        volume = (size + after - before for size, before, after in zip(x.shape[2:], layer.before, layer.after))
+        x = x.new_empty(()).expand(*x.shape[:2], *volume)
+    return bool(private.select_conv_backend(x, weight, bias, *geometry).name.startswith("Mkldnn"))
 
 
 def _max_pool(rank: int, layer: Any, x: Tensor, looks_last: bool) -> Result:
@@ -113,7 +115,7 @@ def _each_axis(rank: int, *settings: Any) -> list[tuple[int, ...]] | None:
 
 
 def _batch_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None = None) -> Result:
-    layer._check_input_dim(x)
+    private.check_norm_input(layer, x)
     running = (layer.running_mean, layer.running_var)
     if not _can_normalize(layer, x, x.numel() // x.shape[1], *running):
         return None
@@ -131,7 +133,7 @@ def _batch_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None 
 
 def _instance_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None = None) -> Result:
     """PyTorch's result is always planar."""
-    if x.dim() != layer._get_no_batch_dim() + 1 or x.shape[1] != layer.num_features:
+    if x.dim() != private.unbatched_rank(layer) + 1 or x.shape[1] != layer.num_features:
         return None
     running, voxels = (layer.running_mean, layer.running_var), math.prod(x.shape[2:])
     if not _can_normalize(layer, x, voxels, *running):
@@ -173,8 +175,8 @@ def _track(layer: Any, mean: Tensor, variance: Tensor, count: int, momentum: flo
 
 # These also take the `slope` of a leaky ReLU that follows.
 NORMS: dict[type[nn.Module], Callable[..., Result]] = {
-    _BatchNorm: _batch_norm,
-    _InstanceNorm: _instance_norm,
+    private.BatchNorm: _batch_norm,
+    private.InstanceNorm: _instance_norm,
     nn.GroupNorm: _group_norm,
 }
 LAYERS: dict[type[nn.Module], Callable[..., Result]] = {

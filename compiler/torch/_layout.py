@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from ..frontend.pytorch import private
 from ._calls import empty, in_layout, view_of
 
 
@@ -21,7 +21,7 @@ def looks_channels_last(tensor: Tensor) -> bool:
     return (
         tensor.dim() in (4, 5)
         and tensor.stride(1) <= tensor.stride(-1)
-        and (suggest_memory_format(tensor) != torch.contiguous_format)
+        and (private.suggest_memory_format(tensor) != torch.contiguous_format)
     )
 
 

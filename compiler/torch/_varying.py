@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..frontend.pytorch import private
 from ._aliases import Layout
 from ._traced import Axis
 
@@ -56,4 +57,4 @@ class VaryingSizes:
 
 def _formula(size: Any) -> Any:
     """None for a constant."""
-    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else None
+    return private.formula(size) if isinstance(size, torch.SymInt) and private.formula(size).free_symbols else None

@@ -15,7 +15,7 @@ import voxc
 MODULES = """conv convtranspose maxpool averagepool globalaveragepool globalmaxpool lppool maxunpool col2im
     batch_normalization instance_normalization groupnormalization layernormalization lrn
     relu leakyrelu prelu elu selu celu gelu sigmoid hardsigmoid hardswish mish swish softplus tanh clip
-    concat gemm softmax logsoftmax resize upsample pad"""
+    concat gemm softmax logsoftmax resize upsample pad rnn gru lstm rotaryembedding"""
 # The inputs after the first are settings, which voxc needs as constants.
 WITH_SETTINGS = ("Resize", "Upsample", "Pad", "Col2Im")
 # It divides a window by the whole kernel where it overhangs the padding. PyTorch and ONNX Runtime do not.

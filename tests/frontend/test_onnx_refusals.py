@@ -81,6 +81,7 @@ EXAMPLES = {
     "CUBIC_VOLUME": lambda net, x: net.GridSample(net.Unsqueeze(x, [2]), net.normal(1, 1, 1, 1, 3), mode="cubic"),
     "UNIT_GRID": lambda net, x: net.AffineGrid(net.input((1, 2, 3)), [1, 1, 1, 4], align_corners=1),
     "REGION_MAXIMUM": lambda net, x: net.RoiAlign(x, [[0.0, 0, 3, 3]], [0], mode="max"),
+    "LONG_SEQUENCE": lambda net, x: net.RNN(net.input((1025, 1, 1)), [[[1.0]]], [[[1.0]]], hidden_size=1),
     "SCATTER_MEAN": lambda net, x: net.ScatterND(x, [[0]], x, reduction="mean"),
     "OPEN_SIZE": lambda net, x: net.Squeeze(net.input((1, 4), declared=(1, "length"))),
     "OUTSIDE_WEIGHTS": outside_weights,

@@ -1,6 +1,8 @@
 """Which sizes an ONNX model is imported with, which it then takes, and what is refused."""
 
 import itertools
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ from models import Net, assert_close, reference
 from onnx import TensorProto
 
 import voxc
-from voxc.frontend.models import import_onnx
+from voxc.frontend.models import import_model, import_onnx
+from voxc.frontend.sizes import importing
+from voxc.frontend.sizes.refusals import NeedsFixedSize
 from voxc.graph.passes import simplified
 from voxc.ir.sizes import Requirement, at_sizes, bounds, evaluate, named, typical
 from voxc.options import Options
@@ -35,9 +39,9 @@ def taken(graph, name, sizes=range(1, 41)):
     return [size for size in sizes if all(each.holds({name: size}) for each in graph.sizes.requirements)]
 
 
-def refusal(model, *shapes):
+def refusal(model, *shapes, **options):
     with pytest.raises(VoxcError) as caught:
-        import_onnx(model, *shapes[:1], None, *shapes[1:])
+        import_onnx(model, *shapes[:1], None, *shapes[1:], **options)
     return str(caught.value)
 
 
@@ -62,7 +66,7 @@ def test_a_unet_has_the_graph_of_a_fixed_shape_and_takes_every_size_that_works(o
 def test_the_typical_shape():
     assert typical(import_onnx(unet()).inputs["x"].shape) == (1, 2, 96, 96, 96)
     assert typical(import_onnx(unet(pad=0)).inputs["x"].shape) == (1, 2, 95, 95, 95)
-    assert typical(import_onnx(unet(levels=7, pad=0)).inputs["x"].shape) == (1, 2, 383, 383, 383)
+    assert typical(import_onnx(unet(levels=7, pad=0)).inputs["x"].shape) == (1, 2, 255, 255, 255)
     message = refusal(unet(), None, {"x": (1, 2, 8, 9, 8)})
     assert "Concat node 'concat_" in message and "nearest that works is the shape x=1x2x8x8x8" in message
     assert "cannot take the typical shape x=1x2x3x7x7" in refusal(unet(pad=0), None, {"x": (1, 2, 3, 7, 7)})
@@ -71,7 +75,7 @@ def test_the_typical_shape():
 @pytest.mark.parametrize(
     ("shapes", "typical_shapes", "words"),
     [
-        ({"x": ("N", "C", 4, 4, 4)}, None, "the model fixes 'C' at 2|channels must be fixed"),
+        ({"x": ("N", "C", 4, 4, 4)}, None, "the file fixes 'C' at 2"),
         (None, {"y": (1, 2, 4, 4, 4)}, "the model's inputs are 'x'"),
         (None, {"x": (1, 3, 4, 4, 4)}, "does not fit input 'x', which is N x 2 x D x H x W"),
         (None, {"x": (1, 2, 4, 4, "W")}, "an integer for each name"),
@@ -83,6 +87,28 @@ def test_the_typical_shape():
 def test_bad_names_and_typical_shapes(shapes, typical_shapes, words):
     with pytest.raises(VoxcError, match=words):
         import_onnx(unet(), shapes, None, typical_shapes)
+
+
+def test_a_model_is_imported_twice_however_far_the_guessed_sizes_are(monkeypatch):
+    monkeypatch.setattr(importing, "Importer", importer := mock.Mock(wraps=importing.Importer))
+    assert typical(import_onnx(unet(levels=9, pad=0)).inputs["x"].shape)[2:] == (1023,) * 3
+    assert importer.call_count == 2
+
+
+def test_a_node_takes_a_size_that_the_nodes_before_it_have_fixed():
+    net = Net()
+    x = net.input((2, 3), declared=("A", 3))
+    model = net.model(net.Add(x, net.normal(2, 3)), net.Squeeze(x))
+    with pytest.warns(UserWarning, match="'A' is fixed at 2"):
+        assert import_onnx(model, {"x": ("A", 3)}).inputs["x"].shape == (2, 3)
+
+
+def test_guessed_sizes_leave_room_for_the_scores_of_attention():
+    net = Net()
+    tokens = net.Reshape(net.input((1, 2, 4, 4, 4), declared=OPEN), [0, 2, -1])
+    model = net.model(net.MatMul(net.Transpose(tokens, perm=[0, 2, 1]), tokens))
+    assert typical(import_onnx(model).inputs["x"].shape) == (1, 2, 48, 48, 48)
+    assert "the limit is" in refusal(model, None, {"x": (1, 2, 96, 96, 96)})
 
 
 def test_the_names_of_a_file():
@@ -118,8 +144,13 @@ def test_requirements_from_outside_join_the_models():
     assert taken(import_onnx(unet(), requirements=extra), "D") == [12, 24, 36]
 
 
+@pytest.mark.parametrize("shape", [OPEN, ("N", 2, 16, 16, 16), (1, 2, 16, 16, "W")])
+def test_a_fixed_axis_stays_fixed_unless_the_user_vouches_for_it(shape):
+    assert re.search("the file fixes '[NW]' at 1.*--assume-any-size", refusal(unet(declared=None), {"x": shape}))
+
+
 def test_a_fixed_axis_opens_where_no_node_may_have_been_made_for_it():
-    graph = import_onnx(unet(declared=None), {"x": OPEN})
+    graph = import_model(unet(declared=None), {"x": OPEN}, assume_any_size=True)
     assert typical(graph.inputs["x"].shape) == (1, 2, 16, 16, 16) and taken(graph, "W") == list(range(4, 41, 4))
 
 
@@ -140,7 +171,7 @@ def test_a_fixed_axis_opens_where_no_node_may_have_been_made_for_it():
 def test_a_fixed_axis_stays_where_a_node_may_have_been_made_for_it(node):
     net = Net()
     model = net.model(node(net, net.input((1, 2, 3))))
-    message = refusal(model, {"x": ("N", 2, "L")})
+    message = refusal(model, {"x": ("N", 2, "L")}, assume_any_size=True)
     assert f"node '{model.graph.node[0].name}'" in message and "export the model with that axis dynamic" in message
 
 
@@ -194,7 +225,7 @@ def test_arithmetic_on_sizes_is_that_of_onnx_runtime():
 def test_what_cannot_be_open_is_named(node, words):
     net = Net()
     model = net.model(node(net, net.input((1, 2, 3), declared=("N", 2, "L"))))
-    with pytest.raises(VoxcError, match=rf"node '\w+' cannot .*{words}.*--input-shape"):
+    with pytest.raises(NeedsFixedSize, match=rf"node '\w+' cannot .*{words}.*--input-shape"):
         import_onnx(model)
 
 

@@ -133,10 +133,22 @@ def test_example_inputs_are_flattened_in_order(tmp_path):
             voxc.compile(model, example_inputs=given)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_torchscript():
-    network, x = block(), torch.randn(SHAPE)
-    assert_matches(voxc.compile(torch.jit.script(network), input_shapes={"x": SHAPE})(x), network, x)
+@pytest.mark.parametrize("is_norm_first", [False, True])
+@torch.no_grad()
+def test_the_backend_takes_the_fast_paths_of_a_transformer(is_norm_first):
+    torch.manual_seed(0)
+    options = {"activation": "gelu" if is_norm_first else "relu", "norm_first": is_norm_first, "batch_first": True}
+    layer, x = nn.TransformerEncoderLayer(8, 2, 6, **options).eval(), torch.randn(3, 3, 8)
+    for weights in layer.parameters():
+        weights.normal_(std=0.5)
+    padding, later = torch.tensor([[0, 0, 1], [0, 1, 1], [0, 0, 0]]).bool(), torch.ones(3, 3).triu(1).bool()
+
+    def function(x):
+        each_head = layer.self_attn(x, x, x, attn_mask=later, average_attn_weights=False)
+        return layer(x), layer(x, src_key_padding_mask=padding), layer(x, later, padding), *each_head
+
+    for found, wanted in zip(torch.compile(function, backend="voxc", fullgraph=True)(x), function(x), strict=True):
+        assert_close(found.numpy(), wanted, LIMITS["network"])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ import voxc
 import voxc_runtime
 
 CASES = int(os.environ.get("VOXC_PYTORCH_CASES", 200))
-OPEN_CASES = int(os.environ.get("VOXC_OPEN_CASES", 6))
+OPEN_CASES = int(os.environ.get("VOXC_OPEN_CASES", 8))
 TOGETHER = 50  # in one module, since tracing and linking one costs more than its kernels
 ORDER = random.Random(0).sample(NAMES, len(NAMES))
 
@@ -118,10 +119,8 @@ def test_against_pytorch(first, monkeypatch):
         pytest.fail("\n".join(found), pytrace=False)
 
 
-@pytest.mark.parametrize("number", range(OPEN_CASES))
-@torch.no_grad()
-def test_open_sizes_are_right_or_refused(number, monkeypatch):
-    monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)
+def with_open_sizes(number):
+    """How a case and the same call at other sizes end: "right", "refused" or "refused at the call"."""
     name, generator = ORDER[number % len(ORDER)], random.Random(number)
     case = next(each for seed in itertools.count(number) if (each := draw(name, seed)).tensors[0].dim())
     axes = open_axes(case, generator)
@@ -132,6 +131,7 @@ def test_open_sizes_are_right_or_refused(number, monkeypatch):
     except voxc.VoxcError as refusal:
         print(f"refused: {case}, {shapes}: {refusal}")
         assert re.search(r"open|fixes the size|[Gg]ive a (number|size)", str(refusal))
+        yield "refused"
         return
     for other in (case, *resized(case, axes, generator)):
         try:
@@ -139,6 +139,17 @@ def test_open_sizes_are_right_or_refused(number, monkeypatch):
         except voxc_runtime.ArgumentError as refusal:
             print(f"refused at the call: {other}: {refusal}")
             assert other is not case and re.search("axis|was compiled for", str(refusal))
+            yield "refused at the call"
         else:
-            print("ran")
             assert not fault(other, [torch.tensor(each) for each in results.values()]), f"{other}, {shapes}"
+            yield "right"
+
+
+@torch.no_grad()
+def test_open_sizes_are_right_or_refused(monkeypatch):
+    """Over hundreds of cases, about an eighth are refused, and a twentieth of the calls."""
+    monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)
+    ends = Counter(end for number in range(OPEN_CASES) for end in with_open_sizes(number))
+    assert ends["refused"] <= OPEN_CASES / 4
+    assert ends["refused at the call"] <= ends["right"] / 4
+    assert ends["right"] >= 3 * OPEN_CASES  # so most ran at other sizes too

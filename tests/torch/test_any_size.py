@@ -11,6 +11,7 @@ from cases import LIMITS, assert_close
 from torch import nn
 
 from voxc.ops import _any_size
+from voxc.pipeline import compile_model
 from voxc.torch import _backend, accelerate
 
 
@@ -74,6 +75,20 @@ def test_open_results_keep_their_strides_and_their_memory(monkeypatch):
         torch.testing.assert_close(found, wanted, check_stride=True)
         assert found[1].data_ptr() == found[0][:, 1:].data_ptr() and found[2].data_ptr() == wanted[2].data_ptr()
     assert compiler.call_count == 1
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:voxc compiles this graph for each new shape")
+def test_any_failure_with_open_sizes_leaves_each_shape_a_module(monkeypatch):
+    def fixed_only(model, *arguments):
+        if model.open_shapes:
+            raise ValueError("as from inside TVM")
+        return compile_model(model, *arguments)
+
+    monkeypatch.setattr(_backend, "compile_model", fixed_only)
+    compiled = torch.compile(lambda x: x.cos() * 3, backend="voxc", dynamic=True)
+    for x in (torch.randn(2, 5), torch.randn(3, 7)):
+        torch.testing.assert_close(compiled(x), x.cos() * 3)
 
 
 @torch.no_grad()

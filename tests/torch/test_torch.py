@@ -89,6 +89,7 @@ def small():
 LAYERS = [
     (lambda: nn.Conv1d(4, 6, 4, padding="same", dilation=3, groups=2), (2, 4, 13), channels_last),
     (lambda: nn.Conv3d(8, 9, 3, (1, 2, 1), 1, bias=False), (2, 8, 3, 5, 4), channels_last),
+    (lambda: nn.Conv3d(8, 3, (2, 1, 4), padding="same"), (2, 8, 1, 2, 3), channels_last),  # a kernel past the volume
     (lambda: nn.ConvTranspose2d(3, 8, 2, 2, output_padding=(1, 0)), (1, 3, 4, 5), torch.clone),
     (lambda: nn.MaxPool3d(3, 2, 1, ceil_mode=True), (1, 8, 4, 5, 6), channels_last),
     (lambda: nn.MaxPool1d(2, dilation=2), (2, 3, 11), torch.clone),

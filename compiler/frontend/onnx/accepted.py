@@ -12,6 +12,7 @@ from .converters import (
     normalization,
     pointwise,
     quantization,
+    recurrent,
     reductions,
     reshaping,
     resize,
@@ -27,7 +28,7 @@ _NEWEST_OPSET = 29  # that the converters were written against
 CONVERTERS = {
     operator: converter
     for group in (
-        *(windows, elementwise, pointwise, normalization, resize, sampling, attention),
+        *(windows, elementwise, pointwise, normalization, resize, sampling, attention, recurrent),
         *(indexing, reshaping, reductions, linear, quantization, sequences, generated),
     )
     for operator, converter in group.CONVERTERS.items()

@@ -17,6 +17,7 @@ from ...te_ops.open_sizes import size_of
 from ...te_ops.stages import index
 from ..sizes.arithmetic import Inexact, Ratio, SizeArray
 from ..sizes.forms import is_certain
+from ..sizes.refusals import OpenSizeRefusal
 from .input_shapes import FLOATS
 from .refusals import Limitation, Refusal
 
@@ -67,6 +68,7 @@ class Site:
     attributes: dict[str, Any]
     used: tuple[bool, ...]  # whether anything reads each output
     stock: Callable[["Site"], Value]  # TVM's own converter
+    convert: Callable[["Site"], Sequence[Value]]  # whichever converter the importer has for a node
 
     def input(self, position: int) -> Value:
         """None where an optional input is left out."""
@@ -108,10 +110,7 @@ class Site:
         raise self.cannot_be_open("fractions")
 
     def cannot_be_open(self, what: str) -> Refusal:
-        return Refusal(
-            f"cannot have an open size in {what}; give that axis of the model's input a number with --input-shape",
-            Limitation.OPEN_SIZE,
-        )
+        return OpenSizeRefusal(f"cannot have an open size in {what}")
 
     def require(self, size: int, kind: Literal["zero", "positive"], problem: str) -> None:
         """`problem` says what the node would do otherwise."""
@@ -190,6 +189,11 @@ class Site:
     def as_operator(self, operator: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
         """Emits what TVM's own converter makes of another node."""
         return self.emit(self.stock(replace(self, operator=operator, inputs=list(inputs), attributes=attributes)))
+
+    def node(self, operator: str, /, *inputs: Value, **attributes: Any) -> Value:
+        """Emits another node, which has one output. voxc's converters take its settings from the attributes."""
+        site = replace(self, operator=operator, inputs=list(inputs), attributes=attributes, used=(True,))
+        return self.emit(self.convert(site)[0])
 
     def check_table(self, entries: int) -> None:
         """Before a converter makes a constant whose size the model chooses."""

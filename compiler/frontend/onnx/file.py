@@ -2,6 +2,7 @@
 
 import math
 import os
+import zipfile
 from pathlib import Path
 
 import onnx
@@ -10,11 +11,12 @@ from onnx import external_data_helper, inliner
 
 from voxc_runtime import ArgumentError, VoxcError
 
+from ..pytorch.file import is_torchscript
 from .graph import all_graphs as all_graphs
 from .graph import in_order, stored_tensors
 from .refusals import Limitation, Unsupported
 
-_EXPORT = "export the model with torch.onnx.export"
+_EXPORT = "export the model with torch.onnx.export, or save it with torch.jit.save"
 # What people mistake for an ONNX file, by its first bytes.
 _OR_FOLDER = "or for an nnU-Net give the folder that has plans.json"
 _LOOKALIKES = {
@@ -45,6 +47,10 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise VoxcError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
     if not content:
         raise VoxcError(f"{path} is empty; export or download the model again")
+    if content.startswith(b"PK\x03\x04") and not zipfile.is_zipfile(path):
+        raise VoxcError(f"{path} is a zip archive, as PyTorch saves them, that is cut short; copy or download it again")
+    if is_torchscript(path):
+        raise VoxcError(f"{path} is TorchScript, and this needs an ONNX model; export it with torch.onnx.export")
     for start, problem in _LOOKALIKES.items():
         if content.startswith(start):
             raise VoxcError(f"{path} {problem}")

@@ -1,7 +1,9 @@
 """TVM's ONNX importer, with voxc's converters in front of its own and a message for each failure."""
 
+import contextlib
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +18,12 @@ from voxc_runtime import VoxcError
 from ...failures import REMEDY, cause
 from ...ir.graph import Tensor
 from ...ir.limits import check_shape
-from ...ir.sizes import Size, is_open
+from ...ir.sizes import is_open
 from ...te_ops.stages import index
 from ..sizes import arithmetic
-from ..sizes.arithmetic import Ratio, SizeArray
+from ..sizes.arithmetic import SizeArray
 from ..sizes.fixed_axes import check_traced
+from ..sizes.refusals import OpenSizeRefusal
 from .accepted import CONVERTERS, check_operators
 from .constant_sizes import budget_of, charge
 from .conversion import Emitter, Site, Value, array_of, constant, dtype_of, is_constant, is_tensor, shape_of, shape_text
@@ -51,7 +54,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, inputs: dict[str, Tensor], traced: Mapping[str, int]) -> None:
         """`traced` has the size that the file fixes, for each name that opens such an axis."""
         super().__init__({}, {})
-        self._traced = traced
+        self.inputs, self._traced = inputs, traced
+        self.element_counts: list[int] = []  # of the results with open sizes, whose typical values may yet change
         self._as_data: dict[SizeArray, Value] = {}
         self.opset = standard_opset(model)
         self.emitter = Emitter(self.bb)
@@ -99,38 +103,23 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                             raise Refusal(f"has an output '{name}' that it cannot give; check the model")
                         self._nodes[name] = self._settled(results[position], node)
             except Refusal as refusal:
-                if any(repr(size) in str(refusal) for size in self._open_sizes(node)):  # so it may hold at some sizes
-                    raise self._needs_fixed_sizes(node) from None
                 raise refusal.of(label) from None
-            except VoxcError as error:
-                if node.op_type != "If" and label not in str(error):
-                    error.args = (f"{label}: {error}",)
+            except VoxcError:
                 raise
             except MemoryError:
                 raise VoxcError(f"{label} ran out of memory at compile time; free some, or {REMEDY}") from None
             except Exception as error:  # TVM's converters raise every kind
-                if self._open_sizes(node):
-                    raise self._needs_fixed_sizes(node) from error
+                if any(map(_has_open_size, map(self._nodes.get, node.input))):
+                    raise OpenSizeRefusal(
+                        f"cannot take the open sizes in its inputs of shape {self._input_shapes(node)}"
+                    ).of(label) from error
                 raise VoxcError(
                     f"cannot import {label} with inputs of shape {self._input_shapes(node)}: {cause(error)}; "
                     f"check --input-shape, or {REMEDY}"
                 ) from None
 
-    def _open_sizes(self, node: onnx.NodeProto) -> list[int]:
-        """In the shapes and the values of its inputs."""
-        values = filter(_is_data, map(self._nodes.get, node.input))
-        lists = (value.elements.flat if isinstance(value, SizeArray) else _shape(value) for value in values)
-        return [size for own in lists for size in own if isinstance(size, Size | Ratio)]  # type: ignore[misc]
-
     def _input_shapes(self, node: onnx.NodeProto) -> str:
         return ", ".join(shape_text(_shape(value)) for value in map(self._nodes.get, node.input) if _is_data(value))
-
-    def _needs_fixed_sizes(self, node: onnx.NodeProto) -> Unsupported:
-        return Unsupported(
-            f"{node_label(node)} cannot take the open sizes in its inputs of shape {self._input_shapes(node)}; "
-            "give those axes of the model's input numbers with --input-shape",
-            Limitation.OPEN_SIZE,
-        )
 
     def _convert_node(self, node: onnx.NodeProto) -> Sequence[Value]:
         if missing := [name for name in node.input if name and name not in self._nodes]:
@@ -150,19 +139,32 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
         count = max(number for number, name in enumerate(node.output, 1) if name)
         used = tuple(name in self._read for name in node.output[:count])
-        site = Site(self.emitter, operator, node_name(node), self.opset, inputs, attributes_of(node), used, self._stock)
+        site = Site(
+            self.emitter,
+            operator,
+            node_name(node),
+            self.opset,
+            inputs,
+            attributes_of(node),
+            used,
+            self._stock,
+            self._converted,
+        )
         if not reads_sizes and not any(map(_has_open_size, inputs)):
-            return self._converted(site)
+            with _named(node):
+                return self._converted(site)
         if operator in _ONLY_FIXED and any(map(_has_open_size, inputs)):
             raise site.cannot_be_open("its inputs")
         earlier = len(self.emitter.requirements)
-        matched = replace(site, inputs=site.broadcastable(inputs)) if operator in _BROADCASTING else site
-        results = [site.emit(value) if isinstance(value, relax.Expr) else value for value in self._converted(matched)]
+        with _named(node):
+            results = [site.emit(each) if isinstance(each, relax.Expr) else each for each in self._converted(site)]
         self.emitter.of_sizes.update(filter(is_tensor, results) if is_of_sizes else ())
         check_traced(site, results, self.emitter.requirements[earlier:], self._traced)
         return results
 
     def _converted(self, site: Site) -> Sequence[Value]:
+        if site.operator in _BROADCASTING:
+            site = replace(site, inputs=site.broadcastable(site.inputs))
         operator, inputs = site.operator, site.inputs
         result = CONVERTERS[operator](site) if operator in CONVERTERS else None
         if result is not None:
@@ -181,7 +183,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         if operator == "If":
             return self._taken_branch(first, attributes)
         if operator == "Constant" and "value" in attributes:
-            return [_weights(attributes["value"])]
+            with _named(node):
+                return [_weights(attributes["value"])]
         if operator == "Constant" and "sparse_value" in attributes:
             raise Refusal("is sparse; export it as dense", Limitation.TYPE)
         if operator in ("Shape", "Size"):
@@ -216,10 +219,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
 
     def _taken_branch(self, condition: Value, branches: dict[str, Any]) -> list[Value]:
         if isinstance(condition, SizeArray) or (is_tensor(condition) and condition in self.emitter.of_sizes):
-            raise Refusal(
-                "is control flow that depends on an open size; give that axis a number with --input-shape",
-                Limitation.OPEN_SIZE,
-            )
+            raise OpenSizeRefusal("is control flow that depends on an open size")
         if not _is_known(condition):
             raise Refusal(
                 f"is control flow that depends on the data, which is not supported; {REMEDY}", Limitation.BRANCH
@@ -241,7 +241,10 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         value = value if is_array else self.bb.normalize(value)
         if (dtype := value.dtype.name if is_array else dtype_of(value)) not in DTYPES:
             raise Refusal(f"gives the unsupported type {dtype}; export the model in float32", Limitation.TYPE)
-        check_shape(_shape(value), f"the result of {node_label(node)}")
+        if is_open(_shape(value)):
+            self.element_counts.append(math.prod(_shape(value)))
+        else:
+            check_shape(_shape(value), f"the result of {node_label(node)}")
         if is_array or is_constant(value):
             return value
         if 0 in shape_of(value):
@@ -271,6 +274,16 @@ class Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
                 "correct its type, or end the model with a Cast"
             )
         return value
+
+
+@contextlib.contextmanager
+def _named(node: onnx.NodeProto) -> Iterator[None]:
+    """Puts the node's name before an error from code that does not know it."""
+    try:
+        yield
+    except VoxcError as error:
+        error.args = (f"{node_label(node)}: {error}",)
+        raise
 
 
 def _weights(tensor: onnx.TensorProto) -> Value:

@@ -36,7 +36,7 @@ class Inputs:
     traced: dict[str, int]  # the size that the file fixes, for each name that opens such an axis
 
 
-def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool = False) -> Inputs:
+def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool, assume_any_size: bool) -> Inputs:
     """Where only the batch is open, it is 1 unless `keep_open`. Old exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = {value.name: value for value in graph.input if value.name not in weights}
@@ -50,6 +50,13 @@ def resolve_inputs(graph: onnx.GraphProto, given: InputShapes, keep_open: bool =
     bound: dict[str, int | str] = {}  # what stands for each of the file's names
     traced: dict[str, int] = {}
     shapes = {name: _checked(name, declared[name], shape, bound, traced) for name, shape in given.items()}
+    if traced and not assume_any_size:
+        fixed = " and ".join(f"'{name}' at {size}" for name, size in traced.items())
+        raise ArgumentError(
+            f"the file fixes {fixed}, and its exporter may have built that into the network, which would then be "
+            "another one at other sizes; export the model with those axes dynamic, or if you know that nothing in "
+            "it was chosen by its input's size, give --assume-any-size (assume_any_size=True)"
+        )
     taken = {size for shape in shapes.values() for size in shape if isinstance(size, str)}
     chosen, rest = frozenset(taken), dict[str, Declared]()
     for name in (name for name in inputs if name not in shapes):

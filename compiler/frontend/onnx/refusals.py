@@ -31,6 +31,7 @@ class Limitation(Enum):
     CUBIC_VOLUME = "`GridSample` that is not 2D or 3D, or is cubic in 3D."
     UNIT_GRID = "`AffineGrid` that aligns the corners of an axis of size 1."
     REGION_MAXIMUM = "`RoiAlign` with `mode=max`."
+    LONG_SEQUENCE = "`LSTM`, `GRU` or `RNN` over more than 1,024 steps."
     SCATTER_MEAN = "A scatter with `reduction=mean`."
     OPEN_SIZE = "An open size where [the table above](#open-sizes) rules one out."
     OUTSIDE_WEIGHTS = "External weights outside the model's folder."

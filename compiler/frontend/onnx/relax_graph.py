@@ -98,8 +98,8 @@ def _with_sizes(function: Any, sizes: dict[Any, int]) -> Any:
     return tvm_ffi.structural_map(tensors, (tvm.ir.Var, lambda own: index(sizes[own]) if own in sizes else own))
 
 
-def read_graph(module: Any, importer: Importer, inputs: dict[str, Tensor]) -> Graph:
-    main = module["main"]
+def read_graph(module: Any, importer: Importer) -> Graph:
+    main, inputs = module["main"], importer.inputs
     values: dict[Any, Any] = dict(zip(main.params, inputs.values()))  # a Tensor, or a list of them
     nodes: list[Node] = []
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from . import private
 from .elementwise import angle, hypotenuse
 from .writer import TRANSLATIONS, Untranslatable, Value, Writer, translates
 
@@ -40,7 +40,7 @@ def with_example(value: Value | Complex, example: Tensor) -> Complex:
 
 
 def takes_part(result: Any, arguments: Any) -> bool:
-    leaves = pytree.tree_leaves((result, arguments))
+    leaves = private.pytree.tree_leaves((result, arguments))
     return any(
         isinstance(each, Complex | complex) or (isinstance(each, Tensor) and each.is_complex()) for each in leaves
     )
@@ -49,7 +49,7 @@ def takes_part(result: Any, arguments: Any) -> bool:
 def translate(g: Writer, target: Any, arguments: dict[str, Any]) -> Any:
     name, (function, _) = target.overloadpacket.__name__, TRANSLATIONS[target]
     first, others = next(iter(arguments.values())), dict(list(arguments.items())[1:])
-    dtype = pytree.tree_leaves(g.result)[0].dtype.to_real()
+    dtype = private.pytree.tree_leaves(g.result)[0].dtype.to_real()
 
     def parts(value: Any) -> tuple[Value, Value]:
         if isinstance(value, Complex):
@@ -59,7 +59,7 @@ def translate(g: Writer, target: Any, arguments: dict[str, Any]) -> Any:
         return g.constant(float(value.real), dtype), g.constant(float(value.imag), dtype)
 
     if name in _LINEAR:
-        split = (pytree.tree_map(lambda value: parts(value)[side], first) for side in (0, 1))  # noqa: B023
+        split = (private.pytree.tree_map(lambda value: parts(value)[side], first) for side in (0, 1))  # noqa: B023
         return Complex(*(function(g, part, **others) for part in split))
     a, b = parts(first)
     c, d = parts(others["other"]) if "other" in others else (a, b)

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from ...ir.limits import check_shape
+from . import private
 from .writer import FOLDED, TRANSLATIONS
 
 aten = torch.ops.aten
 
 
 def is_static(example: Any) -> bool:
-    tensors = [each for each in pytree.tree_leaves(example) if isinstance(each, Tensor)]
+    tensors = [each for each in private.pytree.tree_leaves(example) if isinstance(each, Tensor)]
     return all(isinstance(size, int) for tensor in tensors for size in tensor.shape)
 
 
@@ -31,7 +31,7 @@ def settle(
         if node in weights:
             return weights[node].detach()
         if node not in fixed:  # only its shape counts
-            return pytree.tree_map_only(Tensor, _zeros_like, node.meta["val"])
+            return private.pytree.tree_map_only(Tensor, _zeros_like, node.meta["val"])
         return called(node)
 
     def called(node: Any) -> Any:

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from ..sizes import products
+from . import private
 from .indexing import OUT_OF_RANGE
 from .writer import TRANSLATIONS, Function, overloads
 
@@ -17,18 +20,18 @@ aten = torch.ops.aten
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    table = {**private.decomposition_table, **torch.export.default_decompositions().materialize()}
     # A random operator stays whole, so that its refusal has a name that the user knows.
     return {
         operator: function
         for operator, function in table.items()
-        if isinstance(operator, torch._ops.OpOverload) and operator not in TRANSLATIONS and not _is_factory(operator)
+        if isinstance(operator, private.OpOverload) and operator not in TRANSLATIONS and not _is_factory(operator)
     } | _OWN
 
 
 def _is_factory(operator: Any) -> bool:
     """Whether it makes a tensor from numbers alone, like `arange`. That is a constant."""
-    schema = operator._schema
+    schema = private.schema(operator)
     takes_numbers = not any("Tensor" in str(argument.type) for argument in schema.arguments)
     return takes_numbers and [str(result.type) for result in schema.returns] == ["Tensor"]
 
@@ -91,7 +94,7 @@ def _attention(
     query, key, value = (each.to(torch.promote_types(dtype, torch.float32)) for each in (query, key, value))
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
+    scores = _product(query * (query.shape[-1] ** -0.5 if scale is None else scale), key.mT)
     if is_causal:
         scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if attn_mask is not None:
@@ -99,7 +102,93 @@ def _attention(
     weights = scores.softmax(-1)
     if attn_mask is not None:
         weights = weights.masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
-    return ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value).to(dtype)
+    return _product(torch.dropout(weights, dropout_p, True) if dropout_p else weights, value).to(dtype)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    is_open = any(isinstance(size, torch.SymInt) for size in (*a.shape, *b.shape))
+    return product if is_open and (product := products.matmul(a, b)) is not None else a @ b
+
+
+@_decomposes("_native_multi_head_attention")
+def _attention_layer(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The fast path of `nn.MultiheadAttention`. It hides a key wherever the mask is not 0, whatever its type."""
+    (samples, length, _), terms = query.shape, embed_dim // num_head
+    q, k, v = (
+        _linear(x, weight, bias).view(samples, x.shape[1], num_head, terms).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+    )
+    scores = _product(q * terms**-0.5, k.mT)
+    if mask is not None:
+        is_of_keys = mask_type == 1 and mask.dim() == 2  # it has a row for each sample, not for each query
+        scores = scores.masked_fill((mask[:, None, None] if is_of_keys else mask).bool(), -math.inf)
+    weights = scores.softmax(-1)
+    heads = _product(weights, v).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    result = _linear(heads.view(samples, length, embed_dim), proj_weight, proj_bias)
+    return result, query.new_empty(0) if not need_weights else weights.mean(1) if average_attn_weights else weights
+
+
+@_decomposes("_transformer_encoder_layer_fwd")
+def _encoder_layer(
+    x: Tensor,
+    embed_dim: int,
+    num_heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    proj_weight: Tensor,
+    proj_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Tensor,
+    norm_bias_1: Tensor,
+    norm_weight_2: Tensor,
+    norm_bias_2: Tensor,
+    ffn_weight_1: Tensor,
+    ffn_bias_1: Tensor,
+    ffn_weight_2: Tensor,
+    ffn_bias_2: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+
+    def attended(y: Tensor) -> Tensor:
+        weights = qkv_weight, qkv_bias, proj_weight, proj_bias
+        return _attention_layer(y, y, y, embed_dim, num_heads, *weights, mask, False, False, mask_type)[0]
+
+    def fed_forward(y: Tensor) -> Tensor:
+        hidden = _linear(y, ffn_weight_1, ffn_bias_1)
+        return _linear(functional.gelu(hidden) if use_gelu else hidden.relu(), ffn_weight_2, ffn_bias_2)
+
+    for layer, weight, bias in ((attended, norm_weight_1, norm_bias_1), (fed_forward, norm_weight_2, norm_bias_2)):
+        norm = functools.partial(functional.layer_norm, normalized_shape=[embed_dim], weight=weight, bias=bias, eps=eps)
+        x = x + layer(norm(x)) if norm_first else norm(x + layer(x))
+    return x
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return y if (y := products.linear(x, weight, bias)) is not None else functional.linear(x, weight, bias)
+
+
+@_decomposes("_convolution")
+def _traced_convolution(*arguments: Any) -> Any:
+    """What TorchScript's tracer records. Its last arguments only choose cuDNN's kernel."""
+    return aten.convolution(*arguments[:9])
 
 
 @_decomposes("affine_grid_generator")

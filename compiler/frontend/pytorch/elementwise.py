@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import private
 from .writer import RANDOM, Dtypes, Untranslatable, Value, Writer, translates
 
 _SAME_IN_ONNX = {
@@ -272,7 +273,7 @@ ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     **{each: each for each in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)},
     operator.pow: lambda x, exponent: x.writer.Pow(x, exponent),
     torch.sym_float: lambda x: x,
-    torch._sym_sqrt: lambda x: x.writer.Sqrt(x),  # type: ignore[attr-defined]
+    private.sym_sqrt: lambda x: x.writer.Sqrt(x),
 }
 
 

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import OutputKind, TensorArgument
-from torch.utils import _pytree as pytree
 
 from voxc_runtime import ArgumentError, VoxcError
 
 from ...ir.limits import check_shape
 from ...ir.operators import Shape
 from ...ir.sizes import Size, is_open, typical
-from ..sizes.guards import keeping_sizes_open
+from ..sizes.guards import ChangedAfterReshape, keeping_sizes_open
 from ..sizes.shapes import InputShapes, NamedShape, TypicalShapes, open_names, read_shape, with_sizes
 from ..sizes.symbols import Symbols
+from . import private, script
 from .decompositions import decompositions
 from .graph import translate
 from .traced import Traced
@@ -37,7 +37,7 @@ def export_module(
     typical_shapes: TypicalShapes | None = None,
 ) -> Traced:
     """As it is in eval mode. Inputs that are given by their shapes have the dtype of its parameters."""
-    module = getattr(module, "_orig_mod", module)  # from under torch.compile
+    module = private.uncompiled(module)
     weights = [*module.parameters(), *module.buffers()]
     if any(map(nn.parameter.is_lazy, weights)):
         raise ArgumentError("the module has lazy layers with no weights yet; call it once, or load its weights")
@@ -54,18 +54,30 @@ def export_module(
     else:
         given, arguments = _examples(example_inputs, parameters)
         shapes = _opened(given, input_shapes, typical_shapes)
-    traced = _Script(module) if isinstance(module, torch.jit.ScriptModule) else module
+    traced = module
+    if isinstance(module, torch.jit.ScriptModule):
+        traced, arguments, keywords = script.Script(module, list(keywords)), (*arguments, *keywords.values()), {}
     with _in_eval_mode(module):
-        program, symbols = trace(traced, list(shapes.values()), arguments, keywords)
-    return translate(program, symbols, shapes, _output_names(program, list(shapes)))
+        try:
+            program, symbols = trace(traced, list(shapes.values()), arguments, keywords, reshapes_copy=True)
+        except ChangedAfterReshape:
+            program, symbols = trace(traced, list(shapes.values()), arguments, keywords)
+    model = translate(program, symbols, shapes, _output_names(program, list(shapes)))
+    chosen = shapes if example_inputs else typical_shapes or {}  # the import may move a typical size that is a guess
+    return dataclasses.replace(model, typical_shapes={n: s for n, s in model.typical_shapes.items() if n in chosen})
 
 
 def trace(
-    module: nn.Module, shapes: Sequence[Shape], arguments: tuple[Any, ...], keywords: Mapping[str, Tensor] | None = None
+    module: nn.Module,
+    shapes: Sequence[Shape],
+    arguments: tuple[Any, ...],
+    keywords: Mapping[str, Tensor] | None = None,
+    reshapes_copy: bool = False,
 ) -> tuple[Any, Symbols]:
     """A program that changes nothing in place, in the operators that have a translation where that can be.
 
-    There is a shape for each tensor of the arguments, which has its typical sizes.
+    There is a shape for each tensor of the arguments, which has its typical sizes. `reshapes_copy` takes more
+    open sizes, and is for a caller to whom it does not matter which results share memory.
     """
     symbols, keywords = Symbols(), dict(keywords or {})
     if not is_open(tuple(shapes)):
@@ -76,7 +88,7 @@ def trace(
     for tensor, shape in zip(_tensors((arguments, keywords)), shapes, strict=True):
         open_axes[tensor] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if isinstance(size, Size)}
     where = f" with open sizes, at the typical {', '.join(str(typical(shape)) for shape in shapes)}"
-    with _exporting(where), keeping_sizes_open():
+    with _exporting(where), keeping_sizes_open(reshapes_copy):
         program = torch.export.export(module, arguments, keywords, dynamic_shapes=open_axes, strict=False)
         program.example_inputs = None  # or it would trace its own check of the guards too, and guard on that
         program = program.run_decompositions(dict(decompositions()))
@@ -87,32 +99,14 @@ def trace(
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [each for each in pytree.tree_leaves(tree) if isinstance(each, Tensor)]
+    return [each for each in private.pytree.tree_leaves(tree) if isinstance(each, Tensor)]
 
 
-class _Script(nn.Module):
-    """`torch.export` takes no TorchScript, but it sees the operators that the interpreter calls."""
-
-    def __init__(self, script: Any) -> None:
-        super().__init__()
-        self._forward = script._c._get_method("forward")
-        for hook in script._forward_pre_hooks.values():
-            self.register_forward_pre_hook(lambda _, *given, hook=hook: hook(script, *given))
-        for hook in script._forward_hooks.values():
-            self.register_forward_hook(lambda _, *given, hook=hook: hook(script, *given))
-
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            return self._forward(*arguments, **keywords)
-
-
-def _parameter_names(module: Any) -> list[str]:
-    if not isinstance(module, torch.jit.ScriptModule):
-        parameters = inspect.signature(module.forward).parameters.values()
-        return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    if not module._c._has_method("forward"):
-        raise ArgumentError("the TorchScript module has no forward method; script or trace one that has")
-    return [each.name for each in module._c._get_method("forward").schema.arguments[1:]]
+def _parameter_names(module: nn.Module) -> list[str]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return script.parameter_names(module)
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -142,7 +136,7 @@ def _examples(given: Any, parameters: Sequence[str]) -> tuple[dict[str, Shape], 
         shapes.update(_sized(_shapes({name: value.shape}), None))
         return _blank(shapes[name], value.dtype)
 
-    arguments = pytree.tree_map_with_path(blank, tuple(given))
+    arguments = private.pytree.tree_map_with_path(blank, tuple(given))
     if not shapes:
         raise ArgumentError("example_inputs holds no tensor; give one for each of the module's inputs")
     return shapes, arguments

@@ -15,17 +15,16 @@ import torch
 from onnx import helper
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
 from voxc_runtime import VoxcError
 
 from ...ir.limits import check_shape
 from ...ir.operators import Shape
 from ...ir.sizes import Size, Undecided, is_open, typical
+from ..sizes.refusals import NeedsFixedSize
 from ..sizes.shapes import InputShapes
-from ..sizes.symbols import FIX_IT, Symbols
-from . import complex_numbers, elementwise, indexing, layers, reductions  # noqa: F401
+from ..sizes.symbols import Symbols
+from . import complex_numbers, elementwise, indexing, layers, private, reductions  # noqa: F401
 from .constants import aten, settle
 from .traced import Traced
 from .writer import (
@@ -72,7 +71,9 @@ def translate(
     if state := [name for node in needed if (name := signature.inputs_to_buffers.get(node.name)) in changed]:
         raise VoxcError(f"the model changes its buffer '{min(state)}', {TRAINING}")
     for node, value in settle(program.graph_module, weights, needed).items():
-        values[node] = pytree.tree_map_only(Tensor, lambda each: _with_example(writer.constant(each), each), value)
+        values[node] = private.pytree.tree_map_only(
+            Tensor, lambda each: _with_example(writer.constant(each), each), value
+        )
     if symbols:
         values |= _sizes(symbols, program.graph, values)
     results = _results(program)
@@ -146,20 +147,25 @@ def _call(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
     try:
         result = _result(writer, node, args, kwargs)
     except Untranslatable as refusal:
-        layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
-        raise VoxcError(f"{node.target}{f' in the layer {layers[-1]!r}' if layers else ''} {refusal}") from None
+        raise VoxcError(f"{_label(node)} {refusal}") from None
     if isinstance(writer.result, list | tuple):
         return [_with_example(*pair) for pair in zip(result, writer.result, strict=True)]
     return _with_example(result, writer.result)
 
 
+def _label(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return f"{node.target} in the layer {paths[-1]!r}" if paths else str(node.target)
+
+
 def _result(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    tensors = [each for each in pytree.tree_leaves(writer.result) if isinstance(each, Tensor)]
-    if free_unbacked_symbols([tensor.shape for tensor in tensors]):
+    tensors = [each for each in private.pytree.tree_leaves(writer.result) if isinstance(each, Tensor)]
+    if private.free_unbacked_symbols([tensor.shape for tensor in tensors]):
         raise Untranslatable(f"has a result whose shape depends on the data, and voxc needs fixed shapes; {_REMEDY}")
     try:
         for tensor in tensors:
-            check_shape(typical(tuple(writer.symbols.shape(tensor.shape))), f"the result of {node.name!r}")
+            if not is_open(shape := writer.symbols.shape(tensor.shape)):
+                check_shape(shape, f"the result of {node.name!r}")
         if isinstance(writer.result, Tensor) and 0 in writer.shape:
             return _empty(writer, writer.result)
         return _translated(writer, node.target, args, kwargs)
@@ -167,7 +173,7 @@ def _result(writer: Writer, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if not writer.symbols:
             raise
         why = f" ({error})" if isinstance(error, Undecided) and str(error) else ""
-        raise Untranslatable(f"cannot take an open size{why}; {FIX_IT}") from None
+        raise NeedsFixedSize(f"{_label(node)} cannot take an open size{why}") from None
 
 
 def _with_example(value: Any, example: Any) -> Any:
@@ -179,7 +185,7 @@ def _with_example(value: Any, example: Any) -> Any:
 
 
 def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
-    if isinstance(writer.result, torch.SymInt) and not free_unbacked_symbols(writer.result):
+    if isinstance(writer.result, torch.SymInt) and not private.free_unbacked_symbols(writer.result):
         return writer.symbols.size(writer.result)
     if target in elementwise.ON_NUMBERS:
         return elementwise.on_numbers(writer, target, *args)
@@ -187,7 +193,7 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
             raise Untranslatable(RANDOM)
         raise Untranslatable(f"is not supported; {_REMEDY}")
-    schema = target._schema.arguments
+    schema = private.schema(target).arguments
     given = (
         {each.name: each.default_value for each in schema} | dict(zip((each.name for each in schema), args)) | kwargs
     )
@@ -196,15 +202,15 @@ def _translated(writer: Writer, target: Any, args: Any, kwargs: Any) -> Any:
             given[each.name] = replace(writer.constant(size), example=torch.empty((), dtype=torch.int64, device="meta"))
     arguments = {keyword(name): value for name, value in given.items() if name not in WITHOUT_EFFECT}
     settings = [given[each.name] for each in schema if "int" in str(each.type) and target is not aten.select.int]
-    if any(isinstance(each, Value) for each in pytree.tree_leaves(settings)):
+    if any(isinstance(each, Value) for each in private.pytree.tree_leaves(settings)):
         raise Untranslatable(f"takes a size or a position from the data, and voxc needs fixed ones; {_REMEDY}")
     if complex_numbers.takes_part(writer.result, arguments):
         return complex_numbers.translate(writer, target, arguments)
     function, dtypes = TRANSLATIONS[target]
     if dtypes != "kept":
-        dtype = pytree.tree_leaves(writer.result)[0].dtype
+        dtype = private.pytree.tree_leaves(writer.result)[0].dtype
         dtype = torch.float32 if dtypes == "widened" and dtype == torch.float16 else dtype
-        arguments = pytree.tree_map_only(Value, lambda value: value.to(dtype), arguments)
+        arguments = private.pytree.tree_map_only(Value, lambda value: value.to(dtype), arguments)
     first, *others = arguments
     return function(writer, arguments[first], **{name: arguments[name] for name in others})
 

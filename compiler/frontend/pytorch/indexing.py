@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -283,7 +282,7 @@ def index_put(g: Writer, x: Value, indices: list[Value | None], values: Value, a
     indices = [part for each in indices for part in _unmasked(g, each)]
     given = [(axis, each) for axis, each in enumerate(indices) if each is not None]
     rows, places, axes, order = _indexed(g, x, indices)
-    picked = list(np.broadcast_shapes(*(each.shape for _, each in given)))
+    picked = g.symbols.shape(torch.broadcast_shapes(*(each.example.shape for _, each in given)))  # type: ignore[no-untyped-call]
     if not math.prod(picked):
         return x
     sizes = picked + [x.shape[axis] for axis in axes[len(given) :]]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.sizes import is_open
+from ...ir.sizes import is_open, smaller
 from ..sizes import translations as open_sizes
 from .elementwise import is_exact
 from .writer import Untranslatable, Value, Writer, translates
@@ -41,11 +41,21 @@ def convolution(
     groups: int,
 ) -> Value:
     stride, padding, dilation, output_padding = _each(x.rank - 2, stride, padding, dilation, output_padding)
+    if is_open(padding) and not transposed:
+        x, padding = g.Pad(x, [0, 0, *padding] * 2), [0] * len(padding)
     window = {"strides": stride, "pads": padding * 2, "dilations": dilation, "group": groups}
     inputs = [x, weight] if bias is None else [x, weight, bias]
-    return (
-        g.ConvTranspose(*inputs, **window, output_padding=output_padding) if transposed else g.Conv(*inputs, **window)
-    )
+    if not transposed:
+        return g.Conv(*inputs, **window)
+    if not is_open(output_padding):
+        return g.ConvTranspose(*inputs, **window, output_padding=output_padding)
+    # An `output_size` decides it, so the result is cut from the largest that PyTorch allows.
+    most = [
+        max(step, gap) - 1 if is_open(extra) else extra for extra, step, gap in zip(output_padding, stride, dilation)
+    ]
+    for extra, limit in zip(output_padding, most):
+        g.symbols.require(smaller(extra, limit - extra) + 1, "positive", f"an output padding is {extra}")
+    return g.Slice(g.ConvTranspose(*inputs, **window, output_padding=most), [0] * x.rank, g.shape)
 
 
 def _average_pool(
@@ -255,6 +265,9 @@ def _resampled(
             return g.Resize(x, None, None, g.shape, mode=mode, coordinate_transformation_mode=corners)
         if has_open_volume:
             return open_sizes.interpolated(g, x, scales, mode)
+    elif has_open_volume and "lanczos" not in name and not align_corners and not any(scales):
+        window = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}  # PyTorch's is Pillow's filter
+        return g.Resize(x, None, None, g.shape, mode=mode, coordinate_transformation_mode="half_pixel", **window)
     for axis, size, count, _ in axes:
         # No window holds two teeth of one comb, so a result has one tooth's weight.
         reach = 8 * math.ceil(size / count) if name.endswith("_aa") else 4 if "cubic" in name else 2

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from voxc_runtime import VoxcError
 
-from ...ir.sizes import Atom, Named, Size, bounds, is_open, of_atom
+from ...ir.sizes import Atom, Named, Size, Undecided, bounds, is_open, of_atom
 from ..onnx.input_shapes import DTYPES
 from ..sizes.symbols import Symbols
+from . import private
 
 OPSET = 21
 TRAINING = "as in training mode; call model.eval() first"
@@ -100,6 +101,8 @@ class Writer:
         return lambda *inputs, **attributes: self.node(operator, *inputs, **attributes)
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        if is_open(list(attributes.values())):
+            raise Undecided("it computes a setting from one")
         typed = inputs[operator == "Where" :]
         dtype = next(value.dtype for value in typed if isinstance(value, Value))
         names = ["" if value is None else self._as_input(value, dtype).name for value in inputs]
@@ -190,7 +193,7 @@ def overloads(name: str) -> list[Any]:
     space, _, name = name.rpartition(".")
     packet = getattr(getattr(torch.ops, space or "aten"), name, None)  # not every release has every one
     found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [each for each in found if torch._C._dispatch_has_kernel(each.name()) and not each._schema.is_mutable]
+    return [each for each in found if private.dispatch_has_kernel(each.name()) and not private.schema(each).is_mutable]
 
 
 def translates(names: str, dtypes: Dtypes = "kept") -> Callable[[Function], Function]:
@@ -201,7 +204,7 @@ def translates(names: str, dtypes: Dtypes = "kept") -> Callable[[Function], Func
 
     def register(function: Function) -> Function:
         for operator in (each for name in names.split() for each in overloads(name)):
-            others = [each.name for each in operator._schema.arguments[1:] if each.name not in WITHOUT_EFFECT]
+            others = [each.name for each in private.schema(operator).arguments[1:] if each.name not in WITHOUT_EFFECT]
             try:
                 inspect.signature(function).bind(None, None, **dict.fromkeys(map(keyword, others)))
             except TypeError:

@@ -209,6 +209,8 @@ _REDUCTIONS = {"ReduceProd": operator.mul, "ReduceSum": operator.add, "ReduceMin
 def _mapped(node: onnx.NodeProto, inputs: Sequence[Known]) -> Known | None:
     name, dtypes = node.op_type, [str(each.dtype) for each in inputs]
     dtype = "bool" if name in _COMPARISONS else dtypes[name == "Where"]
+    if name not in _ON_FLOATS and name not in _ON_INTEGERS:
+        return None
     elements = list(map(_elements, inputs))
     if math.prod(np.broadcast_shapes(*(each.shape for each in inputs))) > _MOST_ELEMENTS:
         return None

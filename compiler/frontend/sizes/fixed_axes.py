@@ -1,6 +1,7 @@
-"""Whether an axis that a file fixes may be opened. Its exporter may have turned that axis's size into constants.
+"""Refuses to open an axis that a file fixes, even with `assume_any_size`, where a node shows that it may be wrong.
 
-It may if each node along the way has a meaning at any size, and no setting that could have come from the size.
+An exporter may turn that axis's size into constants. So each node along the way must have a meaning at any size, and
+no setting that looks as if it came from the size. That is no proof, which is why the user must vouch for the rest.
 """
 
 from collections import Counter
@@ -18,10 +19,6 @@ _SIZE_FREE |= {"ReduceMean", "ReduceMax", "ReduceMin"}  # a sum may be followed 
 _LARGEST_POOL = 3  # an adaptive pooling is exported as one whose kernel follows from the size
 
 
-class MadeForOneSize(ArgumentError):
-    pass
-
-
 def check_traced(
     site: Site, results: Sequence[Value], requirements: Sequence[Requirement], traced: Mapping[str, int]
 ) -> None:
@@ -33,7 +30,7 @@ def check_traced(
     matches_constant = must_match and any(map(is_constant, site.inputs))
     if matches_constant or not _is_sound(site, [shape_of(value) for value in results if is_tensor(value)], traced):
         fixed = " and ".join(f"'{name}' at {traced[name]}" for name in sorted(names))
-        raise MadeForOneSize(
+        raise ArgumentError(
             f"the model fixes {fixed}, and {site.operator} node '{site.name}' may have been made for that size; "
             "keep that size, or export the model with that axis dynamic"
         )

@@ -1,77 +1,105 @@
 """Keeps PyTorch from testing open sizes where the answer changes no value, since each test becomes a requirement."""
 
 import contextlib
+import functools
+import inspect
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_for_memory_format_or_false
-from torch._subclasses import fake_impls
-from torch.fx.experimental import _config as shape_settings
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from voxc_runtime import VoxcError
-
+from ..pytorch import private
 from ..pytorch.decompositions import affine_grid, aten
-from .symbols import FIX_IT, place_of
+from . import pooling, products
+from .refusals import NeedsFixedSize
+from .symbols import place_of
 
-_RUN_ON_METADATA = fake_impls.run_and_return_new_tensor_of_input_device
+# A mode sees only the outermost call, and these make the calls that matter.
+_MADE_OF_OTHERS = ("multi_head_attention_forward", "lp_pool1d", "lp_pool2d", "lp_pool3d")
+# By the name of PyTorch's function, one that keeps sizes open. It gives None for a call that it leaves to PyTorch.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "linear": products.linear,
+    "matmul": products.matmul,
+    "einsum": products.einsum,
+    **{f"avg_pool{rank}d": functools.partial(pooling.average, rank) for rank in (1, 2, 3)},
+    **{f"max_pool{rank}d": functools.partial(pooling.maximum, rank) for rank in (1, 2, 3)},
+    **{f"adaptive_avg_pool{rank}d": functools.partial(pooling.adaptive_average, rank) for rank in (2, 3)},
+    **{f"adaptive_max_pool{rank}d": functools.partial(pooling.adaptive_maximum, rank) for rank in (1, 2, 3)},
+}
+
+
+class ChangedAfterReshape(NeedsFixedSize):
+    """A reshape was traced as a copy, and a change in place then made it matter whether it is one."""
 
 
 @contextlib.contextmanager
-def keeping_sizes_open() -> Iterator[None]:
-    """PyTorch then takes the path that is right for any size, and not a shorter one for a size of 1."""
+def keeping_sizes_open(reshapes_copy: bool) -> Iterator[None]:
+    """PyTorch then takes the path that is right for any size, and not a shorter one for a size of 1.
+
+    Whether a reshape is a view depends on the sizes too. With `reshapes_copy` it is a copy wherever that is in doubt.
+    """
     with (
-        shape_settings.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        mock.patch.object(fake_impls, _RUN_ON_METADATA.__name__, _run_on_metadata),
-        _FewerGuards() as mode,
+        private.shape_settings.patch(backed_size_oblivious=True),
+        private.with_fake_results(functools.partial(_unguarded_copies, private.fake_results)),
+        _FewerGuards(reshapes_copy) as mode,
     ):
         yield
     mode.guard_changed_copies()
 
 
-def _run_on_metadata(mode: Any, operator: Any, *arguments: Any) -> Any:
+def _unguarded_copies(fake_results: Any, mode: Any, operator: Any, *arguments: Any) -> Any:
     """A copy, or a write to a slice, tests each size and stride for overlap. Its result has its first input's shape."""
     is_copy = operator in (aten.copy.default, aten.copy_.default, aten.slice_scatter.default) and mode.shape_env
     with mode.shape_env.suppress_guards() if is_copy else contextlib.nullcontext():
-        return _RUN_ON_METADATA(mode, operator, *arguments)
+        return fake_results(mode, operator, *arguments)
+
+
+class _Copy(NamedTuple):
+    source: Tensor
+    copy: Tensor
+    changes: int  # that the two had had in place, when it was made
+    memory_format: Any
+    is_for_reshape: bool
+
+
+def _changes(*tensors: Tensor) -> int:
+    return sum(map(private.version, tensors))
 
 
 class _FewerGuards(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, reshapes_copy: bool) -> None:
         super().__init__()
+        self._reshapes = ("reshape", "reshape_as", "flatten") if reshapes_copy else ()
         self._checked = 0  # of the guards
-        self._copies: list[tuple[Tensor, Tensor, int, Any]] = []
+        self._copies: list[_Copy] = []
 
     def _check_still_open(self, sizes: Sequence[torch.SymInt]) -> None:
         """The rest of the trace would be in vain, and may take minutes."""
-        guards = sizes[0].node.shape_env.guards
+        guards = private.environment(sizes[0]).guards
         for guard in guards[self._checked :]:
             is_rounded = re.match(r"Eq\((Ceil|Floor|Trunc)ToInt", str(guard.expr)) and guard.expr.rhs.is_number
             if is_rounded and (place := place_of(guard)):
-                raise VoxcError(f"the model turns an open size into a plain number{place}; {FIX_IT}")
+                raise NeedsFixedSize(f"the model turns an open size into a plain number{place}")
         self._checked = len(guards)
 
-    def _contiguous(self, x: Tensor, memory_format: Any = torch.contiguous_format) -> Tensor:
+    def _contiguous(self, x: Tensor, memory_format: Any = torch.contiguous_format, for_reshape: bool = False) -> Tensor:
         """A copy, unless x is in that layout at every size."""
-        if is_contiguous_for_memory_format_or_false(x, memory_format=memory_format):
+        if private.is_contiguous_or_false(x, memory_format=memory_format):
             return x
         copy = x.clone(memory_format=memory_format)
-        self._copies.append((x, copy, x._version + copy._version, memory_format))
+        self._copies.append(_Copy(x, copy, _changes(x, copy), memory_format, for_reshape))
         return copy
 
     def guard_changed_copies(self) -> None:
         """At some sizes PyTorch would have made no copy, which shows only if either is then changed in place."""
-        for x, copy, version, memory_format in self._copies:
-            if x._version + copy._version != version and x.is_contiguous(memory_format=memory_format):
-                raise VoxcError(
-                    f"a tensor is changed in place after a .contiguous() that copies only at some sizes; {FIX_IT}"
-                )
+        changed = [each for each in self._copies if _changes(each.source, each.copy) != each.changes]
+        if any(each.is_for_reshape for each in changed):
+            raise ChangedAfterReshape("a tensor is changed in place after a reshape that copies only at some sizes")
+        if any(each.source.is_contiguous(memory_format=each.memory_format) for each in changed):
+            raise NeedsFixedSize("a tensor is changed in place after a .contiguous() that copies only at some sizes")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
@@ -79,6 +107,12 @@ class _FewerGuards(TorchFunctionMode):
             _settle_signs((args, kwargs))
         if name == "affine_grid":  # PyTorch's would turn its sizes into ints
             return affine_grid(*args, **kwargs)
+        is_open = any(map(_open_sizes, private.pytree.tree_leaves((args, kwargs))))
+        if is_open and name in _MADE_OF_OTHERS:
+            with self:
+                return private.body_of(function)(*args, **kwargs)
+        if is_open and name in _STAND_INS and (result := _stand_in(name, args, kwargs)) is not None:
+            return result
         if not args or not _open_sizes(args[0]):
             return function(*args, **kwargs)
         x, *others = args
@@ -89,12 +123,21 @@ class _FewerGuards(TorchFunctionMode):
             return None
         if name == "contiguous" and not others:
             return self._contiguous(x, **kwargs)
-        if name in ("adaptive_avg_pool2d", "adaptive_avg_pool3d") and others:
-            return _adaptive_average(x, int(name[-2]), others[0])
+        if name in self._reshapes:
+            return function(self._contiguous(x, for_reshape=True), *others, **kwargs)
         # The tests in these choose among PyTorch's kernels. The importer finds for itself which sizes they take.
-        is_plain = re.fullmatch(r"copy_?|conv(olution|(_transpose)?\dd)", name)
-        with _open_sizes(x)[0].node.shape_env.suppress_guards() if is_plain else contextlib.nullcontext():
+        is_plain = re.fullmatch(r"copy_?|_convolution_mode|conv(olution|(_transpose)?\dd)", name)
+        with private.environment(_open_sizes(x)[0]).suppress_guards() if is_plain else contextlib.nullcontext():
             return function(*args, **kwargs)
+
+
+def _stand_in(name: str, args: Any, kwargs: Any) -> Any:
+    """None also for arguments that the stand-in does not have, such as `out`."""
+    try:
+        inspect.signature(_STAND_INS[name]).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    return _STAND_INS[name](*args, **kwargs)
 
 
 def _open_sizes(x: Any) -> list[Any]:
@@ -107,18 +150,9 @@ def _is_plain_write(index: Any, value: Any) -> bool:
     return is_view and isinstance(value, Tensor)
 
 
-def _adaptive_average(x: Tensor, rank: int, size: Any) -> Any:
-    """PyTorch would test whether the result is one cell, and if so the layout, for the strides of its unit axes."""
-    given = size if isinstance(size, Sequence) else [size] * rank
-    sizes = [own if wanted is None else wanted for wanted, own in zip(given, x.shape[-rank:], strict=True)]
-    if all(isinstance(each, int) and each == 1 for each in sizes):
-        return x.mean(tuple(range(-rank, 0)), keepdim=True)
-    return getattr(torch.ops.aten, f"_adaptive_avg_pool{rank}d")(x, sizes)
-
-
 def _settle_signs(arguments: Any) -> None:
     """A negative position counts from the end. With no test of its sign, a slice would have an unknown size."""
-    for each in pytree.tree_leaves(arguments):
+    for each in private.pytree.tree_leaves(arguments):
         for position in (each.start, each.stop) if isinstance(each, slice) else (each,):
-            if isinstance(position, torch.SymInt) and not free_unbacked_symbols(position):
+            if isinstance(position, torch.SymInt) and not private.free_unbacked_symbols(position):
                 bool(position >= 0)

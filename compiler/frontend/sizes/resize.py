@@ -1,13 +1,14 @@
 """The positions and weights of a resize along an open axis, as stages that the kernel computes at each call."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import tirx
+from tvm import te, tirx
 
 from ...te_ops.functions import like
 from ...te_ops.stages import index
@@ -21,6 +22,17 @@ _ROUNDINGS = {
     "floor": tirx.floor,
     "ceil": tirx.ceil,
 }
+
+
+def _kernel(distance: Expr, cubic: float | None) -> Expr:
+    """The weight of an element at this distance, which is within the kernel's radius."""
+    if cubic is None:
+        return like(distance, 1) - distance
+    near, far = (
+        functools.reduce(lambda total, term: total * distance + term, (like(distance, c) for c in coefficients))
+        for coefficients in ([cubic + 2, -cubic - 3, 0, 1], [cubic * c for c in (1, -5, 8, -4)])
+    )
+    return tirx.Select(distance <= like(distance, 1), near, far)
 
 
 @dataclass(frozen=True)
@@ -53,16 +65,9 @@ class OpenAxis:
 
         def weight(tap: Expr, at: Expr) -> Expr:
             own = place(tap, at)
-            distance = tirx.abs(own - self._coordinate(at, "float64"))
-            if cubic is None:  # leaving out what is outside gives the same as repeating the edge
-                return like(own, 1) - distance
-            near, far = (
-                functools.reduce(lambda total, term: total * distance + term, (like(own, c) for c in coefficients))
-                for coefficients in ([cubic + 2, -cubic - 3, 0, 1], [cubic * c for c in (1, -5, 8, -4)])
-            )
-            value = tirx.Select(distance <= like(own, 1), near, far)
-            is_inside = tirx.all(own >= like(own, 0), own < index(self.size).astype("float64"))
-            return tirx.Select(is_inside, value, like(own, 0)) if exclude_outside else value
+            value = _kernel(tirx.abs(own - self._coordinate(at, "float64")), cubic)
+            # For a line, leaving out what is outside gives the same as repeating the edge.
+            return self._if_inside(own, value) if exclude_outside and cubic is not None else value
 
         def normalised(tap: Expr, at: Expr) -> Expr:
             if cubic is None or not exclude_outside:
@@ -78,6 +83,44 @@ class OpenAxis:
             table("positions", lambda tap, at: self._clamped(place(tap, at))),
             table("weights", lambda tap, at: normalised(tap, at).astype(dtype)),
         ]
+
+    def antialiased(self, axis: int, cubic: float | None, exclude_outside: bool, source: Any) -> Any:
+        """`source` resized along this axis. The kernel widens as the axis shrinks, so its taps are an open number."""
+        radius, dtype = 1 if cubic is None else 2, str(source.dtype)
+        size, resized = (index(each).astype("float64") for each in (self.size, self.resized))
+        squeeze = tirx.min(resized / size if self.scale is None else like(size, self.scale), like(size, 1))
+        widening = self.size // self.resized + 1 if self.scale is None else math.ceil(1 / self.scale)
+        reach = radius * widening
+
+        def place(at: Expr, tap: Expr) -> Expr:
+            return tirx.floor(self._coordinate(at, "float64")) + (tap + index(1 - reach)).astype("float64")
+
+        def weight(at: Expr, tap: Expr) -> Expr:
+            distance = tirx.abs(place(at, tap) - self._coordinate(at, "float64")) * squeeze
+            value = tirx.Select(distance < like(size, radius), _kernel(distance, cubic), like(size, 0))
+            return self._if_inside(place(at, tap), value) if exclude_outside else value
+
+        def over_taps(term: Callable[[Expr], Expr]) -> Expr:
+            tap = te.reduce_axis((index(0), index(2 * reach)), "tap")
+            return te.sum(term(tap.var), tap)
+
+        table = (self.resized, 2 * reach)
+        totals = compute("totals", table[:1], lambda at: over_taps(lambda tap: weight(at, tap)))
+        weights = compute("weights", table, lambda at, tap: (weight(at, tap) / totals(at)).astype(dtype))
+        positions = compute("positions", table, lambda at, tap: self._clamped(place(at, tap)))
+
+        def element(*at: Expr) -> Expr:
+            def term(tap: Expr) -> Expr:
+                share, value = weights(at[axis], tap), source(*at[:axis], positions(at[axis], tap), *at[axis + 1 :])
+                return tirx.Select(share.equal(like(share, 0)), share, share * value)  # a NaN out of reach has no part
+
+            return over_taps(term)
+
+        return compute("antialiased", [*source.shape[:axis], self.resized, *source.shape[axis + 1 :]], element)
+
+    def _if_inside(self, place: Expr, weight: Expr) -> Expr:
+        is_inside = tirx.all(place >= like(place, 0), place < index(self.size).astype("float64"))
+        return tirx.Select(is_inside, weight, like(place, 0))
 
     def _clamped(self, place: Expr) -> Expr:
         return tirx.max(tirx.min(place.astype("int64"), index(self.size - 1)), index(0))

@@ -12,13 +12,11 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-from voxc_runtime import VoxcError
 
 from ...ir.sizes import Requirement, Size, Undecided, bounds, larger, smaller, typical
+from ..pytorch import private
+from .refusals import IN_A_MODULE, NeedsFixedSize
 
-FIX_IT = "give a number for that axis in input_shapes"
 _LARGEST_DENOMINATOR = 1 << 10  # of a float that is a short binary fraction, so that its product with a size is exact
 _RELATIONS = {"==": "{} = {}", "!=": "{} is not {}"}
 
@@ -38,9 +36,9 @@ class Symbols:
         """Each open axis of an input, as the trace left it and as voxc has it."""
         for traced, size in axes:
             if isinstance(traced, torch.SymInt):
-                self._environment = traced.node.shape_env
-                if traced.node.expr.is_Symbol:
-                    self._known.setdefault(traced.node.expr, size)
+                self._environment = private.environment(traced)
+                if private.formula(traced).is_Symbol:
+                    self._known.setdefault(private.formula(traced), size)
         for traced, size in axes:
             if not isinstance(found := self.size(traced), Size):
                 raise _fixed(size, found, self._where_fixed(found))
@@ -48,7 +46,7 @@ class Symbols:
 
     def size(self, traced: Any) -> int:
         """Raises `Undecided` for what is no `Size`."""
-        return self._size(traced.node.expr) if isinstance(traced, torch.SymInt) else traced
+        return self._size(private.formula(traced)) if isinstance(traced, torch.SymInt) else traced
 
     def shape(self, traced: Iterable[Any]) -> list[int]:
         return [self.size(size) for size in traced]
@@ -77,7 +75,9 @@ class Symbols:
             ends = ((sympy.Ge, limits.lower), (sympy.Le, limits.upper))
             facts += [(relation(symbol, end, evaluate=False), "") for relation, end in ends if end.is_Integer]
         for fact, place in facts:
-            if not free_unbacked_symbols(fact):  # those come from the data, and no translation takes them as sizes
+            if not private.free_unbacked_symbols(
+                fact
+            ):  # those come from the data, and no translation takes them as sizes
                 for part in sympy.And.make_args(environment.replace(fact)):
                     self._require_fact(part, place)
         return tuple(dict.fromkeys(self._requirements))
@@ -93,9 +93,9 @@ class Symbols:
                 case _:
                     self.require(self._margin(fact), "positive", reason)
         except Undecided:
-            raise VoxcError(
-                f"the model depends on {self._named(fact)}{place}, which voxc cannot follow with open sizes; "
-                f"compute it with integers, or {FIX_IT}"
+            raise NeedsFixedSize(
+                f"the model depends on {self._named(fact)}{place}, which voxc cannot follow with open sizes",
+                f"compute it with integers, or {IN_A_MODULE}",
             ) from None
 
     def _margin(self, fact: Any) -> int:
@@ -191,13 +191,13 @@ class Symbols:
         return next((place_of(guard) for guard in fixing), "")
 
 
-def _fixed(size: int, value: int, place: str) -> VoxcError:
-    return VoxcError(f"the model fixes the size {size} at {value}{place}; {FIX_IT}")
+def _fixed(size: int, value: int, place: str) -> NeedsFixedSize:
+    return NeedsFixedSize(f"the model fixes the size {size} at {value}{place}")
 
 
 def place_of(guard: Any) -> str:
     """The line that tested a size, unless it is PyTorch's or voxc's own."""
-    frame, own = guard.sloc.framework_loc, {Path(torch.__file__).parent, Path(__file__).parents[2]}
+    frame, own = private.frame_of(guard), {Path(torch.__file__).parent, Path(__file__).parents[2]}
     if not hasattr(frame, "filename") or own.intersection(Path(frame.filename).parents):
         return ""
     return f" (line {frame.lineno} of {Path(frame.filename).name})"

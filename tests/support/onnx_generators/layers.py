@@ -263,6 +263,44 @@ def attention(d):
     return d.make(*(d.tensor(shape, special=False) for shape in shapes), scale=d.maybe(0.3), is_causal=d.maybe(0, 1))
 
 
+@draws("RotaryEmbedding")
+def rotary_embedding(d):
+    d.dtype, batch, heads, length, pairs = d.dtype if d.is_float else "float32", *d.between(1, 4, 4)
+    turned, is_flat = d.maybe(2 * d.between(1, pairs)), d.chance()
+    x = d.tensor([batch, length, heads * 2 * pairs] if is_flat else [batch, heads, length, 2 * pairs], special=False)
+    places = [d.given(np.array(d.between(0, 5, (batch, length))))] if d.chance() else []
+    angles = [*([6] if places else [batch, length]), (turned or 2 * pairs) // 2]
+    settings = {"rotary_embedding_dim": turned, "num_heads": heads if is_flat or turned else None}
+    return d.make(x, *(d.tensor(angles, special=False) for _ in "cs"), *places, interleaved=d.maybe(0, 1), **settings)
+
+
+@draws("RNN GRU LSTM")
+def recurrent(d):
+    """ONNX Runtime has no `layout`, which ONNX's own node tests cover."""
+    d.dtype, d.coarsest = "float32", "float32"
+    gates, functions = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}[d.operator]
+    direction, (steps, batch, terms, size) = d.maybe("forward", "reverse", "bidirectional"), d.between(1, 4, 4)
+    ways, has_cell = 1 + (direction == "bidirectional"), d.operator == "LSTM"
+
+    def tensor(*shape, share=1):
+        return d.tensor(shape, scale=0.5, special=False) if d.chance(share) else None
+
+    inputs = [tensor(steps, batch, terms), tensor(ways, gates * size, terms), tensor(ways, gates * size, size)]
+    inputs += [tensor(ways, 2 * gates * size, share=0.7)]
+    inputs += [d.given(np.array(d.between(0, steps, batch), np.int32)) if d.chance() else None]
+    inputs += [tensor(ways, batch, size, share=0.5) for _ in range(1 + has_cell)]
+    inputs += [tensor(ways, 3 * size, share=0.5)] * has_cell
+    settings = {"direction": direction, "clip": d.pick(None, None, 0.4)}
+    settings |= {"input_forget": d.maybe(0, 1), "linear_before_reset": d.maybe(0, 1)}
+    if d.chance():
+        # ONNX Runtime's RNN gives every activation a number from each list.
+        with_numbers = ["HardSigmoid", "Affine", "ScaledTanh"]
+        others = [] if d.operator == "RNN" else ["Relu", "Tanh", "Sigmoid", "Softsign", "LeakyRelu", "Elu"]
+        settings["activations"] = [d.pick(*with_numbers, *others) for _ in range(functions * ways)]
+        settings |= {f"activation_{key}": d.random.uniform(0.2, 0.9, 6).tolist() for key in ("alpha", "beta")}
+    return d.make(*inputs, outputs=2 + has_cell, hidden_size=size, **settings)
+
+
 @draws("GridSample")
 def grid_sample(d):
     d.dtype, rank = d.dtype if d.is_float else "float32", d.between(2, 3) if d.opset >= 20 else 2

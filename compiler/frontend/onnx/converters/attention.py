@@ -1,16 +1,23 @@
-"""ONNX's Attention, as the products, masks and softmax that define it. The passes join them again."""
+"""ONNX's Attention, as the products, masks and softmax that define it. The passes join them again.
+
+RotaryEmbedding, which turns its queries and keys, is here too.
+"""
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 from tvm import relax, tirx
 
 from ....ir.formulas import Pad
-from ....ir.sizes import is_open
+from ....ir.sizes import bounds, is_open
 from ....te_ops.functions import like
 from ..conversion import Converter, Site, Value, compute, constant, dtype_of, shape_of, shape_text
 from ..refusals import Refusal
+from .indexing import in_range
+
+_PADS_MASKS = 24  # the first operator set that does
 
 
 def attention(site: Site) -> list[Value]:
@@ -61,16 +68,29 @@ def _in_heads(site: Site, x: Value, heads: int | None) -> Value:
     return site.emit(relax.op.permute_dims(site.reshape(x, (*shape[:2], heads, shape[2] // heads)), (0, 2, 1, 3)))
 
 
+def _over_all_keys(site: Site, mask: Value, keys: int) -> Value:
+    """From operator set 24 on, the keys past a mask's end are hidden. Before it, a mask only broadcasts."""
+    shape = shape_of(mask)
+    if site.opset < _PADS_MASKS or not shape or bounds(keys - shape[-1])[1] <= 0:
+        return mask
+    site.require(keys - shape[-1] + 1, "positive", "have a mask that is longer than its keys")
+    return site.claim(Pad((0,) * len(shape)), [mask, constant(-math.inf, dtype_of(mask))], (*shape[:-1], keys))
+
+
 def _masked(site: Site, scores: Value, past: int) -> Value:
     """A mask that follows from the places is a comparison of a column with a row, and so is never stored."""
     (samples, _, length, known), dtype = shape_of(scores), dtype_of(scores)
     if (mask := site.input(3)) is not None:
         if dtype_of(mask) == "bool":
             mask = site.emit(relax.op.where(mask, constant(0, dtype), constant(-math.inf, dtype)))
-        mask, shape = site.cast(mask, dtype), shape_of(mask)
-        if not is_open((known, shape[-1])) and shape[-1] < known:
-            mask = site.claim(Pad((0,) * len(shape)), [mask, constant(-math.inf, dtype)], (*shape[:-1], known))
-        scores = site.emit(relax.op.add(*site.broadcastable([scores, mask])))
+        scores, mask = site.broadcastable([scores, _over_all_keys(site, site.cast(mask, dtype), known)])
+        axes = zip_longest(shape_of(mask)[::-1], shape_of(scores)[::-1])
+        if any(size not in (None, 1, whole) for size, whole in axes):
+            raise Refusal(
+                f"has a mask of shape {shape_text(shape_of(mask))}, which does not broadcast to its scores of "
+                f"{shape_text(shape_of(scores))}; a short mask is padded only from operator set {_PADS_MASKS} on"
+            )
+        scores = site.emit(relax.op.add(scores, mask))
 
     def places(*shape: int) -> Value:
         return site.compute(lambda: compute("place", shape, lambda *at: (at[0] + at[1]).astype(dtype)))
@@ -95,4 +115,50 @@ def _masked(site: Site, scores: Value, past: int) -> Value:
     return hidden(lambda key, first: key < first, moved(queries, -left)) if left >= 0 else scores
 
 
-CONVERTERS: dict[str, Converter] = {"Attention": attention}
+def rotary_embedding(site: Site) -> Value:
+    x, places = site.widened(site.input(0)), site.input(3)
+    shape, heads = shape_of(x), site.attributes.get("num_heads", 0)
+    if is_open(shape[-1:]):
+        raise site.cannot_be_open("its heads")
+    if len(shape) == 3 and heads > 0 and not shape[2] % heads:
+        x = site.reshape(x, (*shape[:2], heads, shape[2] // heads))
+    elif len(shape) != 4:
+        raise Refusal(f"cannot cut {shape_text(shape)} into {heads} heads; check num_heads")
+    *outer, terms = shape_of(x)
+    turned = site.attributes.get("rotary_embedding_dim") or terms
+    tables = [site.widened(table) for table in site.inputs[1:3]]
+    if places is not None:
+        places = in_range(site, places, shape_of(tables[0])[0], from_end=False)
+        tables = [site.node("Gather", table, places) for table in tables]
+    sizes = list(map(shape_of, tables))
+    if not 0 < turned <= terms or turned % 2 or any(len(size) != 3 or size[2] != turned // 2 for size in sizes):
+        raise Refusal(
+            f"cannot turn {turned} of the {terms} terms of a head by angles of shape {shape_text(sizes[0])}; "
+            "check rotary_embedding_dim and the caches"
+        )
+    cosines, sines = (_with_unit_axis(site, table, 1 if len(shape) == 4 else 2) for table in tables)
+
+    def part(start: int, end: int, step: int = 1) -> Value:
+        return site.node("Slice", x, starts=[start], ends=[end], axes=[3], steps=[step])
+
+    is_interleaved, half = site.attributes.get("interleaved"), turned // 2
+    a, b = (part(0, turned, 2), part(1, turned, 2)) if is_interleaved else (part(0, half), part(half, turned))
+    real = site.node("Sub", site.node("Mul", a, cosines), site.node("Mul", b, sines))
+    imaginary = site.node("Add", site.node("Mul", a, sines), site.node("Mul", b, cosines))
+    if not is_open((outer, shape_of(real))) and shape_of(real) != (*outer, half):
+        raise Refusal(
+            f"has angles of shape {shape_text(sizes[0])} for an input of {shape_text(shape)}; check the model"
+        )
+    parts = [real, imaginary]
+    if is_interleaved:
+        pairs = site.node("Concat", *(_with_unit_axis(site, each, 4) for each in parts), axis=4)
+        parts = [site.reshape(pairs, (*shape_of(real)[:3], turned))]
+    result = site.node("Concat", *parts, *([part(turned, terms)] if turned < terms else []), axis=3)
+    return site.cast(site.reshape(result, (*shape_of(result)[: len(shape) - 1], shape[-1])), dtype_of(site.input(0)))
+
+
+def _with_unit_axis(site: Site, x: Value, axis: int) -> Value:
+    return site.reshape(x, (*shape_of(x)[:axis], 1, *shape_of(x)[axis:]))
+
+
+CONVERTERS: dict[str, Converter] = {"Attention": attention, "RotaryEmbedding": rotary_embedding}

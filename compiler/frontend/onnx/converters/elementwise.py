@@ -71,7 +71,8 @@ def gelu(site: Site) -> Value:
 def prelu(site: Site) -> Value:
     x, slope = site.inputs
     if broadcast_shape(shape_of(x), shape_of(slope)) != shape_of(x):
-        raise Refusal(f"has a slope of shape {shape_of(slope)} for an input of {shape_of(x)}; check the model")
+        shapes = f"{shape_text(shape_of(slope))} for an input of {shape_text(shape_of(x))}"
+        raise Refusal(f"has a slope of shape {shapes}; check the model")
     if dtype_of(x) in FLOATS:
         return site.claim(Elementwise.of("prelu"), [x, slope], shape_of(x))
     return relax.op.where(relax.op.less(x, constant(0, dtype_of(x))), relax.op.multiply(x, slope), x)

@@ -177,7 +177,7 @@ def _check_channels(x: Value, parameters: Sequence[Value]) -> None:
     for values in parameters:
         if len(shape_of(x)) < 2 or shape_of(values) != shape_of(x)[1:2]:
             raise Refusal(
-                f"has parameters of shape {shape_of(values)}, which do not fit the channels of its input "
+                f"has parameters of shape {shape_text(shape_of(values))}, which do not fit the channels of its input "
                 f"{shape_text(shape_of(x))}; check the model and --input-shape"
             )
 

@@ -7,8 +7,9 @@ import numpy as np
 from onnx import TensorProto
 from tvm import relax, tirx
 
+from ....ir.sizes import is_open
 from ....te_ops.functions import like
-from ..conversion import Converter, Site, Value, axis_of, compute, constant, dtype_of, shape_of
+from ..conversion import Converter, Site, Value, axis_of, compute, constant, dtype_of, shape_of, shape_text
 from ..input_shapes import DTYPES, FLOATS, dtype_name
 from ..refusals import Limitation, Refusal
 
@@ -61,7 +62,11 @@ def _parameters(site: Site) -> list[Value]:
             return site.reshape(values, ())
         axis = axis_of(site.attributes.get("axis", 1), x)
         if own != ((*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]) if block else (shape[axis],)):
-            raise Refusal(f"has parameters of shape {own}, which do not fit axis {axis} of {shape}; check the model")
+            if is_open((own, shape if block else shape[axis])):
+                raise site.cannot_be_open("an axis that has parameters of its own")
+            raise Refusal(
+                f"has parameters of shape {own}, which do not fit axis {axis} of {shape_text(shape)}; check the model"
+            )
         if not block:
             return site.reshape(values, own + (1,) * len(shape[axis + 1 :]))
 

@@ -18,7 +18,7 @@ from ....ir.sizes import is_open, typical
 from ....te_ops.stages import index
 from ...sizes.arithmetic import Inexact, Ratio
 from ...sizes.resize import OpenAxis
-from ..conversion import Converter, Site, Value, axis_of, constant, dtype_of, shape_of
+from ..conversion import Converter, Site, Value, axis_of, constant, dtype_of, shape_of, shape_text
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 
@@ -67,7 +67,7 @@ def resize(site: Site) -> Value:
     fixed = {number: axis for number, axis in axes.items() if not axis.is_open}
     if any(axis.resized < 1 for axis in axes.values() if not is_open(axis.resized)):
         raise Refusal(
-            f"shrinks its input of shape {shape_of(x)} to nothing; give --input-shape a larger size",
+            f"shrinks its input of shape {shape_text(shape_of(x))} to nothing; give --input-shape a larger size",
             Limitation.CROP_TO_NOTHING,
         )
     site.check_table(
@@ -90,13 +90,17 @@ def resize(site: Site) -> Value:
             return _pick(source, positions, {number: axis.resized for number, axis in axes.items()})
 
         return site.compute(pick, x, *(constant(_nearest(site, axis), "int64") for axis in fixed.values()))
-    if opened and site.attributes.get("antialias", 0):
-        raise site.cannot_be_open("an axis that it antialiases")
 
     # The last axis is the dearest to interpolate, so it goes while the tensor is smallest.
     shrinks = math.prod(axis.scale for axis in axes.values()) < 1
     order = sorted(axes, reverse=not shrinks)
     wide = "float64" if dtype_of(x) == "float64" else "float32"
+    cubic = site.attributes.get("cubic_coeff_a", -0.75) if mode == "cubic" else None
+    exclude_outside, y = bool(site.attributes.get("exclude_outside", 0)), site.cast(x, wide)
+    if site.attributes.get("antialias", 0):
+        for number in [number for number in order if number in opened]:
+            y = site.compute(functools.partial(opened.pop(number).antialiased, number, cubic, exclude_outside), y)
+            order.remove(number)
     tables, stored = [], [number for number in order if number in fixed]
     for number in stored:
         positions, weights = _taps(site, axes[number], cubic=mode == "cubic")
@@ -104,15 +108,14 @@ def resize(site: Site) -> Value:
 
     def interpolate(source: Any, *taps: Any) -> Any:
         pairs = {number: pair for number, *pair in zip(stored, taps[::2], taps[1::2])}
-        cubic = site.attributes.get("cubic_coeff_a", -0.75) if mode == "cubic" else None
         for number, axis in opened.items():
-            pairs[number] = axis.taps(wide, cubic, bool(site.attributes.get("exclude_outside", 0)))
+            pairs[number] = axis.taps(wide, cubic, exclude_outside)
         passes = [{number: pairs[number]} for number in order]
         if mode == "linear" and len(passes) > 2 and min(axis.scale for axis in axes.values()) > 1:
             passes[-2:] = [passes[-2] | passes[-1]]  # four taps from the cache cost less than a large tensor in between
         return functools.reduce(_blend, passes, source)
 
-    return site.cast(site.compute(interpolate, site.cast(x, wide), *tables), dtype_of(x))
+    return site.cast(site.compute(interpolate, y, *tables) if order else y, dtype_of(x))
 
 
 def _is_early(site: Site) -> bool:

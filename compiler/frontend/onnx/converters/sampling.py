@@ -12,7 +12,7 @@ from ....ir.operators import Concat
 from ....ir.sizes import is_open
 from ....te_ops.functions import like
 from ....te_ops.stages import index
-from ..conversion import Converter, Site, Value, compute, dtype_of, shape_of
+from ..conversion import Converter, Site, Value, compute, dtype_of, shape_of, shape_text
 from ..input_shapes import FLOATS
 from ..refusals import Limitation, Refusal
 from .indexing import in_range, pieces
@@ -26,7 +26,10 @@ def affine_grid(site: Site) -> Value:
     theta = site.relabelled(theta, {0: samples})
     rank, aligned = len(volume), site.attributes.get("align_corners", 0)
     if shape_of(theta) != (samples, rank, rank + 1):
-        raise Refusal(f"has matrices of shape {shape_of(theta)} for {samples} grid(s) of {volume}; check the model")
+        if is_open(shape_of(theta)[1:]):
+            raise site.cannot_be_open("its matrices")
+        shapes = f"{shape_text(shape_of(theta))} for {samples} grid(s) of {shape_text(volume)}"
+        raise Refusal(f"has matrices of shape {shapes}; check the model")
     if aligned and 1 in volume:
         raise Refusal(
             "aligns the corners of an axis of size 1, where runtimes differ; use align_corners=0", Limitation.UNIT_GRID
@@ -53,7 +56,9 @@ def affine_grid(site: Site) -> Value:
 def grid_sample(site: Site) -> Value:
     x, mode, shape = site.input(0), site.text("mode", "linear"), shape_of(site.input(0))
     if len(shape) != 4 and (len(shape) != 5 or "cubic" in mode):
-        raise Refusal(f"samples {shape} in the mode {mode}; use 2D, or 3D that is not cubic", Limitation.CUBIC_VOLUME)
+        raise Refusal(
+            f"samples {shape_text(shape)} in the mode {mode}; use 2D, or 3D that is not cubic", Limitation.CUBIC_VOLUME
+        )
     if dtype_of(x) not in FLOATS and mode != "nearest":
         raise Refusal(f"interpolates {dtype_of(x)}; cast to float32 first", Limitation.INTEGER_INTERPOLATION)
     x, grid = site.widened(x) if dtype_of(x) in FLOATS else site.cast(x, "float64"), site.widened(site.input(1))

@@ -12,6 +12,7 @@ from ....ir.formulas import Col2Vol, MaxIndices
 from ....ir.operators import Convolution, Pooling, Shape, TransposedConvolution, Window, in_3d
 from ....ir.sizes import is_open, larger
 from ....te_ops.stages import index
+from ...sizes.refusals import OpenSizeRefusal
 from ..conversion import (
     Converter,
     Site,
@@ -31,10 +32,8 @@ _CHECK = "check the model and --input-shape"
 
 
 def open_channels(x: Value) -> Refusal:
-    return Refusal(
-        f"has an input of shape {shape_text(shape_of(x))}, whose channels are open, and channels must be fixed; "
-        "give that axis of the model's input a number with --input-shape",
-        Limitation.OPEN_SIZE,
+    return OpenSizeRefusal(
+        f"has an input of shape {shape_text(shape_of(x))}, whose channels are open, and channels must be fixed"
     )
 
 
@@ -145,14 +144,17 @@ def _window(site: Site, kernel: Shape, shape: Shape | None = None) -> dict[str, 
     rank = len(shape) - 2
     if not 1 <= rank <= 3:
         raise Refusal(
-            f"has an input of shape {shape}, but only 1D, 2D and 3D are supported; {_CHECK}", Limitation.WINDOW_RANK
+            f"has an input of shape {shape_text(shape)}, but only 1D, 2D and 3D are supported; {_CHECK}",
+            Limitation.WINDOW_RANK,
         )
     if is_open(shape[1]):
         raise open_channels(site.input(0))
     if is_open([shape_of(value) for value in site.inputs[1:] if value is not None]):
         raise site.cannot_be_open("its weights")
     if len(kernel) != rank or tuple(site.attributes.get("kernel_shape", kernel)) != tuple(kernel):
-        raise Refusal(f"has a kernel of {kernel}, which does not fit its input {shape} or its kernel_shape; {_CHECK}")
+        raise Refusal(
+            f"has a kernel of {kernel}, which does not fit its input {shape_text(shape)} or its kernel_shape; {_CHECK}"
+        )
     volume, kernel = in_3d(shape[2:]), in_3d(kernel)
     stride, dilation = _per_axis(site, "strides", rank, 1), _per_axis(site, "dilations", rank, 1)
     mode = site.text("auto_pad", "NOTSET") or "NOTSET"
