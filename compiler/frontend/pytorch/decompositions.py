@@ -226,13 +226,13 @@ def _refusing_negatives(index: Tensor) -> Tensor:
 
 
 def _along_axis(operator: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **named: Any) -> Any:
-    return torch._decomp.decomposition_table[operator](x, dim, _refusing_negatives(index), *rest, **named)
+    return private.decomposition_table[operator](x, dim, _refusing_negatives(index), *rest, **named)
 
 
 def _unpooled(operator: Any, x: Tensor, indices: Tensor, size: list[int], *window: Any) -> Any:
     """PyTorch's own lets an index reach into the next channel."""
     indices = torch.where(indices < math.prod(size), _refusing_negatives(indices), OUT_OF_RANGE)
-    return torch._decomp.decomposition_table[operator](x, indices, size, *window)
+    return private.decomposition_table[operator](x, indices, size, *window)
 
 
 _OWN |= {each: functools.partial(_along_axis, each) for each in (aten.index_add.default, aten.index_copy.default)}
@@ -243,7 +243,7 @@ _OWN |= {each: functools.partial(_unpooled, each) for each in (aten.max_unpool2d
 def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """It counts a negative index from the end, and PyTorch's own goes through `index_copy`, which does not."""
     index = torch.where(index < 0, index + (x.shape[dim] if x.dim() else 1), index)
-    filled: Tensor = torch._decomp.decomposition_table[aten.index_fill.int_Scalar](x, dim, index, value)
+    filled: Tensor = private.decomposition_table[aten.index_fill.int_Scalar](x, dim, index, value)
     return filled
 
 

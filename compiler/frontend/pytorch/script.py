@@ -165,7 +165,7 @@ def _operator(schema: str) -> Any:
 class _Run:
     def __init__(self) -> None:
         self._values: dict[int, Any] = {}
-        self._attribute = functools.cache(lambda owner, name: owner.getattr(name))  # a list must stay the same one
+        self._attributes: dict[tuple[Any, str], Any] = {}  # each is read once, since reading a list copies it
 
     def block(self, block: Any, arguments: Sequence[Any]) -> list[Any]:
         """Runs a graph, a branch or the body of a loop."""
@@ -180,7 +180,9 @@ class _Run:
             case "prim::Constant":
                 return [_constant(node.output())]
             case "prim::GetAttr":
-                return [self._attribute(arguments[0], node.s("name"))]
+                if (key := (arguments[0], node.s("name"))) not in self._attributes:
+                    self._attributes[key] = arguments[0].getattr(node.s("name"))
+                return [self._attributes[key]]
             case "prim::If":
                 return self.block(list(node.blocks())[not arguments[0]], [])
             case "prim::Loop":
@@ -194,8 +196,23 @@ class _Run:
                 if len(arguments[0]) != node.outputsSize():
                     _raise(f"it unpacks {len(arguments[0])} values into {node.outputsSize()}")
                 return list(arguments[0])
-        result = _STRUCTURE[kind](*arguments) if kind in _STRUCTURE else _called(_operator(node.schema()), arguments)
+        if kind in _STRUCTURE:
+            return [_STRUCTURE[kind](*arguments)]
+        self._check_keeps_buffers(function := _operator(node.schema()), arguments)
+        result = _called(function, arguments)
         return [result] if node.outputsSize() < 2 else result
+
+    def _check_keeps_buffers(self, function: Any, arguments: list[Any]) -> None:
+        """Running such an operator would change the caller's module."""
+        if function is torch.ops.aten.batch_norm.default and arguments[5]:  # it trains
+            written = arguments[3]
+        else:
+            written = arguments[0] if private.schema(function).is_mutable else None
+        if isinstance(written, Tensor) and any(written is each for each in self._attributes.values()):
+            raise VoxcError(
+                "the TorchScript module changes its own buffers, as one does that was traced in training mode; "
+                "call model.eval(), and trace it again"
+            )
 
 
 def _constant(output: Any) -> Any:
@@ -215,8 +232,6 @@ def _called(function: Any, arguments: list[Any]) -> Any:
     if is_on_numbers and (result := _on_numbers(function, name, arguments)) is not None:
         return result
     arguments = _with_tensors(arguments)
-    if name == "batch_norm" and arguments[3] is not None and arguments[5]:  # it has running statistics, and trains
-        raise VoxcError("the TorchScript module was traced in training mode; call model.eval(), and trace it again")
     if name in _OF_TENSORS and isinstance(arguments[0], Tensor):
         return _OF_TENSORS[name](*arguments)
     return _by_schema(function, arguments)
