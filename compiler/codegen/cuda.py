@@ -18,7 +18,7 @@ from ..ir.program import KernelCode, Stage
 from ..ir.sizes import Size, is_open
 from ..target import CudaTarget
 from ..te_ops.open_sizes import size_of
-from ..te_ops.stages import index
+from ..te_ops.stages import QUOTIENT, REMAINDER, index
 from .buffering import with_buffering
 from .formulas import find, has_open_sizes, substitute
 from .guards import lower_guards
@@ -99,16 +99,19 @@ def _lower(function: Any, narrow: Callable[[Any], Any]) -> Any:
         tirx.transform.Apply(without_lets),
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lower_guards),
-        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _as_c_fma))),
+        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _spelt_out))),
         tirx.transform.Apply(narrow),
         tirx.transform.VectorizeLoop(True),
     ]
     return lowered(function, [tirx.transform.Apply(_with_one_thread_loop)], steps)
 
 
-def _as_c_fma(call: Any) -> Any:
-    """TVM has no rule for it on CUDA."""
-    if getattr(call.op, "name", "") != "tirx.fma":
+def _spelt_out(call: Any) -> Any:
+    """TVM has no rule for a fused multiply-add on CUDA, nor for the divisions that were hidden from it."""
+    name = getattr(call.op, "name", "")
+    if name in (QUOTIENT, REMAINDER):
+        return (tirx.FloorDiv if name == QUOTIENT else tirx.FloorMod)(*call.args)
+    if name != "tirx.fma":
         return call
     dtype = str(call.ty.dtype)
     return tirx.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", *call.args)

@@ -192,6 +192,10 @@ def bounds(size: int) -> tuple[float, float]:
     return _bounds(size) if isinstance(size, Size) else (float(size), float(size))
 
 
+def may_exceed(a: int, b: int) -> bool:
+    return bounds(a - b)[1] > 0
+
+
 def evaluate(size: int, sizes: Mapping[str, int]) -> int:
     """A name that is left out has its typical value."""
     if not isinstance(size, Size):

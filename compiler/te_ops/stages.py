@@ -32,6 +32,8 @@ NAMED = _marker("voxc_named", tirx.CallEffectKind.ReadState)
 USUALLY = _marker("voxc_usually", tirx.CallEffectKind.Pure)
 # A sum of products that may be spoilt by a NaN or an infinity which is none of its own terms: see `codegen/alarms.py`.
 WATCHED = _marker("voxc_watched", tirx.CallEffectKind.Pure)
+# `quotient(a, size)` and `remainder(a, size)` for an open size, hidden from TVM's analyser, which may fail on them.
+QUOTIENT, REMAINDER = (_marker(name, tirx.CallEffectKind.Pure) for name in ("voxc_quotient", "voxc_remainder"))
 
 ALWAYS = tirx.const(True, "bool")
 

@@ -45,11 +45,7 @@ def random_convolution(b, kind, template):
             return operator
 
 
-@seeds
-@pytest.mark.parametrize("kind", [Convolution, TransposedConvolution])
-@pytest.mark.parametrize("template", [Gemm, Winograd, Direct])
-def test_convolution(template, kind, seed):
-    b = builder(template.name, kind.__name__, seed)
+def check_convolution(b, template, kind, check=check):
     operator = random_convolution(b, kind, template)
     y = x = b.input(b.normal(operator.input_shape))
     if b.pick([False, True]):
@@ -61,6 +57,13 @@ def test_convolution(template, kind, seed):
     elif ending == "activation":
         y = b.activation(b.binary("add", y))
     assert template.name in check(b, [y], [tensor for tensor in (x, y) if b.pick([True, True, False])], template)
+
+
+@seeds
+@pytest.mark.parametrize("kind", [Convolution, TransposedConvolution])
+@pytest.mark.parametrize("template", [Gemm, Winograd, Direct])
+def test_convolution(template, kind, seed):
+    check_convolution(builder(template.name, kind.__name__, seed), template, kind)
 
 
 @seeds

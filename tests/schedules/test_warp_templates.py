@@ -53,7 +53,7 @@ def random_layer(b, kind, template):
     return layer
 
 
-def check_convolution(b, template, precision):
+def check_convolution(b, template, precision, check=check):
     layer = random_layer(b, b.pick([Convolution, Convolution, TransposedConvolution]), template)
     y = x = b.input(b.normal(layer.input_shape))
     start = b.pick(["none", "scalars", "norm"])

@@ -12,7 +12,7 @@ from guarded import run_guarded
 from benchmarks.graphs import build_module, kernels_of, lower
 from voxc.ir.graph import Tensor
 from voxc.ir.operators import Concat, Convolution, Norm, Pooling, WeightGradient
-from voxc.ir.sizes import OpenSizes, at_sizes, named, typical
+from voxc.ir.sizes import OpenSizes, at_sizes, is_open, named, typical
 from voxc.target import CudaTarget
 
 # On the emulator, larger tensors take the kernels with 64-bit indices.
@@ -93,6 +93,9 @@ def runner(program, target):
     """A function of the inputs, of whether the protected pages lie before the arrays, and of the sizes."""
     if not isinstance(target, CudaTarget):
         return partial(run_guarded, program, target)
+    # A module's inputs have a name on each open axis.
+    others = {str(size): size for port in program.inputs for size in port.view.shape if is_open(size)}
+    program = replace(program, sizes=replace(program.sizes, names={**others, **program.sizes.names}))
     with emulated(EMULATED_FLAGS=f"-DVOXC_NARROW_BELOW={_NARROW_BELOW}"):
         module = build_module(program, target)
 

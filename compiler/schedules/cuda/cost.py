@@ -116,7 +116,7 @@ def channel_lanes(view: View, channels: int) -> int:
     """How many channels one access can take, from runs of `channels`. The layout pass aligns a view's start."""
     size = np.dtype(storage_dtype(view.dtype)).itemsize
     lanes = VECTOR_BYTES // size
-    steps = [channels, *(step for extent, step in zip(view.shape, view.strides) if extent > 1 and step != 1)]
+    steps = [channels, *(step for extent, step in zip(view.shape, view.strides) if extent not in (0, 1) and step != 1)]
     return lanes if size >= 4 and view.is_channels_last and not any(step % lanes for step in steps) else 1
 
 

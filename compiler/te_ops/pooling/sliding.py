@@ -8,10 +8,11 @@ from tvm import te, tirx
 
 from ...ir.formulas import AverageGradient, Col2Vol, DividedSums, MaxGradient, MaxIndices, Vol2Col
 from ...ir.operators import Window
+from ...ir.sizes import may_exceed
 from ..formulas import Input, Logical, Result, divided, for_long_sum, formula, or_zero
 from ..functions import is_float
 from ..stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, index, ravel, reduce
-from .window import ends, may_exceed
+from .window import ends
 
 
 @dataclass(frozen=True)

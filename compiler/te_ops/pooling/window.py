@@ -7,7 +7,7 @@ from typing import Any
 from tvm import te, tirx
 
 from ...ir.operators import Pooling, Window
-from ...ir.sizes import bounds, is_open
+from ...ir.sizes import is_open, may_exceed
 from ..functions import is_float, lowest, maximum
 from ..operands import Operands, Position
 from ..stages import Expr, index
@@ -45,10 +45,6 @@ def value(operands: Operands, total: Expr, output: Position) -> Expr:
         return tirx.truncdiv(total, tirx.max(count, index(1))).astype(operands.dtype)
     dtype = "float64" if _is_ragged(window) else operands.dtype
     return (total.astype(dtype) / count.astype(dtype)).astype(operands.dtype)
-
-
-def may_exceed(a: int, b: int) -> bool:
-    return bounds(a - b)[1] > 0
 
 
 def ends(window: Window) -> list[int]:

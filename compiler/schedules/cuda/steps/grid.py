@@ -6,13 +6,26 @@ from typing import Any
 from tvm import tirx
 
 from ....codegen.cuda import THREADS, THREADS_ATTRIBUTE
+from ....ir.sizes import is_open, typical
 from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, index, reduce
+from ....te_ops.stages import QUOTIENT, REMAINDER, Axes, Element, Expr, Index, Stage, compute, index, reduce
 from ...nest import Nest
 from ...template import ceil_div, even_part
 from ..cost import channel_lanes
 
 _FAN_IN = 64  # terms that one thread adds from memory
+
+
+def coordinates(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
+    """As `unravel`, for sizes that may be open."""
+    indices = []
+    for size in reversed(sizes[1:]):
+        if is_open(size):
+            flat, rest = (tirx.call_intrin("int64", part, index(flat), index(size)) for part in (QUOTIENT, REMAINDER))
+        else:
+            flat, rest = flat // size, flat % size
+        indices.append(rest)
+    return [flat, *reversed(indices)]
 
 
 class Grid(Nest):
@@ -110,18 +123,18 @@ class Output:
 class Tree:
     """For each point of `axes`, the sum of `term` over `count` parts, in an order that only the shapes decide.
 
-    Launches of its own add the parts up until one thread can finish. `rest` gives what is then left.
+    Launches of its own add the parts up until one thread can typically finish. `rest` gives what is then left.
     """
 
     def __init__(self, axes: Axes, count: int, term: Callable[[Index, Expr], Expr]) -> None:
         self._levels: list[tuple[Stage, Stage]] = []
         self.count, self.rest = count, term
-        while self.count > _FAN_IN:
+        while typical(self.count) > _FAN_IN:
             self._add_level(axes)
 
     def _add_level(self, axes: Axes) -> None:
         count, term, name = self.count, self.rest, f"level{len(self._levels)}"
-        terms = even_part(count, _FAN_IN)
+        terms = even_part(typical(count), _FAN_IN)
 
         def guarded_term(at: Index) -> Expr:
             value = term(at, part := at.part_of_level * terms + at.term)
@@ -150,8 +163,9 @@ class Total:
         locate: Callable[[Index], tuple[Position, Expr]],
     ) -> None:
         self._tree = tree = Tree(axes, count, term)
-        self._total = reduce("added", axes, {"term": tree.count}, lambda at: tree.rest(at, at.term))
-        self.output = Output(operands, axes, self._total, locate)
+        dtype = "float64" if is_open(tree.count) and operands.dtype == "float32" else operands.dtype  # it may be long
+        self._total = reduce("added", axes, {"term": tree.count}, lambda at: tree.rest(at, at.term).astype(dtype))
+        self.output = Output(operands, axes, lambda at: self._total(at).astype(operands.dtype), locate)
 
     def schedule(self, grid: Grid) -> None:
         self._tree.schedule(grid)

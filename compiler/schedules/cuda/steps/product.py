@@ -12,6 +12,7 @@ from typing import Any
 
 from ....codegen.buffering import BUFFERS, FETCHED
 from ....ir.kernel import Kernel, arithmetic_dtype
+from ....ir.sizes import typical
 from ....te_ops.stages import Axes, Expr, Index, Stage, compute, index, reduce, unravel
 from ...template import ceil_div, element_bytes, even_part
 from ..cost import Cost, round_up, vector_lanes, words
@@ -84,14 +85,19 @@ class Shape:
     longest_run: int | None = None  # terms in one accumulator
 
     @property
+    def _split_steps(self) -> int:
+        """With an open number of terms, a split keeps its typical length and the splits grow."""
+        return ceil_div(ceil_div(typical(self.terms), self.tiles.depth), self.most_splits)
+
+    @property
     def steps(self) -> int:
         """Of a run."""
-        steps = ceil_div(ceil_div(self.terms, self.tiles.depth), self.most_splits)
+        steps = self._split_steps
         return even_part(steps, self.longest_run // self.tiles.depth) if self.longest_run else steps
 
     @property
     def runs(self) -> int:
-        return ceil_div(ceil_div(ceil_div(self.terms, self.tiles.depth), self.most_splits), self.steps)
+        return ceil_div(self._split_steps, self.steps)
 
     @property
     def splits(self) -> int:

@@ -9,17 +9,18 @@ from tvm import tirx
 
 from ....ir.kernel import Copy, Kernel, Moments
 from ....ir.operators import Pooling
+from ....ir.sizes import may_exceed, typical
 from ....ir.view import View
 from ....target import CudaTarget
 from ....te_ops.norm.statistics import first_value, norm_terms
 from ....te_ops.norm.terms import moment, real
 from ....te_ops.operands import Operands, Position
 from ....te_ops.pooling import window as pooling
-from ....te_ops.stages import ALWAYS, TAPS, Expr, Index, at_most, compute, reduce, unravel
+from ....te_ops.stages import ALWAYS, TAPS, Expr, Index, at_most, compute, reduce
 from ...layouts import as_the_source
 from ...template import Template, ceil_div, even_part
 from ..cost import WARP
-from ..steps.grid import Grid, Output, Tree
+from ..steps.grid import Grid, Output, Tree, coordinates
 
 _POSITION = ("sample", "channel", "d", "h", "w")
 _UNROLLED_TAPS = 27
@@ -56,7 +57,7 @@ class Map(Template[CudaTarget]):
             sizes[along] = ceil_div(sizes[along], self.elements)
             axes = {**{_POSITION[axis]: sizes[axis] for axis in order}, "element": self.elements}
         else:
-            lanes = min(math.prod(sizes), _SPREAD)
+            lanes = _SPREAD if may_exceed(math.prod(sizes), _SPREAD) else typical(math.prod(sizes))
             axes = {"part": ceil_div(math.prod(sizes), self.elements * lanes), "item": lanes, "element": self.elements}
 
         def locate(at: Index, clamped: bool = False) -> tuple[Position, Expr]:
@@ -67,7 +68,7 @@ class Map(Template[CudaTarget]):
                 position[along] = at_most(own, size - 1) if clamped else own
                 return position, own < size
             own, size = (at.part * self.elements + at.element) * lanes + at.item, math.prod(sizes)
-            indices = unravel(at_most(own, size - 1) if clamped else own, [sizes[axis] for axis in order])
+            indices = coordinates(at_most(own, size - 1) if clamped else own, [sizes[axis] for axis in order])
             return [indices[order.index(axis)] for axis in range(5)], own < size
 
         # Every load comes before the first store, and none is behind a condition.
@@ -150,8 +151,8 @@ class Statistics(Template[CudaTarget]):
     def schedule(self, kernel: Kernel, target: CudaTarget) -> Any:
         assert kernel.source
         operands, (batch, channels, _, _, voxels) = Operands(kernel), kernel.source.shape
-        lanes = 1 if kernel.source.is_channels_last else min(WARP, voxels)
-        steps = even_part(ceil_div(voxels, lanes), self.voxels)
+        lanes = 1 if kernel.source.is_channels_last else min(WARP, typical(voxels))
+        steps = even_part(ceil_div(typical(voxels), lanes), self.voxels)
         threads = {"share": ceil_div(voxels, steps * lanes), "sample": batch, "channel": channels, "lane": lanes}
 
         pivot = first_value(operands)

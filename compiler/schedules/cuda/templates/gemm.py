@@ -15,7 +15,7 @@ from ....te_ops.stages import Expr, Index, at_most, compute, unravel
 from ...columns import column_count, output_place
 from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, vector_lanes, view_bytes
-from ..steps.grid import Output, Total
+from ..steps.grid import Output, Total, coordinates
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import Columns, fetch_or_zero, source_voxel, voxel_count, with_prologue
 
@@ -57,7 +57,7 @@ class Gemm(Tiles, CostedTemplate):
         assert source
 
         def source_place(at: Index, row: Expr, term: Expr) -> tuple[Position, Expr]:
-            sample, *output = unravel(at_most(row, shape.rows - 1), grid_of_voxels)
+            sample, *output = coordinates(at_most(row, shape.rows - 1), grid_of_voxels)
             *taps, channel = unravel(term, [*convolution.kernel, channels])
             voxel, inside = source_voxel(convolution, output, taps)
             return (sample, at.group * channels + channel, *voxel), tirx.all(term < shape.terms, inside)
@@ -67,7 +67,7 @@ class Gemm(Tiles, CostedTemplate):
             return with_prologue(operands, stored, (sample, channel + lane, *voxel), exists)
 
         def locate(at: Index, row: Expr, column: Expr) -> tuple[Position, Expr]:
-            sample, *voxel = unravel(row, grid_of_voxels)
+            sample, *voxel = coordinates(row, grid_of_voxels)
             return output_place(kernel, sample, at.group, column, voxel)
 
         left = Factor(

@@ -17,7 +17,7 @@ from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, view_bytes, words
 from ..steps.boxes import BOXES, OUTPUTS, Box, box_choices
-from ..steps.grid import Total
+from ..steps.grid import Total, coordinates
 from .direct import filter_choices, shares_little
 
 _MOST_UNROLLED = 2500  # multiply-adds
@@ -79,7 +79,8 @@ class DirectGradient(CostedTemplate):
 
         def place(at: Index) -> Index:
             """Boxes past the last one repeat it."""
-            return at.but(**dict(zip(("sample", *BOXES), unravel(at_most(number(at), math.prod(boxes) - 1), boxes))))
+            kept = at_most(number(at), math.prod(boxes) - 1)
+            return at.but(**dict(zip(("sample", *BOXES), coordinates(kept, boxes))))
 
         def exists(at: Index) -> Expr:
             return tirx.all(number(at) < math.prod(boxes), within(box.voxel(place(at)), convolution.out_volume))

@@ -12,6 +12,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel, arithmetic_dtype
 from ....ir.operators import WeightGradient
+from ....ir.sizes import typical
 from ....ir.view import View
 from ....target import CudaTarget
 from ....te_ops.functions import widen
@@ -19,7 +20,7 @@ from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import ALWAYS, Expr, Index, at_most, compute, unravel
 from ...layouts import along_channels
 from ..cost import Cost, CostedTemplate, channel_lanes, view_bytes
-from ..steps.grid import Total
+from ..steps.grid import Total, coordinates
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import fetch_or_zero, source_voxel, voxel_count
 
@@ -57,13 +58,13 @@ class GemmGradient(Tiles, CostedTemplate):
         assert source and gradient
 
         def fetch_source(at: Index, row: Expr, term: Expr, lane: Expr) -> Expr:
-            (sample, *output), (*taps, channel) = unravel(term, voxels), unravel(row, rows)
+            (sample, *output), (*taps, channel) = coordinates(term, voxels), unravel(row, rows)
             voxel, inside = source_voxel(convolution, output, taps)
             exists = tirx.all(row < shape.rows, term < shape.terms, inside)
             return fetch_or_zero(source, (sample, at.group * channels + channel, *voxel), exists, lane)
 
         def fetch_gradient(at: Index, column: Expr, term: Expr, lane: Expr) -> Expr:
-            sample, *output = unravel(term, voxels)
+            sample, *output = coordinates(term, voxels)
             position = (sample, at.group * filters + at_most(column, filters - right.lanes), *output)
             return fetch_or_zero(gradient, position, term < shape.terms, lane)
 
@@ -89,7 +90,7 @@ class GemmGradient(Tiles, CostedTemplate):
     def _shape(self, kernel: Kernel) -> Shape:
         convolution = kernel.convolution
         voxels, batch = voxel_count(convolution), {"group": convolution.groups}
-        splits = math.ceil(voxels / self.voxels)
+        splits = math.ceil(typical(voxels) / self.voxels)
         return Shape(kernel, self, batch, _rows(kernel), convolution.group_filters, voxels, splits)
 
 

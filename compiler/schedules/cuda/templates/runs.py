@@ -10,6 +10,7 @@ from tvm import tirx
 from ....codegen.cuda import THREADS, VECTOR_BYTES
 from ....ir.kernel import Copy, Kernel, Moments, item_bytes
 from ....ir.operators import Pooling
+from ....ir.sizes import common_divisor
 from ....ir.view import View
 from ....target import CudaTarget
 from ....te_ops.functions import lowest, maximum
@@ -21,7 +22,7 @@ from ...template import ceil_div
 from ..cost import WARP, Cost, view_bytes
 from ..warps.families import OfWarps, useful
 from ..warps.results import result_run
-from ..warps.statements import Code, all_of, below, integer, unravel
+from ..warps.statements import Code, all_of, at_most, below, integer, unravel
 from ..warps.statistics import Statistics, statistics_words
 from ..warps.tensors import WORD_BYTES, Arguments, Position, run_length
 from ..warps.tiling import Tiling
@@ -36,7 +37,7 @@ def _inner_axis(view: View) -> int:
 
 
 def _is_in_runs(view: View, axis: int) -> bool:
-    return run_length(view, math.gcd(view.shape[axis], _RUN), axis) * item_bytes(view.dtype) == VECTOR_BYTES
+    return run_length(view, common_divisor(view.shape[axis], _RUN), axis) * item_bytes(view.dtype) == VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class MapInRuns(_InRuns):
         with code.launch(ceil_div(count, self.runs * THREADS), THREADS) as (block, thread):
             runs = [code.named((block * self.runs + turn) * THREADS + thread, "run") for turn in range(self.runs)]
             # Every load comes before the first store, and none is behind a condition.
-            positions = [self._position(code, kernel, tirx.min(run, count - 1)) for run in runs]
+            positions = [self._position(code, kernel, at_most(run, count - 1)) for run in runs]
             results: list[Any] = []
             for position in positions:
                 if _moves_bits(kernel):
@@ -230,13 +231,13 @@ class StatisticsInRuns(OfWarps):
             sums = statistics.lane_sums(seat := tiling.seat(code, block, thread))
             first, last = code.named(seat.first_voxel()[2], "voxel"), tiling.volume[2] - 1
             with code.loop(tiling.lane_columns // tiling.run, "run") as run:
-                channel = code.named(tirx.min(integer(seat.column(run * tiling.run)), tiling.columns - tiling.run))
+                channel = code.named(at_most(seat.column(run * tiling.run), tiling.columns - tiling.run))
                 if sums.has_pivots:
-                    pivots = source.read((seat.sample, channel, 0, 0, tirx.min(first, last)), tiling.run)
+                    pivots = source.read((seat.sample, channel, 0, 0, at_most(first, last)), tiling.run)
                     sums.take_pivots(run * tiling.run, pivots)
                 with code.loop(tiling.lane_rows, "row") as row:
                     voxel = first + seat.row_step(row)[2]
-                    values = source.read((seat.sample, channel, 0, 0, tirx.min(voxel, last)), tiling.run)
+                    values = source.read((seat.sample, channel, 0, 0, at_most(voxel, last)), tiling.run)
                     with code.when(seat.has_voxel((0, 0, voxel))):
                         sums.add(run * tiling.run, values)
             sums.gather(code.shared("records", [statistics_words(kernel, tiling)]))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Applied, Kernel, item_bytes
 from ....ir.operators import WeightGradient
+from ....ir.sizes import larger
 from ....target import CudaTarget
 from ...layouts import along_channels
 from ...template import ceil_div
@@ -136,4 +137,4 @@ class TensorGradient(OnTensorCores):
         whole = Gradient(kernel, precision, self.width, self.patches, *taps, *sides, self.stages, 1)
         longest = _MOST_ROUNDS if precision.parts > 1 else _LONGEST_COARSE_CHAIN // whole.chain
         filling = self.waves * target.multiprocessors // math.prod(whole.tiles)
-        return replace(whole, most_splits=max(filling, ceil_div(whole.rounds, longest)))
+        return replace(whole, most_splits=larger(filling, ceil_div(whole.rounds, longest)))

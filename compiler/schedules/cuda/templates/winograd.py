@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
+from ....ir.sizes import typical
 from ....target import CudaTarget
 from ....te_ops import toom_cook
 from ....te_ops.functions import let
@@ -20,7 +21,7 @@ from ...columns import column_count, output_place
 from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
-from ..steps.grid import Grid, Output
+from ..steps.grid import Grid, Output, coordinates
 from ..steps.mending import with_mending
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import Columns, read_padded
@@ -141,7 +142,7 @@ class Winograd(Tiles, CostedTemplate):
         weights = self.packed_format(kernel, target).placeholder()
 
         def read(at: Index) -> Expr:
-            sample, *corner = unravel(at.tile, tile_grid)
+            sample, *corner = coordinates(at.tile, tile_grid)
             axes = zip(corner, at.on(_POINTS), self.tile, convolution.stride, convolution.before)
             voxel = [tile * size * stride + own - before for tile, own, size, stride, before in axes]
             if kernel.is_level:
@@ -162,7 +163,7 @@ class Winograd(Tiles, CostedTemplate):
             return at.but(**point, split=0, **product.find(at.tile, _flat(at, out_lines)))
 
         def output_of(at: Index) -> list[Expr]:
-            sample, *corner = unravel(at.tile, tile_grid)
+            sample, *corner = coordinates(at.tile, tile_grid)
             voxel = [tile * size + own for tile, size, own in zip(corner, self.tile, at.on(_POINTS))]
             return [sample, at.group, _flat(at, out_lines), *voxel]
 
@@ -230,7 +231,7 @@ def _tile_choices(kernel: Kernel) -> list[tuple[int, ...]]:
         return points * math.prod(_tile_grid(kernel, tile)) * lines * element_bytes(kernel)
 
     tiles = itertools.product(*map(sizes, convolution.kernel, convolution.stride, convolution.dilation))
-    return [tile for tile in tiles if workspace_bytes(tile) <= _MOST_WORKSPACE_BYTES]
+    return [tile for tile in tiles if typical(workspace_bytes(tile)) <= _MOST_WORKSPACE_BYTES]
 
 
 def _tile_grid(kernel: Kernel, tile: Sequence[int]) -> list[int]:

@@ -38,7 +38,8 @@ def is_copied(view: View, channels: int, precision: Precision) -> bool:
 def input_at(code: Code, at: Expr, size: int, padding_mode: str) -> tuple[Expr, Condition]:
     """Along one axis, the input that a place stands for, and whether there is one."""
     if padding_mode != "zeros":
-        return code.named(extended(integer(at).astype("int64"), size, padding_mode).astype("int32")), True
+        at, size = (integer(each).astype("int64") for each in (at, size))
+        return code.named(extended(at, size, padding_mode).astype("int32")), True
     return at, below(at, size)
 
 

@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.precision import Precision
+from ....ir.sizes import may_exceed, typical
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr
 from ...template import ceil_div
@@ -16,7 +17,7 @@ from ..cost import WARP
 from .atom import LONGEST_CHAIN, MMA, PRODUCTS, chained
 from .filling import Box, Filling, rounds
 from .slab import UNIT_CHANNELS, UNIT_WORDS, Reach, Slab, chunk_channel
-from .statements import Code, Condition, Memory, all_of, as_word, below, pick, ravel, select, unravel
+from .statements import Code, Condition, Memory, all_of, as_word, below, integer, pick, ravel, select, unravel
 from .tensors import Arguments, words_in_registers
 
 _ADDING_WARPS = 8
@@ -97,7 +98,7 @@ class Gradient:
     @property
     def sets(self) -> int:
         """Of the two slabs."""
-        return min(self.stages, self.rounds)
+        return min(self.stages, typical(self.rounds))
 
     @property
     def set_units(self) -> int:
@@ -110,7 +111,7 @@ class Gradient:
 
     @property
     def flushes(self) -> bool:
-        return self.precision.parts > 1 and self.rounds * self.chain > LONGEST_CHAIN
+        return self.precision.parts > 1 and may_exceed(self.rounds * self.chain, LONGEST_CHAIN)
 
     @property
     def mmas(self) -> tuple[int, int]:
@@ -130,7 +131,7 @@ class Gradient:
     @property
     def adding_launch(self) -> tuple[int, int]:
         """Its blocks, and the warps of each."""
-        return ceil_div(math.prod(self.share_shape[1:]), WARP), min(self.splits, _ADDING_WARPS)
+        return ceil_div(math.prod(self.share_shape[1:]), WARP), min(typical(self.splits), _ADDING_WARPS)
 
     def write_shares(self, code: Code, arguments: Arguments, shares: Memory) -> None:
         with code.launch(self.splits * math.prod(self.tiles), self.threads) as (block, thread):
@@ -149,7 +150,7 @@ class Gradient:
             element, sums = code.named(block * WARP + lane, "element"), code.shared("sums", [warps, WARP], "float32")
             total = code.registers("total", [1])
             total.clear()
-            with code.loop(turns := ceil_div(self.splits, warps), unrolled=turns <= 64) as turn:  # noqa: SIM117
+            with code.loop(turns := ceil_div(self.splits, warps), unrolled=not may_exceed(turns, 64)) as turn:  # noqa: SIM117
                 with code.when(self.splits % warps == 0 or below(turn * warps + warp, self.splits)):
                     total[0] += shares[turn * warps + warp, 0, 0, 0, element]
             sums[warp, lane] = total[0]
@@ -175,7 +176,7 @@ class Gradient:
 
         def place(number: Expr) -> list[Expr]:
             """The set of slabs, the sample, and the box's first output."""
-            sample, *box = unravel(code.named(number * self.splits + seat.split), self.boxes)
+            sample, *box = unravel(code.named(number * integer(self.splits) + seat.split), self.boxes)
             unit = (number & 1) * self.set_units if self.sets == 2 else 0
             return list(map(code.named, [unit, sample, *(at * size for at, size in zip(box, self.box))]))
 
@@ -188,12 +189,8 @@ class Gradient:
                 (of_source, Box(unit + left.units, sample, seat.group, seat.firsts[1], inputs)),
             ]
 
-        rest = boxes % self.splits
-        count = (
-            code.named(select(below(seat.split, rest), self.rounds, boxes // self.splits))
-            if rest
-            else boxes // self.splits
-        )
+        count, rest = divmod(boxes, self.splits)
+        count = code.named(select(below(seat.split, rest), self.rounds, count)) if rest else count
         with rounds(code, count, self.sets, fillings) as number, chained(code, total, self.flushes) as sums:
             unit, _, *origin = place(number)
             with code.loop(math.prod(self.patches[1:]), "patch", unrolled=False) as patch:

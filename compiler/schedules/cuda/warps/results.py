@@ -7,10 +7,11 @@ from tvm import tirx
 
 from ....codegen.cuda import VECTOR_BYTES
 from ....ir.kernel import Kernel, item_bytes
+from ....ir.sizes import may_exceed
 from ....te_ops.operands import destination
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr
-from .statements import Code, Condition, Memory, all_of, below, integer, unravel
+from .statements import Code, Condition, Memory, all_of, at_most, below, unravel
 from .statistics import Statistics, statistics_words
 from .tensors import Arguments, Position, Tensor
 from .tiling import Seat, Tiling
@@ -42,7 +43,7 @@ class Results:
             column = code.named(seat.column(run * length), "column")
             has_column = code.named(seat.has_column(column), "exists")
             # A column past the end stands in for the last, so that what is loaded for it needs no condition.
-            clamped = column if has_column is True else tirx.min(integer(column), tiling.columns - length)
+            clamped = column if has_column is True else at_most(column, tiling.columns - length)
             *phase, filter_ = unravel(clamped, [*self._kernel.phase_counts, self._filters])
             channel = code.named(seat.group * self._filters + filter_, "channel")
             held = {
@@ -58,7 +59,7 @@ class Results:
 
             if sums and sums.has_pivots:
                 ends = zip(destination(self._kernel, first, phase), self._result.view.shape[2:])
-                nearest = [tirx.max(tirx.min(integer(at), size - 1), 0) for at, size in ends]
+                nearest = [tirx.max(at_most(at, size - 1), 0) for at, size in ends]
                 sums.take_pivots(run * length, finished(0, (seat.sample, channel, *nearest)))
             with code.loop(tiling.lane_rows, "row") as row:
                 voxel = [at + step for at, step in zip(first, seat.row_step(row))]
@@ -77,13 +78,10 @@ class Results:
 
     def _is_kept(self, landed: Sequence[Expr]) -> Condition:
         """A transposed convolution's padding crops its phases."""
-        axes = zip(landed, self._kernel.phases, self._tiling.volume, self._result.view.shape[2:])
-        return all_of(
-            *(
-                (axis.start >= 0 and axis.start + (outputs - 1) * axis.step + axis.count <= size) or below(at, size)
-                for at, axis, outputs, size in axes
-            )
-        )
+        axes = zip(self._kernel.phases, self._tiling.volume)
+        spans = ((axis.start, axis.start + (outputs - 1) * axis.step + axis.count) for axis, outputs in axes)
+        places = zip(landed, spans, self._result.view.shape[2:])
+        return all_of(*(below(at, size) for at, (start, end), size in places if start < 0 or may_exceed(end, size)))
 
 
 def _is_by_channel(operand: Tensor) -> bool:

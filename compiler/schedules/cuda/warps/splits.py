@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....ir.view import View
 from ....te_ops.stages import Expr
 from .results import Values
-from .statements import Code, Memory
+from .statements import Code, Memory, integer
 from .tensors import Position, Tensor
 from .tiling import Seat, Tiling
 
@@ -49,4 +49,4 @@ class Shares:
         tiling = seat.tiling
         column = seat.group * tiling.column_blocks * tiling.block_columns + seat.column(run * tiling.run)
         voxel = [at + step for at, step in zip(seat.first_voxel(), seat.row_step(row))]
-        return split * tiling.batch + seat.sample, column, *voxel
+        return split * integer(tiling.batch) + seat.sample, column, *voxel

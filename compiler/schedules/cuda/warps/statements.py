@@ -18,6 +18,7 @@ from tvm import tirx
 from ....codegen.cuda import AS_WRITTEN, DYNAMIC_SHARED
 from ....codegen.formulas import find
 from ....ir.sizes import Size, bounds
+from ....te_ops.open_sizes import atom_of
 from ....te_ops.stages import Expr, index
 
 Condition = Any  # an expression, or a bool where the answer is known before the kernel runs
@@ -42,6 +43,10 @@ def unravel(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
             flat, rest = (part(unsigned, divisor).astype("int32") for part in (tirx.Div, tirx.Mod))
         indices.append(rest)
     return [flat, *reversed(indices)]
+
+
+def at_most(at: Expr, limit: int) -> Expr:
+    return tirx.min(integer(at), integer(limit))
 
 
 def ravel(indices: Sequence[Expr], sizes: Sequence[int]) -> Expr:
@@ -163,17 +168,17 @@ class Code:
         return variable
 
     def apart(self, index: Expr) -> tuple[Expr, Expr]:
-        """An index as the sum of what varies, and of what is a constant once the loops are unrolled."""
+        """An index as the sum of what varies, and of what all threads share once the loops are unrolled."""
         if isinstance(index, tirx.Add | tirx.Sub):
             combine = operator.add if isinstance(index, tirx.Add) else operator.sub
             varying, constant = map(combine, self.apart(index.a), self.apart(index.b))
-        elif isinstance(index, tirx.Mul) and isinstance(index.b, tirx.IntImm):
+        elif isinstance(index, tirx.Mul) and all(map(atom_of, find(index.b, tvm.ir.Var))):
             varying, constant = (part * index.b for part in self.apart(index.a))
         elif isinstance(index, tirx.Cast) and str(index.ty.dtype) == "int64":
             varying, constant = (part.astype("int64") for part in self.apart(index.value))
         else:
             zero = tirx.const(0, str(index.ty.dtype))
-            is_known = self._unrolled.issuperset(find(index, tvm.ir.Var))
+            is_known = all(each in self._unrolled or atom_of(each) for each in find(index, tvm.ir.Var))
             varying, constant = (zero, index) if is_known else (index, zero)
         return varying, constant
 

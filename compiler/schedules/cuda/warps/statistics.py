@@ -12,8 +12,9 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.precision import HALVES
+from ....ir.sizes import bounds, may_exceed
 from ....te_ops.norm.terms import real, wide
-from ....te_ops.stages import Expr
+from ....te_ops.stages import Expr, index
 from ...template import ceil_div
 from .statements import Code, Memory, all_of, as_float, as_word, below, select, unravel
 from .tensors import WORD_BYTES, Arguments, words_in_registers
@@ -60,7 +61,9 @@ class Statistics:
         with code.launch(samples * sets, _TERM_THREADS) as (block, thread):
             sample, number = unravel(block, [samples, sets])
             pivot, totals = self._set_totals(sample, number * members, members, thread)
-            distance, square = (code.value(total / real(members * math.prod(self._shape[2:]))) for total in totals)
+            distance, square = (
+                code.value(total / wide(index(members * math.prod(self._shape[2:])))) for total in totals
+            )
             spread = code.value(square - distance * distance)
             deviation = tirx.sqrt(tirx.Select(spread < real(0), real(0), spread) + real(self._norm.epsilon))
             mean = code.value((pivot + distance).astype("float32"), "mean")
@@ -81,7 +84,7 @@ class Statistics:
         pivot = code.value(wide(as_float(records[sample, channel, 0, 0, 3])) if size > 2 else real(0), "pivot")
         totals, joined = code.registers("totals", [2], "float64"), code.shared("joined", [2, _TERM_THREADS], "float64")
         totals.clear()
-        with code.loop(ceil_div(count, _TERM_THREADS), unrolled=count <= 16 * _TERM_THREADS) as turn:
+        with code.loop(ceil_div(count, _TERM_THREADS), unrolled=not may_exceed(count, 16 * _TERM_THREADS)) as turn:
             at = code.named(turn * _TERM_THREADS + thread)
             with code.when(count % _TERM_THREADS == 0 or below(at, count)):
                 words = code.registers("record", [size], "uint32")
@@ -90,7 +93,7 @@ class Statistics:
                     totals[moment] += term
         for moment in range(2):
             joined[moment, thread] = totals[moment]
-        apart = min(_TERM_THREADS, 1 << (count - 1).bit_length())
+        apart = _TERM_THREADS if may_exceed(count, _TERM_THREADS) else 1 << (int(bounds(count)[1]) - 1).bit_length()
         while apart := apart // 2:
             code.barrier()
             with code.when(below(thread, apart)):
