@@ -93,11 +93,12 @@ def shared_grid(grids: Sequence[Grid]) -> Grid | None:
 
 
 def random_inputs(module: Module) -> dict[str, Array]:
-    """Seeded. Integers are 0 or 1, which are valid as masks and as most indices."""
+    """Seeded. Integers are 0 or 1, as masks are. If any is an index they are 0, since a table may have one row."""
+    choices = 1 if module._manifest.get("index_checks") else 2
     generator = np.random.default_rng(0)
     return {
         spec.name: np.asarray(
-            generator.integers(2, size=spec.shape)
+            generator.integers(choices, size=spec.shape)
             if np.dtype(spec.dtype).kind in "biu"
             else generator.standard_normal(spec.shape, np.float64 if spec.dtype == "float64" else np.float32),
             spec.dtype,
