@@ -52,12 +52,14 @@ $(BIN)/pip:
 # nnU-Net would bring a second PyTorch through torchvision, so the dev extra lists what it needs instead.
 NNUNET := nnunetv2==2.8.1 acvl-utils==0.2.6 batchgenerators==0.25.5 batchgeneratorsv2==0.3.6 \
 	dynamic-network-architectures==0.4.4 fft-conv-pytorch==1.2.0 timm==1.0.32
+# Its pipeline needs few of its dependencies, and dicom2nifti needs GDCM only for compressed files.
+TOTALSEGMENTATOR := totalsegmentator==2.18.0 dicom2nifti==2.6.2
 
 # OpenVINO depends on its telemetry, but runs without it.
 .venv/dev-installed: pyproject.toml Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev,peers]"
-	$(BIN)/pip install --quiet --no-deps $(NNUNET)
+	$(BIN)/pip install --quiet --no-deps $(NNUNET) $(TOTALSEGMENTATOR)
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@ .venv/voxc-installed
 

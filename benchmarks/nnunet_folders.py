@@ -47,6 +47,8 @@ def write_model(
     features: Sequence[int] = (16, 32, 64),
     classes: int = 4,
     folds: int = 1,
+    seed: int = 0,
+    previous: str | None = None,
     schemes: Sequence[str] = ("CTNormalization",),
     transpose: Sequence[int] = (0, 1, 2),
     residual: bool = False,
@@ -55,8 +57,12 @@ def write_model(
     reader: str = "SimpleITKIO",
     edit: Callable[[Json, Json, Json], object] | None = None,
 ) -> Path:
-    """A patch and a spacing of two axes make a 2D model. `edit(plans, configuration, dataset)` may change those."""
+    """A patch and a spacing of two axes make a 2D model. With a `previous` stage it is a cascade's second.
+
+    `edit(plans, configuration, dataset)` may change the files.
+    """
     name, network = "3d_fullres" if len(patch) == 3 else "2d", architecture(features, len(patch), residual)
+    name = "3d_cascade_fullres" if previous else name
     configuration = {
         "data_identifier": f"nnUNetPlans_{name}",
         "preprocessor_name": "DefaultPreprocessor",
@@ -68,7 +74,7 @@ def write_model(
         "normalization_schemes": schemes,
         "use_mask_for_norm": [scheme == "ZScoreNormalization" for scheme in schemes],
         "architecture": network,
-    }
+    } | ({"previous_stage": previous} if previous else {})
     for what, is_seg, order in (("data", False, 3), ("seg", True, 1), ("probabilities", False, 1)):
         configuration[f"resampling_fn_{what}"] = "resample_data_or_seg_to_shape"
         configuration[f"resampling_fn_{what}_kwargs"] = {
@@ -112,9 +118,9 @@ def write_model(
     (folder / "plans.json").write_text(json.dumps(plans, indent=1))
     (folder / "dataset.json").write_text(json.dumps(dataset, indent=1))
     for fold in range(folds):
-        torch.manual_seed(fold)
+        torch.manual_seed(seed + fold)
         weights = get_network_from_plans(
-            *network.values(), len(schemes), classes - regions, deep_supervision=True
+            *network.values(), len(schemes) + bool(previous) * (classes - 1), classes - regions, deep_supervision=True
         ).state_dict()
         for key, values in weights.items():
             if "seg_layers" in key:  # centred, so that no class wins everywhere

@@ -19,7 +19,7 @@ except ImportError as _error:
         "run `pip install --force-reinstall --no-deps .` in voxc's source folder"
     ) from None
 
-from . import ops, pipeline
+from . import ops, pipeline, tasks
 from .frontend.definitions.registry import find_operator as _find_operator
 from .options import Options as _Options
 
@@ -44,6 +44,8 @@ def compile(
     checkpoint: str | None = None,
     recipe: str | os.PathLike[str] | None = None,
     orient: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    configuration: str | Sequence[str] | None = None,
     precision: str = "float32",
     algorithm: str = "auto",
     dump: str | os.PathLike[str] | None = None,
@@ -54,7 +56,8 @@ def compile(
 
     Args:
         model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX or TorchScript file, of a trained nnU-Net
-            folder or of an operator's TOML file.
+            folder or of an operator's TOML file. Or a task, which only `voxc_runtime.segment` runs: its TOML file,
+            an nnU-Net's data set or exported zip, or a name such as "totalsegmentator:total".
         target: "host", a name that `voxc targets` lists, or the path of a target's TOML. Or a list of processors.
         system: What the module runs on: "linux", "windows", "macos", or a list of those. By default, this one.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
@@ -73,6 +76,9 @@ def compile(
         recipe: For any other model, a TOML file that says how `voxc_runtime.segment` prepares a scan for it.
         orient: The orientation of the files that the model was trained on, as "RAS". The module's recipe keeps it,
             and turns every scan to it.
+        weights: The folder of TotalSegmentator's weights. By default, where it keeps them.
+        configuration: Those of an nnU-Net's data set or zip, as "3d_fullres"; several are an ensemble. By default,
+            what its inference_information.json found best.
         precision: "float16" or "bfloat16" lets a float32 model compute in that, where it is faster: on a GPU. The
             inputs and outputs keep their dtype.
         algorithm: "direct" avoids Winograd's algorithm: it is slower, and rounds less.
@@ -85,7 +91,7 @@ def compile(
 
         model, input_shapes = with_examples(model, input_shapes, typical_shapes, example_inputs), None
     options = _Options(target, records, algorithm, dump, cc, dpu_library, system=system, precision=precision)
-    return pipeline.compile_model(
+    return tasks.compile_any(
         model,
         input_shapes,
         options,
@@ -95,6 +101,8 @@ def compile(
         checkpoint=checkpoint,
         recipe=recipe,
         orient=orient,
+        weights=weights,
+        configuration=configuration,
     )
 
 

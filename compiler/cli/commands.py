@@ -3,10 +3,10 @@
 import itertools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,10 +30,9 @@ from voxc_runtime._toolchain import (
 )
 
 from ..export.for_c import export_module
-from ..frontend.model_files import files_of_model
 from ..options import Options
-from ..pipeline import compile_model
 from ..target import FAMILIES, load_target, load_targets, runs_here, shipped_targets
+from ..tasks import compile_any, files_of_any, is_trained
 from . import options, tuning
 from .arrays import (
     plan_outputs,
@@ -46,6 +45,7 @@ from .arrays import (
 )
 from .shapes import at_shapes, model_shapes
 from .summary import print_offloading, print_open_sizes, print_summary, summarize
+from .task_summary import inspect_task
 from .timing import print_timing, time_module, with_shares_of_peak
 from .verification import compare, onnx_runtime_outputs
 
@@ -94,6 +94,12 @@ def compile_command(
     orient: Annotated[
         str | None, typer.Option(metavar="RAS", help="How the training files lie. `segment` turns scans to that.")
     ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="DIR", help="TotalSegmentator's, if not where it keeps them.")
+    ] = None,
+    configuration: Annotated[
+        str | None, typer.Option(metavar="2d,3d_fullres", help="Of an nnU-Net's data set or zip. By default, its best.")
+    ] = None,
     records: Annotated[
         str | None,
         typer.Option(metavar="FILE|none", help="Apply these tuning records, or ignore even the shipped ones."),
@@ -106,17 +112,17 @@ def compile_command(
         str | None, typer.Option(metavar="PATH", help="Your build of the DPU's routines, a .a or a .so.")
     ] = None,
 ) -> None:
-    """Compile an ONNX model or an nnU-Net folder into a module."""
+    """Compile an ONNX model, an nnU-Net folder or a task into a module."""
     start = time.perf_counter()
     model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
     shapes, typical = model_shapes(model, input_shapes, typical_shapes)
     named = [user_path(path) for path in (*(target or ()), recipe, records, cc, dpu_library) if path]
-    check_module_destination(output, itertools.chain(named, files_of_model(model)))
+    check_module_destination(output, itertools.chain(named, files_of_any(model)))
     with compile_progress() as progress:
         settings = Options(
             target or "host", records, algorithm, dump, cc, dpu_library, progress, system=system, precision=precision
         )
-        module = compile_model(
+        module = compile_any(
             model,
             shapes,
             settings,
@@ -126,11 +132,16 @@ def compile_command(
             checkpoint=checkpoint,
             recipe=recipe,
             orient=orient,
+            weights=weights,
+            configuration=configuration,
         )
     module.save(output)
     manifest = module._manifest
     built_for = " and ".join(variant_names(manifest["variants"]))
     seconds = time.perf_counter() - start
+    if "task" in manifest:
+        say(f"Wrote {output} for {built_for}: a task of {len(manifest['models'])} model(s) in {seconds:.1f} s")
+        return
     of_folds = f" and {len(manifest['folds'])} fold(s)" if "folds" in manifest else ""
     say(f"Wrote {output} for {built_for}: {len(manifest['kernels'])} kernel(s){of_folds} in {seconds:.1f} s")
     if "sizes" in manifest:
@@ -151,7 +162,7 @@ def run(
     threads: options.Threads = None,
 ) -> None:
     """Run a module on arrays in files."""
-    module = voxc_runtime.load(module_file, threads)
+    module = _load_network(module_file, threads)
     plan = plan_outputs(outputs, module)
     sources = [split_name(text, [spec.name for spec in module.inputs])[1] for text in inputs]
     check_destinations([path for path, _ in plan], [user_path(module_file), *itertools.chain(*map(files_of, sources))])
@@ -172,13 +183,23 @@ def run(
         say(f"Wrote {path}: {', '.join(contents)}")
 
 
-def _compile_folder(
-    folder: Path, folds: str | None, checkpoint: str | None, progress: Callable[[int, int], None]
-) -> voxc_runtime.Module:
-    return compile_model(folder, None, Options(progress=progress), folds=folds, checkpoint=checkpoint)
+def _compile_trained(
+    model: Path, choices: Mapping[str, Any], progress: Callable[[int, int], None]
+) -> voxc_runtime.Module | None:
+    if not is_trained(model):
+        return None
+    given = dict(choices)
+    options = Options(given.pop("target") or "host", progress=progress, precision=given.pop("precision") or "float32")
+    return compile_any(model, None, options, **given)
 
 
-add_segment_command(app, _compile_folder)
+add_segment_command(app, _compile_trained)
+
+
+def _load_network(module_file: Path, threads: int | None = None) -> voxc_runtime.Module:
+    module = voxc_runtime.load(module_file, threads)
+    module._load()  # which a task refuses
+    return module
 
 
 @app.command()
@@ -191,7 +212,7 @@ def verify(
     """Check a module against ONNX Runtime."""
     if inputs and input_shapes:
         raise typer.BadParameter("it is for random inputs; leave it out with --input", param_hint="--input-shape")
-    module = voxc_runtime.load(module_file)
+    module = _load_network(module_file)
     arrays = read_inputs(inputs, module) if inputs else random_inputs(at_shapes(module, input_shapes))
     references = onnx_runtime_outputs(user_path(model), module, arrays)
     precision = module._manifest.get("precision")
@@ -212,7 +233,7 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time a module on random input."""
-    module = voxc_runtime.load(module_file, threads)
+    module = _load_network(module_file, threads)
     sized = at_shapes(module, input_shapes)
     report = time_module(sized, random_inputs(sized), profile)
     if profile:
@@ -230,7 +251,9 @@ def bench(
 def inspect(module_file: options.ModuleFile, as_json: options.Json = False) -> None:
     """Describe a module, without loading its code."""
     manifest = read_manifest(module_file)
-    if as_json:
+    if "task" in manifest:
+        inspect_task(module_file, as_json)
+    elif as_json:
         print(json.dumps(summarize(manifest), indent=2))
     else:
         print_summary(manifest)

@@ -28,13 +28,17 @@ def summarize(manifest: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def print_summary(manifest: Mapping[str, Any]) -> None:
+def print_target(manifest: Mapping[str, Any]) -> None:
     unfit = why_unfit(manifest)
     say(f"Module format {manifest['format_version']}, compiled by voxc {manifest['compiler_version']}")
     say(f"Target: {manifest['target']} ({f'does not run here: it {unfit}' if unfit else 'runs here'})")
     say(f"Precision: {_precision(manifest)}")
     if len(names := variant_names(manifest["variants"])) > 1:
         say(f"Variants: {', '.join(names)}; the first that the machine runs is loaded")
+
+
+def print_summary(manifest: Mapping[str, Any]) -> None:
+    print_target(manifest)
     if folds := _folds(manifest):
         say(f"Folds: {', '.join(folds)}" + "; they are averaged, and each has the weights below" * (len(folds) > 1))
     say("Memory: " + ", ".join(f"{label} {format_bytes(manifest[key])}" for key, label in _SIZES.items()))

@@ -18,6 +18,8 @@ _SIGNATURE = "/* Written by `voxc export`."
 def export_module(module_file: Path, folder: Path) -> list[str]:
     """Loads no code, and replaces no file until all have been written. Gives their names."""
     contents = Contents.on_disk(module_file)
+    if "task" in contents.manifest:
+        raise VoxcError(f"{module_file} is a task, which the C interface does not run; compile and export each model")
     if len(folds := contents.manifest.get("folds", [])) > 1:
         raise VoxcError(
             f"{module_file} is the mean of {len(folds)} folds, and the C interface runs one; "

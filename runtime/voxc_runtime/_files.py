@@ -91,6 +91,12 @@ class Contents:
         manifest: Any = {**self.manifest, "variants": variants, "files": files, "folds": folds}
         return Contents(self.label, manifest, self.open_file)
 
+    def of_model(self, name: str) -> "Contents":
+        """One of a task's models. It finds its files by their checksums, since several models may share one."""
+        manifest = self.manifest["models"][name]
+        stored = {listed["sha256"]: file for file, listed in self.manifest["files"].items()}
+        return Contents(self.label, manifest, lambda file: self.open_file(stored[manifest["files"][file]["sha256"]]))
+
     def chunks(self, name: str) -> Iterator[bytes]:
         """Trust none of them until the last has come."""
         digest = hashlib.sha256()

@@ -68,6 +68,8 @@ class Manifest(TypedDict):
     recipe: NotRequired[dict[str, Any]]
     score_kinds: NotRequired[dict[str, str]]  # "logits" or "probabilities", for each output where the graph shows it
     sizes: NotRequired[SizesEntry]
+    task: NotRequired[dict[str, Any]]  # then there are no ports, and the variants only say where the models run
+    models: NotRequired[dict[str, "Manifest"]]
 
 
 class FlatManifest(Manifest, VariantEntry):

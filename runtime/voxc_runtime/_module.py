@@ -219,7 +219,12 @@ class _AtSizes(Module):
 
 def load(path: FilePath, threads: int | None = None) -> Module:
     """Checks a module file, loads its code and packs its weights. It is native code: load only what you trust."""
-    module = Module(Contents.on_disk(path), threads)
+    contents = Contents.on_disk(path)
+    if "task" in contents.manifest:  # its models are checked and loaded as they are needed
+        from ._tasks.module import TaskModule
+
+        return TaskModule(contents, threads)
+    module = Module(contents, threads)
     module._load()
     return module
 

@@ -38,11 +38,18 @@ from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
 from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
 from ._scans.recipe import Recipe as Recipe
+from ._scans.recipe_file import check_keys as check_keys
+from ._scans.recipe_file import read_keep_largest as read_keep_largest
+from ._scans.recipe_file import read_labels as read_labels
+from ._scans.recipe_file import read_modalities as read_modalities
 from ._scans.recipe_file import read_recipe as read_recipe
 from ._scans.recipe_parts import TORCH_MODES as TORCH_MODES
 from ._scans.recipe_parts import Channel as Channel
 from ._scans.recipe_parts import KeepLargest as KeepLargest
 from ._scans.recipe_parts import Resampling as Resampling
+from ._scans.settings import items as items
+from ._scans.settings import text as text
+from ._segment.legend import chosen_labels as chosen_labels
 from ._system.affinity import unpinned as unpinned
 from ._system.host import SYSTEMS as SYSTEMS
 from ._system.host import architecture as architecture
@@ -59,6 +66,14 @@ from ._system.process import SHIELDED as SHIELDED
 from ._system.process import crash_of as crash_of
 from ._system.process import joined_command as joined_command
 from ._system.process import split_command as split_command
+from ._tasks.module import TaskModule as TaskModule
+from ._tasks.outline import Outline as Outline
+from ._tasks.task import Crop as Crop
+from ._tasks.task import Islands as Islands
+from ._tasks.task import Part as Part
+from ._tasks.task import Refines as Refines
+from ._tasks.task import Stage as Stage
+from ._tasks.task import Task as Task
 from ._terminal.console import new_app as new_app
 from ._terminal.console import print_table as print_table
 from ._terminal.console import run_app as run_app
@@ -72,11 +87,11 @@ from ._toml import read_toml as read_toml
 if TYPE_CHECKING:
     import typer
 
-    from ._segment.command import FolderCompiler
+    from ._segment.command import Compiler
 
 
-def add_segment_command(app: "typer.Typer", compile_folder: "FolderCompiler") -> None:
+def add_segment_command(app: "typer.Typer", compiler: "Compiler") -> None:
     """It imports Typer, which nothing else here needs yet."""
     from ._segment.command import segment
 
-    app.command(context_settings={"obj": compile_folder})(segment)
+    app.command(context_settings={"obj": compiler})(segment)

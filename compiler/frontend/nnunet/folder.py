@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import user_path
@@ -17,23 +18,47 @@ from ..sizes.shapes import InputShapes, NamedShape, TypicalShapes, given_sizes, 
 from .architecture import read_architecture
 from .checkpoint import Checkpoint
 from .network import INPUT, Weights, build_graph
-from .plans import find_configuration, plans_recipe, read_patch
+from .plans import find_configuration, plans_recipe, read_patch, refined_labels
 from .postprocessing import find_postprocessing
 from .values import Value, unsupported
 
 Folds = Iterable[int | str] | int | str
 
 _FINAL = "checkpoint_final.pth"
-# nnU-Net's own trainers, which differ in augmentation, loss, optimiser and length.
+# nnU-Net's own trainers and TotalSegmentator's, which differ in augmentation, loss, optimiser and length.
 _STOCK_TRAINER = re.compile(
     r"nnUNet_?Trainer(_|BS8|\d+(epochs?|ep)|BN|DA5|(DA)?Seg[Oo]rd0|ord0|NoDA|noDummy2DDA|NoMirroring|onlyMirror01|warmup"
     r"|CosAnneal|(Vanilla)?Ada[mn](\den\d)?|(Dice)?(CE|Top[kK]10)?Loss(LS01)?|noSmooth|NoDeepSupervision"
-    r"|probabilisticOversampling(_0\d\d)?|Benchmark|noDataLoading){0,8}"
+    r"|probabilisticOversampling(_0\d\d)?|Benchmark|noDataLoading|SkeletonRecall|MOSAIC_1k|QuarterLR){0,8}"
 )
 
 
 def is_folder(model: object) -> bool:
     return isinstance(model, str | os.PathLike) and os.path.isdir(user_path(model))
+
+
+class Cascade(NamedTuple):
+    previous: Path  # the folder of the stage before
+    labels: tuple[int, ...]  # those of its labels that are channels
+
+
+def read_cascade(folder: Path, checkpoint: str | None) -> Cascade | None:
+    """None unless the folder is a cascade's second stage. nnU-Net keeps the first beside it."""
+    plans = Value.read(folder / "plans.json")
+    if not any("previous_stage" in each for each in plans.get("configurations").members().values()):
+        return None
+    if not (files := [path for path in folder.glob("fold_*/*") if path.name == (checkpoint or _FINAL)]):
+        return None
+    _, name = _training(Value(Checkpoint(file := min(files)).entries, file))
+    configuration = find_configuration(plans, name)
+    if not (labels := refined_labels(configuration, Value.read(folder / "dataset.json"))):
+        return None
+    stage, place = configuration.get("previous_stage").text(), folder.absolute()
+    previous = place.parent / f"{place.name.rpartition('__')[0] or 'TRAINER__PLANS'}__{stage}"
+    found = [previous] if previous.is_dir() else [path for path in place.parent.iterdir() if path.name == stage]
+    if not found:
+        raise VoxcError(f"{folder} is the second stage of a cascade, and its first is missing; copy that to {previous}")
+    return Cascade(found[0], labels)
 
 
 class TrainedFolder:

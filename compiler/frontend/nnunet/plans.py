@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import NNUNET_STEPS, Channel, KeepLargest, Recipe
 
-from .resamplers import read_resamplers
+from .resamplers import check_label_resampler, read_resamplers
 from .values import Value
 
 # The orientation that each reader turns a scan to. All of them give its axes as z, y, x.
@@ -35,10 +35,18 @@ def find_configuration(plans: Value, name: str) -> Value:
         seen.add(parent)
         own = configurations.get(parent)
         merged = {key: member.raw for key, member in own.members().items()} | merged
-    configuration = Value(merged, found.file, found.place)
-    if (previous := configuration.get("previous_stage", None)).raw is not None:
-        raise previous.unsupported(f"a cascade that refines the labels of {previous.raw!r}")
-    return configuration
+    return Value(merged, found.file, found.place)
+
+
+def refined_labels(configuration: Value, dataset: Value) -> tuple[int, ...]:
+    """Those of the stage before, which a cascade's second stage takes as further channels."""
+    if configuration.get("previous_stage", None).raw is None:
+        return ()
+    check_label_resampler(configuration)
+    members = dataset.get("labels").members()
+    return tuple(
+        sorted({label for name in members if name != "ignore" for label in _label_values(members[name])} - {0})
+    )
 
 
 def read_patch(configuration: Value) -> tuple[int, ...]:
@@ -113,7 +121,7 @@ def _channels(plans: Value, configuration: Value, dataset: Value) -> tuple[Chann
             channels.append(Channel(name, kind, (low, high), mean, std))
         else:
             channels.append(Channel(name, kind, masked=kind == "zscore" and mask.flag()))
-    return tuple(channels)
+    return (*channels, *(Channel(f"label {label}") for label in refined_labels(configuration, dataset)))
 
 
 def _labels(dataset: Value) -> tuple[dict[int, str], tuple[int, ...]]:

@@ -33,7 +33,7 @@ def find_postprocessing(folder: Path, folds: Collection[str]) -> tuple[KeepLarge
         [*of_folds, *of_one],
     )
     paths = sorted(next(filter(None, choices), []))
-    found = set(map(_read, paths))
+    found = set(map(read_postprocessing, paths))
     if len(found) > 1:
         raise VoxcError(
             f"{' and '.join(map(str, paths))} have different steps, and none is for just the folds {', '.join(folds)}; "
@@ -42,7 +42,7 @@ def find_postprocessing(folder: Path, folds: Collection[str]) -> tuple[KeepLarge
     return found.pop() if found else ()
 
 
-def _read(path: Path) -> tuple[KeepLargest, ...]:
+def read_postprocessing(path: Path) -> tuple[KeepLargest, ...]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -17,9 +17,17 @@ def read_resamplers(configuration: Value) -> tuple[Resampling, Resampling] | Non
     return _resampler(configuration, "data", 5), _resampler(configuration, "probabilities", 1)
 
 
+def check_label_resampler(configuration: Value) -> None:
+    """A cascade's labels are resampled as its scores are, which nnU-Net's planners see to."""
+    if (resamplers := read_resamplers(configuration)) and _resampler(configuration, "seg", 1) != resamplers[1]:
+        raise configuration.get("resampling_fn_seg").unsupported("a cascade that resamples labels unlike its scores")
+
+
 def _resampler(configuration: Value, what: str, highest_order: int) -> Resampling:
     function = configuration.get(f"resampling_fn_{what}").supported("resampling function", _SPLINES, _TORCH)
     given = configuration.get(f"resampling_fn_{what}_kwargs")
+    if given.get("is_seg", what == "seg").raw != (what == "seg"):
+        raise given.unsupported("the setting 'is_seg' for resampling")
     if function == _TORCH:
         defaults = {"mode": "linear", "aniso_axis_mode": "nearest-exact", "force_separate_z": None, _THRESHOLD: 3}
         *modes, apart, threshold = _settings(given, defaults, ("num_threads", "device", "memefficient_seg_resampling"))
@@ -37,7 +45,7 @@ def _resampler(configuration: Value, what: str, highest_order: int) -> Resamplin
 
 def _settings(given: Value, defaults: Mapping[str, object], immaterial: Collection[str]) -> list[Value]:
     for key, member in given.members().items():
-        if key not in (*defaults, *immaterial) and (key, member.raw) != ("is_seg", False):
+        if key not in (*defaults, *immaterial, "is_seg"):
             raise member.unsupported(f"the setting {key!r} for resampling")
     return [given.get(key, default) for key, default in defaults.items()]
 

@@ -36,15 +36,13 @@ def read_recipe(path: FilePath) -> Recipe:
 
 
 def _recipe(document: dict[str, Any]) -> Recipe:
-    _check_keys("the file", document, (*_KEYS, "labels", "steps", "modality"))
+    check_keys("the file", document, (*_KEYS, "labels", "steps", "modality"))
     if not document:
         raise ArgumentError("there is no setting; give it at least one table, such as [spacing]")
     orientation, spacing, crop, windows, scores = (
         _table(name, document.get(name, {})) for name in ("orientation", "spacing", "crop", "windows", "scores")
     )
-    largest = items(
-        "keep_largest", _table("postprocessing", document.get("postprocessing", {})).get("keep_largest", [])
-    )
+    largest = _table("postprocessing", document.get("postprocessing", {})).get("keep_largest", [])
     intensities = document.get("intensity", [])
     return Recipe(
         steps=_steps(document),
@@ -61,15 +59,21 @@ def _recipe(document: dict[str, Any]) -> Recipe:
         blend=windows.get("blend"),
         mirror=windows.get("mirror", ()),
         activation=scores.get("activation"),
-        labels=_labels(document.get("labels", {})),
+        labels=read_labels(document.get("labels", {})),
         regions=scores.get("regions", ()),
         scores_are=scores.get("are"),
-        postprocessing=tuple(KeepLargest(tuple(each) if isinstance(each, list) else (each,)) for each in largest),
-        modalities=_modalities(document.get("modality", [])),
+        postprocessing=read_keep_largest(largest),
+        modalities=read_modalities(document.get("modality", [])),
     )
 
 
-def _modalities(given: object) -> tuple[str, ...]:
+def read_keep_largest(given: object) -> tuple[KeepLargest, ...]:
+    return tuple(
+        KeepLargest(tuple(each) if isinstance(each, list) else (each,)) for each in items("keep_largest", given)
+    )
+
+
+def read_modalities(given: object) -> tuple[str, ...]:
     """People write "MRI" and "PET" for DICOM's "MR" and "PT"."""
     names = [text("modality", name) for name in (given if isinstance(given, list) else [given])]
     return tuple(modality_named(name) or name for name in names)
@@ -91,11 +95,11 @@ def _channel(entries: object) -> Channel:
     table = _table("intensity", entries)
     name = table.get("name", "")
     if flag("zscore", table.get("zscore", False)):
-        _check_keys("[intensity] with zscore", table, ("zscore", "nonzero", "name"))
+        check_keys("[intensity] with zscore", table, ("zscore", "nonzero", "name"))
         return Channel(name, "zscore", masked=flag("nonzero", table.get("nonzero", False)))
     if "range" not in table:
         raise ArgumentError("[intensity] needs range = [LOW, HIGH], or zscore = true")
-    _check_keys("[intensity] with a range", table, ("range", "to", "clip", "zscore", "name"))
+    check_keys("[intensity] with a range", table, ("range", "to", "clip", "zscore", "name"))
     return Channel(name, "range", table["range"], to=table.get("to", (0, 1)), clip=table.get("clip", True))
 
 
@@ -104,7 +108,7 @@ def _resampling(name: str, table: dict[str, Any]) -> Resampling:
     return Resampling(_ORDERS[_MONAI_MODES.get(mode, mode)])
 
 
-def _labels(table: object) -> tuple[tuple[int, str], ...]:
+def read_labels(table: object) -> tuple[tuple[int, str], ...]:
     if not isinstance(table, dict) or any(isinstance(value, str) for value in table.values()):
         raise ArgumentError("labels must be a table, [labels], with lines such as spleen = 1")
     return tuple(sorted((whole(f"the label {name!r}", value, 0, HIGHEST_LABEL), name) for name, value in table.items()))
@@ -113,7 +117,7 @@ def _labels(table: object) -> tuple[tuple[int, str], ...]:
 def _table(name: str, table: object) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise ArgumentError(f"{name} must be a table, [{name}], with the keys {', '.join(_KEYS[name])}")
-    _check_keys(f"[{name}]", table, _KEYS[name])
+    check_keys(f"[{name}]", table, _KEYS[name])
     return table
 
 
@@ -123,7 +127,7 @@ def _needed(table: dict[str, Any], name: str, key: str) -> Any:
     return table[key]
 
 
-def _check_keys(where: str, table: dict[str, Any], known: Collection[str]) -> None:
+def check_keys(where: str, table: dict[str, Any], known: Collection[str]) -> None:
     for key in table:
         if key not in known:
             near = difflib.get_close_matches(key.lower(), known, 1)

@@ -1,8 +1,8 @@
 """The command `segment`, of `voxc` and of `python -m voxc_runtime`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,8 +14,9 @@ from .._terminal.progress import Bars
 from .job import Audience, Job, load_file
 from .options import Options
 
-# Takes an nnU-Net folder, its folds, its checkpoint and a function for progress. The compiler puts it in the context.
-FolderCompiler = Callable[[Path, str | None, str | None, Callable[[int, int], None]], Module]
+# Takes a model, the compiler's options and a function for progress, and gives None for a module's file.
+# The compiler puts it in the context.
+Compiler = Callable[[Path, Mapping[str, Any], Callable[[int, int], None]], Module | None]
 
 
 def segment(
@@ -25,7 +26,7 @@ def segment(
         typer.Argument(
             metavar="MODULE...",
             readable=False,
-            help="A .voxc file, or for voxc an nnU-Net folder. Several are an ensemble.",
+            help="A .voxc file, or for voxc a trained model or a task. Several are an ensemble.",
         ),
     ],
     inputs: Annotated[
@@ -69,6 +70,13 @@ def segment(
         str | None, typer.Option(metavar="L1,L2", help="A label for each channel of a sigmoid model, painted in order.")
     ] = None,
     scores: Annotated[bool, typer.Option("--scores", help="Write the blended scores, not labels.")] = False,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Write the probability of each class, not labels.")
+    ] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="liver,spleen", help="Keep just these labels. A task runs only the models for them."),
+    ] = None,
     scores_are: Annotated[
         Literal["logits", "probabilities"] | None,
         typer.Option(case_sensitive=False, help="For regions or one channel, where the graph does not show it."),
@@ -102,6 +110,19 @@ def segment(
     checkpoint: Annotated[
         str | None, typer.Option(metavar="NAME", help="The file in each fold, if not checkpoint_final.pth.")
     ] = None,
+    configuration: Annotated[
+        str | None, typer.Option(metavar="2d,3d_fullres", help="Of an nnU-Net's data set or zip. By default, its best.")
+    ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder of a named task's weights, if not the usual one.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What a trained model is compiled for, such as cuda.")
+    ] = None,
+    precision: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        typer.Option(case_sensitive=False, help="What a trained model may compute in, on a GPU."),
+    ] = None,
 ) -> None:
     """Label whole scans. A module's recipe prepares them, and supplies the defaults."""
     options = Options(
@@ -120,22 +141,29 @@ def segment(
         spacing,
         not no_postprocessing,
         scores_are,
+        probabilities=probabilities,
+        only=",".join(only) if only else None,
     )
     job = Job(inputs, output, options, report, preview, scheduler)
     paths = [user_path(path) for path in module_files]
-    compile_folder: FolderCompiler | None = context.obj
-    if (folds is not None or checkpoint is not None) and not any(map(Path.is_dir, paths)):
-        raise VoxcError(
-            "--folds and --checkpoint choose from an nnU-Net folder; for a module, give them to `voxc compile`"
-        )
+    compiler: Compiler | None = context.obj
+    choices = dict(
+        folds=folds,
+        checkpoint=checkpoint,
+        configuration=configuration,
+        weights=weights,
+        target=target,
+        precision=precision,
+    )
     with Bars() as bars:
-        modules = []
-        for path in paths:
-            bars.update("", "Reading the model")
-            if compile_folder and path.is_dir():
-                modules.append(compile_folder(path, folds, checkpoint, bars.compiled))
-            else:
-                modules.append(load_file(path, threads))
+        bars.update("", "Reading the model")
+        compiled = [compiler and compiler(path, choices | {"only": options.only}, bars.compiled) for path in paths]
+        modules = [module or load_file(path, threads) for path, module in zip(paths, compiled)]
+        if not any(compiled) and (unused := [name for name, value in choices.items() if value is not None]):
+            raise VoxcError(
+                f"options such as --{unused[0]} are for what voxc compiles first, as it does an nnU-Net folder; "
+                "for a module, give them to `voxc compile`"
+            )
         bars.finish("")
         job.run(modules, paths, _Terminal(bars))
 

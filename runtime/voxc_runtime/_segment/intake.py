@@ -60,10 +60,14 @@ class Intake:
                 )
             return Reading(voxels, None, None)
         self._check_channels(len(voxels))
-        self._check_modalities(grid)
-        self._check_orientation(grid, warn)
+        self.check(grid, warn)
         grid = self._spaced(grid, warn)
         return Reading(voxels, grid, affine_for(recipe, grid) if recipe else None if is_array else grid.affine)
+
+    def check(self, grid: Grid, warn: Callable[[str], None]) -> None:
+        """Refuses a scan whose modality or orientation does not suit the recipe."""
+        self._check_modalities(grid)
+        self._check_orientation(grid, warn)
 
     def _check_channels(self, found: int) -> None:
         if found != self._channels:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,8 @@ def segment(
     regions: str | Sequence[int] | None = None,
     scores: bool = False,
     scores_are: str | None = None,
+    probabilities: bool = False,
+    only: str | Sequence[str | int] | None = None,
     window: str | Sequence[int] | None = None,
     threads: int | None = None,
     modality: str | None = None,
@@ -76,6 +79,8 @@ def segment(
         module: A module, or the path of one. A list is an ensemble.
         scan: A scan's file, the folder of a DICOM series, or a folder of those. A list is channels.
         output: A file, whose ending says its format, or a folder. There results that are up to date are skipped.
+        probabilities: Gives the probability of each class or region, in place of labels.
+        only: The names or the numbers of the labels to keep. A task then runs only the models that give them.
         window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
         modality: Such as "CT". The scan is taken as that, whatever its files say.
         spacing: The voxels' size along the file's axes, in mm, in place of the file's.
@@ -100,6 +105,8 @@ def segment(
         spacing,
         postprocessing,
         scores_are,
+        probabilities=probabilities,
+        only=only,
     )
     models = list(module) if isinstance(module, list | tuple) else [module]
     inputs = list(scan) if isinstance(scan, list | tuple) else [scan]
@@ -115,6 +122,8 @@ def load_file(path: Path, threads: int | None) -> Module:
         raise VoxcError(
             f"{path} is an nnU-Net folder, which only the compiler reads; give what `voxc compile` makes of it"
         )
+    if path.suffix.lower() == ".toml" or (re.fullmatch(r"\w{2,}:[\w-]+", str(path)) and not path.exists()):
+        raise VoxcError(f"{path} is a task, which only the compiler reads; give what `voxc compile` makes of it")
     return load(path, threads)
 
 
@@ -137,8 +146,10 @@ class Job:
         for source in map(user_path, self.inputs):
             if not os.path.lexists(source) and not PAIR_SUFFIX.search(source.name):  # either half may be compressed
                 raise VoxcError(f"cannot read {source}: No such file or directory; check the path of the input")
-        if self.options.scores and (self.report or self.preview):
-            raise ArgumentError("a report and a preview are of labels, and scores gives none; ask for one or the other")
+        if (gives := self.options.gives) != "labels" and (self.report or self.preview):
+            raise ArgumentError(
+                f"a report and a preview are of labels, and {gives} gives none; ask for one or the other"
+            )
         if self.report and not self.report.lower().endswith(".csv"):
             raise ArgumentError(f"a report is a CSV file; give it a name that ends in .csv, not {self.report}")
         if self.scheduler is not None:

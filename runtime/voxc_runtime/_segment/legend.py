@@ -1,13 +1,17 @@
 """The names and the colours of labels, and how 3D Slicer is told of them."""
 
 import colorsys
+import difflib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from .._arrays import Array
+from .._errors import ArgumentError
 from .._terminal.console import printable
 
+_PAINTED_OVER = " (less later regions)"
 _GOLDEN = 0.618034  # steps of this part of a turn keep any run of hues apart
 _COUNTED_AT_ONCE = 1 << 20  # NumPy counts a copy with 8 bytes for each
 
@@ -17,8 +21,32 @@ def label_names(named: Sequence[tuple[int, str]], regions: Sequence[int], classe
     names = {value: dict(named).get(value, "") for value in sorted(regions or range(1, max(classes, 2))) if value}
     # What is left of a whole tumour, once its core is painted over it, must not pass for the whole.
     for value in set(regions[:-1]) - {0, *regions[-1:]}:
-        names[value] += " (less later regions)" * bool(names[value])
+        names[value] += _PAINTED_OVER * bool(names[value])
     return names
+
+
+def chosen_labels(given: object, names: Mapping[int, str]) -> list[int]:
+    """By their names or their numbers, in a list or in one text, as "liver,spleen"."""
+    listed = re.split("[,;]", given) if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
+    known = {str(label): [label] for label in names}
+    for label, name in names.items():
+        known.setdefault(_plain(name.removesuffix(_PAINTED_OVER)), []).append(label)
+    words: list[str] = []
+    for text in filter(str.strip, map(str, listed)):
+        words += [text] if _plain(text) in known or not known.keys() >= set(text.split()) else text.split()
+    for word in words:
+        if _plain(word) not in known:
+            named = [name for name in names.values() if name]
+            near = [name for name in named if _plain(word) in _plain(name)] or difflib.get_close_matches(word, named)
+            remedy = f"did you mean {' or '.join(near[:6])}?" if near else "`voxc inspect` lists the labels"
+            raise ArgumentError(f"there is no label {word.strip()!r}; {remedy}")
+    if not words:
+        raise ArgumentError("the list of labels is empty; name at least one, as in liver,spleen")
+    return sorted({label for word in words for label in known[_plain(word)]})
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def colour(label: int) -> tuple[float, float, float]:

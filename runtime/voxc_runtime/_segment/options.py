@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .._errors import ArgumentError
+
 
 @dataclass(frozen=True)
 class Options:
@@ -23,3 +25,15 @@ class Options:
     spacing: str | Sequence[float] | None = None
     postprocessing: bool = True
     scores_are: str | None = None
+    probabilities: bool = False
+    only: str | Sequence[str | int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.scores and self.probabilities:
+            raise ArgumentError("a result has either scores or probabilities; ask for one or the other")
+        if self.only is not None and self.gives != "labels":
+            raise ArgumentError(f"only chooses among labels, and {self.gives} gives none; ask for one or the other")
+
+    @property
+    def gives(self) -> str:
+        return "probabilities" if self.probabilities else "scores" if self.scores else "labels"

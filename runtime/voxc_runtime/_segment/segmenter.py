@@ -16,20 +16,18 @@ from .._files import whole_file
 from .._formats.grid import Grid
 from .._formats.volumes import check_output, read_volume, write_volume
 from .._module import Module
-from .._scans.fitting import scores_port
-from .._scans.recipe import shared_recipe
-from .._scans.sliding import Slider, checked_regions
 from .._terminal.destinations import check_apart, check_destinations
 from .intake import Intake
+from .labellers import Stage as Stage
+from .labellers import labeller_for, one_volume
 from .ledger import Entry, Slot
-from .legend import count_labels, label_names, slicer_fields
+from .legend import count_labels, slicer_fields
 from .options import Options
 from .origin import Origin, ScanFiles, method_digest, places_of
 from .report import Volumes
 from .series import check_series_is_in_one_folder
 from .sources import Output, Scan
 
-Stage = Callable[[str, int, int], None]  # its name, the steps done, and their total or 0
 Warn = Callable[[str], None]
 
 
@@ -43,7 +41,6 @@ class Work:
     preview_slot: Slot | None
     kept: Entry | None = None  # of a result that need not be made again
     grid: Grid | None = None
-    affine: Array | None = None
     prepared: Any = None
     backdrop: Array | None = None  # the first channel, if a preview is to be drawn
     result: Array | None = None
@@ -62,22 +59,10 @@ class Segmenter:
 
     def __init__(self, modules: Sequence[Module], options: Options, measures: bool) -> None:
         self.modules, self.options, self.measures = modules, options, measures
-        self.recipe = shared_recipe(modules)
-        folds = [fold for module in modules for fold in module._folds()]
-        settings: dict[str, Any] = dict(vars(options))
-        del settings["modality"], settings["spacing"]
-        self._slider = self._predictor = None
-        if self.recipe:
-            from .._scans.predict import Predictor  # it needs SciPy
-
-            self._predictor = Predictor(folds, self.recipe, **settings)
-        else:
-            del settings["postprocessing"]
-            self._slider = Slider(folds, **settings)
-        self._input = modules[0].inputs[0]
+        self._labeller = labeller_for(modules, options)
+        self.recipe, self.names, self._input = self._labeller.recipe, self._labeller.names, self._labeller.port
         self._intake = Intake(self._input, self.recipe, options, measures)
         self.channels: int = self._input.shape[1]
-        self.names = self._label_names()
         self.method = method_digest(modules, options)
 
     def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work:
@@ -98,27 +83,24 @@ class Segmenter:
 
         reading = self._intake.read(scan.sources, warn)
         files.check_unchanged()
-        volume, work.grid, work.affine = reading.voxels, reading.grid, reading.affine
+        volume, work.grid = reading.voxels, reading.grid
         work.backdrop = _backdrop(volume) if draws else None
         if work.kept:
             work.result = _backdrop(read_volume([scan.output], self._input.name, warn)[0])
             return work
         check_output(scan.output, volume.shape, work.grid)
-        work.prepared = volume
-        if self._predictor:
-            stage("preparing", 0, 0)
-            work.prepared = self._predictor.prepare(volume if work.grid else _one_volume(volume), work.affine, stage)
+        work.prepared = self._labeller.prepare(reading, stage)
         return work
 
     def predict(self, work: Work, stage: Stage) -> Work:
         prepared, work.prepared = work.prepared, None
         if work.kept:
             return work
-        if self._predictor:
-            work.result = self._predictor.predict(prepared, stage)
-        elif self._slider:
-            result = self._slider(prepared, work.affine, lambda done, total: stage("windows", done, total))
-            work.result = result if prepared.ndim == 5 else result[0]
+        work.result = self._labeller.predict(prepared, stage)
+        if self.options.only is not None:
+            from .._tasks.views import relabelled  # it needs SciPy
+
+            work.result = relabelled(work.result, {label: label for label in self.names})
         return work
 
     def write(self, work: Work, stage: Stage) -> Outcome:
@@ -140,7 +122,7 @@ class Segmenter:
 
         # A preview belongs to its result too, whichever scan that is now of.
         return (
-            slot(scan.result, [scan.sources], "f" if self.options.scores else "u"),
+            slot(scan.result, [scan.sources], "u" if self.options.gives == "labels" else "f"),
             slot(scan.preview, [scan.sources, [scan.output]], "u"),
         )
 
@@ -155,24 +137,14 @@ class Segmenter:
     def _write_result(self, work: Work) -> tuple[str, Volumes | None]:
         path, result = work.scan.output, work.result
         assert result is not None
-        has_segments = path.suffix.lower() == ".nrrd" and not self.options.scores
+        has_segments = path.suffix.lower() == ".nrrd" and self.options.gives == "labels"
         counts = count_labels(result) if has_segments or self.measures else {}
         fields = slicer_fields(counts, self.names, result.shape) if has_segments else {}
         volumes = self._volumes(counts, work.grid)
         with work.slot.writing(volumes) if work.slot else whole_file(path) as file:
             write_volume(file, path, result, work.grid, fields)
-        content = f"{format_shape(result.shape)} {'scores' if self.options.scores else 'labels'}"
+        content = f"{format_shape(result.shape)} {self.options.gives}"
         return f"Wrote {path}: {content} in {time.perf_counter() - work.started:.1f} s", volumes
-
-    def _label_names(self) -> dict[int, str]:
-        classes = scores_port(self.modules[0], slices=True).shape[1]
-        named, regions = (self.recipe.labels, self.recipe.regions) if self.recipe else ((), ())
-        if self.options.regions is not None:
-            painted = tuple(checked_regions(self.options.regions, classes))
-            # A name belongs to its channel, whatever label that now paints.
-            named = tuple((new, dict(named).get(old, "")) for old, new in zip(regions, painted)) if regions else named
-            regions = painted
-        return label_names(named, regions, classes)
 
     def _volumes(self, counts: dict[int, int], grid: Grid | None) -> Volumes | None:
         if not (self.measures and grid):
@@ -197,13 +169,6 @@ def _is_current(preview: Slot | None) -> bool:
     return False
 
 
-def _one_volume(array: Array) -> Array:
-    """As (channels, X, Y, Z)."""
-    if not array.size or not 3 <= array.ndim <= 5 or array.shape[:-4] not in ((), (1,)):
-        raise VoxcError(f"the array has shape {array.shape}; a recipe, and a preview, take one volume at a time")
-    return array.reshape(-1, *array.shape[-3:])
-
-
 def _backdrop(array: Array) -> Array:
-    first: Array = _one_volume(array)[0]
+    first: Array = one_volume(array)[0]
     return first

@@ -165,7 +165,6 @@ def configured(**given):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (configured(previous_stage="3d_lowres"), "cascade"),
         (configured(architecture={"network_class_name": "mine.PlainConvUNet"}), "mine.PlainConvUNet"),
         (
             configured(architecture={"network_class_name": "dynamic_network_architectures.a.ResidualUNet"}),

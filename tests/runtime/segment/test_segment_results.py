@@ -70,7 +70,7 @@ def test_each_option_of_the_command_and_of_the_function_arrives_under_its_name(m
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     voxc("segment", "m.voxc", "-i", "x.nii", "-o", "y.nii", *flags, "--scores", "--no-postprocessing")
     segment("m.voxc", "x.nii", "y.nii", **given, scores=True, postprocessing=False)
-    assert arrived == [given | {"scores": True, "postprocessing": False}] * 2
+    assert arrived == [given | {"scores": True, "postprocessing": False, "probabilities": False, "only": None}] * 2
 
 
 def test_with_no_recipe_nnunets_convention_says_that_the_scan_must_be_prepared():

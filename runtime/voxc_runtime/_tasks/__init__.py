@@ -1,0 +1,1 @@
+"""Several models as one job: the stages, and the steps between them."""
