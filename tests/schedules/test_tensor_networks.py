@@ -10,8 +10,10 @@ import torch
 from cases import LEAKY, LIMITS, Builder, assert_close
 from cuda_cases import GPU, check, emulated, needs_nvcc
 from cuda_counts import run_counted
+from monai.networks import nets
 from test_gradient_templates import weight_gradient
 from torch import nn
+from torch.nn import functional
 
 from benchmarks import networks
 from benchmarks.graphs import build_module, kernels_of, lower
@@ -51,7 +53,42 @@ def level_network():
     return nn.Sequential(*layers)
 
 
+class CausalConvolution(nn.Conv3d):
+    """The first frame stands in for those before it."""
+
+    def __init__(self, channels, filters):
+        super().__init__(channels, filters, 3)
+
+    def forward(self, x):
+        return super().forward(functional.pad(x, (1, 1, 1, 1, 2, 0), mode="replicate"))
+
+
+class CausalDecoder(nn.Module):
+    """Its attention has one head, in which a frame sees itself and those before it."""
+
+    def __init__(self, channels=32, frames=3, pixels=20):
+        super().__init__()
+        self.first, self.last = CausalConvolution(4, channels), CausalConvolution(channels, 3)
+        self.norms = nn.ModuleList(nn.GroupNorm(4, channels) for _ in range(2))
+        self.qkv, self.out = nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
+        frame = torch.arange(frames).repeat_interleave(pixels)
+        self.register_buffer("seen", frame[:, None] >= frame)
+
+    def forward(self, latent):
+        x = self.first(latent)
+        q, k, v = self.qkv(self.norms[0](x).flatten(2).mT).unsqueeze(1).chunk(3, -1)
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, self.seen)).mT.reshape(x.shape)
+        return self.last(functional.interpolate(functional.silu(self.norms[1](x)), scale_factor=(1, 2, 2)))
+
+
+def swin_unetr():
+    """In 2D, which is quick to emulate, and with shifted windows in its first stage only."""
+    return nets.SwinUNETR(in_channels=1, out_channels=3, feature_size=12, depths=(2, 1, 1, 1), spatial_dims=2)
+
+
 NETWORKS = {
+    "causal_decoder": (CausalDecoder, (1, 4, 3, 4, 5)),
+    "swin_unetr": (swin_unetr, (1, 1, 64, 64)),
     "unet": (lambda: networks.UNet((16, 32), classes=11), (1, 1, 6, 10, 14)),
     "video_resnet": (video_resnet, (2, 3, 4, 14, 18)),
     "level": (level_network, (1, 1, 5, 7, 9)),
@@ -88,6 +125,14 @@ def test_a_network_matches_float64_with_the_same_bits_on_every_run(name, precisi
     layers = [step for step in module._manifest["kernels"] if "conv" in step["operator"]]
     assert [step["template"] for step in layers] == ["stem"] + ["tensor"] * (len(layers) - 1)
     assert not any(step["operator"] in ("statistics", "copy") for step in module._manifest["kernels"])
+
+
+@precisions
+@pytest.mark.parametrize("name", ["causal_decoder", "swin_unetr"])
+def test_a_network_with_attention_matches_float64(name, precision):
+    (network, x, _), module = imported(name), compiled(name, precision)
+    assert_close(module(x.numpy()), *exact_and_limit(network, x, precision))
+    assert "attention" in [step["template"] for step in module._manifest["kernels"]]
 
 
 @precisions
