@@ -9,6 +9,7 @@ from voxc.ir.layers import Templated
 from voxc.lower.kernels import default_template
 from voxc.options import Options
 from voxc.schedules.cuda.warps.families import OnTensorCores
+from voxc.schedules.template import Template
 from voxc.target import CudaTarget
 
 
@@ -24,7 +25,12 @@ def count(graph: Graph, target: CudaTarget, precision: str) -> Counts:
         call.summary.flops
         for call in calls
         if isinstance(call.kernel, Templated)
-        and isinstance(default_template(call.kernel, target, options.algorithm), OnTensorCores)
+        and _takes_tensor_cores(default_template(call.kernel, target, options.algorithm))
     )
     total = sum(call.summary.flops for call in calls)
     return Counts(on_tensor_cores / max(total, 1), sum(isinstance(call.kernel.operator, Moments) for call in calls))
+
+
+def _takes_tensor_cores(template: Template) -> bool:
+    """For attention and products, that is a knob."""
+    return isinstance(template, OnTensorCores) or bool(template.knobs.get("tensor_cores"))

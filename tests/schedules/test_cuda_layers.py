@@ -78,9 +78,9 @@ def attending(dtype, q, k, v, zeroed="none"):
 
 
 def test_large_scores_of_a_wide_head_keep_their_digits():
-    """Scores of up to 60 are a few apart, which the 16 bits of two parts would get wrong by 1e-4."""
+    """Scores of about 30, for which the 16 bits of two parts are too few."""
     normal = np.random.default_rng(0).standard_normal
-    case = attending("float32", normal((1, 16, 512)) + 1.6, normal((1, 40, 512)) + 1.6, normal((1, 40, 512)))
+    case = attending("float32", normal((1, 16, 512)) * 15, normal((1, 40, 512)), normal((1, 40, 512)))
     check([(case, BlockAttention(True, 16, 1, 4, 16, 512, 512))])
 
 
