@@ -278,6 +278,14 @@ def nnunet(
 
 
 @app.command()
+def totalsegmentator(threads: options.Threads = None) -> None:
+    """From a raw CT file to a file of 117 labels by five models, beside TotalSegmentator's own pipeline."""
+    from .totalsegmentator import TOTAL, benchmark_totalsegmentator
+
+    print(benchmark_totalsegmentator(TOTAL, threads or default_threads()))
+
+
+@app.command()
 def chart() -> None:
     """Draw the README's chart again, from docs/performance.md."""
     from .chart import DOCS, draw_chart

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import nibabel
 import numpy as np
@@ -34,29 +35,44 @@ USUAL = Job((512, 512, 100), 25)
 LARGE = Job((512, 512, 600), 118, has_peer=False)  # nnU-Net would hold 118 scores for each voxel: 37 GB in float16
 
 
+class Peer(NamedTuple):
+    name: str
+    program: list[object]  # a Python file, and the arguments of its `predict`
+    labels: Path  # what that writes
+
+
 def benchmark_nnunet(job: Job, threads: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        model, scans, module, ours, theirs = (Path(folder, name) for name in ("model", "scans", "m.voxc", "a", "b"))
+        model, scans, theirs = (Path(folder, name) for name in ("model", "scans", "theirs"))
         nnunet_folders.write_model(model, patch=job.window, features=job.features, classes=job.classes)
-        nnunet_folders.write_scan(scans, shape=job.scan, spacing=(0.7, 0.7, 1.9))
-        compiling, _ = _measured([*_VOXC, "compile", model, "-o", module], VOXC_CACHE_DIR=str(Path(folder, "cache")))
-        ours = ours.with_suffix(".nii.gz")
-        options = ["-i", scans / "case_0000.nii.gz", "-o", ours, "--threads", threads]
-        seconds, peak = _measured([sys.executable, "-m", "voxc_runtime", "segment", module, *options])
-        labels = _labels(ours)
-        rows = [["side", "time, s", "peak, GB"], ["voxc", f"{seconds:.1f}", f"{peak / 1e9:.2f}"]]
-        verdict = f"It gave {len(np.unique(labels))} different labels, which no peer checked."
-        if job.has_peer:
-            command = [sys.executable, "-P", "-c", _PREDICT, nnunet_folders.__file__, model, scans, theirs]
-            their_seconds, their_peak = _measured(command, OMP_NUM_THREADS=str(threads), nnUNet_def_n_proc=str(threads))
-            agreement = np.mean(labels == _labels(theirs / "case.nii.gz"))
-            if agreement < LEAST_AGREEMENT:
-                raise VoxcError(f"only {agreement:.3%} of the labels are nnU-Net's, so there is nothing to report")
-            rows.append([f"nnU-Net {metadata.version('nnunetv2')}", f"{their_seconds:.1f}", f"{their_peak / 1e9:.2f}"])
-            verdict = (
-                f"voxc is {their_seconds / seconds:.2f}x as fast, in {peak / their_peak:.0%} of the memory, "
-                f"and {agreement:.3%} of the labels are the same."
+        name = f"nnU-Net {metadata.version('nnunetv2')}"
+        peer = Peer(name, [nnunet_folders.__file__, model, scans, theirs], theirs / "case.nii.gz")
+        return file_to_file(job, threads, Path(folder), [model], peer if job.has_peer else None)
+
+
+def file_to_file(job: Job, threads: int, folder: Path, model: list[object], peer: Peer | None) -> str:
+    """`model` has arguments of `voxc compile`. The scan is written as scans/case_0000.nii.gz in the folder."""
+    module, ours = folder / "m.voxc", folder / "ours.nii.gz"
+    scan = nnunet_folders.write_scan(folder / "scans", shape=job.scan, spacing=(0.7, 0.7, 1.9)) / "case_0000.nii.gz"
+    compiling, _ = _measured([*_VOXC, "compile", *model, "-o", module], VOXC_CACHE_DIR=str(folder / "cache"))
+    options = ["-i", scan, "-o", ours, "--threads", threads]
+    seconds, peak = _measured([sys.executable, "-m", "voxc_runtime", "segment", module, *options])
+    labels = _labels(ours)
+    rows = [["side", "time, s", "peak, GB"], ["voxc", f"{seconds:.1f}", f"{peak / 1e9:.2f}"]]
+    verdict = f"It gave {len(np.unique(labels))} different labels, which no peer checked."
+    if peer:
+        command = [sys.executable, "-P", "-c", _PREDICT, *peer.program]
+        their_seconds, their_peak = _measured(command, OMP_NUM_THREADS=str(threads), nnUNet_def_n_proc=str(threads))
+        agreement = np.mean(labels == _labels(peer.labels))
+        if agreement < LEAST_AGREEMENT:
+            raise VoxcError(
+                f"only {agreement:.3%} of the labels are those of {peer.name}, so there is nothing to report"
             )
+        rows.append([peer.name, f"{their_seconds:.1f}", f"{their_peak / 1e9:.2f}"])
+        verdict = (
+            f"voxc is {their_seconds / seconds:.2f}x as fast, in {peak / their_peak:.0%} of the memory, "
+            f"and {agreement:.3%} of the labels are the same."
+        )
     heading = f"{'x'.join(map(str, job.scan))}, {job.classes} classes ({processor_name()}, threads: {threads})."
     return "\n".join(
         [heading, "", _table(rows), "", verdict, f"Compiling took {compiling:.0f} s, with an empty cache."]
