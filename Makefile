@@ -63,8 +63,7 @@ TOTALSEGMENTATOR := totalsegmentator==2.18.0 dicom2nifti==2.6.2
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	touch $@ .venv/voxc-installed
 
-# The wheels have lib/ where nvcc looks for lib64/.
+# What the extra `cuda` brings.
 .venv/nvcc-installed: | $(BIN)/pip
-	$(BIN)/pip install --quiet --upgrade --target .venv/cuda $(patsubst %,"nvidia-%==13.0.*",cuda-nvcc cuda-runtime cuda-crt cuda-cccl nvvm)
-	ln -sfn lib .venv/cuda/nvidia/cu13/lib64
+	$(BIN)/pip install --quiet $(patsubst %,"nvidia-%==13.0.*",cuda-nvcc cuda-runtime cuda-crt cuda-cccl nvvm)
 	touch $@

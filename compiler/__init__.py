@@ -58,7 +58,8 @@ def compile(
         model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX or TorchScript file, of a trained nnU-Net
             folder or of an operator's TOML file. Or a task, which only `voxc_runtime.segment` runs: its TOML file,
             an nnU-Net's data set or exported zip, or a name such as "totalsegmentator:total".
-        target: "host", a name that `voxc targets` lists, or the path of a target's TOML. Or a list of processors.
+        target: "host", "cuda" for this machine's GPU, a name that `voxc targets` lists, or the path of a target's TOML.
+            Or a list of processors and GPUs, of which the runtime takes the best that fits.
         system: What the module runs on: "linux", "windows", "macos", or a list of those. By default, this one.
         input_shapes: By input name, for dimensions that the model leaves open. A PyTorch module needs them all.
             A name in place of a size, as in ("N", 1, "D", "H", "W"), leaves it open until the call. One name is one

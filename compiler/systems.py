@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._toolchain import SYSTEMS, this_system
 
-from .target import CpuTarget, Target, architecture_of, load_targets
+from .target import CpuTarget, CudaTarget, DpuTarget, Target, architecture_of, load_target, load_targets
 
 Targets = str | os.PathLike[str] | Target | Sequence[str | os.PathLike[str]]
 _Kind = TypeVar("_Kind", bound=Target)
@@ -49,7 +49,7 @@ def choose_targets(target: Targets, system: str | Sequence[str] | None = None) -
     """One for each variant of a module, the best of each system first, since the runtime takes the first that fits."""
     if isinstance(target, Target) and not system:
         return [target]
-    processors = [target] if isinstance(target, Target) else _processors(target)
+    processors = [target] if isinstance(target, Target) else _listed(target)
     if not isinstance(processors[0], CpuTarget) and this_system() != "linux":
         raise VoxcError(f"a module for {processors[0].name} is built only on Linux; compile it there")
     if not system:
@@ -73,19 +73,23 @@ def _default_system(target: Target) -> str:
     return this_system() if system_for(target) == "linux" and fits(target, this_system()) else system_for(target)
 
 
-def _processors(target: Any) -> list[Target]:
+def _listed(target: Any) -> list[Target]:
     names = target if isinstance(target, list | tuple) else [target]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise ArgumentError(f"the target must be a name or a path, or a list of those, not {target!r}")
     loaded = list(dict.fromkeys(each for name in names for each in load_targets(os.fspath(name))))
-    processors = [each for each in loaded if isinstance(each, CpuTarget)]
+    if "cuda" in names:  # this machine's GPU stands for the shipped target of its name
+        found = load_target("cuda")
+        loaded = [each for each in loaded if each == found or each.name != found.name or each.name not in names]
     if len(loaded) == 1:
         return loaded
-    if others := [each.name for each in loaded if each not in processors]:
+    if others := [each.name for each in loaded if isinstance(each, DpuTarget)]:
         raise ArgumentError(f"{others[0]} is an accelerator, which shares a module with no other target; name it alone")
     if len({each.name.lower() for each in loaded}) < len(loaded):
         raise ArgumentError("two different targets have the same name; rename one of their files")
-    return [*sorted(processors, key=lambda each: (-each.vector_bytes, -len(each.features)))]
+    gpus = sorted((each for each in loaded if isinstance(each, CudaTarget)), key=lambda each: -each.capability)
+    processors = [each for each in loaded if isinstance(each, CpuTarget)]
+    return [*gpus, *sorted(processors, key=lambda each: (-each.vector_bytes, -len(each.features)))]
 
 
 def _systems(system: Any) -> list[str]:

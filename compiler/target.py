@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._toolchain import architecture, cpu_features, gpus, read_toml, this_system, user_path
+from voxc_runtime._toolchain import Card, architecture, card_of, cpu_features, read_toml, this_system, user_path
 
 from .prices import HIGHEST_PRICE, KINDS, LOWEST_PRICE, NOMINAL, Work
 
@@ -107,6 +107,7 @@ _RESIDENT = {
 _KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name != "name")
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
 _TENSOR_RATE = "tensor_multiply_adds_per_cycle"  # left out, it is the least that any card with tensor cores has
+_TOLD_BY_THE_DRIVER = ("multiprocessors", "shared_bytes", "l2_bytes", "memory_bytes_per_cycle")
 
 # Wide enough for any real processor, and narrow enough to catch a size given in bits or kilobytes.
 _RANGES = {
@@ -137,8 +138,33 @@ def load_targets(name_or_path: str | Path) -> list[Target]:
 
 
 def load_target(name_or_path: str | Path) -> Target:
-    """The target for "host", for the name of a shipped target, or for the path of a TOML file."""
+    """The target for "host" or "cuda", for the name of a shipped target, or for the path of a TOML file."""
+    if name_or_path == "cuda":
+        return gpu_target(card_of())
     return _host_target() if name_or_path == "host" else _read_target(_find_file(name_or_path))
+
+
+def gpu_target(card: Card | None) -> CudaTarget:
+    """With the card's own sizes, and the rates of the nearest shipped target, which the driver does not tell."""
+    shipped = sorted(
+        (each for each in shipped_targets() if isinstance(each, CudaTarget)), key=lambda each: each.capability
+    )
+    if card is None:
+        raise VoxcError(
+            "the target cuda is this machine's NVIDIA GPU, and none was found; check `nvidia-smi` and "
+            f"CUDA_VISIBLE_DEVICES, or for another machine name its target: {', '.join(each.name for each in shipped)}"
+        )
+    if card.capability < (least := _RANGES["capability"][0]):
+        raise VoxcError(
+            f"{card.name} has compute capability {card.capability / 10}, and voxc needs {least / 10} or more; "
+            "compile the model for the processor"
+        )
+    nearest = next((each for each in reversed(shipped) if each.capability <= card.capability), shipped[0])
+    facts: dict[str, Any] = {key: getattr(card, key) for key in _TOLD_BY_THE_DRIVER if getattr(card, key)}
+    facts |= {} if card.capability >= 80 else {_TENSOR_RATE: 0}
+    return replace(
+        nearest, name=f"cuda-sm{card.capability}", description=card.name, capability=card.capability, **facts
+    )
 
 
 def shipped_targets() -> list[Target]:
@@ -163,7 +189,7 @@ def runs_here(target: Target) -> bool:
     if not isinstance(target, CpuTarget) and this_system() != "linux":
         return False
     if isinstance(target, CudaTarget):
-        return any(gpu.capability >= target.capability for gpu in gpus()[:1])
+        return (card := card_of()) is not None and card.capability >= target.capability
     return architecture_of(target) == architecture() and cpu_features().issuperset(target.features)
 
 
@@ -188,7 +214,7 @@ def _find_file(name_or_path: str | Path, folder: Path = Path()) -> Traversable:
         raise ArgumentError(f"'{name_or_path}' is several targets; name {' or '.join(FAMILIES[name_or_path])}")
     path = folder / user_path(name_or_path)
     if not _is_toml(path.name) and not path.is_file():
-        names = ", ".join(["host", *shipped, *FAMILIES])
+        names = ", ".join(["host", "cuda", *shipped, *FAMILIES])
         raise ArgumentError(f"there is no target '{name_or_path}'; use one of {names}, or the path of a TOML file")
     return path
 

@@ -68,7 +68,7 @@ class LocalRunner:
     width = 1
 
     def __init__(self, folder: Path) -> None:
-        gpu, capability = next(iter(gpus()), ("", 0))
+        gpu, capability = next(iter(gpus()), ("", 0))[:2]
         features = cpu_features() | {f"sm_{older}" for older in range(1, capability + 1)}
         self.machine = Machine(this_processor(), default_threads(), architecture(), features, gpu, this_system())
         self._folder = folder

@@ -14,6 +14,7 @@ import voxc_runtime
 from voxc_runtime import VoxcError
 from voxc_runtime._toolchain import (
     add_segment_command,
+    card_of,
     check_destinations,
     check_module_destination,
     check_nifti_output,
@@ -73,7 +74,7 @@ def compile_command(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", readable=False, help="The .voxc to write.")],
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="host, a name from 'voxc targets', or a TOML file. Repeatable."),
+        typer.Option(metavar="NAME", help="host, cuda, a name from 'voxc targets', or a TOML file. Repeatable."),
     ] = None,
     system: Annotated[
         list[str] | None,
@@ -285,12 +286,18 @@ def targets() -> None:
     for name, members in FAMILIES.items():
         runs = "yes" if any(map(runs_here, load_targets(name))) else "no"
         rows.append([name, runs, f"{' and '.join(members)} in one module, chosen at load"])
+    card = card_of()
+    rows.append(["cuda", "yes" if card else "no", f"This machine's NVIDIA GPU{f': {card.name}' if card else ''}"])
     print_table(["target", "runs here", "description"], rows)
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    target: Annotated[
+        str, typer.Option(metavar="NAME", help="cuda checks this machine's GPU, in each precision.")
+    ] = "host",
+) -> None:
     """Compile, run, check and time a small 3D U-Net."""
     from .demo import run_demo
 
-    run_demo()
+    run_demo(target)

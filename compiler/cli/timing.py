@@ -31,7 +31,7 @@ def time_module(module: Module, inputs: Mapping[str, Array], by_kernel: bool) ->
     seconds = _repeat(run_once)
     kernels = module._manifest["kernels"]
     report = {
-        "processor": processor_name(),
+        "processor": module._load().device.name if module._is_for_gpu else processor_name(),
         "target": module._manifest["target"],
         "threads": module.threads,
         "runs": len(seconds),

@@ -16,7 +16,7 @@ from ..ir.sizes import OpenSizes, typical
 from ..options import Options
 from ..systems import KNOWN, system_for
 from ..target import CudaTarget, Target, architecture_of
-from .cuda import kernel_source, link_for_gpu
+from .cuda import cuda_version, kernel_source, link_for_gpu, most_shared_bytes
 from .entry import EXPORTS, INDEX_EXPORTS, OPEN_EXPORTS, entry_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
@@ -50,6 +50,7 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             options.write_dump("kernels.cu", kernel_source(_objects(program)))
             files[library] = link_for_gpu(_objects(program), source, target, cc)
             entry |= {"device": "cuda", "capability": target.capability, "features": []}
+            entry |= {"shared_bytes": most_shared_bytes(_objects(program)), "cuda_version": cuda_version()}
         else:
             exports = (OPEN_EXPORTS if plan.open else EXPORTS) + INDEX_EXPORTS * bool(program.checks)
             files[library] = link_library(_objects(program), source, target, cc, exports, library)

@@ -1,8 +1,11 @@
 """Builds the kernels and the entry functions into one library for an NVIDIA GPU. It needs only the driver."""
 
+import functools
 import re
+import subprocess
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from voxc_runtime import VoxcError
 
@@ -10,7 +13,7 @@ from ..codegen.cuda import WIDE
 from ..target import CudaTarget
 from .entry import INDEX_EXPORTS, OPEN_EXPORTS
 from .link import support_source
-from .tools import CompilerFailure, find_compiler, find_nvcc, run_compiler
+from .tools import CompilerFailure, find_compiler, find_nvcc, is_from_wheel, run_compiler
 
 _HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h", "cuda_warp.h")
 _FLAGS = (
@@ -22,6 +25,7 @@ _FLAGS = (
     "-Xlinker=-soname=model.so,-s,-Bsymbolic,--version-script=exports.map",
     "-Xlinker=-z,nodelete",  # the CUDA runtime inside must outlive the work that it has queued
 )
+_LAUNCHED_SHARED = re.compile(r"return launch\(context, \w+, [^,]+, \d+, (\d+)")
 _SPILLS = re.compile(
     rf"Function properties for \w*?\d+((?:[a-z]+_)+[0-9a-f]{{16}}_\d+)_kernel(?!{WIDE})\w*\n.* (\d+) bytes spill stores"
 )
@@ -33,6 +37,22 @@ class SpillWarning(UserWarning):
 
 def kernel_source(kernels: Sequence[bytes]) -> str:
     return '#include "cuda_kernels.h"\n\n' + b"".join(kernels).decode()
+
+
+def most_shared_bytes(kernels: Sequence[bytes]) -> int:
+    """The dynamic shared memory of the block that asks for most."""
+    return max(map(int, _LAUNCHED_SHARED.findall(kernel_source(kernels))), default=0)
+
+
+def cuda_version() -> int:
+    """That of nvcc, as the driver writes its own: 13000 for 13.0. It is 0 if nvcc does not say."""
+    return _version_of(find_nvcc())
+
+
+@functools.cache
+def _version_of(nvcc: str) -> int:
+    found = re.search(rb"release (\d+)\.(\d+)", subprocess.run([nvcc, "--version"], capture_output=True).stdout)
+    return 1000 * int(found[1]) + 10 * int(found[2]) if found else 0
 
 
 def link_for_gpu(kernels: Sequence[bytes], entry: str, target: CudaTarget, cc: str | None = None) -> bytes:
@@ -58,6 +78,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
     }
     virtual = f"compute_{target.capability}"
     command = [find_nvcc(), *_FLAGS, f"-gencode=arch={virtual},code=[{target.architecture},{virtual}]"]
+    command += [f"-L{Path(command[0]).parents[1] / 'lib'}"] * is_from_wheel(command[0])  # it looks only in lib64/
     command += [f"-ccbin={find_compiler(cc, target)[0]}"] if cc else []
     try:
         library, report = run_compiler([*command, "kernels.cu", "entry.c"], {n: t.encode() for n, t in files.items()})

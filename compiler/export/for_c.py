@@ -61,7 +61,8 @@ def _text(path: Path) -> str:
 
 
 def _header(manifest: Manifest) -> str:
-    variants = manifest["variants"]
+    # A program that takes the first has its arrays on the host, or else a GPU that it has not asked about.
+    variants = sorted(manifest["variants"], key=lambda variant: variant.get("capability", 0))
     lists = "".join(
         f"static const char *const voxc_{key}_{number}[] = {_strings(variant[key])};\n"
         for number, variant in enumerate(variants)

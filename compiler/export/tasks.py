@@ -7,7 +7,7 @@ from typing import Any
 from voxc_runtime import Module
 from voxc_runtime._toolchain import Contents, Outline, Task, TaskModule, check_unpacked_size
 
-_WHERE_IT_RUNS = ("target", "system", "architecture", "device", "features", "capability", "precision")
+_WHERE_IT_RUNS = ("target", "system", "architecture", "device", "features", "capability", "precision", "cuda_version")
 
 
 def join_task(task: Task, modules: Iterable[tuple[str, Module]]) -> Module:

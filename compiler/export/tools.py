@@ -23,6 +23,7 @@ OUTPUT = "out.so"
 # nvcc would take flags from the first, fast math among them, and Zig would take another C library from the others.
 _UNSEEN_BY_THE_CACHE = "NVCC_.*PEND_FLAGS|ZIG_.*"
 _MACOS_OF_ZIG = 15  # its program says so, though its wheel installs on 13
+_NVCC_IN_WHEEL = Path("cu13/bin/nvcc")
 _HOSTS_OWN = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 
 
@@ -99,7 +100,7 @@ def find_compiler(cc: str | None, target: Target) -> list[str]:
 
 
 def find_nvcc() -> str:
-    """$CUDACXX, or else the one on the path, or else the toolkit's."""
+    """$CUDACXX, or else the one on the path, or else the toolkit's, or else that of NVIDIA's wheels."""
     if chosen := os.environ.get("CUDACXX", "").strip():
         if found := shutil.which(os.path.expanduser(chosen)):
             return os.path.abspath(found)
@@ -107,10 +108,23 @@ def find_nvcc() -> str:
     toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
     if found := shutil.which("nvcc") or shutil.which("nvcc", path=toolkit):
         return os.path.abspath(found)
+    if wheels := _wheels_nvcc():
+        return wheels
     raise VoxcError(
         f"nvcc was not found on the path or in {toolkit}, and a module for a GPU is built with it; "
-        "install the CUDA toolkit, version 12 or later, or name its nvcc with $CUDACXX"
+        "run `pip install '.[cuda]'` in voxc's source folder, or install the CUDA toolkit, version 12 or later, "
+        "or name its nvcc with $CUDACXX"
     )
+
+
+def is_from_wheel(nvcc: str) -> bool:
+    return Path(nvcc).parts[-4:] == ("nvidia", *_NVCC_IN_WHEEL.parts)
+
+
+def _wheels_nvcc() -> str | None:
+    package = importlib.util.find_spec("nvidia")
+    paths = (Path(folder, _NVCC_IN_WHEEL) for folder in (package and package.submodule_search_locations) or ())
+    return next((str(path.absolute()) for path in paths if path.is_file()), None)
 
 
 def run_compiler(

@@ -10,10 +10,11 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
+from ._cuda.gpus import card_of, why_card_unfit
 from ._errors import ArgumentError, VoxcError
 from ._manifest import FlatManifest, Manifest
 from ._system.files import HeldFile, copy_mode, file_to_be_named, replace_file, write_remedy
@@ -41,6 +42,7 @@ class Contents:
     label: str  # for messages
     manifest: Manifest
     open_file: Callable[[str], IO[bytes]]
+    gpu: int | None = None  # the number of the one to load on, if not the current one
 
     @classmethod
     def in_memory(cls, manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> "Contents":
@@ -79,7 +81,12 @@ class Contents:
     def flat_manifest(self) -> FlatManifest:
         """The manifest with one variant merged in: the first that this machine runs, or else the first."""
         variants = self.manifest["variants"]
-        return {**self.manifest, **next((variant for variant in variants if not why_unfit(variant)), variants[0])}
+        fitting = [variant for variant in variants if not why_unfit(variant)]
+        if len(fitting) > 1 and fitting[0]["device"] == "cuda":  # only a choice is worth starting the driver
+            card = card_of(self.gpu)
+            usable = [each for each in fitting if each["device"] != "cuda" or not why_card_unfit(each, card)]
+            fitting = usable or fitting[-1:]  # whose load then says why even that one does not fit
+        return {**self.manifest, **(fitting or variants)[0]}
 
     def of_fold(self, index: int) -> "Contents":
         """A module of that fold alone, over the same files."""
@@ -89,13 +96,15 @@ class Contents:
         files = {name: listed for name, listed in self.manifest["files"].items() if name in names}
         folds = [{"name": fold["name"], "variants": [{} for _ in variants]}]
         manifest: Any = {**self.manifest, "variants": variants, "files": files, "folds": folds}
-        return Contents(self.label, manifest, self.open_file)
+        return replace(self, manifest=manifest)
 
     def of_model(self, name: str) -> "Contents":
         """One of a task's models. It finds its files by their checksums, since several models may share one."""
         manifest = self.manifest["models"][name]
         stored = {listed["sha256"]: file for file, listed in self.manifest["files"].items()}
-        return Contents(self.label, manifest, lambda file: self.open_file(stored[manifest["files"][file]["sha256"]]))
+        return replace(
+            self, manifest=manifest, open_file=lambda file: self.open_file(stored[manifest["files"][file]["sha256"]])
+        )
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Trust none of them until the last has come."""

@@ -37,6 +37,8 @@ class VariantEntry(Offloading):
     device: str
     features: Sequence[str]
     capability: NotRequired[int]
+    shared_bytes: NotRequired[int]  # the most dynamic shared memory that a block asks for
+    cuda_version: NotRequired[int]  # nvcc's: 13000 for 13.0
     precision: NotRequired[str]  # the 16-bit dtype that stands in for some of the model's float32
     library: str
     pool: str

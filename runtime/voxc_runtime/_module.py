@@ -1,10 +1,11 @@
 """A compiled network, as its user sees it."""
 
+import dataclasses
 import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -130,6 +131,10 @@ class Module:
     def _at(self, shapes: Sequence[Sequence[int]]) -> "Module":
         """With open sizes, a module that is fixed for these inputs, and shares this one's code and packed weights."""
         return _AtSizes(self, tuple(map(tuple, shapes))) if self._is_open else self
+
+    def _on_gpu(self, number: int) -> Self:
+        """A new module, which chooses its variant for that GPU, and loads there at its first call."""
+        return type(self)(dataclasses.replace(self._contents, gpu=number), self._chosen_threads)
 
     def _folds(self) -> list["Module"]:
         """A module for each fold, with this one's threads."""

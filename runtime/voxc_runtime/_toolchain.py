@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from ._arrays import Array as Array
 from ._arrays import Spec as Spec
 from ._arrays import format_shape as format_shape
+from ._cuda.gpus import Card as Card
+from ._cuda.gpus import card_of as card_of
 from ._cuda.gpus import gpus as gpus
 from ._device import OpenMP as OpenMP
 from ._device import Stream as Stream

@@ -20,7 +20,7 @@ from voxc.records.file import read_records
 from voxc_runtime import ArgumentError, VoxcError
 from voxc_runtime._cuda.arrays import DLTensor, _capsule_pointer
 from voxc_runtime._cuda.device import Event, Memory
-from voxc_runtime._cuda.gpus import Gpu
+from voxc_runtime._cuda.gpus import Card
 
 SHAPE = (1, 2, 3, 4, 6)
 
@@ -233,10 +233,10 @@ def test_tuning(tmp_path, monkeypatch):
     net, records = Net(), tmp_path / "records.jsonl"
     model = net.model(net.conv(net.input(SHAPE), 3))
     with emulated():
-        monkeypatch.setattr(runner, "gpus", lambda: (Gpu("an old one", 80),))
+        monkeypatch.setattr(runner, "gpus", lambda: (Card("an old one", 80),))
         with pytest.raises(VoxcError, match="cannot run code for cuda-sm90"):
             voxc.tune(model, records, target=GPU.name)
-        monkeypatch.setattr(runner, "gpus", lambda: (Gpu("the emulator", 90),))
+        monkeypatch.setattr(runner, "gpus", lambda: (Card("the emulator", 90),))
         voxc.tune(model, records, target=GPU.name, trials=1)
         measured = read_records(records)
         assert len({record.choice for record in measured}) == 2

@@ -1,9 +1,12 @@
 """Networks and operators for a GPU on the emulator, what the emulator catches, and what nvcc makes of the source."""
 
+import importlib.util
 import re
 import subprocess
+import sys
 import warnings
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +21,7 @@ import voxc
 import voxc_runtime
 from benchmarks.graphs import build_module, kernels_of
 from voxc.export.cuda import SpillWarning
-from voxc.export.tools import find_nvcc
+from voxc.export.tools import find_nvcc, is_from_wheel
 from voxc.ir.operators import Concat, Pooling, TransposedConvolution
 from voxc.ir.scalar import Elementwise
 from voxc.schedules.cuda.cost import Cost
@@ -260,7 +263,9 @@ def test_resident_blocks_are_those_of_cudas_header(tmp_path):
         'while (scanf("%d.%d", &gpu.computeMajor, &gpu.computeMinor) == 2)'
         'cudaOccMaxBlocksPerMultiprocessor(&blocks, &gpu), printf("%d ", blocks); }'
     )
-    subprocess.run([find_nvcc(), "-cudart=none", "blocks.cpp", "-o", "blocks"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [find_nvcc(), "-cudart=none", "-cudadevrt=none", "blocks.cpp", "-o", "blocks"], cwd=tmp_path, check=True
+    )
     said = subprocess.check_output(
         tmp_path / "blocks", input=" ".join(str(own.capability / 10) for own in models), text=True
     )
@@ -277,9 +282,14 @@ def test_spills_are_reported():
         build_module(program, GPU)
 
 
-def test_without_nvcc(tmp_path, monkeypatch):
+def test_without_a_toolkit(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDACXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    with pytest.raises(VoxcError, match="nvcc was not found.*install the CUDA toolkit"):
+    monkeypatch.setitem(sys.modules, "nvidia", package := importlib.util.module_from_spec(ModuleSpec("nvidia", None)))
+    package.__spec__.submodule_search_locations = [str(tmp_path / "nvidia")]
+    with pytest.raises(VoxcError, match=r"nvcc was not found.*\[cuda\].*install the CUDA toolkit"):
         voxc.compile_op("relu", normal(4), target=GPU.name)
+    (wheels := tmp_path / "nvidia/cu13/bin/nvcc").parent.mkdir(parents=True)
+    wheels.touch()
+    assert find_nvcc() == str(wheels) and is_from_wheel(wheels)

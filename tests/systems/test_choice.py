@@ -55,7 +55,7 @@ def test_each_system_gets_the_targets_that_it_has(machine, target, system, expec
         ("x86", "macos", "macOS needs a target for aarch64.*--target arm64"),
         (["x86", "arm64"], "windows", "Windows needs a target for x86_64, and arm64"),
         ("cuda-sm90", "windows", "only on Linux"),
-        (["x86", "cuda-sm90"], None, "name it alone"),
+        (["x86", "arm64-dpu"], None, "name it alone"),
         ("x86", "darwin", "no system 'darwin'.*macos"),
         ("x86", 7, "no system 7"),
         ([], None, "a name or a path"),

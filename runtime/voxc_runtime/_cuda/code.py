@@ -14,6 +14,7 @@ from .._manifest import FlatManifest
 from .._system.memory import Area
 from .calls import Calls
 from .device import Gpu
+from .gpus import Card, card_of, why_card_unfit
 
 _KERNEL_FAILED = 5
 _LESS_MEMORY = "compile the model with fewer folds, or with --precision float16"
@@ -24,6 +25,7 @@ class CudaExecutable(LibraryExecutable):
     calls: Calls
 
     def __init__(self, contents: Contents, manifest: FlatManifest, threads: int, siblings: Sequence[Self] = ()) -> None:
+        self._gpu = contents.gpu
         super().__init__(contents, manifest, threads, siblings)
         # Folds run one after another, so one arena serves them all.
         beside = [each.calls for each in siblings if each.device.number == self.device.number]
@@ -53,13 +55,17 @@ class CudaExecutable(LibraryExecutable):
         return self.device.tensor(address, shape, strides, dtype)
 
     def _prepare(self, weights: Area, pool: bytes, threads: int) -> None:
-        self.device = device = Gpu(self._library, self._label)
-        if device.capability < (needed := self._manifest["capability"]):
+        self.device = device = Gpu(self._library, self._label, self._gpu)
+        if reason := why_card_unfit(self._manifest, card_of(device.number) or Card(device.name, device.capability)):
             raise VoxcError(
-                f"cannot run {self._label} here: its code for {self._manifest['target']} needs compute capability "
-                f"{needed / 10}, and {device.name} has {device.capability / 10}; compile the model for a target that "
-                "`voxc targets` says runs here"
+                f"cannot run {self._label} here: its code for {self._manifest['target']} {reason}; compile the model "
+                "on this machine with --target cuda"
             )
+        with device.selected():
+            self._pack(weights)
+
+    def _pack(self, weights: Area) -> None:
+        device = self.device
         given = device.allocate(weights.size, "the module's weights", _LESS_MEMORY)
         self._packed = device.allocate(self._manifest["prepare_bytes"], "the module's packed weights", _LESS_MEMORY)
         device.copy(given.address, weights.address, weights.size, Stream())

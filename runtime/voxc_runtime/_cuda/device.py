@@ -79,14 +79,18 @@ _REMEDIES = {
 _FAULT = "CUDA may now be unusable in this process, so restart it; check that device arrays outlive the call"
 
 
-class CardIsFull(VoxcError):
+class GpuError(VoxcError):
+    """A failure of one GPU, which another may not have."""
+
+
+class CardIsFull(GpuError):
     """An allocation failed. CUDA is still usable, so a smaller one may be tried."""
 
 
 class Gpu(Device):
-    """The GPU that is current when a module loads."""
+    """The GPU of that number, or else the one that is current when a module loads."""
 
-    def __init__(self, library: Library, label: str) -> None:
+    def __init__(self, library: Library, label: str, number: int | None = None) -> None:
         self._library, self._label = library, label
         self._has_graphs = hasattr(library.symbols, "voxc_device_graph_launch")
         signatures = _SIGNATURES | _LATER_SIGNATURES if self._has_graphs else _SIGNATURES
@@ -94,7 +98,7 @@ class Gpu(Device):
         for name, arguments in signatures.items():
             self.functions[name].argtypes = arguments
         self.functions["message"].restype = c_char_p
-        self.number = self._current()
+        self.number = self._current() if number is None else number
         capability, text = c_int32(), ctypes.create_string_buffer(256)
         self.call("describe", self.number, byref(capability), text, len(text))
         self.capability, self.name = capability.value, text.value.decode(errors="replace")
@@ -154,7 +158,7 @@ class Gpu(Device):
         if status == _OUT_OF_MEMORY and out_of_memory:
             raise CardIsFull(out_of_memory())
         cause = self.functions["message"](status).decode(errors="replace")
-        raise VoxcError(
+        raise GpuError(
             f"cannot run {self._label} on a GPU: {cause} (CUDA error {status}); {_REMEDIES.get(status, _FAULT)}"
         )
 

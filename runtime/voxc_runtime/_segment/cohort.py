@@ -1,17 +1,26 @@
 """Many scans on this machine: the next is read, and the last is written, while one is in the network."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 from .._errors import VoxcError
 from .._terminal.console import out_of_memory_message
-from .segmenter import Outcome, Segmenter, Stage, Warn, Work
+from .segmenter import Outcome, Stage, Warn, Work
 from .sources import Scan
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Stages(Protocol):
+    """Those of a `Segmenter`."""
+
+    def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work: ...
+    def predict(self, work: Work, stage: Stage) -> Work: ...
+    def write(self, work: Work, stage: Stage) -> Outcome: ...
 
 
 def attempt(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T | str:
@@ -27,7 +36,7 @@ def attempt(function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) 
 
 
 def overlapped(
-    segmenter: Segmenter, scans: Sequence[Scan], stage_of: Callable[[Scan], Stage], warn: Warn
+    segmenter: Stages, scans: Iterable[Scan], stage_of: Callable[[Scan], Stage], warn: Warn
 ) -> Iterator[tuple[Scan, Outcome | str]]:
     """In order. At most three scans are in memory."""
     stopped = threading.Event()
@@ -48,10 +57,11 @@ def overlapped(
     written: list[tuple[Scan, Future[Outcome | str]]] = []
     with ThreadPoolExecutor(1, "voxc-read") as reader, ThreadPoolExecutor(1, "voxc-write") as writer:
         try:
-            ahead = [reader.submit(read, scan) for scan in scans[:1]]
-            for index, scan in enumerate(scans):
-                work = ahead.pop().result()
-                ahead += [reader.submit(read, following) for following in scans[index + 1 : index + 2]]
+            readings = ((scan, reader.submit(read, scan)) for scan in scans)
+            ahead = list(itertools.islice(readings, 1))
+            while ahead:
+                scan, work = ahead[0][0], ahead.pop()[1].result()
+                ahead += itertools.islice(readings, 1)
                 if isinstance(work, Work):
                     work = attempt(segmenter.predict, work, stage(scan))
                 while written:

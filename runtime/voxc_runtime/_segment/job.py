@@ -16,6 +16,7 @@ from .._formats.nifti import PAIR_SUFFIX
 from .._formats.volumes import files_of, is_picture
 from .._module import Module, load
 from .._terminal.destinations import check_destinations
+from .cards import on_gpus, other_gpus
 from .cohort import overlapped
 from .extras import DASK, SCANS, require
 from .ledger import is_entered, made_otherwise
@@ -242,6 +243,8 @@ class Job:
             from .cluster import on_cluster  # it needs Dask
 
             yield from on_cluster(self.scheduler.strip(), segmenter, scans, stage_of, audience.warn)
+        elif len(scans) > 1 and (others := other_gpus(segmenter)):
+            yield from on_gpus(segmenter, others, scans, stage_of, audience.warn)
         else:
             yield from overlapped(segmenter, scans, stage_of, audience.warn)
 

@@ -20,6 +20,7 @@ static struct {
     long allocations, waits, launches, replays, uploads, uploaded_bytes, downloads, downloaded_bytes, large_copies;
 } tally;
 static size_t large_bytes; /* from which a copy between the host and a card is large */
+static int cards_used;     /* a bit for each that has run a kernel */
 
 static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 static int current() { return context ? context - 1 : setting("EMULATED_DEVICE", 0); }

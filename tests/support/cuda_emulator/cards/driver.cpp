@@ -39,6 +39,7 @@ const char *cudaGetErrorString(cudaError_t error) {
 extern "C" {
 
 int cuInit(unsigned) { return card_count() ? 0 : 100; }
+int cuDriverGetVersion(int *version) { return *version = setting("EMULATED_DRIVER", 13000), 0; }
 int cuDeviceGetCount(int *count) { return *count = card_count(), 0; }
 int cuDeviceGet(int *device, int number) { return *device = number, 0; }
 int cuDeviceGetName(char *name, int bytes, int) { return snprintf(name, bytes, "%s", CARD_NAME), 0; }
@@ -57,12 +58,14 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
         case 75: return *value = capability() / 10, 0;
         case 76: return *value = capability() % 10, 0;
         case 81: return *value = most_shared_bytes() + (capability() >= 80 ? 1 << 10 : 0), 0;
+        case 97: return *value = most_shared_bytes(), 0;
         default: return 1;
     }
 }
 
 /* For the tests. */
 int emulated_contexts_made() { return __atomic_exchange_n(&contexts_made, 0, __ATOMIC_SEQ_CST); }
+int emulated_cards_used() { return __atomic_exchange_n(&cards_used, 0, __ATOMIC_SEQ_CST); }
 void *emulated_tally(size_t large) { return large_bytes = large, &tally; }
 
 }

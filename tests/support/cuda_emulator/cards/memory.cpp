@@ -51,7 +51,7 @@ static bool are_margins_untouched() {
     return true;
 }
 
-static size_t card_bytes() { return setting("EMULATED_MEMORY", 1L << 34); }
+static size_t card_bytes() { return current() == setting("EMULATED_FULL", -1) ? 0 : setting("EMULATED_MEMORY", 1L << 34); }
 
 static size_t used_bytes() {
     size_t used = 0;
@@ -85,7 +85,7 @@ static cudaError_t perform(const Work &work) {
         work.from ? memcpy(work.to, work.from, work.bytes) : memset(work.to, work.value, work.bytes);
         return cudaSuccess;
     }
-    tally.launches++;
+    tally.launches++, cards_used |= 1 << current();
     if (cudaError_t error = work.run(work.launch)) return status(error);
     if (are_margins_untouched()) return cudaSuccess;
     strcpy(failure, "an illegal memory access was encountered: a kernel wrote beside an allocation");
