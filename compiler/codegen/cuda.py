@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
-from ..ir.program import KernelCode, Stage
+from ..ir.program import WIDE, KernelCode, Stage
 from ..ir.sizes import Size, is_open
 from ..target import CudaTarget
 from ..te_ops.open_sizes import size_of
@@ -32,7 +32,6 @@ THREADS = 128  # of a block whose threads share nothing
 THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
 AS_WRITTEN = "voxc.as_written"  # on a function whose buffers are flat, and whose indices need no simplifying
 DYNAMIC_SHARED = "shared.dyn"  # the scope of shared memory that may exceed 48 KB
-WIDE = "_wide"  # ends the name of a kernel that only sizes past 32 bits launch
 _ROW_OF_BANKS = 128  # bytes; each dynamic buffer starts in the first bank
 _MOST_BLOCKS = (1 << 31) - 1
 _COOPERATES = "voxc.cooperates"

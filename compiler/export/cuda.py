@@ -9,7 +9,7 @@ from pathlib import Path
 
 from voxc_runtime import VoxcError
 
-from ..codegen.cuda import WIDE
+from ..ir.program import WIDE
 from ..target import CudaTarget
 from .entry import INDEX_EXPORTS, OPEN_EXPORTS
 from .link import support_source

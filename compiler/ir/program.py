@@ -9,6 +9,7 @@ from .sizes import OpenSizes
 from .view import View
 
 GIVEN_WEIGHTS = "given_weights"  # the name of a scheduled function's parameter for the weights before their packing
+WIDE = "_wide"  # ends the name of a GPU's kernel that only sizes past 32 bits launch
 
 # Each task of a stage that watches writes its byte of the kernel's first workspace: 1 to raise the alarm, or else 0.
 # The stages that mend need be run only after an alarm.
