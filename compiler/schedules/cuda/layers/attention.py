@@ -27,7 +27,7 @@ _SCORE_INSTRUCTIONS = 8  # its maximum, difference, scale, sum and rounding, and
 _ROW_INSTRUCTIONS = 16  # for each block: two shuffles, and the fading
 _NARROW_HEAD = 64  # one warp takes it whole
 _MOST_WARPS = 8  # each thread may then have all of its 255 registers
-_MOST_WIDE_TERMS = 128  # that a warp sums from zero; a tensor core truncates, and the exponential amplifies the drift
+_MOST_WIDE_TERMS = 128  # that a warp sums from zero; the exponential amplifies a longer sum's rounding
 
 
 @dataclass(frozen=True)

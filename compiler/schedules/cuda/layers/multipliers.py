@@ -140,7 +140,12 @@ class _TensorCores(Multiplier):
 
     @property
     def factor_registers(self) -> int:
-        return 4 * self.precision.parts * (self.patches + 2)
+        return 4 * self.precision.parts * (self.patches + 2) + 16 * self.patches * self._is_exact
+
+    @property
+    def _is_exact(self) -> bool:
+        """Whether it has all of float32's bits. A tensor core truncates, so each step is then summed from zero."""
+        return self.precision.parts > 2
 
     def cycles(self, gpu: CudaTarget, others: float, fetched_bytes: float) -> float:
         steps = self.terms // MMA.terms
@@ -182,10 +187,15 @@ class _TensorCores(Multiplier):
         with code.loop(sums.shape[1] // 2, "pair") as pair:
             columns = code.registers("right", [self.precision.parts, 2, 2], "uint32")
             self._load(code, lane, right, pair, step, columns.address, is_left=False)
+            partial = self.zeros(code, "partial", 2) if self._is_exact else None
             for left_part, right_part in PRODUCTS[self.precision.parts]:
                 with code.loop(self.patches, "patch") as patch, code.loop(2, "tile") as tile:
-                    addresses = sums.address(patch, 2 * pair + tile), left(patch, left_part)
-                    MMA.multiply(code, self.precision.operand, *addresses, columns.address(right_part, tile))
+                    to = partial.address(patch, tile) if partial else sums.address(patch, 2 * pair + tile)
+                    factors = left(patch, left_part), columns.address(right_part, tile)
+                    MMA.multiply(code, self.precision.operand, to, *factors)
+            if partial:
+                with code.loop(self.patches, "patch") as patch, code.loop(8, "sum") as at:
+                    sums[patch, 2 * pair, at] += partial[patch, 0, at]
 
     def _load(
         self, code: Code, lane: Expr, share: Share, number: Expr, step: Expr, to: Callable[[int], Expr], is_left: bool
