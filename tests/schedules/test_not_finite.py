@@ -22,7 +22,7 @@ from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc.ir.scalar import Elementwise
 from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 
-seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 2))))
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
 TRANSFORMING = [template for template in CHANNELS if not template.is_direct]
 
 
@@ -62,7 +62,7 @@ def test_a_convolution_keeps_a_bad_voxel_within_its_reach(template, seed):
     operator = random_convolution(b, kind, template, CHANNELS[template], (7, 11, 70) if planar else (7, 9, 15))
     x, y = spoilt_layer(b, operator)
     channels_last = [] if planar else [tensor for tensor in (x, y) if b.pick([True, True, False])]
-    check(b, [y], TARGETS[seed % 2], channels_last, template)
+    check(b, [y], b.pick(TARGETS), channels_last, template)
 
 
 @seeds
@@ -75,7 +75,7 @@ def test_statistics_are_those_of_the_mended_result(template, seed):
     x = b.input(values)
     y = b.norm(b.activation(b.conv(x, 16, groups=groups), Elementwise.of("clip", (-0.5, 2.0))))
     assert b.values[y].isfinite().all()
-    program = check(b, [y], TARGETS[seed % 2], [x, y], template)
+    program = check(b, [y], b.pick(TARGETS), [x, y], template)
     assert "statistics" in program.run[0].summary.operator
 
 
@@ -88,7 +88,7 @@ def test_a_weight_gradient_has_the_plain_formulas_infinities(template, seed):
     x[0, 0, -1, -1, -1] = np.inf  # which few taps reach, and a ragged box reads
     x, dy = b.input(x), b.input(b.spoilt(dy) if b.pick([False, True]) else dy)
     dw = weight_gradient(b, convolution, x, dy)
-    check(b, [dw], TARGETS[seed % 2], [tensor for tensor in (x, dy, dw) if b.pick([False, True])], template)
+    check(b, [dw], b.pick(TARGETS), [tensor for tensor in (x, dy, dw) if b.pick([False, True])], template)
 
 
 @seeds

@@ -44,11 +44,8 @@ def with_mending(function: Any, kernel: Kernel) -> Any:
 def _convolution(memory: Memory) -> Statement:
     convolution, slab = memory.kernel.convolution, _Slab(memory, (2, _ROWS))
     (deep, high, wide), columns = slab.box, even_part(column_count(memory.kernel), _COLUMNS)
-    totals, partial = (
-        _Totals(memory, (columns, *slab.box), memory.dtype),
-        Scratch("partial", (high, wide), memory.dtype),
-    )
-    is_number = Scratch("is_number", (wide,), memory.dtype)
+    totals = _Totals(memory, (columns, *slab.box), memory.dtype)
+    partial, is_number = Scratch("partial", (high, wide), memory.dtype), Scratch("is_number", (wide,), memory.dtype)
 
     def task(at: Indices) -> Statement:
         sample, *box, group, part = at
@@ -179,6 +176,8 @@ class _Slab(Scratch):
 
 
 class _Totals(Scratch):
+    """A task's sums, each of which `locate` places in the result."""
+
     def __init__(self, memory: Memory, shape: Sequence[int], dtype: str) -> None:
         super().__init__("totals", shape, dtype)
         self._memory, self._is_unfinished = memory, Scratch("is_unfinished", (1,), "int32")
