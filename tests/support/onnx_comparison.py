@@ -38,7 +38,6 @@ class Case(Net):
         self.dtype = self.type_of(0) if self.schema.inputs else "float32"
         self.constant_share = self.pick(0, 0, 0, 0.5, 0.5, 1, 1)
         self.special = self.chance(0.4)  # whether floats include NaN, infinities and zeros
-        self.algorithm = "auto"
         self.pointwise = False  # whether each result is held to its own size, not to the largest
         self.oracle = None  # from ONNX Runtime's function of the model and its feeds, to the function to trust
         self.also_right = None  # marks the elements of a result that the specification leaves open
@@ -187,7 +186,7 @@ def findings(cases):
     """What is wrong, for each case that voxc refuses or gets wrong."""
 
     def kind(case):
-        return case.opset, case.algorithm
+        return case.opset
 
     for _, group in itertools.groupby(sorted(cases, key=kind), kind):
         group = list(group)
@@ -204,7 +203,7 @@ def _findings(cases):
         net.feeds |= case.feeds
     try:
         model = net.model(*(name for case in cases for name in case.expected))
-        results = voxc.compile(model, algorithm=cases[0].algorithm).run(net.feeds)
+        results = voxc.compile(model).run(net.feeds)
     except Exception as error:
         if len(cases) == 1:
             yield cases[0], f"{type(error).__name__}: {error}"

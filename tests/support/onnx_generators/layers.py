@@ -41,7 +41,6 @@ def convolution(d):
         if not settings["pads"] and d.chance(0.3):
             whole = (np.array(volume) - 1) * strides + (np.array(kernel) - 1) * gaps + 1
             settings["output_shape"] = np.maximum(whole - d.between(0, 2, len(kernel)), volume).tolist()
-    d.algorithm = "direct" if d.special else "auto"  # Winograd spreads a NaN over its tile
     settings["kernel_shape"] = d.maybe(kernel)
     x, w = d.tensor([d.between(1, 2), groups * channels, *volume]), d.tensor([*weights, *kernel], special=False)
     return d.make(x, w, d.tensor([groups * filters]) if d.chance() else None, group=groups, **settings)
