@@ -15,6 +15,11 @@ typedef unsigned char uchar;
 /* TVM's analyser would fail on the cast of an index that may be negative. */
 static __device__ __forceinline__ bool voxc_below(int index, int size) { return (uint)index < (uint)size; }
 
+static __device__ __forceinline__ int voxc_opaque(int index) {
+    asm volatile("" : "+r"(index));
+    return index;
+}
+
 /* For a number and a divisor below 2^31, by the reciprocal 2^62 / divisor + 1. Dividing takes 20 instructions, and this 3. */
 static __device__ __forceinline__ uint voxc_quotient(uint number, int64_t reciprocal) {
     return ((uint64_t)number * (uint)(reciprocal >> 32) + ((uint64_t)number * (uint)reciprocal >> 32)) >> 30;

@@ -87,7 +87,7 @@ class Product:
         def box(number: Expr) -> Box:
             layer, (channel, taps) = self.kernel.convolution, self.terms.of_round(first + number)
             axes = zip(seat.origin, layer.stride, taps, layer.dilation, layer.before)
-            origin = [code.named(at * stride + tap * gap - before, "origin") for at, stride, tap, gap, before in axes]
+            origin = [code.unhoisted(at * stride + tap * gap - before) for at, stride, tap, gap, before in axes]
             return Box(self._slab_of(code, number), seat.sample, seat.group, code.named(channel, "chunk"), origin)
 
         def read_ahead(step: Expr) -> None:

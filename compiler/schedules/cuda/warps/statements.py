@@ -167,6 +167,10 @@ class Code:
         self.add(tirx.Bind(variable, index))
         return variable
 
+    def unhoisted(self, index: Expr) -> Expr:
+        """The same, but nvcc moves nothing that follows from it out of a loop, where it would hold registers."""
+        return self.named(tirx.call_extern("int32", "voxc_opaque", integer(index)))
+
     def apart(self, index: Expr) -> tuple[Expr, Expr]:
         """An index as the sum of what varies, and of what all threads share once the loops are unrolled."""
         if isinstance(index, tirx.Add | tirx.Sub):
