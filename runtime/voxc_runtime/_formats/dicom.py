@@ -73,7 +73,7 @@ def series_files(folder: Path) -> list[Path]:
     ]
 
 
-def read_series(source: Path, warn: Callable[[str], None]) -> tuple[Array, Grid]:
+def read_series(source: Path, warn: Callable[[str], None], threads: int = 1) -> tuple[Array, Grid]:
     """As (channels, X, Y, Z), with each slice's own rescaling. Z grows along the slices' normal, as in ITK."""
     frames = _scan_frames(source, [read_file(path) for path in (series_files(source) if source.is_dir() else [source])])
     _check_one_series(source, frames)
@@ -86,7 +86,7 @@ def read_series(source: Path, warn: Callable[[str], None]) -> tuple[Array, Grid]
         raise VoxcError(f"{source} is one DICOM file; give the folder that holds its series")
     step, places = stacking(source, slices, normal)
     axes = np.column_stack([plane, step])
-    planes = [pixels for _, pixels in sorted(read_pixels(slices), key=lambda numbered: numbered[0])]
+    planes = read_pixels(slices, threads)
     if odd := [each for each, pixels in zip(slices, planes) if len(pixels) != len(planes[0])]:
         raise VoxcError(f"only one of {slices[0]} and {odd[0].name} is in colour; move the odd one out of the folder")
     voxels = (np.stack(planes, axis=1) if places is None else interpolated(planes, places)).transpose(0, 3, 2, 1)
@@ -199,7 +199,7 @@ def _one_at_each_place(frames: Sequence[Frame], normal: Array) -> list[Frame]:
     places = np.cumsum(np.diff(heights[order], prepend=heights.min()) > SAME_PLACE)
     is_shared = np.bincount(places)[places] > 1
     shared, seen = [frames[index] for index in order[is_shared]], dict[int, tuple[Frame, bytes]]()
-    for number, pixels in read_pixels(shared):
+    for number, pixels in enumerate(read_pixels(shared) if shared else ()):
         frame, digest = shared[number], hashlib.sha256(pixels.astype(np.float64).tobytes()).digest()
         first, first_digest = seen.setdefault(places[is_shared][number], (frame, digest))
         if digest != first_digest:

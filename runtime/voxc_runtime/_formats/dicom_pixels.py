@@ -6,7 +6,8 @@ GPL, so imagecodecs decodes JPEG, JPEG-LS and JPEG 2000 here.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,47 @@ import numpy as np
 
 from .._arrays import Array
 from .._errors import VoxcError
+from .._system.affinity import unpinned
 from .dicom_files import CONVERT, Frame, parsing
 
 
-def read_pixels(frames: Sequence[Frame]) -> Iterator[tuple[int, Array]]:
-    """The number of each frame in the list, and its (channels, rows, columns). They come file by file."""
+def read_pixels(frames: Sequence[Frame], threads: int = 1) -> list[Array]:
+    """The (channels, rows, columns) of each frame. The decoders and NumPy release the GIL, so threads share them."""
+    order = sorted(range(len(frames)), key=lambda number: (frames[number].path, frames[number].index))
+    files = [list(group) for _, group in itertools.groupby(map(frames.__getitem__, order), lambda frame: frame.path)]
+    # The filter of warnings is set for all the threads, since they would undo each other's.
+    with parsing(frames[0].path), unpinned(), ThreadPoolExecutor(threads, "voxc-decode") as pool:
+        if len(files) == 1:
+            planes = [_decode_file(files[0], pool.map)]
+        else:
+            planes = list(pool.map(lambda file: _decode_file(file, map), files))
+    by_number = dict(zip(order, itertools.chain.from_iterable(planes)))
+    return [by_number[number] for number in range(len(frames))]
+
+
+def _decode_file(frames: Sequence[Frame], mapping: Callable[..., Iterable[Array]]) -> list[Array]:
+    """Some frames of one file, in order. `mapping` is `map`, or a pool's."""
     import pydicom
 
-    order = sorted(range(len(frames)), key=lambda number: (frames[number].path, frames[number].index))
-    for path, numbers in itertools.groupby(order, lambda number: frames[number].path):
-        wanted = {frames[number].index or 0: number for number in numbers}
-        with parsing(path):
-            dataset = pydicom.dcmread(path, force=True)
-            decoded = itertools.islice(_decoder_for(path, dataset).iter_array(dataset), max(wanted) + 1)
-            found = [
-                (wanted[index], _values(stored, dataset, frames[wanted[index]]))
-                for index, (stored, _) in enumerate(decoded)
-                if index in wanted
-            ]
-        if len(found) < len(wanted):
+    path = frames[0].path
+    with parsing(path):
+        dataset = pydicom.dcmread(path, force=True)
+        decoder, wanted = _decoder_for(path, dataset), {frame.index or 0 for frame in frames}
+        if len(frames) > 1 and decoder.is_encapsulated and _has_a_fragment_for_each_frame(dataset):
+            decoded = list(mapping(lambda frame: decoder.as_array(dataset, index=frame.index)[0], frames))
+        else:
+            in_order = itertools.islice(decoder.iter_array(dataset), max(wanted) + 1)
+            decoded = [stored for index, (stored, _) in enumerate(in_order) if index in wanted]
+        if len(decoded) < len(frames):
             raise VoxcError(f"{path} is incomplete: it has fewer frames than it says; copy it again")
-        yield from found
+        return list(mapping(lambda stored, frame: _values(stored, dataset, frame), decoded, frames))
+
+
+def _has_a_fragment_for_each_frame(dataset: Any) -> bool:
+    """Then a frame is found without a search through those before it. The first item is the table of offsets."""
+    from pydicom.encaps import parse_fragments
+
+    return parse_fragments(dataset.PixelData)[0] == int(dataset.NumberOfFrames) + 1
 
 
 def _decoder_for(path: Path, dataset: Any) -> Any:
@@ -125,10 +146,12 @@ def _rescaled(stored: Array, slope: float, intercept: float) -> Array:
     """Whole numbers stay whole, in the narrowest type that holds them."""
     if (slope, intercept) == (1, 0):
         return stored
-    values: Array = stored.astype(np.float64) * slope + intercept
     if stored.dtype.kind != "f" and slope % 1 == intercept % 1 == 0:
-        low, high = values.min(), values.max()
+        ends = [int(each) * int(slope) + int(intercept) for each in (stored.min(), stored.max())]
         for kind in (np.int16, np.int32):
-            if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max:
-                return values.astype(kind)
+            if np.iinfo(kind).min <= min(ends) and max(ends) <= np.iinfo(kind).max:
+                factor, offset = np.array([int(slope) % 2**32, int(intercept) % 2**32]).astype(kind)
+                whole: Array = stored.astype(kind) * factor + offset  # what wraps around on the way comes back
+                return whole
+    values: Array = stored.astype(np.float64) * slope + intercept
     return values.astype(np.float32)

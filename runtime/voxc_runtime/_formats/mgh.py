@@ -1,6 +1,6 @@
 """FreeSurfer's MGH files, and MGZ, which is that compressed. Their arrays are (channels, X, Y, Z) here."""
 
-import gzip
+import contextlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from .._arrays import Array
 from .grid import LPS, Grid
+from .packing import packing
 from .reading import damaged, unzipped_bytes
 
 _VERSION, _HAS_PLACE = slice(0, 4), slice(28, 30)  # nibabel hides the second, and makes up a place
@@ -37,7 +38,7 @@ def read_mgh(path: Path) -> tuple[Array, Grid]:
     return voxels, Grid.from_lps(path, "MGH", shape, axes, matrix[:, 3])
 
 
-def write_mgh(file: BinaryIO, path: Path, channels: Array, grid: Grid) -> None:
+def write_mgh(file: BinaryIO, path: Path, channels: Array, grid: Grid, threads: int) -> None:
     import nibabel
 
     affine = np.eye(4)
@@ -45,4 +46,6 @@ def write_mgh(file: BinaryIO, path: Path, channels: Array, grid: Grid) -> None:
     stored = np.float32 if channels.dtype.kind == "f" else np.uint8 if channels.dtype == np.uint8 else np.int32
     kind: Any = nibabel.MGHImage
     image = kind((np.moveaxis(channels, 0, -1) if len(channels) > 1 else channels[0]).astype(stored), affine)
-    file.write(gzip.compress(image.to_bytes(), 1, mtime=0) if path.suffix.lower() == ".mgz" else image.to_bytes())
+    content, is_packed = image.to_bytes(), path.suffix.lower() == ".mgz"
+    with packing(file, len(content), threads) if is_packed else contextlib.nullcontext(file) as stream:
+        stream.write(content)

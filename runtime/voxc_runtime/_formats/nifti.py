@@ -1,11 +1,10 @@
 """NIfTI files. Their arrays are (channels, X, Y, Z) here."""
 
-import gzip
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from .._arrays import Array, format_shape
 from .._errors import VoxcError
 from .grid import LONGEST_AXIS_OF_NIFTI_1, Grid, as_channels
 from .nifti_header import QUATERNION, BadHeader, mend_geometry, parse_header, read_voxels
+from .packing import packing
 from .reading import unzipped_bytes
 
 PAIR_SUFFIX = re.compile(r"\.(hdr|img)(\.gz)?$", re.IGNORECASE)
@@ -52,7 +52,7 @@ def check_nifti_output(path: Path, shape: Sequence[int], grid: Grid | None) -> N
         )
 
 
-def write_nifti(file: BinaryIO, path: Path, array: Array, grid: Grid | None) -> None:
+def write_nifti(file: BinaryIO, path: Path, array: Array, grid: Grid | None, threads: int = 1) -> None:
     """With no grid, the file says that its orientation is unknown."""
     import nibabel
 
@@ -68,10 +68,19 @@ def write_nifti(file: BinaryIO, path: Path, array: Array, grid: Grid | None) -> 
             image.header[field] = grid.header[field]
         image.header["pixdim"][:4] = grid.header["pixdim"][:4]
     if path.suffix.lower() == ".gz":
-        with gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
-            image.to_stream(packed)
+        with packing(file, image.dataobj.nbytes, threads) as packed:
+            _write_in_order(packed, image)
     else:
-        image.to_stream(file)
+        _write_in_order(file, image)
+
+
+def _write_in_order(file: IO[bytes], image: Any) -> None:
+    """nibabel's own writer seeks, which a stream that several threads pack cannot."""
+    image.header["vox_offset"] = image.header.single_vox_offset
+    image.header.set_slope_inter(1, 0)
+    file.write(image.header.binaryblock + bytes(4))  # no extensions
+    for plane in np.ndindex(image.shape[:1:-1]):
+        file.write(image.dataobj.T[plane].tobytes())
 
 
 _AFFINE_FIELDS = (

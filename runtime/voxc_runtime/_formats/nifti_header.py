@@ -66,7 +66,10 @@ def read_voxels(header: Any, content: bytes, is_pair: bool) -> Array:
     scaling = (slope, intercept) if slope and not dtype.names else (1, 0)
     layout = (*(*shape, 1, 1)[:3], math.prod(shape[3:]))
     proxy: Any = ArrayProxy
-    data = np.asarray(proxy(io.BytesIO(content), (layout, dtype, start, *scaling)))
+    if scaling == (1, 0):  # with no copy
+        data = np.require(np.ndarray(layout, dtype, content, start, order="F"), requirements="A")
+    else:
+        data = np.asarray(proxy(io.BytesIO(content), (layout, dtype, start, *scaling)))
     return np.stack([data[colour][..., 0] for colour in dtype.names]) if dtype.names else np.moveaxis(data, -1, 0)
 
 

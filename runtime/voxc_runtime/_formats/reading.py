@@ -1,10 +1,9 @@
 """What the readers of all the formats share: a file's bytes, and the words for one that is not whole."""
 
-import gzip
-import zlib
 from pathlib import Path
 
 from .._errors import VoxcError
+from .packing import GZIP_SIGNATURE, unpacked
 
 
 def scan_bytes(path: Path, count: int = -1) -> bytes:
@@ -25,10 +24,10 @@ def unzipped_bytes(path: Path) -> bytes:
     """All of a file that gzip may have packed. nibabel would stop at the last voxel, before gzip's checksum."""
     content = scan_bytes(path)
     # A plain .img starts with a voxel, which may be any number.
-    is_packed = content.startswith(b"\x1f\x8b") and path.suffix.lower() != ".img"
+    is_packed = content.startswith(GZIP_SIGNATURE) and path.suffix.lower() != ".img"
     try:
-        return gzip.decompress(content) if is_packed else content
-    except (OSError, EOFError, zlib.error) as error:
+        return unpacked(content) if is_packed else content
+    except ValueError as error:
         raise VoxcError(f"{path} is damaged or incomplete ({error}); copy it again") from error
 
 

@@ -76,7 +76,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def read_volume(
-    paths: Sequence[Path], name: str, warn: Callable[[str], None], channels: int | None = None
+    paths: Sequence[Path], name: str, warn: Callable[[str], None], channels: int | None = None, threads: int = 1
 ) -> tuple[Array, Grid | None]:
     """The channels of all the paths, in order. Arrays have no grid, and `name` chooses among those of a .npz file.
 
@@ -85,7 +85,7 @@ def read_volume(
     formats = list(map(_format_to_read, paths))
     if "array" not in formats:
         in_each = channels // len(paths) if channels and channels % len(paths) == 0 else None
-        return as_channels([_read_placed(path, kind, warn, in_each) for path, kind in zip(paths, formats)])
+        return as_channels([_read_placed(path, kind, warn, in_each, threads) for path, kind in zip(paths, formats)])
     if set(formats) != {"array"}:
         raise VoxcError("an array has no grid to compare with a scan's; give all the channels in one format")
     arrays = [array for path in paths for _, array in read_arrays(path, name, [name])]
@@ -114,16 +114,18 @@ def check_output(path: Path, shape: Sequence[int], grid: Grid | None) -> None:
         )
 
 
-def write_volume(file: BinaryIO, path: Path, array: Array, grid: Grid | None, nrrd_fields: Mapping[str, str]) -> None:
+def write_volume(
+    file: BinaryIO, path: Path, array: Array, grid: Grid | None, nrrd_fields: Mapping[str, str], threads: int = 1
+) -> None:
     """Writes into an open file, in the format of the name that it will have."""
     check_output(path, array.shape, grid)
     kind, channels = format_of(path.name), array.reshape(-1, *array.shape[-3:])
     if is_nifti(path):
-        write_nifti(file, path, array, grid)
+        write_nifti(file, path, array, grid, threads)
     elif kind == "array" or not grid:
         write_npy(file, array)
     elif kind == "MGH":
-        write_mgh(file, path, channels, grid)
+        write_mgh(file, path, channels, grid, threads)
     elif kind == "TIFF":
         write_tiff(file, channels, grid)
     elif kind == "picture":
@@ -139,10 +141,12 @@ def _format_to_read(path: Path) -> str:
     return format_of(path.name) or ("NIfTI" if is_pair else "DICOM" if is_dicom(path) else "array")
 
 
-def _read_placed(path: Path, kind: str, warn: Callable[[str], None], channels: int | None) -> tuple[Array, Grid]:
+def _read_placed(
+    path: Path, kind: str, warn: Callable[[str], None], channels: int | None, threads: int
+) -> tuple[Array, Grid]:
     match kind:
         case "DICOM":
-            return read_series(path, warn)
+            return read_series(path, warn, threads)
         case "NIfTI":
             return read_nifti([path])
         case "NRRD":

@@ -7,7 +7,7 @@ from .._errors import VoxcError
 
 # Each has its name for `import`, and for pip.
 SCANS = (
-    *((name, name) for name in ("imagecodecs", "nibabel", "pydicom", "scipy", "SimpleITK", "tifffile")),
+    *((name, name) for name in ("imagecodecs", "isal", "nibabel", "pydicom", "scipy", "SimpleITK", "tifffile")),
     ("nrrd", "pynrrd"),
     ("PIL", "pillow"),
 )

@@ -45,9 +45,9 @@ class Intake:
         self._spacing = None if options.spacing is None else checked_spacing(options.spacing)
         self._modalities = None if options.modality is None else _checked_modalities(options.modality, self._channels)
 
-    def read(self, sources: Sequence[Path], warn: Callable[[str], None]) -> Reading:
+    def read(self, sources: Sequence[Path], warn: Callable[[str], None], threads: int = 1) -> Reading:
         recipe = self._recipe
-        voxels, grid = read_volume(sources, self._name, warn, self._channels)
+        voxels, grid = read_volume(sources, self._name, warn, self._channels, threads)
         is_array = grid is None
         if not grid and self._spacing and is_one_volume(voxels):
             voxels = voxels.reshape(-1, *voxels.shape[-3:])

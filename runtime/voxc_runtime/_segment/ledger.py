@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from .._errors import VoxcError
 from .._files import whole_file
+from .._formats.packing import unpacked
 from .._formats.volumes import read_volume
 from .._system.files import lock_until_closed, write_remedy
 from .origin import Origin, digest_of
@@ -127,7 +128,9 @@ class Slot:
 
     def _check_replaceable(self, file: BinaryIO, entries: list[Entry]) -> None:
         found = self._fingerprint()
-        if found and not self._is_ours(found, entries) and not _starts_with(file, self.path):
+        if not found or self._is_ours(found, entries):
+            return
+        if not (_starts_with(file, self.path) or _unpacks_alike(file, self.path)):
             raise self._foreign(entries)
 
     def _foreign(self, entries: list[Entry]) -> VoxcError:
@@ -193,6 +196,14 @@ def _starts_with(file: BinaryIO, start: Path) -> bool:
     file.seek(0)
     with start.open("rb") as other:
         return all(chunk == file.read(len(chunk)) for chunk in iter(lambda: other.read(_CHUNK_BYTES), b""))
+
+
+def _unpacks_alike(file: BinaryIO, other: Path) -> bool:
+    """gzip packs the same content differently from one library or processor to the next."""
+    file.seek(0)
+    with contextlib.suppress(ValueError):
+        return other.suffix.lower() in (".gz", ".mgz") and unpacked(other.read_bytes()) == unpacked(file.read())
+    return False
 
 
 def _kind_of(path: Path) -> str | None:

@@ -63,6 +63,7 @@ class Segmenter:
         self.recipe, self.names, self._input = self._labeller.recipe, self._labeller.names, self._labeller.port
         self._intake = Intake(self._input, self.recipe, options, measures)
         self.channels: int = self._input.shape[1]
+        self._threads = options.threads or modules[0].threads
         self.method = method_digest(modules, options)
 
     def read(self, scan: Scan, stage: Stage, warn: Warn) -> Work:
@@ -81,7 +82,7 @@ class Segmenter:
         elif not draws and (work.kept.volumes or not self.measures):
             return work
 
-        reading = self._intake.read(scan.sources, warn)
+        reading = self._intake.read(scan.sources, warn, self._threads)
         files.check_unchanged()
         volume, work.grid = reading.voxels, reading.grid
         work.backdrop = _backdrop(volume) if draws else None
@@ -142,7 +143,7 @@ class Segmenter:
         fields = slicer_fields(counts, self.names, result.shape) if has_segments else {}
         volumes = self._volumes(counts, work.grid)
         with work.slot.writing(volumes) if work.slot else whole_file(path) as file:
-            write_volume(file, path, result, work.grid, fields)
+            write_volume(file, path, result, work.grid, fields, self._threads)
         content = f"{format_shape(result.shape)} {self.options.gives}"
         return f"Wrote {path}: {content} in {time.perf_counter() - work.started:.1f} s", volumes
 
