@@ -1,4 +1,4 @@
-"""Operators on NumPy arrays and CPU tensors, with PyTorch's names and arguments. Each compiles on first use."""
+"""Operators on NumPy arrays and PyTorch's tensors, with PyTorch's names and arguments. Each compiles on first use."""
 
 from ..frontend.definitions import convolution as _convolution
 from ..frontend.definitions import layers as _layers

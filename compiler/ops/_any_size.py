@@ -11,7 +11,7 @@ from voxc_runtime import Module, VoxcError
 from ..ir.graph import Graph, Tensor
 from ..ir.operators import Shape
 from ..ir.sizes import Named, OpenSizes, Size, at_sizes, atoms, named
-from ._modules import cached_module
+from ._modules import USUAL, Settings, cached_module
 
 RULER = "ruler"  # starts the name of an input that comes after the operator's own, and of which only the length counts
 _MOST_KINDS = 1024
@@ -44,7 +44,7 @@ def has_varied(description: Hashable, sizes: Shape) -> bool:
 
 
 def module_at(
-    description: Hashable, sizes: Shape, graph_of: Callable[[Shape], Graph], algorithm: str = "auto"
+    description: Hashable, sizes: Shape, graph_of: Callable[[Shape], Graph], settings: Settings = USUAL
 ) -> Module:
     """A module of fixed shapes, which may share its code. `graph_of` takes those sizes, or open ones in their place."""
     if 0 not in sizes and has_varied(description, sizes):
@@ -52,20 +52,20 @@ def module_at(
         with _compiling:
             if kind.module is None and not kind.stays_fixed:
                 graph_of(sizes)  # it refuses wrong sizes, which must not become the typical ones
-                _open(kind, (description, "typical", sizes), names, graph_of, algorithm)
+                _open(kind, (description, "typical", sizes), names, graph_of, settings)
         shapes = at_sizes(kind.input_shapes, names)
         if kind.module is not None and kind.module._load().takes(shapes):
             return kind.module._at(shapes)
-    return cached_module((description, sizes), graph_of(sizes), algorithm)
+    return cached_module((description, sizes), graph_of(sizes), settings)
 
 
 def _open(
-    kind: _Kind, description: object, typical: dict[str, int], graph_of: Callable[[Shape], Graph], algorithm: str
+    kind: _Kind, description: object, typical: dict[str, int], graph_of: Callable[[Shape], Graph], settings: Settings
 ) -> None:
     graph = _measured(graph_of(tuple(map(named, typical, typical.values()))))
     kind.input_shapes = tuple(_port_shape(graph, name) for name in graph.inputs)
     try:
-        kind.module = cached_module(description, graph, algorithm)
+        kind.module = cached_module(description, graph, settings)
     except VoxcError as error:
         kind.stays_fixed = True
         warnings.warn(f"an operator compiles for each new size, since {error}", stacklevel=2)

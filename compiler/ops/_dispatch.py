@@ -1,8 +1,11 @@
 """Eager calls: an operator is compiled on first use, and found again by its arguments."""
 
 import functools
+import importlib
 import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec
 
@@ -10,12 +13,14 @@ import numpy as np
 
 from voxc_runtime import ArgumentError, Module
 
-from ..frontend.definitions.arrays import Array, ArraySpec, as_array, describe
+from ..frontend.definitions.arrays import Array, ArraySpec, as_array, describe, describe_tensor
 from ..frontend.definitions.builder import Builder
 from ..frontend.definitions.registry import ARRAYS, OPERATORS, Operator, find_operator
 from ..ir.graph import Graph
 from ..ir.operators import Shape
+from ..ir.precision import HALVES
 from ._any_size import module_at
+from ._modules import Settings
 from ._open_axes import built, with_sizes
 
 __all__ = ["ArraySpec", "define", "module_for", "output_shape"]
@@ -23,7 +28,6 @@ __all__ = ["ArraySpec", "define", "module_for", "output_shape"]
 Parameters = ParamSpec("Parameters")
 
 _MOST_MODULES = 1024  # the layers of a large network, with their gradients, for a few shapes
-_SCALE = ArraySpec((), "float64")  # an input of the module, so that a new value compiles nothing
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,8 @@ def _prepared(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     def graph(own: Shape) -> Graph:
         return built(operator, args, kwargs, own).graph()
 
-    module = module_at(kind, tuple(sizes), graph, kwargs.get("algorithm", "auto"))
+    settings = Settings(kwargs.get("algorithm", "auto"), kwargs.get("_gpu"), kwargs.get("_precision", "float32"))
+    module = module_at(kind, tuple(sizes), graph, settings)
     rulers = [np.zeros(each.shape, each.dtype) for each in module.inputs[len(build.input_names) :]]
     return _Prepared(module, build.input_names, rulers, build.destination, build.index_limit)
 
@@ -101,12 +106,10 @@ def output_shape(name: str, /, *shapes: Any, **settings: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    arrays: dict[str, Array] = {}
-
-    def spec(name: str, value: Any) -> ArraySpec:
-        array = arrays[name] = value if type(value) is np.ndarray else as_array(value, f"{operator.name}: {name}")
-        return describe(array.shape, array.strides, array.dtype, operator.rank)
+def _described(
+    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], spec: Callable[[str, Any], ArraySpec]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments, with `spec(name, array)` for each array, and for a scale."""
 
     def described(name: str, value: Any) -> Any:
         if name == "arrays":
@@ -115,12 +118,81 @@ def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         if name in ARRAYS:
             return None if value is None else spec(name, value)
         if name == "scale" and isinstance(value, numbers.Real) and not isinstance(value, bool):
-            arrays[name] = np.array(float(value))
-            return _SCALE
+            return spec(name, np.array(float(value)))  # an input of the module, so that a new value compiles nothing
         return value
 
     specs = [*map(described, operator.positional, args), *args[len(operator.positional) :]]
-    prepared = _prepare(operator, specs, {name: described(name, value) for name, value in kwargs.items()})
+    return specs, {name: described(name, value) for name, value in kwargs.items()}
+
+
+def _gpu_among(values: Iterable[Any]) -> Any:
+    """The device of the first that is a CUDA tensor, or a list with one, if there is any."""
+    if torch := sys.modules.get("torch"):
+        for value in values:
+            for each in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(each, torch.Tensor) and _cuda_tensors().gpu_of(each.device) is not None:
+                    return each.device
+    return None
+
+
+@functools.cache
+def _cuda_tensors() -> Any:
+    return importlib.import_module("._cuda_tensors", __package__)  # it imports PyTorch
+
+
+def _call_on_gpu(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], device: Any) -> Any:
+    torch, cuda = sys.modules["torch"], _cuda_tensors()
+    tensors: dict[str, Any] = {}
+
+    def spec(name: str, value: Any) -> ArraySpec:
+        if name == "scale":  # a fill, since a copy from the host would wait
+            value = torch.full((), float(value), dtype=torch.float64, device=device)
+        if not isinstance(value, torch.Tensor) or value.device != device or value.layout != torch.strided:
+            raise ArgumentError(
+                f"{operator.name}: {name} is not a dense tensor on {device}; give every array on that GPU, or none"
+            )
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{operator.name}: {name} requires a gradient, and autograd does not follow voxc.ops; call it under "
+                "torch.no_grad(), or inside a torch.autograd.Function"
+            )
+        tensors[name] = value
+        return describe_tensor(value, operator.rank)
+
+    specs, keywords = _described(operator, args, kwargs, spec)
+    keywords["_gpu"] = cuda.gpu_of(device)
+    if precision := cuda.autocast_dtype(device):
+        dtypes = {name: describe_tensor(each, 0).dtype for name, each in tensors.items() if name != "scale"}
+        keywords |= _under_autocast(operator, dtypes, precision)
+    prepared = _prepare(operator, specs, keywords)
+    results = cuda.CudaCall(prepared.module, device)(*[tensors[name] for name in prepared.input_names])
+    if not prepared.destination:
+        return results[0] if len(results) == 1 else tuple(results)
+    tensors[prepared.destination].detach().copy_(results[0])  # afterwards, since it may overlap an input
+    return tensors[prepared.destination]
+
+
+def _under_autocast(operator: Operator, dtypes: Mapping[str, str], precision: str) -> dict[str, str]:
+    """The precision, and the dtype that PyTorch gives the result. It leaves float64 and integers alone."""
+    if not {*dtypes.values()} <= {"float32", *HALVES}:
+        return {}
+    if re.fullmatch(r"conv(_transpose)?[123]d|linear", operator.name):
+        return {"_precision": precision, "_result_dtype": precision}
+    if operator.name.endswith("_norm") and "input" in dtypes:
+        return {"_result_dtype": "float32" if operator.name == "group_norm" else dtypes["input"]}
+    return {"_precision": precision} if operator.name.startswith("conv") else {}
+
+
+def _call(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (device := _gpu_among((*args, *kwargs.values()))) is not None:
+        return _call_on_gpu(operator, args, kwargs, device)
+    arrays: dict[str, Array] = {}
+
+    def spec(name: str, value: Any) -> ArraySpec:
+        array = arrays[name] = value if type(value) is np.ndarray else as_array(value, f"{operator.name}: {name}")
+        return describe(array.shape, array.strides, array.dtype, operator.rank)
+
+    prepared = _prepare(operator, *_described(operator, args, kwargs, spec))
     if prepared.index_limit is not None:
         _check_indices(operator, arrays["indices"], prepared.index_limit)
     destination = arrays[prepared.destination] if prepared.destination else None

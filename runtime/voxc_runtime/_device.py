@@ -64,6 +64,10 @@ class Device(abc.ABC):
         copy within the device.
         """
 
+    def selected(self) -> contextlib.AbstractContextManager[None]:
+        """While it lasts, this is the thread's current device."""
+        return contextlib.nullcontext()
+
     def upload(self, address: int, array: Array, stream: Stream) -> None:
         """Copies a dense array's bytes as they lie. The array may change as soon as this returns."""
         self.copy(address, array.ctypes.data, array.nbytes, stream)

@@ -39,7 +39,7 @@ def as_array(value: Any, label: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
-        raise ArgumentError(f"{label} is of type {type(value).__name__}; give a NumPy array or a CPU tensor")
+        raise ArgumentError(f"{label} is of type {type(value).__name__}; give a NumPy array or a tensor")
     torch = sys.modules.get("torch")
     try:
         if not (torch and isinstance(value, torch.Tensor)):
@@ -66,3 +66,9 @@ def describe(shape: Shape, strides: Shape, dtype: np.dtype[Any], rank: int) -> A
         return ArraySpec(shape, dtype.name, strides[axis] == dtype.itemsize)
     nearest = min(abs(stride) for size, stride in zip(shape[axis + 1 :], strides[axis + 1 :]) if size > 1)
     return ArraySpec(shape, dtype.name, 0 < abs(strides[axis]) < nearest)
+
+
+def describe_tensor(tensor: Any, rank: int) -> ArraySpec:
+    """Of PyTorch's, wherever it is."""
+    as_bytes = describe(tuple(tensor.shape), tensor.stride(), np.dtype(np.uint8), rank)  # its strides count elements
+    return as_bytes._replace(dtype=str(tensor.dtype).removeprefix("torch."))

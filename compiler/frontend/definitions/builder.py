@@ -30,6 +30,7 @@ class Builder:
         self.name = name
         self.rank = rank  # of the volume, or 0 where the operator takes any
         self.wants_channels_last = False  # whatever the input's layout
+        self.result_dtype: str | None = None  # likewise, whatever the inputs' dtypes
         self.destination: str | None = None  # the argument that an eager call writes its result into
         self.index_limit: int | None = None  # above every value of the argument `indices`
         self.implied: dict[int, int] = {}  # open sizes of the arguments, and what each must be
@@ -86,7 +87,7 @@ class Builder:
 
     def write(self, tensor: Tensor, shape: Shape, channels_last: bool = False, name: str = "output") -> None:
         """The tensor as an output, which the caller sees with `shape`."""
-        self.outputs[name] = tensor
+        self.outputs[name] = tensor = self.converted(tensor, self.result_dtype or tensor.dtype)
         self._lay_out(name, tensor, shape, channels_last)
 
     def write_volume(self, tensor: Tensor, like: Argument, name: str = "output") -> None:

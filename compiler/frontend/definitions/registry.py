@@ -7,7 +7,7 @@ from typing import Any
 
 from voxc_runtime import ArgumentError
 
-from .arrays import ArraySpec, as_array, describe, dtype_name
+from .arrays import ArraySpec, as_array, describe, describe_tensor, dtype_name
 from .builder import Argument, Builder
 from .settings import shape_of
 
@@ -16,6 +16,7 @@ ARRAYS = frozenset(
     ("input", "weight", "bias", "grad_output", "indices", "columns", "running_mean", "running_var", "out", "arrays")
 )
 _MAY_BE_NONE = frozenset(("running_mean", "running_var"))  # though they have no default, as in PyTorch
+_FOR_THE_COMPILER = frozenset(("algorithm", "_channels_last", "_gpu", "_precision", "_result_dtype"))
 
 
 class Operator:
@@ -27,7 +28,7 @@ class Operator:
 
     def apply(self, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: str = "float32") -> Builder:
         """Checks the arguments and builds. An array may be given as an `ArraySpec`, or as a shape that has `dtype`."""
-        settings = {name: value for name, value in kwargs.items() if name not in ("algorithm", "_channels_last")}
+        settings = {name: value for name, value in kwargs.items() if name not in _FOR_THE_COMPILER}
         bound = self._bind(args, settings)
         arguments: list[Argument] = []
 
@@ -46,6 +47,7 @@ class Operator:
                 raise ArgumentError(f"{self.name}: {name} is None; give an array")
         build = Builder(self.name, self.rank, arguments)
         build.wants_channels_last = bool(kwargs.get("_channels_last"))
+        build.result_dtype = kwargs.get("_result_dtype")
         self._definition(build, **bound)
         return build
 
@@ -63,6 +65,8 @@ class Operator:
     def _spec(self, name: str, value: Any, dtype: str) -> ArraySpec:
         if isinstance(value, ArraySpec):
             return value._replace(shape=tuple(value.shape))
+        if getattr(value, "is_cuda", False):
+            return describe_tensor(value, self.rank)
         if hasattr(value, "shape") or hasattr(value, "__dlpack__"):
             array = as_array(value, f"{self.name}: {name}")
             return describe(array.shape, array.strides, array.dtype, self.rank)

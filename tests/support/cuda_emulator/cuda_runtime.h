@@ -2,6 +2,7 @@
  *
  * Variables: EMULATED_STATUS (of every first call), EMULATED_CAPABILITY, EMULATED_MEMORY (the bytes of each card),
  * EMULATED_FULL (a card that has no free memory), EMULATED_DRIVER (its version of CUDA),
+ * EMULATED_HOST_MEMORY (whether the host's memory stands in for global memory),
  * EMULATED_STREAM (the only one that may be used), EMULATED_FENCE_BEFORE (which side the protected page is on) and
  * EMULATED_COUNTS (a file that gets a line for each launch of a module that nvcc-counting built).
  * There are EMULATED_GPUS cards (2), and EMULATED_DEVICE is that of a thread which has no context yet.

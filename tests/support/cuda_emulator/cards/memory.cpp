@@ -35,7 +35,8 @@ static Allocation *holding(const void *address) {
 
 bool is_global(const void *address, size_t bytes) {
     const Allocation *found = holding(address);
-    return found && (const char *)address + bytes <= found->start + found->bytes;
+    if (!found) return setting("EMULATED_HOST_MEMORY", 0);
+    return (const char *)address + bytes <= found->start + found->bytes;
 }
 
 static bool is_untouched(const char *start, const char *end) {

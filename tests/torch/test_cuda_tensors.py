@@ -1,0 +1,98 @@
+"""`voxc.ops` and `torch.compile` on CUDA tensors.
+
+Each test runs on a GPU, and on the emulator. There tensors on the CPU stand in for CUDA's, the CPU's autocast for the
+GPU's, and `gpu_of` and `stream_of` are replaced.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cuda_cases import emulated_machine, tally
+from torch import nn
+from torch.nn import functional
+
+import voxc
+from voxc.ops import _cuda_tensors
+from voxc_runtime import ArgumentError
+
+STREAM = 4096
+on_hardware = pytest.mark.skipif(not torch.cuda.is_available(), reason="hardware: needs a GPU, and PyTorch with CUDA")
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=on_hardware)])
+def gpu(request, monkeypatch):
+    """Its `only_queuing` holds a block to one stream that is not the default, with no copy and no wait."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad():
+        if request.param == "gpu":
+            yield SimpleNamespace(type="cuda", only_queuing=_only_queuing_on_hardware)
+            return
+        monkeypatch.setattr(_cuda_tensors, "gpu_of", lambda device: 1)
+        monkeypatch.setattr(_cuda_tensors, "stream_of", lambda device: STREAM)
+        with emulated_machine(EMULATED_HOST_MEMORY=1):
+            yield SimpleNamespace(type="cpu", only_queuing=_only_queuing_on_the_emulator)
+
+
+@contextlib.contextmanager
+def _only_queuing_on_the_emulator():
+    with emulated_machine(EMULATED_STREAM=STREAM), tally() as counts:
+        yield
+    assert counts.launches and not (counts.waits or counts.allocations or counts.uploads or counts.downloads)
+
+
+@contextlib.contextmanager
+def _only_queuing_on_hardware():
+    """A capture fails at any wait, and its replay does only the work that went to its stream."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        yield
+    graph.replay()
+
+
+def assert_near(ours, theirs, limit=2e-5):
+    assert (ours.dtype, ours.device, ours.shape) == (theirs.dtype, theirs.device, theirs.shape)
+    assert (ours.double() - theirs.double()).abs().max() <= limit * theirs.abs().max()
+
+
+def test_a_convolution_and_its_gradients_only_queue_their_work(gpu):
+    x, w, dy = (torch.randn(shape, device=gpu.type) for shape in [(1, 2, 3, 4, 5), (3, 2, 3, 3, 3), (1, 3, 3, 4, 5)])
+
+    def all_three(dw):
+        assert voxc.ops.conv3d_weight(x, w.shape, dy, padding=1, scale=0.5, out=dw, accumulate=True) is dw
+        return voxc.ops.conv3d(x, w, padding=1), voxc.ops.conv3d_input(x.shape, w, dy, padding=1)
+
+    all_three(torch.zeros_like(w))
+    dw = torch.ones_like(w)
+    with gpu.only_queuing():
+        y, dx = all_three(dw)
+    assert_near(y, functional.conv3d(x, w, padding=1))
+    assert_near(dx, nn.grad.conv3d_input(x.shape, w, dy, padding=1))
+    assert_near(dw, 1 + nn.grad.conv3d_weight(x, w.shape, dy, padding=1) / 2)
+
+
+def test_an_operator_takes_other_sizes_layouts_and_slices(gpu):
+    x = torch.randn(1, 2, 4, 4, 7, device=gpu.type)
+    for given in (x[..., 1:], x.flatten()[1:193].view(1, 2, 4, 4, 6), x[:, :, :2], x._neg_view()):
+        values, indices = voxc.ops.max_pool3d(given, 2, return_indices=True)
+        expected = functional.max_pool3d(given, 2, return_indices=True)
+        assert values.equal(expected[0]) and indices.equal(expected[1])
+
+
+def test_an_operator_under_autocast_has_pytorchs_dtype(gpu):
+    x, w = torch.randn(1, 16, 3, 4, 4, device=gpu.type), torch.randn(16, 16, 1, 3, 3, device=gpu.type)
+    with torch.autocast(gpu.type, torch.bfloat16):
+        ours, theirs = voxc.ops.conv3d(x, w), functional.conv3d(x, w)
+    assert_near(ours, theirs, 1e-2)
+    rounded = functional.conv3d(x.bfloat16().float(), w.bfloat16().float()).bfloat16()
+    assert (ours == rounded).float().mean() > 0.95  # so its factors had the precision too
+
+
+def test_what_an_operator_refuses(gpu):
+    x = torch.randn(2, 3, device=gpu.type)
+    with pytest.raises(ArgumentError, match="weight is not a dense tensor on"):
+        voxc.ops.linear(x, x.cpu().numpy())
+    with torch.enable_grad(), pytest.raises(ArgumentError, match="autograd does not follow"):
+        voxc.ops.linear(x, nn.Parameter(x))
