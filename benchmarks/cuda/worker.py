@@ -35,19 +35,26 @@ def measure_voxc(subject: Subject, rounds: int) -> Outcome:
         size = port.dtype.itemsize
         dtype = getattr(torch, case["precision"] if size == 2 else "float32")
         strides = [stride // size for stride in port.strides]
-        tensor = torch.empty_strided(port.shape, strides, dtype=dtype, device=subject.device).fill_(math.nan)
+        tensor = torch.empty_strided(port.shape, strides, dtype=dtype, device=subject.device)
         tensors.append(tensor.copy_(subject.inputs[port.name]) if port in module._inputs else tensor)
         as_port = tensor.view(getattr(torch, port.dtype.name))
         arrays.append(borrow(as_port, port.name, 0).as_port(port) if on_gpu else as_port.numpy())
     native.calls.uploads_outputs = True
-    native.run(arrays, 1)
-    errors, limit = [subject.error(tensor) for tensor in tensors[len(module._inputs) :]], _limit(subject)
+
+    def call() -> torch.Tensor:
+        native.calls.run(native, arrays, handle=torch.cuda.current_stream().cuda_stream if on_gpu else 0)
+        return tensors[-1]
+
+    outputs = tensors[len(module._inputs) :]
+    replay = as_graph(call, subject.device) if case["pass"] == NETWORK else call
+    for tensor in outputs:  # so that it is the replay that is checked
+        tensor.fill_(math.nan)
+    replay()
+    errors, limit = [subject.error(tensor) for tensor in outputs], _limit(subject)
     if max(errors) > limit:
         return {"errors": errors, "limit": limit}
     if case["pass"] == NETWORK:
-        seconds = [
-            [[seconds_of(lambda: native.calls.run(native, arrays, handle=0), subject.device) for _ in range(rounds)]]
-        ]
+        seconds = [[[seconds_of(replay, subject.device) for _ in range(rounds)]]]
     else:
         steps = module._manifest["kernels"]
         stamps = np.zeros((rounds, len(steps) + 1))
