@@ -107,6 +107,7 @@ def test_a_pooling_takes_its_kernel_from_the_input():
             nn.MaxPool2d((x.shape[2], 2))(x),
             functional.lp_pool1d(x.flatten(2), 2, x.shape[2] * x.shape[3]),
             functional.adaptive_max_pool2d(x, (None, 3)),
+            *functional.adaptive_max_pool2d(x, 1, return_indices=True),
         )
 
     network = Function(function)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..pytorch import private
@@ -19,15 +20,27 @@ from .symbols import place_of
 
 # A mode sees only the outermost call, and these make the calls that matter.
 _MADE_OF_OTHERS = ("multi_head_attention_forward", "lp_pool1d", "lp_pool2d", "lp_pool3d")
-# By the name of PyTorch's function, one that keeps sizes open. It gives None for a call that it leaves to PyTorch.
-_STAND_INS: dict[str, Callable[..., Any]] = {
+
+
+def _ways_to_call(name: str) -> list[Any]:
+    """The function, the method and the operator of this name, as far as PyTorch has them."""
+    found = [getattr(owner, name, None) for owner in (functional, torch, Tensor, aten)]
+    return [each for each in (*found, getattr(aten, name).default) if each is not None]
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
     "linear": products.linear,
     "matmul": products.matmul,
     "einsum": products.einsum,
     **{f"avg_pool{rank}d": functools.partial(pooling.average, rank) for rank in (1, 2, 3)},
     **{f"max_pool{rank}d": functools.partial(pooling.maximum, rank) for rank in (1, 2, 3)},
     **{f"adaptive_avg_pool{rank}d": functools.partial(pooling.adaptive_average, rank) for rank in (2, 3)},
-    **{f"adaptive_max_pool{rank}d": functools.partial(pooling.adaptive_maximum, rank) for rank in (1, 2, 3)},
+}
+# For a function of PyTorch's, one that keeps sizes open. It gives None for a call that it leaves to PyTorch.
+_STAND_INS = {function: stand_in for name, stand_in in _BY_NAME.items() for function in _ways_to_call(name)} | {
+    # The operators of these names give indices too.
+    getattr(functional, f"adaptive_max_pool{rank}d"): functools.partial(pooling.adaptive_maximum, rank)
+    for rank in (1, 2, 3)
 }
 
 
@@ -111,7 +124,7 @@ class _FewerGuards(TorchFunctionMode):
         if is_open and name in _MADE_OF_OTHERS:
             with self:
                 return private.body_of(function)(*args, **kwargs)
-        if is_open and name in _STAND_INS and (result := _stand_in(name, args, kwargs)) is not None:
+        if is_open and function in _STAND_INS and (result := _stand_in(function, args, kwargs)) is not None:
             return result
         if not args or not _open_sizes(args[0]):
             return function(*args, **kwargs)
@@ -131,13 +144,13 @@ class _FewerGuards(TorchFunctionMode):
             return function(*args, **kwargs)
 
 
-def _stand_in(name: str, args: Any, kwargs: Any) -> Any:
+def _stand_in(function: Any, args: Any, kwargs: Any) -> Any:
     """None also for arguments that the stand-in does not have, such as `out`."""
     try:
-        inspect.signature(_STAND_INS[name]).bind(*args, **kwargs)
+        inspect.signature(_STAND_INS[function]).bind(*args, **kwargs)
     except TypeError:
         return None
-    return _STAND_INS[name](*args, **kwargs)
+    return _STAND_INS[function](*args, **kwargs)
 
 
 def _open_sizes(x: Any) -> list[Any]:

@@ -1,11 +1,23 @@
 """LSTM, GRU and RNN, unrolled along their sequence. Every step has the same few kernels."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ....ir.sizes import is_open
-from ..conversion import Converter, Site, Value, array_of, constant, dtype_of, is_constant, shape_of, shape_text
+from ..conversion import (
+    Converter,
+    Site,
+    Value,
+    array_of,
+    compute,
+    constant,
+    dtype_of,
+    is_constant,
+    shape_of,
+    shape_text,
+)
 from ..refusals import Limitation, Refusal
 from .indexing import in_range
 
@@ -194,10 +206,16 @@ def _activations(site: Site, directions: int) -> list[list[Activation]]:
 
 
 def _row(site: Site, value: Value, number: int) -> Value:
-    """An element of the first axis. A gather, unlike a slice, is the same kernel for each number."""
-    if value is None:
-        return None
-    return constant(array_of(value)[number]) if is_constant(value) else site.node("Gather", value, constant(number))
+    """An element of the first axis."""
+    if value is None or is_constant(value):
+        return None if value is None else constant(array_of(value)[number])
+    count, *shape = shape_of(value)
+
+    def row(source: Any, place: Any) -> Any:
+        """The remainder keeps this from becoming a slice, which would be another kernel to compile for each step."""
+        return compute("row", shape, lambda *at: source(place() % count, *at))
+
+    return site.compute(row, value, constant(number))
 
 
 def _parts(site: Site, value: Value, count: int) -> list[Value]:
