@@ -69,6 +69,10 @@ def test_what_keeps_a_card_from_a_variant():
     )
 
 
+def test_code_for_8_0_fits_the_shared_memory_of_every_8_x():
+    assert load_target("cuda-sm80").block_shared_bytes <= load_target("cuda-sm86").block_shared_bytes
+
+
 def test_a_c_program_gets_the_processors_code_first(mixed, tmp_path):
     command("export", mixed[0], tmp_path)
     header = (tmp_path / "voxc_model.h").read_text()
