@@ -20,6 +20,10 @@ static __device__ __forceinline__ int voxc_opaque(int index) {
     return index;
 }
 
+static __device__ __forceinline__ int64_t voxc_opaque(int64_t offset) {
+    return (uint64_t)voxc_opaque((int)(offset >> 32)) << 32 | (uint)voxc_opaque((int)offset);
+}
+
 /* For a number and a divisor below 2^31, by the reciprocal 2^62 / divisor + 1. Dividing takes 20 instructions, and this 3. */
 static __device__ __forceinline__ uint voxc_quotient(uint number, int64_t reciprocal) {
     return ((uint64_t)number * (uint)(reciprocal >> 32) + ((uint64_t)number * (uint)reciprocal >> 32)) >> 30;

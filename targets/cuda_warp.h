@@ -1,6 +1,6 @@
 /* The instructions that the 32 lanes of a warp run together, and asynchronous copies into shared memory.
  *
- * Shuffles, `voxc_exp2` and the plain conversions build for any GPU. The others need compute capability 8.0.
+ * Shuffles, writes, `voxc_exp2` and the plain conversions build for any GPU. The others need compute capability 8.0.
  * Two 16-bit numbers share a register, the first in its low half. Below, g is lane / 4 and t is lane % 4.
  */
 #ifndef VOXC_CUDA_WARP_H
@@ -44,6 +44,15 @@ VOXC_DEVICE void voxc_ldmatrix_x4(uint32_t *r, const void *row) { VOXC_LDMATRIX_
 VOXC_DEVICE void voxc_ldmatrix_x4_trans(uint32_t *r, const void *row) { VOXC_LDMATRIX_X4(".trans"); }
 VOXC_DEVICE void voxc_ldmatrix_x2(uint32_t *r, const void *row) { VOXC_LDMATRIX_X2(""); }
 VOXC_DEVICE void voxc_ldmatrix_x2_trans(uint32_t *r, const void *row) { VOXC_LDMATRIX_X2(".trans"); }
+
+/* Aligned words to global memory, in one access. Behind a branch, nvcc would cut a plain store into single words. */
+VOXC_DEVICE void voxc_write_4(void *to, const uint32_t *w) { *(uint32_t *)to = w[0]; }
+VOXC_DEVICE void voxc_write_8(void *to, const uint32_t *w) {
+    asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]) : "memory");
+}
+VOXC_DEVICE void voxc_write_16(void *to, const uint32_t *w) {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
 
 /* 16 aligned bytes, with no register between. If not `inside`, it writes zeros and reads nothing. */
 VOXC_DEVICE void voxc_copy_async(void *shared, const void *global, bool inside) {

@@ -31,6 +31,7 @@ VECTOR_BYTES = 16  # the widest access of a thread
 THREADS = 128  # of a block whose threads share nothing
 THREADS_ATTRIBUTE = "voxc.threads"  # on a function, for another number
 AS_WRITTEN = "voxc.as_written"  # on a function whose buffers are flat, and whose indices need no simplifying
+COUNTED = "voxc.counted"  # on such a function: more open sizes that its indices of 32 bits run up to
 DYNAMIC_SHARED = "shared.dyn"  # the scope of shared memory that may exceed 48 KB
 _ROW_OF_BANKS = 128  # bytes; each dynamic buffer starts in the first bank
 _MOST_BLOCKS = (1 << 31) - 1
@@ -42,7 +43,8 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
     """Its code is source, since nvcc is faster on a whole module than on each kernel."""
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
     threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
-    sources, choices, limited = [], dict[str, list[tuple[Sequence[int], Launch]]](), list[int]()
+    sources, choices = [], dict[str, list[tuple[Sequence[int], Launch]]]()
+    limited = list(map(size_of, function.attrs.get(COUNTED, ())))
     for suffix, flat, must_fit in _versions(function.with_attr("target", cuda)):
         workspaces, aliases, nests = parts_of(flat)
         buffers = [*flat.params, *workspaces]
@@ -109,7 +111,7 @@ def _spelt_out(call: Any) -> Any:
     """TVM has no rule for a fused multiply-add on CUDA, nor for the divisions that were hidden from it."""
     name = getattr(call.op, "name", "")
     if name in (QUOTIENT, REMAINDER):
-        return (tirx.FloorDiv if name == QUOTIENT else tirx.FloorMod)(*call.args)
+        return (tirx.floordiv if name == QUOTIENT else tirx.floormod)(*call.args)
     if name != "tirx.fma":
         return call
     dtype = str(call.ty.dtype)

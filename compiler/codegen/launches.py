@@ -42,7 +42,7 @@ def with_size_arguments(body: Any) -> tuple[Any, dict[int, Expr]]:
         factor = math.gcd(*(coefficient for monomial, coefficient in size.terms.items() if monomial))
         if factor == 1 or max(factor, abs(constant)) >= 1 << 31:
             factor, constant = 1, 0
-        variable = arguments.setdefault((size - constant) // factor, tirx.Var(f"size{len(arguments)}", "int64"))
+        variable: Expr = arguments.setdefault((size - constant) // factor, tirx.Var(f"size{len(arguments)}", "int64"))
         return (variable.astype(dtype) * tirx.const(factor, dtype)) + tirx.const(constant, dtype)
 
     def multiplied(division: Expr) -> Expr:
@@ -53,7 +53,8 @@ def with_size_arguments(body: Any) -> tuple[Any, dict[int, Expr]]:
         return quotient if isinstance(division, tirx.Div) else division.a - quotient * division.b
 
     def given(expression: Expr) -> Expr:
-        if not _is_of_sizes(expression):
+        is_recast = isinstance(expression, tirx.Cast) and isinstance(expression.value, tirx.Cast)
+        if is_recast or not _is_of_sizes(expression):
             return expression
         size, dtype = size_of(_uncast(expression)), str(expression.ty.dtype)
         signed = dtype.removeprefix("u")

@@ -12,9 +12,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..ir.sizes import Size, Undecided, bounds, larger
+from ..ir.sizes import Size, Undecided, bounds, larger, may_exceed
 from ..te_ops.open_sizes import size_of
-from ..te_ops.stages import Expr, index
+from ..te_ops.stages import ALWAYS, Expr, index
 from .formulas import find, substitute
 
 _SUMS = (tirx.Add, tirx.Sub, tirx.Mul)
@@ -80,6 +80,8 @@ class _Narrowing:
         if kind in _SUMS:  # the result's bound covers its terms
             combine: Callable[[int, int], int] = operator.mul if kind is tirx.Mul else operator.add
             return self._standing(kind(a.value, b.value), combine(a.most, b.most), is_signed or kind is tirx.Sub)
+        if _always_holds(kind, a, b, *sizes):
+            return ALWAYS
         self.needed |= dict.fromkeys((a.most, b.most))
         if kind in _COMPARISONS:
             return kind(a.value, b.value)
@@ -116,6 +118,13 @@ def _as_size(expression: Expr) -> int | None:
         return size_of(expression) if str(expression.ty.dtype) == "int64" else None
     except Undecided:
         return None
+
+
+def _always_holds(kind: Any, a: _Narrow, b: _Narrow, size_a: int | None, size_b: int | None) -> bool:
+    """The tests that an index is inside its axis, in the form that TVM's simplifier leaves them."""
+    if kind is tirx.LE and size_a == 0:
+        return not b.is_signed
+    return kind is tirx.LT and size_b is not None and not may_exceed(a.most + 1, size_b)
 
 
 def _by_size(kind: Any, dividend: _Narrow, divisor: Expr) -> Expr:

@@ -12,7 +12,7 @@ from guarded import run_guarded
 from benchmarks.graphs import build_module, kernels_of, lower
 from voxc.ir.graph import Tensor
 from voxc.ir.operators import Concat, Convolution, Norm, Pooling, WeightGradient
-from voxc.ir.sizes import OpenSizes, at_sizes, is_open, named, typical
+from voxc.ir.sizes import OpenSizes, Requirement, at_sizes, is_open, named, typical
 from voxc.target import CudaTarget
 
 # On the emulator, larger tensors take the kernels with 64-bit indices.
@@ -24,7 +24,7 @@ def opened(graph, names="N-DHW"):
     first = next(iter(graph.inputs.values()))
     sizes = {name: named(name, size) for name, size in zip(names, first.shape) if name != "-"}
     new = {first: Tensor(tuple(sizes.get(name, size) for name, size in zip(names, first.shape)), first.dtype)}
-    nodes = []
+    nodes, requirements = [], []
     for node in graph.nodes:
         operator, shape = node.operator, new[node.inputs[0]].shape
         result = shape
@@ -34,6 +34,9 @@ def opened(graph, names="N-DHW"):
         elif isinstance(operator, Convolution | Pooling):
             operator = replace(operator, batch=shape[0], volume=shape[2:])
             result = operator.output_shape
+            if getattr(operator, "padding_mode", "zeros") != "zeros":
+                axes = zip(operator.volume, operator.before, operator.after)
+                requirements += [Requirement(size - max(ends), "positive") for size, *ends in axes]
         elif isinstance(operator, Concat):
             result = (shape[0], node.outputs[0].shape[1], *shape[2:])
         for tensor in node.inputs:
@@ -43,7 +46,7 @@ def opened(graph, names="N-DHW"):
             replace(node, operator=operator, inputs=list(map(new.get, node.inputs)), outputs=[new[node.outputs[0]]])
         )
     inputs, outputs = ({name: new[own] for name, own in ports.items()} for ports in (graph.inputs, graph.outputs))
-    return replace(graph, inputs=inputs, outputs=outputs, nodes=nodes, sizes=OpenSizes(sizes))
+    return replace(graph, inputs=inputs, outputs=outputs, nodes=nodes, sizes=OpenSizes(sizes, tuple(requirements)))
 
 
 def _wide(array):

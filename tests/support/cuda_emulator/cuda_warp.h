@@ -9,6 +9,9 @@ void voxc_ldmatrix_x4(uint32_t *r, const void *row);
 void voxc_ldmatrix_x4_trans(uint32_t *r, const void *row);
 void voxc_ldmatrix_x2(uint32_t *r, const void *row);
 void voxc_ldmatrix_x2_trans(uint32_t *r, const void *row);
+#define voxc_write_4 voxc_store_4 /* of cuda_kernels.h */
+#define voxc_write_8 voxc_store_8
+#define voxc_write_16 voxc_store_16
 void voxc_copy_async(void *shared, const void *global, bool inside);
 void voxc_commit_copies();
 void voxc_wait_copies(int pending);

@@ -7,12 +7,13 @@ import operator
 import numpy as np
 from tvm import tirx
 
+from ....ir.sizes import common_divisor
 from ....te_ops.functions import like, unless_nan
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr
 from ..cost import WARP
 from ..warps.atom import MMA
-from ..warps.statements import Code, Memory, below, integer, unravel
+from ..warps.statements import Code, Memory, at_most, below, integer, unravel
 from ..warps.tensors import Arguments
 from .attention_plan import Plan
 from .lanes import across_lanes, weight
@@ -84,7 +85,7 @@ class AttentionThread:
             with code.loop(count, "score") as at:
                 parts[self._warp, self._part, at, self._lane] = scores.flat()[at]
         arrive(code, self._values)
-        with code.when(plan.rounds == 1 and first + knobs.keys < self._key_count):
+        with code.when(plan.rounds == 1 and first + knobs.keys < integer(self._key_count)):
             self._keys.fill(0, first + knobs.keys, 0)
         if is_shared:
             with code.loop(count, "score") as at:
@@ -113,9 +114,10 @@ class AttentionThread:
                 score = scores[at := _place(row, tile, odd)]
                 inputs = [score * like(score, layer.scale), *(values[row] for values in operands)]
                 scores[at] = evaluate(layer.adjust, inputs).astype(self._dtype)
-        is_ragged = self._key_count % self._plan.knobs.keys != 0 and first + self._plan.knobs.keys > self._key_count
+        end = integer(self._key_count)
+        is_ragged = self._key_count % self._plan.knobs.keys != 0 and first + self._plan.knobs.keys > end
         with code.when(is_ragged), code.loop(scores.shape[1], "tile") as tile, code.loop(2, "odd") as odd:  # noqa: SIM117
-            with code.when(first + 8 * tile + 2 * pair + odd >= self._key_count):
+            with code.when(first + 8 * tile + 2 * pair + odd >= end):
                 for row in range(self._rows):
                     scores[_place(row, tile, odd)] = -math.inf
         return layer.scale if is_plain else 1
@@ -124,9 +126,9 @@ class AttentionThread:
         """For each of the lane's rows. A key or a query past the end stands in for the last."""
         operand, batch = self._inputs[number], self._batches[number]
         keys, queries = operand.view.shape[-2:]
-        length = math.gcd(self._queries.panel.interleaved, queries)
-        key = key if keys % self._plan.knobs.keys == 0 else tirx.min(key, keys - 1)
-        starts = (tirx.min(self._query(row), queries - length) for row in range(0, self._rows, length))
+        length = common_divisor(self._queries.panel.interleaved, queries)
+        key = key if keys % self._plan.knobs.keys == 0 else at_most(key, keys - 1)
+        starts = (at_most(self._query(row), queries - length) for row in range(0, self._rows, length))
         return [value for at in starts for value in operand.read([*batch, key, at], length, axis=len(batch) + 1)]
 
     def _raise(self, scores: Memory, scale: float, tops: Memory, totals: Memory) -> Memory:

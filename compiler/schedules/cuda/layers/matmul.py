@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir.layers import LayerKernel, MatMul
+from ....ir.sizes import common_divisor
 from ....target import CudaTarget
 from ....te_ops.stages import Expr
 from ...template import ceil_div
@@ -91,7 +92,7 @@ class PanelMatMul(OfLayer):
             total = multiplier.whole_sum(code, lane, left, right, rounds, fill)
             first_row, pair = MMA.sums_of(lane)
             height, width = oriented.result.shape[-2:]
-            length = math.gcd(2, width)
+            length = common_divisor(2, width)
             with (
                 code.loop(multiplier.patches, "patch") as patch,
                 code.loop(2, "lower") as lower,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ....codegen.cuda import VECTOR_BYTES
 from ....ir.kernel import item_bytes
 from ....ir.precision import HALVES, Precision
+from ....ir.sizes import common_divisor
 from ....ir.view import View
 from ....te_ops.stages import Expr
 from ...template import ceil_div, divisor
@@ -84,7 +85,7 @@ class Panel:
     @property
     def run(self) -> int:
         """The numbers of one read."""
-        return run_length(self.view, math.gcd(self.unit, self.view.shape[self.axis]), self.axis)
+        return run_length(self.view, common_divisor(self.unit, self.view.shape[self.axis]), self.axis)
 
     @property
     def is_copied(self) -> bool:

@@ -4,13 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from ....ir.kernel import item_bytes
 from ....ir.layers import LayerKernel, RowNorm, Softmax
+from ....ir.sizes import common_divisor
 from ....ir.view import even_runs
 from ....target import CudaTarget
 from ....te_ops.functions import like
@@ -18,7 +19,7 @@ from ....te_ops.stages import Expr
 from ...template import ceil_div
 from ..cost import WARP, Cost, view_bytes
 from ..warps.estimate import MEMORY_LATENCY
-from ..warps.statements import Code, Condition, all_of, below, integer, select, unravel
+from ..warps.statements import Code, Condition, all_of, at_most, below, integer, select, unravel
 from ..warps.tensors import Arguments, Position, run_length
 from .family import OfLayer, arithmetic_of, registers_of_number, up_to, write_result
 from .lanes import Combine, across_lanes, weight
@@ -63,16 +64,17 @@ class Rows(OfLayer):
         reducing = 2 * (1 if is_along else self.run) * (3 * self.team.bit_length() + 10)
         instructions = steps * (accesses + self.run * (8 + 2 * len(kernel.epilogue))) + reducing + 30
         wasted = max(target.vector_bytes / min(pieces), 1) if not is_along else 1  # of each sector
-        blocks = ceil_div(math.prod(self.teams(flat)) * self.team, self.threads)
         registers = 2 * self._held(flat) + _SPARE_REGISTERS
         moved = view_bytes(flat.inputs[0], flat.result) * wasted
-        return [Cost(blocks, self.threads, registers, instructions, moved, waits=MEMORY_LATENCY)]
+        return [Cost(self._blocks(flat), self.threads, registers, instructions, moved, waits=MEMORY_LATENCY)]
 
     def schedule(self, kernel: LayerKernel, target: CudaTarget) -> Any:
         code, layer = Code(), kernel.operator
         arguments = Arguments(code, flat := _flattened(kernel))
-        with code.launch(self.costs(kernel, target)[0].blocks, self.threads) as (block, thread):
-            member = _Member(code, arguments, self, flat, block, thread)
+        # An open axis may not divide by a run that suits its typical size.
+        knobs = replace(self, run=common_divisor(self.run, flat.result.shape[_run_axis(flat)]))
+        with code.launch(knobs._blocks(flat), self.threads) as (block, thread):
+            member = _Member(code, arguments, knobs, flat, block, thread)
             member.write(_norm(member, layer) if isinstance(layer, RowNorm) else _softmax(member))
         return arguments.function()
 
@@ -84,6 +86,9 @@ class Rows(OfLayer):
         """Along each of the other axes."""
         *outer, across, _ = flat.result.shape
         return [*outer, across if _is_along(flat) else across // self.run]
+
+    def _blocks(self, flat: LayerKernel) -> int:
+        return ceil_div(math.prod(self.teams(flat)) * self.team, self.threads)
 
     def _held(self, flat: LayerKernel) -> int:
         return self.steps(flat) * self.run * registers_of_number(flat)
@@ -122,7 +127,7 @@ class _Member:
         teams, number = knobs.teams(flat), code.named(block * self._block_teams + self._team, "team")
         self._has_row = math.prod(teams) % self._block_teams == 0 or below(number, math.prod(teams))
         # A team past the end stands in for the last, since it must take part in the shuffles.
-        *outer, across = unravel(code.named(tirx.min(number, math.prod(teams) - 1)), teams)
+        *outer, across = unravel(code.named(at_most(number, math.prod(teams) - 1)), teams)
         self._row = [code.named(at) for at in (*outer, across * self._rows)]
         self._numbers = code.registers("numbers", [self._steps, knobs.run], arithmetic_of(flat))
         with code.loop(self._steps) as step:

@@ -7,6 +7,7 @@ from tvm import tirx
 
 from ....codegen.cuda import THREADS, THREADS_ATTRIBUTE
 from ....ir.sizes import is_open, typical
+from ....te_ops.functions import let
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import QUOTIENT, REMAINDER, Axes, Element, Expr, Index, Stage, compute, index, reduce
 from ...nest import Nest
@@ -26,6 +27,11 @@ def coordinates(flat: Expr, sizes: Sequence[int]) -> list[Expr]:
             flat, rest = flat // size, flat % size
         indices.append(rest)
     return [flat, *reversed(indices)]
+
+
+def anywhere(at: Expr, size: int) -> Expr:
+    """An index below a size. If that is open, TVM must not see the index, since it cannot prove that it stays below."""
+    return tirx.call_intrin("int64", QUOTIENT, index(at), index(1)) if is_open(size) else at
 
 
 class Grid(Nest):
@@ -93,7 +99,8 @@ class Output:
 
         def finished(at: Index) -> Expr:
             position, inside = of_vector(at)
-            return tirx.if_then_else(inside, operands.finish(value(at), position), operands.constant(0))
+            zero = operands.constant(0)
+            return let(value(at), lambda total: tirx.if_then_else(inside, operands.finish(total, position), zero))
 
         self._locate = of_vector if in_vectors else locate
         self._finished = compute("finished", axes, finished) if in_vectors else None
@@ -128,7 +135,8 @@ class Tree:
 
     def __init__(self, axes: Axes, count: int, term: Callable[[Index, Expr], Expr]) -> None:
         self._levels: list[tuple[Stage, Stage]] = []
-        self.count, self.rest = count, term
+        self.count = count
+        self.rest: Callable[[Index, Expr], Expr] = lambda at, part: term(at, anywhere(part, count))
         while typical(self.count) > _FAN_IN:
             self._add_level(axes)
 
@@ -143,7 +151,7 @@ class Tree:
         sums = reduce(f"{name}_sums", {"part_of_level": ceil_div(count, terms), **axes}, {"term": terms}, guarded_term)
         level = compute(name, sums.axes, sums)
         self._levels.append((sums, level))
-        self.count, self.rest = ceil_div(count, terms), lambda at, part: level(at, part_of_level=part)
+        self.count, self.rest = ceil_div(count, terms), lambda at, part: level(at, part_of_level=anywhere(part, count))
 
     def schedule(self, grid: Grid) -> None:
         for sums, level in self._levels:

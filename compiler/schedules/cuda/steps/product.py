@@ -16,7 +16,7 @@ from ....ir.sizes import typical
 from ....te_ops.stages import Axes, Expr, Index, Stage, compute, index, reduce, unravel
 from ...template import ceil_div, element_bytes, even_part
 from ..cost import Cost, round_up, vector_lanes, words
-from .grid import Grid
+from .grid import Grid, anywhere
 
 _REGISTERS = ("row_vector", "row", "column_vector", "lane")
 _SPARE_REGISTERS = 32  # for indices and the epilogue
@@ -242,7 +242,7 @@ class Product:
         place: dict[str, Expr] = {}
         for flat, block, axes in ((row, "row_block", self._rows), (column, "column_block", self._columns)):
             place |= zip((block, *axes), unravel(index(flat), [self.axes[block], *axes.values()]))
-        return place
+        return place | {"row_block": anywhere(place["row_block"], self.shape.rows)}
 
     @property
     def loop_order(self) -> tuple[list[str], Sequence[str]]:

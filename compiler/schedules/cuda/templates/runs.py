@@ -124,7 +124,7 @@ class MapInRuns(_InRuns):
             for run, position, result in zip(runs, positions, results):
                 with code.when(below(run, count)):
                     if _moves_bits(kernel):
-                        code.call("voxc_store_16", arguments["result"].address(position), result.address())
+                        code.call("voxc_write_16", arguments["result"].address(position), result.address())
                     else:
                         arguments["result"].write(position, result, axis)
         return arguments.function()

@@ -21,7 +21,7 @@ from ...columns import column_count, output_place
 from ...layouts import along_channels
 from ...template import ceil_div, element_bytes
 from ..cost import WARP, Cost, CostedTemplate, vector_lanes, view_bytes, words
-from ..steps.grid import Grid, Output, coordinates
+from ..steps.grid import Grid, Output, anywhere, coordinates
 from ..steps.mending import with_mending
 from ..steps.product import Access, Factor, Product, Shape, Tiles, likely_knobs, tile_space
 from ..steps.windows import Columns, read_padded
@@ -156,7 +156,8 @@ class Winograd(Tiles, CostedTemplate):
         def fetch_input(at: Index, row: Expr, term: Expr, lane: Expr) -> Expr:
             line, first = unravel(term, list(in_lines.values()))
             point = {axis: at[f"point_{axis}"] for axis in _POINTS}
-            return transformed(at, **point, tile=at_most(row, shape.rows - 1), line=line, lane=first + lane)
+            tile = anywhere(at_most(row, shape.rows - 1), shape.rows)
+            return transformed(at, **point, tile=tile, line=line, lane=first + lane)
 
         def of_product(at: Index) -> Index:
             point = {f"point_{axis}": at[axis] for axis in _POINTS}

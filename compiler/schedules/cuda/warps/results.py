@@ -37,14 +37,14 @@ class Results:
         """A launch that has shared memory lends it, with the room that `statistics_words` says."""
         code, tiling = self._code, self._tiling
         sums = self._statistics.lane_sums(seat) if self._statistics else None
-        length = math.gcd(tiling.run, self._filters)
+        length, counts = math.gcd(tiling.run, self._filters), self._kernel.phase_counts
         first = [code.named(at, "voxel") for at in seat.first_voxel()]
         with code.loop(tiling.lane_columns // length, "run") as run:
             column = code.named(seat.column(run * length), "column")
             has_column = code.named(seat.has_column(column), "exists")
             # A column past the end stands in for the last, so that what is loaded for it needs no condition.
             clamped = column if has_column is True else at_most(column, tiling.columns - length)
-            *phase, filter_ = unravel(clamped, [*self._kernel.phase_counts, self._filters])
+            *phase, filter_ = unravel(clamped, [*counts, self._filters]) if max(counts) > 1 else (0, 0, 0, clamped)
             channel = code.named(seat.group * self._filters + filter_, "channel")
             held = {
                 each: each.read((seat.sample, channel, 0, 0, 0), length)
@@ -61,12 +61,13 @@ class Results:
                 ends = zip(destination(self._kernel, first, phase), self._result.view.shape[2:])
                 nearest = [tirx.max(at_most(at, size - 1), 0) for at, size in ends]
                 sums.take_pivots(run * length, finished(0, (seat.sample, channel, *nearest)))
+            result = self._result.seen_from((seat.sample, channel, *destination(self._kernel, first, phase)))
             with code.loop(tiling.lane_rows, "row") as row:
                 voxel = [at + step for at, step in zip(first, seat.row_step(row))]
                 landed = destination(self._kernel, voxel, phase)
                 with code.when(all_of(has_column, seat.has_voxel(voxel), self._is_kept(landed))):
-                    position = (seat.sample, channel, *landed)
-                    stored = self._result.write(position, finished(row, position))
+                    steps = (step * axis.step for step, axis in zip(seat.row_step(row), self._kernel.phases))
+                    stored = result.write((0, 0, *steps), finished(row, (seat.sample, channel, *landed)))
                     if sums:
                         sums.add(run * length, stored)
         if sums:

@@ -15,7 +15,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ....codegen.cuda import AS_WRITTEN, DYNAMIC_SHARED
+from ....codegen.cuda import AS_WRITTEN, COUNTED, DYNAMIC_SHARED
 from ....codegen.formulas import find
 from ....ir.sizes import Size, bounds
 from ....te_ops.open_sizes import atom_of
@@ -144,9 +144,14 @@ class Code:
     def __init__(self) -> None:
         self._blocks: list[list[Any]] = [[]]
         self._unrolled: set[Expr] = set()  # the variables of such loops
+        self._counted: dict[int, None] = {}
 
     def add(self, statement: Any) -> None:
         self._blocks[-1].append(statement)
+
+    def counts(self, *sizes: int) -> None:
+        """Notes that indices of 32 bits run up to these sizes."""
+        self._counted |= dict.fromkeys(size for size in sizes if isinstance(size, Size))
 
     def call(self, name: str, *arguments: Expr) -> None:
         """A function of `targets/cuda_warp.h` or `targets/cuda_kernels.h`."""
@@ -168,8 +173,11 @@ class Code:
         return variable
 
     def unhoisted(self, index: Expr) -> Expr:
-        """The same, but nvcc moves nothing that follows from it out of a loop, where it would hold registers."""
-        return self.named(tirx.call_extern("int32", "voxc_opaque", integer(index)))
+        """The same, but nvcc moves nothing that follows from it out of a loop, where it would hold registers.
+
+        Nor does it compute it again in each branch that uses it.
+        """
+        return self.named(tirx.call_extern(str(integer(index).ty.dtype), "voxc_opaque", integer(index)))
 
     def apart(self, index: Expr) -> tuple[Expr, Expr]:
         """An index as the sum of what varies, and of what all threads share once the loops are unrolled."""
@@ -238,7 +246,8 @@ class Code:
 
     def function(self, parameters: Sequence[Memory]) -> Any:
         (statements,) = self._blocks
-        return tirx.PrimFunc([each.buffer for each in parameters], _joined(statements)).with_attr(AS_WRITTEN, True)
+        function = tirx.PrimFunc([each.buffer for each in parameters], _joined(statements))
+        return function.with_attrs({AS_WRITTEN: True, COUNTED: list(map(index, self._counted))})
 
     def _allocated(self, name: str, shape: Sequence[int], dtype: str, scope: str) -> Memory:
         memory = Memory(self, name, shape, dtype, scope)

@@ -1,5 +1,6 @@
 """A kernel's tensors in global memory, read and written in runs of neighbouring channels."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from ....codegen.cuda import VECTOR_BYTES
 from ....ir.kernel import Applied, arithmetic_dtype, item_bytes
 from ....ir.layers import Templated
 from ....ir.precision import HALVES
-from ....ir.sizes import bounds, common_divisor
+from ....ir.sizes import bounds, common_divisor, is_open
 from ....ir.view import View
 from ....te_ops.functions import narrow, storage_dtype, widen
 from ....te_ops.stages import Expr
@@ -40,10 +41,23 @@ class Tensor:
     def __init__(self, code: Code, name: str, view: View, memory: Memory | None = None) -> None:
         self._code, self.view = code, view
         self.memory = memory or Memory(code, name, [view.span], storage_dtype(view.dtype))
+        self._start: Expr = 0
+
+    def seen_from(self, origin: Position) -> "Tensor":
+        """With positions that count from there. An open tensor's offset of it is computed here, and once."""
+        seen, start = copy.copy(self), self.offset(origin)
+        seen._start = self._code.unhoisted(start) if is_open(self.view) else start
+        return seen
 
     def offset(self, position: Position) -> Expr:
         dtype = "int64" if bounds(self.view.span)[1] >= 1 << 30 else "int32"  # with room for positions that lie outside
-        return self.view.offset([integer(at).astype(dtype) for at in position])
+        view, indices = self.view, [integer(at).astype(dtype) for at in position]
+        self._code.counts(*(size for at, size in zip(position, view.shape) if str(integer(at).ty.dtype) == "int32"))
+        if len(view.shape) == 5 and is_open(view.strides[2:]):  # two factors of 32 bits take one instruction, not three
+            steps = (integer(step).astype(dtype) if is_open(step) else step for step in view.strides[2:])
+            axes = zip(indices, view.shape, (*view.strides[:2], *steps), view.strides)
+            return self._start + sum(at * step for at, size, step, stride in axes if size != 1 and stride)
+        return self._start + view.offset(indices)
 
     def address(self, position: Position) -> Expr:
         return self.memory.address(self.offset(position))
@@ -85,7 +99,7 @@ class Tensor:
                 continue
             made = list(map(as_word, run)) if dtype == "float32" else [packed(dtype, *two) for two in pairs(run)]
             words = words_in_registers(code, made)
-            code.call(f"voxc_store_{len(made) * WORD_BYTES}", self.address(here), words.address())
+            code.call(f"voxc_write_{len(made) * WORD_BYTES}", self.address(here), words.address())
             stored += numbers_of(dtype, [words[number] for number in range(len(made))])
         return stored
 
