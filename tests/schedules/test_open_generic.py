@@ -3,15 +3,16 @@
 import math
 import os
 
+import numpy as np
 import pytest
 import torch
 from cases import TARGETS, assert_close, builder, runnable
-from cuda_cases import GPU
+from cuda_cases import GPU, emulated
 from open_cases import runner
 from torch.nn import functional
 from tvm import te, topi
 
-from benchmarks.graphs import lower
+from benchmarks.graphs import build_module, lower
 from voxc.codegen import llvm
 from voxc.codegen.affine import affine
 from voxc.codegen.formulas import Axis, substitute
@@ -181,6 +182,25 @@ def test_one_kernel_at_any_size(name, seed):
 @pytest.mark.parametrize("name", ["softmax over the width", "sum of each channel", "scan", "flatten", "adaptive"])
 def test_one_kernel_at_any_size_on_a_gpu(name, seed):
     check_case(name, seed, GPU)
+
+
+def test_a_gpu_takes_64_bits_where_an_index_would_overflow():
+    """The products pass 2^31 long before any tensor does, and are negative in the first row."""
+
+    def formula(x):
+        return te.compute(x.shape, lambda h, w: ((h * 2 - 1) * (w + 1) * index(W) * 9973) // index(H) + w % index(H))
+
+    net = Net()
+    function, shape = function_of(formula, (H, W))
+    y = net.add(generic("topi", function), [net.input((H, W))], shape, "int64")
+    with emulated():
+        module = build_module(
+            lower(Graph(net.inputs, {"y": y}, net.nodes, sizes=OpenSizes({"H": H, "W": W})), GPU), GPU
+        )
+    for height, width in [(1, 1), (7, 125), (7, 140), (3, 5000)]:
+        h, w = np.indices((height, width), np.int64)
+        expected = (h * 2 - 1) * (w + 1) * width * 9973 // height + w % height
+        np.testing.assert_array_equal(module(np.zeros((height, width), np.float32)), expected)
 
 
 def test_a_long_open_sum_is_shared_among_tasks_and_stays_in_vectors():
