@@ -13,6 +13,7 @@ from .._arrays import Array, format_shape
 from .._errors import VoxcError
 from .dicom_files import CONVERT, DicomFile, Frame, is_dicom, is_scan_class, read_attributes, read_file
 from .dicom_pixels import read_pixels
+from .dicom_series import Series
 from .dicom_stack import SAME_PLACE, interpolated, stacking
 from .grid import LEAST_TILT, Grid, tilt
 from .reading import damaged, scan_bytes
@@ -96,7 +97,8 @@ def read_series(source: Path, warn: Callable[[str], None], threads: int = 1) -> 
             "the same shear, and lies on them voxel for voxel"
         )
     grid = Grid.from_lps(source, "DICOM", voxels.shape[1:], axes, slices[0].position)
-    return voxels, dataclasses.replace(grid, modalities=(slices[0].text("Modality").upper(),) * len(voxels))
+    modalities = (slices[0].text("Modality").upper(),) * len(voxels)
+    return voxels, dataclasses.replace(grid, modalities=modalities, series=Series.of(slices, axes, places))
 
 
 def _numberless(path: Path) -> str:

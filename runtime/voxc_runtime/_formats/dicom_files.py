@@ -175,6 +175,19 @@ def read_file(path: Path) -> DicomFile:
         return DicomFile(path, storage_class, str(dataset.get("SeriesInstanceUID") or ""), frames)
 
 
+def is_whole_object(path: Path) -> bool:
+    """Whether it is a DICOM file that does not end within a value."""
+    import pydicom
+
+    with contextlib.suppress(VoxcError), parsing(path):
+        dataset: Any = pydicom.dcmread(path, defer_size=_LONGEST_VALUE)
+        last = dataset.get_item(max(dataset.keys()), keep_deferred=True)
+        return (
+            not last.is_raw or last.length == _UNDEFINED_LENGTH or last.value_tell + last.length <= path.stat().st_size
+        )
+    return False
+
+
 def _has_pixels(path: Path, dataset: Any, keyword: str) -> bool:
     from pydicom.uid import DeflatedExplicitVRLittleEndian
 
@@ -195,6 +208,8 @@ def _has_pixels(path: Path, dataset: Any, keyword: str) -> bool:
 def _frames(path: Path, dataset: Any) -> list[Frame]:
     count, size = int(dataset.get("NumberOfFrames") or 1), (int(dataset.Columns), int(dataset.Rows))
     values = {keyword: _words(dataset.get(keyword)) for keyword in (*_OF_THE_FILE, *_GROUPS)}
+    for keyword in ("SOPClassUID", "SOPInstanceUID"):  # an anonymiser may leave only the second copy
+        values[keyword] = _words(dataset.get(keyword) or dataset.file_meta.get(f"MediaStorage{keyword}"))
     for group in dataset.get("SharedFunctionalGroupsSequence") or ():
         values |= _in_group(group)
     groups = dataset.get("PerFrameFunctionalGroupsSequence") or ()

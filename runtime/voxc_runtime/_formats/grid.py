@@ -13,6 +13,7 @@ import numpy.typing as npt
 from .._arrays import Array, format_shape
 from .._errors import VoxcError
 from .._scans.orientation import turn_to
+from .dicom_series import Series
 
 LONGEST_AXIS_OF_NIFTI_1 = 32767
 LEAST_TILT = 0.05  # degrees; less is the rounding of a header
@@ -38,6 +39,7 @@ class Grid:
         is_flat: Whether the file has only two axes.
         is_respaced: Whether the spacing is the user's, and not the file's.
         modalities: What the files say that each channel is, as "CT", or "".
+        series: The DICOM series that it was read from, to which a DICOM result refers.
     """
 
     path: Path
@@ -51,6 +53,7 @@ class Grid:
     is_flat: bool = False
     is_respaced: bool = False
     modalities: tuple[str, ...] = ()
+    series: Series | None = None
 
     @classmethod
     def from_lps(
@@ -104,6 +107,7 @@ class Grid:
             is_flat=self.is_flat,
             is_respaced=True,
             modalities=self.modalities,
+            series=self.series,
         )
 
     @property
@@ -157,6 +161,10 @@ class Grid:
             raise VoxcError(f"the affine of {self.path} does not give each axis a direction and a place; mend it")
         affine[:3, :3] *= self.spacing / lengths
         return affine
+
+    @property
+    def voxel_millilitres(self) -> float:
+        return abs(float(np.linalg.det(self.spaced_affine[:3, :3]))) / 1000
 
     def to_lps(self) -> tuple[Array, Array]:
         """The steps between voxels, and the origin."""

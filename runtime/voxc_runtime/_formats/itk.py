@@ -29,8 +29,6 @@ _GIPL_HEADER_BYTES = 256
 
 
 def read_itk(path: Path, kind: str) -> tuple[Array, Grid]:
-    import SimpleITK
-
     start = scan_bytes(path, _HEADER_BYTES)
     for data_file in metaimage_data_files(path) if kind == "MetaImage" else ():
         if not any(data_file.with_name(data_file.name + packed).exists() for packed in ("", ".gz", ".Z")):
@@ -40,24 +38,32 @@ def read_itk(path: Path, kind: str) -> tuple[Array, Grid]:
             image = _reader(path, _READERS[kind]).Execute()
     except RuntimeError as error:
         raise _unreadable(path, kind, error) from None
-    size, count, components = image.GetSize(), image.GetDimension(), image.GetNumberOfComponentsPerPixel()
-    if sum(length > 1 for length in (*size[3:], components)) > 1:
-        raise VoxcError(f"{path} is {format_shape([*size, components])}; give a 3D file, or one with channels")
-    shape, kept = (*size, 1)[:3], min(count, 3)
-    voxels = SimpleITK.GetArrayFromImage(image).reshape(-1, *shape[::-1], components)
+    voxels, steps, origin = image_contents(path, image)
     if kind == "MetaImage":
         _check_inflates(path, start)
     elif path.stat().st_size < _GIPL_HEADER_BYTES + voxels.nbytes:
         raise damaged(path, kind, "it has fewer voxels than its header says")
+    named, kept = _UNIT.search(start), steps.shape[1]
+    unit = (named and millimetres_in(named[1].decode(errors="replace"))) or 1  # ITK passes over it
+    has_patient = kind == "MetaImage" and kept > 2
+    grid = Grid.from_lps(path, kind, voxels.shape[1:], completed(steps * unit), origin * unit, has_patient)
+    is_spaced = kind != "MetaImage" or _SPACING.search(start)
+    return voxels, grid.stating(image.GetSpacing()[:kept] if is_spaced else [np.nan] * kept)
+
+
+def image_contents(path: Path, image: Any) -> tuple[Array, Array, Array]:
+    """The voxels of SimpleITK's image, a column for the step along each of its two or three axes, and its origin."""
+    import SimpleITK
+
+    size, count, components = image.GetSize(), image.GetDimension(), image.GetNumberOfComponentsPerPixel()
+    if sum(length > 1 for length in (*size[3:], components)) > 1 or 0 in size:
+        raise VoxcError(f"{path} is {format_shape([*size, components])}; give a 3D file, or one with channels")
+    shape, kept = (*size, 1)[:3], min(count, 3)
+    voxels = SimpleITK.GetArrayFromImage(image).reshape(-1, *shape[::-1], components)
     steps, origin = np.zeros((3, kept)), np.zeros(3)
     steps[:kept] = (np.reshape(image.GetDirection(), (count, count)) * image.GetSpacing())[:kept, :kept]
     origin[:kept] = image.GetOrigin()[:kept]
-    named = _UNIT.search(start)
-    unit = (named and millimetres_in(named[1].decode(errors="replace"))) or 1  # ITK passes over it
-    grid = Grid.from_lps(path, kind, shape, completed(steps * unit), origin * unit, kind == "MetaImage" and count > 2)
-    is_spaced = kind != "MetaImage" or _SPACING.search(start)
-    grid = grid.stating(image.GetSpacing()[:kept] if is_spaced else [np.nan] * kept)
-    return (voxels[0].T if components > 1 else voxels[..., 0].transpose(0, 3, 2, 1)), grid
+    return (voxels[0].T if components > 1 else voxels[..., 0].transpose(0, 3, 2, 1)), steps, origin
 
 
 def metaimage_data_files(path: Path) -> list[Path]:

@@ -32,10 +32,14 @@ def read_mgh(path: Path) -> tuple[Array, Grid]:
     voxels, shape = np.moveaxis(voxels, -1, 0).astype(voxels.dtype.newbyteorder("="), copy=False), voxels.shape[:3]
     if int.from_bytes(content[_HAS_PLACE], signed=True) <= 0:
         return voxels, Grid.unplaced(path, "MGH", shape).stating([np.nan] * 3)
+    return voxels, mgh_grid(path, image)
+
+
+def mgh_grid(path: Path, image: Any) -> Grid:
     matrix = LPS * image.affine[:3]
     lengths = np.linalg.norm(matrix[:, :3], axis=0)
     axes = matrix[:, :3] / np.where(lengths, lengths, 1) * image.header["delta"]  # the affine has rounded them
-    return voxels, Grid.from_lps(path, "MGH", shape, axes, matrix[:, 3])
+    return Grid.from_lps(path, "MGH", image.shape[:3], axes, matrix[:, 3])
 
 
 def write_mgh(file: BinaryIO, path: Path, channels: Array, grid: Grid, threads: int) -> None:

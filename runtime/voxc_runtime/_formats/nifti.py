@@ -97,7 +97,12 @@ def _read(path: Path) -> tuple[Array, Grid]:
         data = read_voxels(header, unzipped_bytes(half_of_pair(path, "img")) if is_pair else content, is_pair)
     except BadHeader as problem:
         raise VoxcError(f"{path} {problem}") from None
+    return data, grid_of(path, header)
+
+
+def grid_of(path: Path, header: Any) -> Grid:
+    """It mends the header."""
     is_spaced = mend_geometry(header)
     numbers = np.where(is_spaced, header["pixdim"][1:4], np.nan)
     is_flat = bool(header["dim"][0] < 3)
-    return data, Grid(path, "NIfTI", header, tuple(numbers.tolist()), tuple(is_spaced.tolist()), is_flat=is_flat)
+    return Grid(path, "NIfTI", header, tuple(numbers.tolist()), tuple(is_spaced.tolist()), is_flat=is_flat)

@@ -1,6 +1,6 @@
 """gzip, by ISA-L, which unpacks twice as fast as zlib and packs labels over ten times as fast."""
 
-from typing import IO, Any, BinaryIO
+from typing import IO, BinaryIO, cast
 
 GZIP_SIGNATURE = b"\x1f\x8b"
 _LEVEL = 1
@@ -12,7 +12,7 @@ def unpacked(content: bytes) -> bytes:
     from isal import igzip, isal_zlib
 
     try:
-        return igzip.decompress(content)
+        return cast(bytes, igzip.decompress(content))
     except (OSError, EOFError, isal_zlib.error) as error:
         raise ValueError(str(error)) from error
 
@@ -21,8 +21,6 @@ def packing(file: BinaryIO, size: int, threads: int) -> IO[bytes]:
     """A stream that packs about `size` bytes into the file, with no date, and the same on any number of threads."""
     from isal import igzip, igzip_threaded
 
-    serial: Any = igzip.IGzipFile
-    threaded: Any = igzip_threaded.open
-    is_large = size >= _LEAST_BYTES_FOR_THREADS
-    stream: IO[bytes] = threaded(file, "wb", _LEVEL, threads=threads) if is_large else serial("", "wb", _LEVEL, file, 0)
-    return stream
+    if size < _LEAST_BYTES_FOR_THREADS:
+        return cast(IO[bytes], igzip.IGzipFile("", "wb", _LEVEL, file, 0))
+    return cast(IO[bytes], igzip_threaded.open(file, "wb", _LEVEL, threads=threads))

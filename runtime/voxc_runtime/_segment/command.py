@@ -41,9 +41,15 @@ def segment(
     output: Annotated[
         str,
         typer.Option(
-            "--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .seg.nrrd, .mha, .tif or other file, or a folder."
+            "--output", "-o", metavar="FILE|DIR", help="A .nii.gz, .seg.nrrd, .dcm or other file, or a folder."
         ),
     ],
+    format: Annotated[
+        Literal["seg", "rtstruct", "masks"] | None,
+        typer.Option(
+            case_sensitive=False, help="DICOM-SEG, as for .dcm; an RT Structure Set; or a file for each label."
+        ),
+    ] = None,
     convention: Annotated[
         Literal["monai", "nnunet"] | None,
         typer.Option(case_sensitive=False, help="Places and weighs the windows. By default the recipe's, or monai."),
@@ -97,7 +103,9 @@ def segment(
     no_postprocessing: Annotated[
         bool, typer.Option("--no-postprocessing", help="Keep the components that the recipe would remove.")
     ] = False,
-    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write each label's volume in mL as CSV.")] = None,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each label's volume and mean intensity as CSV.")
+    ] = None,
     preview: Annotated[
         str | None, typer.Option(metavar="FILE|DIR", help="Draw three slices with their labels as PNG.")
     ] = None,
@@ -143,6 +151,7 @@ def segment(
         scores_are,
         probabilities=probabilities,
         only=",".join(only) if only else None,
+        format=format,
     )
     job = Job(inputs, output, options, report, preview, scheduler)
     paths = [user_path(path) for path in module_files]

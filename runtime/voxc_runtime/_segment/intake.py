@@ -46,12 +46,14 @@ class Intake:
         self._modalities = None if options.modality is None else _checked_modalities(options.modality, self._channels)
 
     def read(self, sources: Sequence[Path], warn: Callable[[str], None], threads: int = 1) -> Reading:
-        recipe = self._recipe
         voxels, grid = read_volume(sources, self._name, warn, self._channels, threads)
-        is_array = grid is None
         if not grid and self._spacing and is_one_volume(voxels):
             voxels = voxels.reshape(-1, *voxels.shape[-3:])
             grid = Grid.unplaced(sources[0], "array", voxels.shape[1:]).stating([np.nan] * 3)
+        return self.take(voxels, grid, warn)
+
+    def take(self, voxels: Array, grid: Grid | None, warn: Callable[[str], None]) -> Reading:
+        recipe = self._recipe
         if not grid:
             if self._measures or (recipe and recipe.spacing and not recipe.orientation):
                 need = "its labels have no volume" if self._measures else "the model's recipe cannot resample it"
@@ -62,7 +64,9 @@ class Intake:
         self._check_channels(len(voxels))
         self.check(grid, warn)
         grid = self._spaced(grid, warn)
-        return Reading(voxels, grid, affine_for(recipe, grid) if recipe else None if is_array else grid.affine)
+        return Reading(
+            voxels, grid, affine_for(recipe, grid) if recipe else None if grid.format == "array" else grid.affine
+        )
 
     def check(self, grid: Grid, warn: Callable[[str], None]) -> None:
         """Refuses a scan whose modality or orientation does not suit the recipe."""
@@ -117,15 +121,25 @@ class Intake:
             if not np.allclose(given.spacing[list(grid.is_spaced)], grid.spacing[list(grid.is_spaced)], 1e-3, 0):
                 warn(f"--spacing replaces the {_sizes(grid.spacing)} mm that {grid.path} gives")
             grid = given
-        if self._measures and not all(grid.is_spaced):
-            raise no_spacing(grid, "a report needs that for its volumes")
+        if self._measures:
+            check_measurable(grid)
         if grid.has_two_spacings and (self._measures or (self._recipe and self._recipe.spacing)):
-            problem = f"the pixdim and the sform of {grid.path} give different spacings"
-            if self._measures and not grid.is_registered:
-                both = f"{_sizes(grid.spacing)} and {_sizes(np.linalg.norm(grid.to_lps()[0], axis=0))} mm"
-                raise VoxcError(f"{problem} ({both}), so its volumes are open; give the right one as --spacing X,Y,Z")
-            warn(f"{problem}; pixdim is taken, as by nnU-Net and MONAI")
+            warn(f"{_two_spacings(grid)}; pixdim is taken, as by nnU-Net and MONAI")
         return grid
+
+
+def check_measurable(grid: Grid) -> None:
+    if not all(grid.is_spaced):
+        raise no_spacing(grid, "a report needs that for its volumes")
+    if grid.has_two_spacings and not grid.is_registered:
+        both = f"{_sizes(grid.spacing)} and {_sizes(np.linalg.norm(grid.to_lps()[0], axis=0))} mm"
+        raise VoxcError(
+            f"{_two_spacings(grid)} ({both}), so its volumes are open; give the right one as --spacing X,Y,Z"
+        )
+
+
+def _two_spacings(grid: Grid) -> str:
+    return f"the pixdim and the sform of {grid.path} give different spacings"
 
 
 def _checked_modalities(modality: object, channels: int) -> list[str]:
@@ -152,6 +166,8 @@ def _check_stored_order(recipe: Recipe, grid: Grid) -> None:
         )
     if grid.format == "DICOM" and recipe.needs_orientation_for(grid.affine):
         cause = "DICOM stores no order of the axes"
+    elif grid.format == "SimpleITK" and recipe.needs_orientation_for(grid.affine):
+        cause = "an image that SimpleITK did not read from such a file may have DICOM's order of the axes"
     elif grid.format == "MGH" and recipe.needs_orientation and turn_to("RAS", grid.affine).sources != (0, 1, 2):
         cause = "FreeSurfer has its own order of the axes"
     else:

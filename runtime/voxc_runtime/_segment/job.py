@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._errors import ArgumentError, VoxcError
 from .._files import FilePath, user_path
@@ -19,6 +20,7 @@ from .._terminal.destinations import check_destinations
 from .cards import on_gpus, other_gpus
 from .cohort import overlapped
 from .extras import DASK, SCANS, require
+from .in_memory import label_in_memory
 from .ledger import is_entered, made_otherwise
 from .options import Options
 from .report import write_report
@@ -47,9 +49,10 @@ class Audience:
 
 def segment(
     module: Module | FilePath | Sequence[Module | FilePath],
-    scan: FilePath | Sequence[FilePath],
-    output: FilePath,
+    scan: Any,
+    output: FilePath | None = None,
     *,
+    format: str | None = None,
     convention: str | None = None,
     overlap: float | None = None,
     blend: str | None = None,
@@ -70,7 +73,7 @@ def segment(
     report: FilePath | None = None,
     preview: FilePath | None = None,
     scheduler: str | None = None,
-) -> None:
+) -> Any:
     """Labels a scan, or a folder of scans, as `voxc segment` does. It needs the runtime's `scans` extra.
 
     The module's recipe, if it has one, prepares each scan and supplies the defaults. Options that are not listed
@@ -79,14 +82,17 @@ def segment(
     Args:
         module: A module, or the path of one. A list is an ensemble.
         scan: A scan's file, the folder of a DICOM series, or a folder of those. A list is channels.
+            With no output it may also be an image of nibabel or SimpleITK, or (array, affine).
         output: A file, whose ending says its format, or a folder. There results that are up to date are skipped.
+            With none, the call writes nothing and returns a `Result`.
+        format: "seg" or "rtstruct" for DICOM, or "masks" for a folder with a file for each label.
         probabilities: Gives the probability of each class or region, in place of labels.
         only: The names or the numbers of the labels to keep. A task then runs only the models that give them.
         window: For a module with open sizes, its sizes or "whole". By default the recipe's, or else the scan whole.
         modality: Such as "CT". The scan is taken as that, whatever its files say.
         spacing: The voxels' size along the file's axes, in mm, in place of the file's.
         postprocessing: False keeps the components that the recipe would remove.
-        report: A CSV file that gets the volume of each label.
+        report: A CSV file that gets the volume and the mean intensity of each label.
         preview: A PNG file that gets three slices with their labels. For a folder of scans, a folder.
         scheduler: The address of a Dask scheduler, whose workers see the same files.
     """
@@ -108,14 +114,29 @@ def segment(
         scores_are,
         probabilities=probabilities,
         only=only,
+        format=format,
     )
     models = list(module) if isinstance(module, list | tuple) else [module]
-    inputs = list(scan) if isinstance(scan, list | tuple) else [scan]
+    if not models:
+        raise ArgumentError("the list of modules is empty; give at least one")
     files = [user_path(_text(model)) for model in models if not isinstance(model, Module)]
+    loaded = [model for model in models if isinstance(model, Module)]
+    if output is None:
+        if any(each is not None for each in (format, report, preview, scheduler)):
+            raise ArgumentError(
+                "format, report, preview and scheduler are for a call that writes files; give an output"
+            )
+        require(SCANS, "scans")
+        audience = Audience()
+        segmenter = _segmenter(loaded + [load_file(path, threads) for path in files], options, False, audience)
+        return label_in_memory(segmenter, scan, audience.warn)
+    inputs = list(scan) if isinstance(scan, list | tuple) else [scan]
+    if not all(isinstance(each, str | os.PathLike) for each in inputs):
+        raise ArgumentError("with an output, expected a path for each scan; an image in memory takes no output")
     pictures, table = (None if path is None else _text(path) for path in (preview, report))
     job = Job(list(map(_text, inputs)), _text(output), options, table, pictures, scheduler)
-    modules = [model for model in models if isinstance(model, Module)] + [load_file(path, threads) for path in files]
-    job.run(modules, files, Audience())
+    job.run(loaded + [load_file(path, threads) for path in files], files, Audience())
+    return None
 
 
 def load_file(path: Path, threads: int | None) -> Module:
@@ -159,14 +180,7 @@ class Job:
             require(DASK, "dask")
 
     def run(self, modules: Sequence[Module], module_files: Sequence[Path], audience: Audience) -> None:
-        if not modules:
-            raise ArgumentError("the list of modules is empty; give at least one")
-        segmenter = Segmenter(modules, self.options, measures=self.report is not None)
-        if not segmenter.recipe and str(self.options.convention).lower() == "nnunet":
-            audience.warn(
-                "this module has no recipe, so the scan must be prepared already: cropped, transposed, normalised and "
-                "resampled as nnU-Net does it; for a raw scan, give `voxc compile` the trained nnU-Net folder"
-            )
+        segmenter = _segmenter(modules, self.options, self.report is not None, audience)
         sources = [user_path(text) for text in self.inputs]
         report = None if self.report is None else user_path(self.report)
         models = [path for each in module_files for path in (each, *each.glob("*.json"))]
@@ -175,7 +189,7 @@ class Job:
             check_destinations([report] if report else [], itertools.chain(models, _files_of(scans)))
             self._run_cohort(segmenter, scans, audience)
             return
-        scan = single_scan(sources, self.output, self.preview)
+        scan = single_scan(sources, self.output, self.preview, self.options.format)
         named = [each.path for each in (scan.result, scan.preview) if each and not each.has_voxcs_name]
         check_destinations([*named, *filter(None, [report])], itertools.chain(models, sources, _files_of([scan])))
         warn_of_inner_series([scan], audience.warn)
@@ -212,7 +226,7 @@ class Job:
                     fail(scan, problem)
                 audience.stage("", "Scans", done, len(scans))
         for scan, outcome in list(labelled.items()):
-            if outcome.slot and outcome.slot.is_overtaken():
+            if any(slot.is_overtaken() for slot in outcome.slots):
                 fail(scan, f"another run has replaced {scan.output} meanwhile; give each run its own folder")
                 del labelled[scan]
         self._write_report({scan: labelled[scan] for scan in scans if scan in labelled}, segmenter, audience)
@@ -233,7 +247,7 @@ class Job:
 
         recipe, previews = segmenter.recipe, None if self.preview is None else user_path(self.preview)
         habits = Habits(is_case, takes_pictures=bool(recipe and is_picture(Path(f"scan{recipe.file_ending}"))))
-        return folder_scans(folders, user_path(self.output), previews, habits, audience.warn)
+        return folder_scans(folders, user_path(self.output), previews, self.options.format, habits, audience.warn)
 
     def _outcomes(
         self, segmenter: Segmenter, scans: Sequence[Scan], audience: Audience
@@ -253,6 +267,16 @@ class Job:
         if self.report and rows:
             write_report(path := user_path(self.report), rows, segmenter.names)
             audience.say(f"Wrote {path}")
+
+
+def _segmenter(modules: Sequence[Module], options: Options, measures: bool, audience: Audience) -> Segmenter:
+    segmenter = Segmenter(modules, options, measures)
+    if not segmenter.recipe and str(options.convention).lower() == "nnunet":
+        audience.warn(
+            "this module has no recipe, so the scan must be prepared already: cropped, transposed, normalised and "
+            "resampled as nnU-Net does it; for a raw scan, give `voxc compile` the trained nnU-Net folder"
+        )
+    return segmenter
 
 
 def _stage_of(audience: Audience, scan: Scan) -> Stage:

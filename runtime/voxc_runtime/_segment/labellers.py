@@ -125,7 +125,7 @@ def _settings(options: Options) -> dict[str, Any]:
     return {
         key: value
         for key, value in vars(options).items()
-        if key not in ("modality", "spacing", "probabilities", "only")
+        if key not in ("modality", "spacing", "probabilities", "only", "format")
     }
 
 

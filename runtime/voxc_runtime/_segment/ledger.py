@@ -11,10 +11,11 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from .._errors import VoxcError
 from .._files import whole_file
+from .._formats.dicom_files import is_whole_object
 from .._formats.packing import unpacked
 from .._formats.volumes import read_volume
 from .._system.files import lock_until_closed, write_remedy
@@ -55,13 +56,15 @@ class Entry:
     def parse(cls, line: bytes) -> "Entry":
         fields = json.loads(line)
         if volumes := fields["volumes"]:
-            volumes = Volumes({int(label): n for label, n in volumes["counts"].items()}, volumes["voxel_millilitres"])
+            volumes = Volumes(
+                _by_label(volumes["counts"]), volumes["voxel_millilitres"], list(map(_by_label, volumes["means"]))
+            )
         return cls(Origin(**fields["origin"]), Fingerprint(**fields["file"]), volumes)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A name that voxc chose, and the origin of the file that belongs there. `kind` is that of the file's dtype."""
+    """A name that voxc chose, and the origin of the file that belongs there. `kind` is as `_kind_of` gives it."""
 
     path: Path
     origin: Origin
@@ -164,6 +167,10 @@ def made_otherwise(paths: Iterable[Path], method: str) -> list[Path]:
     return [path for path in paths if any(entry.origin.method != method for entry in _read_entries(path)[-1:])]
 
 
+def _by_label(values: dict[str, Any]) -> dict[int, Any]:
+    return {int(label): value for label, value in values.items()}
+
+
 def _page_of(path: Path) -> Path:
     """With no ending, so that no search for scans or results finds it."""
     return path.parent / LEDGER / digest_of(path.name)
@@ -207,7 +214,9 @@ def _unpacks_alike(file: BinaryIO, other: Path) -> bool:
 
 
 def _kind_of(path: Path) -> str | None:
-    """The kind of its dtype, or None if it cannot be read."""
+    """The kind of its dtype, "DICOM" for a DICOM result, or None if it cannot be read."""
+    if path.suffix.lower() == ".dcm":
+        return "DICOM" if is_whole_object(path) else None
     try:
         return str(read_volume([path], "", lambda problem: None)[0].dtype.kind)
     except VoxcError:

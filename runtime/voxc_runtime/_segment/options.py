@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from .._errors import ArgumentError
 
+# The ending of a result that voxc names. Masks are a folder.
+FORMATS = {"seg": ".seg.dcm", "rtstruct": ".rtstruct.dcm", "masks": ""}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,12 +30,21 @@ class Options:
     scores_are: str | None = None
     probabilities: bool = False
     only: str | Sequence[str | int] | None = None
+    format: str | None = None
 
     def __post_init__(self) -> None:
         if self.scores and self.probabilities:
             raise ArgumentError("a result has either scores or probabilities; ask for one or the other")
         if self.only is not None and self.gives != "labels":
             raise ArgumentError(f"only chooses among labels, and {self.gives} gives none; ask for one or the other")
+        if self.format is not None:
+            if self.format not in FORMATS:
+                raise ArgumentError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+            self.check_gives_labels(f"the format {self.format}")
+
+    def check_gives_labels(self, user: str) -> None:
+        if self.gives != "labels":
+            raise ArgumentError(f"{user} holds labels, and {self.gives} gives none; ask for one or the other")
 
     @property
     def gives(self) -> str:

@@ -59,6 +59,8 @@ def method_digest(modules: Sequence[Module], options: Options) -> str:
         for field in dataclasses.fields(options)
         if field.name != "threads" and repr(getattr(options, field.name)) != repr(field.default)
     }
+    if options.format != "masks":  # the others show in a file's name
+        given.pop("format", None)
     return digest_of([_REVISION, [module._contents.manifest for module in modules], given])
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from .._errors import VoxcError
 from .._files import user_path
-from .._formats.dicom import holds_slices, is_multi_frame
+from .._formats.dicom import dicom_identity, holds_slices, is_multi_frame
 from .._formats.nifti import PAIR_SUFFIX
 from .._formats.volumes import OUTPUT_ENDINGS, RESULT_ENDINGS, ending_of, files_of, is_output, is_picture
 from .._terminal.destinations import identity
 from .ledger import is_entered
+from .options import FORMATS
 from .series import holds_another_series, holds_several_scans, inner_series, is_series
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})", re.DOTALL)  # as nnU-Net names them, before the ending
@@ -28,7 +29,7 @@ _MOST_NAMED = 20  # a converted series leaves hundreds of slices
 
 @dataclass(frozen=True)
 class Output:
-    """A file to write. Under a name that the user gave it replaces what is there, and under voxc's only its like."""
+    """A file, or a folder of masks. Under the user's name it replaces what is there, and under voxc's its like."""
 
     path: Path
     has_voxcs_name: bool
@@ -48,10 +49,6 @@ class Scan:
     @property
     def output(self) -> Path:
         return self.result.path
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [each.path for each in (self.result, self.preview) if each]
 
     def absolute(self) -> "Scan":
         sources = tuple(path.absolute() for path in self.sources)
@@ -79,21 +76,40 @@ def is_cohort(sources: Sequence[Path], output: str) -> bool:
     )
 
 
-def single_scan(sources: Sequence[Path], output: str, preview: str | None) -> Scan:
-    result = _in_folder(output, _result_name(sources[0]))
-    if not is_output(result.path):
-        raise VoxcError(
-            f"cannot tell the format of the output {result.path}; give a name that ends in "
-            f"{', '.join(OUTPUT_ENDINGS)}, or in {os.sep} for a folder"
-        )
+def single_scan(sources: Sequence[Path], output: str, preview: str | None, format: str | None) -> Scan:
+    result = _masks_folder(output) if format == "masks" else _result_file(sources[0], output, format)
     picture = None if preview is None else _in_folder(preview, _preview_name(result.path))
     if picture and picture.path.suffix.lower() != ".png":
         raise VoxcError(f"a preview is a PNG file; give it a name that ends in .png, not {picture.path}")
     return Scan(tuple(sources), result, picture)
 
 
+def _masks_folder(output: str) -> Output:
+    if _names_a_file(path := user_path(output)):
+        raise VoxcError(f"masks are a file for each label, and {path} names one file; give -o a folder")
+    return Output(Path(os.path.abspath(path)) if path.name in ("", "..") else path, True)
+
+
+def _result_file(source: Path, output: str, format: str | None) -> Output:
+    result = _in_folder(output, _in_format(_result_name(source), format))
+    if not (_is_dcm(result.path) or (is_output(result.path) and not format)):
+        problem = f"the format {format} does not fit" if format else "cannot tell the format of"
+        raise VoxcError(
+            f"{problem} the output {result.path}; give a name that ends in "
+            f"{', '.join([*OUTPUT_ENDINGS * (not format), '.dcm'])}, or in {os.sep} for a folder"
+        )
+    if _is_dcm(result.path) and not result.has_voxcs_name and dicom_identity(result.path):
+        raise VoxcError(f"{result.path} is part of a scan, so it is kept; choose another name")
+    return result
+
+
 def folder_scans(
-    folders: Sequence[Path], output: Path, previews: Path | None, habits: Habits, warn: Callable[[str], None]
+    folders: Sequence[Path],
+    output: Path,
+    previews: Path | None,
+    format: str | None,
+    habits: Habits,
+    warn: Callable[[str], None],
 ) -> list[Scan]:
     """Several folders hold the channels of each scan under one name."""
     _check_folders(folders, output, previews)
@@ -114,7 +130,7 @@ def folder_scans(
     if len(folders) == 1 and found and all(map(Path.is_dir, found.values())) and holds_slices(folders[0]):
         groups.append((_result_name(folders[0]), (folders[0],)))  # a series with others inside it
     scans: dict[str, Scan] = {}
-    for name, sources in sorted(groups):
+    for name, sources in sorted((_in_format(name, format), sources) for name, sources in groups):
         preview = Output(previews / _preview_name(Path(name)), True) if previews else None
         scan = Scan(sources, Output(output / name, True), preview)
         if (other := scans.setdefault(name, scan)) is not scan:
@@ -130,7 +146,7 @@ def folder_scans(
     if left_out:
         warn(f"left out {left_out}: other formats, hidden files and subfolders with no slices are not read; {remedy}")
     for folder in filter(None, (output, previews)):
-        _make_folder(folder)
+        make_folder(folder)
     return list(scans.values())
 
 
@@ -195,11 +211,11 @@ def _in_folder(text: str, name: str) -> Output:
     path = user_path(text)
     if not (path.is_dir() or text.endswith((os.sep, "/"))):
         return Output(path, False)
-    _make_folder(path)
+    make_folder(path)
     return Output(path / name, True)
 
 
-def _make_folder(path: Path) -> None:
+def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -221,7 +237,11 @@ def _cases(paths: Sequence[Path], is_case: Callable[[int], bool]) -> list[tuple[
 
 
 def _names_a_file(output: Path) -> bool:
-    return not output.is_dir() and bool(ending_of(output.name))
+    return not output.is_dir() and (bool(ending_of(output.name)) or _is_dcm(output))
+
+
+def _is_dcm(path: Path) -> bool:
+    return path.suffix.lower() == ".dcm"
 
 
 def _has_a_scans_name(path: Path) -> bool:
@@ -248,6 +268,10 @@ def _result_ending(ending: str) -> str:
 def _result_name(source: Path) -> str:
     stem, ending = _stem_and_ending(source)
     return stem + _result_ending(ending)
+
+
+def _in_format(name: str, format: str | None) -> str:
+    return name if format is None else name[: -len(ending_of(name))] + FORMATS[format]
 
 
 def _preview_name(result: Path) -> str:
