@@ -1,7 +1,8 @@
+#ifndef VOXC_VARIANT_H
+#define VOXC_VARIANT_H
+
 #include <stdio.h>
 #include <string.h>
-
-#include "voxc.h"
 
 /* One build of the network, and the names of its files. */
 typedef struct {
@@ -78,3 +79,5 @@ static inline int voxc_runs_here(const VoxcVariant *variant) {
         if (!voxc_has_feature(*feature)) return 0;
     return 1;
 }
+
+#endif

@@ -24,6 +24,7 @@ from voxc_runtime._toolchain import (
     is_nifti,
     new_app,
     print_table,
+    print_warning,
     read_manifest,
     say,
     user_path,
@@ -264,10 +265,16 @@ def inspect(module_file: options.ModuleFile, as_json: options.Json = False) -> N
 def export(
     module_file: options.ModuleFile,
     folder: Annotated[Path, typer.Argument(metavar="DIR", readable=False, help="The folder to write.")],
+    name: Annotated[
+        str | None, typer.Option(metavar="organs", help="Give the model a header, a C++ class and a CMake package.")
+    ] = None,
 ) -> None:
     """Write a module's library, headers and weights, for C and C++."""
     folder = user_path(folder)
-    say(f"Wrote {folder}: {', '.join(export_module(module_file, folder))}")
+    exported = export_module(module_file, folder, name)
+    say(f"Wrote {folder}: {', '.join(exported.files)}")
+    for part in exported.left_out:
+        print_warning(part)
 
 
 app.command()(tuning.tune)

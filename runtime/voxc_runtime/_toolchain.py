@@ -78,6 +78,7 @@ from ._tasks.task import Stage as Stage
 from ._tasks.task import Task as Task
 from ._terminal.console import new_app as new_app
 from ._terminal.console import print_table as print_table
+from ._terminal.console import print_warning as print_warning
 from ._terminal.console import run_app as run_app
 from ._terminal.console import say as say
 from ._terminal.destinations import check_apart as check_apart

@@ -115,6 +115,32 @@ def test_the_c_example_gives_the_bits_of_linux(unet):
         assert wine.run("main.exe", "exporté 1", threads, feed=x.tobytes()).stdout == y.tobytes()
 
 
+NAMED = r"""
+#include "unet.h"
+#include <fcntl.h>
+#include <io.h>
+
+int main(void) {
+    VoxcWorkspace workspace = {NULL, 0};
+    VoxcModel *model = unet_open("exporté 1", 2, NULL);
+    DLTensor x = model->description->inputs[0], y = model->description->outputs[0];
+    x.data = voxc_allocate(voxc_tensor_bytes(&x)), y.data = voxc_allocate(voxc_tensor_bytes(&y));
+    _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+    fread(x.data, 1, voxc_tensor_bytes(&x), stdin);
+    return !unet_run(model, &x, &y, &workspace, NULL) || !fwrite(y.data, 1, voxc_tensor_bytes(&y), stdout);
+}
+"""
+
+
+def test_a_named_export_gives_the_bits_of_linux(unet):
+    module, x, y = unet
+    module.save("m.voxc")
+    export_module(Path("m.voxc"), Path("exporté 1"), "unet")
+    Path("main.c").write_text(NAMED)
+    subprocess.run([wine.MINGW, "-Wall", "-Wextra", "-Werror", "-Iexporté 1", "main.c", "-o", "main.exe"], check=True)
+    assert wine.run("main.exe", feed=x.tobytes()).stdout == y.tobytes()
+
+
 GROUPS = """
 #include <stdio.h>
 #include <windows.h>
