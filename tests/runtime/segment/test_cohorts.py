@@ -167,7 +167,8 @@ def test_a_slash_ends_a_folder_on_windows_too(monkeypatch):
     cohort(1)
     with monkeypatch.context() as windows:
         windows.setattr(os, "sep", "\\")
-        assert single_scan([Path("scans/0.nii")], "out/", "png/").outputs == [Path("out/0.nii"), Path("png/0.nii.png")]
+        scan = single_scan([Path("scans/0.nii")], "out/", "png/", None)
+        assert [scan.output, scan.preview.path] == [Path("out/0.nii"), Path("png/0.nii.png")]
 
 
 def test_scans_are_read_and_written_while_another_is_in_the_network(monkeypatch):

@@ -115,7 +115,9 @@ def assert_belongs_to_the_scan(result):
     else:
         (series,) = result.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence[0].RTReferencedSeriesSequence
     assert series.SeriesInstanceUID == source.SeriesInstanceUID != result.SeriesInstanceUID
-    assert len(series.get("ContourImageSequence") or series.ReferencedInstanceSequence) == len(list(Path("ct").iterdir()))
+    assert len(series.get("ContourImageSequence") or series.ReferencedInstanceSequence) == len(
+        list(Path("ct").iterdir())
+    )
 
 
 @pytest.mark.parametrize("save", SERIES)

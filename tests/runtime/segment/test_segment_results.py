@@ -70,7 +70,10 @@ def test_each_option_of_the_command_and_of_the_function_arrives_under_its_name(m
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     voxc("segment", "m.voxc", "-i", "x.nii", "-o", "y.nii", *flags, "--scores", "--no-postprocessing")
     segment("m.voxc", "x.nii", "y.nii", **given, scores=True, postprocessing=False)
-    assert arrived == [given | {"scores": True, "postprocessing": False, "probabilities": False, "only": None}] * 2
+    assert (
+        arrived
+        == [given | {"scores": True, "postprocessing": False, "probabilities": False, "only": None, "format": None}] * 2
+    )
 
 
 def test_with_no_recipe_nnunets_convention_says_that_the_scan_must_be_prepared():
@@ -153,7 +156,7 @@ def test_names_stay_text_in_a_spreadsheet():
     values = ["=1+1", "+A1", "-x", "@SUM(A1)", " =1", "007", "1-2", "3e5", "50%", "SEPT2", "1 March", "TRUE", "#N/A"]
     texts = ['rib, "left"', "12th rib", "T12", "L5-S1", "marrow", "肝", "two\nlines"]
     names = dict(enumerate([*values, *texts, "a;=1"], 1))
-    write_report(Path("v.csv"), [("=cmd.nii", Volumes({}, 1))], names)
+    write_report(Path("v.csv"), [("=cmd.nii", Volumes({}, 1, [{}]))], names)
     assert [row["name"] for row in rows()] == [*(f"'{name}" for name in values), *texts, "a;'=1"]
     assert {row["scan"] for row in rows()} == {"'=cmd.nii"}
 
