@@ -25,6 +25,7 @@ MEMORY_LATENCY, L2_LATENCY = 800, 250  # cycles
 _LATENCY_WARPS = 1  # a warp's MMAs are independent, so one for each scheduler nearly fills it
 _SPARE_REGISTERS = 40  # addresses, and rows in flight
 _FILLING_REGISTERS = 64  # a prologue's terms, and a few units
+_SPLITTING_REGISTERS = 32  # more, where a prologue's results are split into parts
 _UNIT_INSTRUCTIONS = 6  # to copy 16 bytes
 _LINE_INSTRUCTIONS = 24  # to find a slot's place
 
@@ -51,7 +52,8 @@ def product_costs(product: Product, gpu: CudaTarget) -> list[Cost]:
     )
     ending = sums * 2 if product.splits > 1 else ending_instructions(kernel, tiling)
     held = 2 * terms.step_taps * parts * product.tiles
-    registers = sums + held + max(sums * product.flushes + held + _SPARE_REGISTERS, _FILLING_REGISTERS)
+    while_filling = _FILLING_REGISTERS + _SPLITTING_REGISTERS * (parts > 1 and bool(kernel.prologue))
+    registers = sums + held + max(sums * product.flushes + held + _SPARE_REGISTERS, while_filling)
     shares = view_bytes(share_view(tiling, product.splits)) if product.splits > 1 else 0
     packed = terms.rounds * weights * WARP * UNIT_BYTES * tiling.groups * tiling.column_blocks * tiling.column_warps
     moved = view_bytes(source) + packed + (shares or view_bytes(kernel.result))
