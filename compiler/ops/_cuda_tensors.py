@@ -3,6 +3,7 @@
 Results and the arena come from PyTorch's allocator, on the current stream, so a call can be part of its CUDA graphs.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,8 +45,14 @@ class CudaCall:
         is_open = "sizes" in self._executable._manifest
         return not is_open or self._executable.takes(tuple(tensor.shape for tensor in tensors))
 
+    def at(self, tensors: Sequence[Tensor]) -> "CudaCall":
+        """A module with open sizes is called through this."""
+        sized = copy.copy(self)
+        sized._executable = self._executable.at(tuple(tensor.shape for tensor in tensors))
+        return sized
+
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        executable = self._executable.at(tuple(tensor.shape for tensor in tensors))
+        executable = self._executable
         ports = executable._manifest["inputs"]
         given = [port for port in ports if not port["name"].startswith(RULER)]
         inputs = [self._as_port(tensor, port) for tensor, port in zip(tensors, given, strict=True)]

@@ -15,6 +15,8 @@ from ..frontend.pytorch import private
 from ..ir.sizes import Undecided
 from ..ir.view import View
 
+CPU = torch.device("cpu")
+
 
 class Layout(NamedTuple):
     """How a tensor reads its memory."""
@@ -34,6 +36,10 @@ class Layout(NamedTuple):
         shape, strides = (tuple(map(new, each)) for each in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides, offset=new(self.offset))
 
+    def retyped(self, dtype: torch.dtype) -> "Layout":
+        """The same elements, in another dtype."""
+        return self._replace(dtype=dtype, offset=self.offset // self.dtype.itemsize * dtype.itemsize)
+
     def dense(self) -> "Layout":
         """With its axes in the same order, and no gaps. An axis that is expanded has no place in the order."""
         is_expanded = any(size > 1 and not stride for size, stride in zip(self.shape, self.strides))
@@ -49,13 +55,13 @@ class Layout(NamedTuple):
             view = self._set(base.untyped_storage(), offset)
         return self._flagged(view)
 
-    def blank(self, size: int = 0) -> Tensor:
+    def blank(self, size: int = 0, device: torch.device = CPU) -> Tensor:
         """In new memory, of at least this many bytes."""
-        storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+        storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         return self._flagged(self._set(storage, self.offset // self.dtype.itemsize))
 
     def _set(self, storage: Any, offset: int) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, offset, self.shape, self.strides)
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, offset, self.shape, self.strides)
 
     def _flagged(self, view: Tensor) -> Tensor:
         view = view if view.is_neg() == self.is_neg else private.neg_view(view)
@@ -74,12 +80,16 @@ class _Memory:
     size: int
     owners: list[Layout]
 
+    def retyped(self, dtype: torch.dtype) -> "_Memory":
+        size = self.size // self.owners[0].dtype.itemsize * dtype.itemsize
+        return _Memory(size, [owner.retyped(dtype) for owner in self.owners])
+
     def filled(self, outputs: Sequence[Tensor]) -> Tensor:
         """Gives the first owner."""
         first = self.owners[0]
         if len(outputs) == 1 and Layout.of(outputs[0]) == first and outputs[0].nbytes == self.size:
             return outputs[0]
-        base = first.blank(self.size)
+        base = first.blank(self.size, outputs[0].device)
         for owner, output in zip(self.owners, outputs):
             once = tuple(slice(None if stride else 1) for stride in owner.strides)  # of an expanded axis
             owner._replace(offset=owner.offset - first.offset).over(base)[once] = output[once]
@@ -141,13 +151,31 @@ class Results:
         other._results = list(map(result, self._results))
         return other
 
+    def with_dtypes(self, dtypes: Sequence[torch.dtype | None], argument_count: int) -> "Results":
+        """For a graph that was traced in float32, with the dtype that each of its results really has."""
+        other = Results()
+        other._memories, other._results = list(self._memories), list(self._results)
+        for number, (result, dtype) in enumerate(zip(self._results, dtypes, strict=True)):
+            if isinstance(result, _Result) and dtype in (torch.float16, torch.bfloat16):
+                other._results[number] = _Result(result.base, result.layout and result.layout.retyped(dtype))
+                if (place := result.base - argument_count) >= 0:
+                    other._memories[place] = self._memories[place].retyped(dtype)
+        return other
+
+    @property
+    def output_dtypes(self) -> list[torch.dtype]:
+        """Of the tensors that a module computes."""
+        return [owner.dtype for memory in self._memories for owner in memory.owners if 0 not in owner.shape]
+
     def shares_memory_with(self, place: int) -> bool:
         return any(isinstance(result, _Result) and result.base == place for result in self._results)
 
-    def assembled(self, arguments: Sequence[Any], outputs: Sequence[Tensor], need_gradients: Sequence[bool]) -> Any:
+    def assembled(
+        self, arguments: Sequence[Any], outputs: Sequence[Tensor], need_gradients: Sequence[bool], device: torch.device
+    ) -> Any:
         bases, remaining, results = list(arguments), iter(outputs), []
         for memory in self._memories:
-            bases.append(memory.filled([_output(each, remaining) for each in memory.owners]))
+            bases.append(memory.filled([_output(each, remaining, device) for each in memory.owners]))
         for result, needs_gradient in zip(self._results, need_gradients, strict=True):
             if isinstance(result, _Result):
                 base = bases[result.base]
@@ -157,9 +185,9 @@ class Results:
         return tuple(results)
 
 
-def _output(layout: Layout, remaining: Any) -> Tensor:
+def _output(layout: Layout, remaining: Any, device: torch.device) -> Tensor:
     if 0 in layout.shape:
-        return layout.blank()
+        return layout.blank(device=device)
     output: Tensor = next(remaining)
     return torch.view_as_complex(output.contiguous()) if layout.dtype.is_complex else output
 

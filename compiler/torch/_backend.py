@@ -1,7 +1,8 @@
 """The backend of `torch.compile(model, backend="voxc")`.
 
-A graph's parameters and buffers arrive as inputs. They are compiled in as constants, so that batch norms fold and
-weights are packed once, and are compared with a copy on every call.
+A graph's parameters and buffers arrive as inputs. On the CPU they are compiled in as constants, so that batch norms
+fold and weights are packed once, and are compared with a copy on every call. On a GPU they stay inputs: a comparison
+would wait for it, and their versions miss a write through `.data`.
 """
 
 import os
@@ -14,16 +15,21 @@ import torch
 from torch import Tensor, fx, nn
 
 from voxc_runtime import Module, VoxcError
+from voxc_runtime._toolchain import card_of
 
 from ..failures import cause
+from ..frontend.models import import_model
 from ..frontend.pytorch import private
 from ..frontend.sizes.refusals import NeedsFixedSize
+from ..ops import _cuda_tensors
 from ..options import Options
-from ..pipeline import compile_model
-from ._aliases import Layout, Results, start_of
+from ..pipeline import compile_graph, compile_model
+from ..target import gpu_target
+from ._aliases import CPU, Layout, Results, start_of
 from ._calls import Call, resolved
 from ._kept import call_for
-from ._traced import TracedGraph, tracing
+from ._on_gpu import for_tracing, gpu_of_graph, precision_of, result_dtypes, why_not_on_gpu, widened, with_port_dtypes
+from ._traced import Axis, TracedGraph, tracing
 from ._varying import VaryingSizes
 
 _MOST_PATHS = 8  # traces with open sizes, for a graph: enough for two cases along each axis of a volume
@@ -44,6 +50,8 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
             "give the model a plain tensor, such as a MetaTensor's .as_tensor()",
             stacklevel=2,
         )
+    if (device := gpu_of_graph(graph)) is not None:
+        return _CompiledForGpu(graph, example_inputs, options, device)
     return _Compiled(graph, example_inputs, options)
 
 
@@ -73,9 +81,12 @@ def _why_not(graph: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
     # A view of a parameter asks for a gradient even where none is recorded.
     if any(_need_gradients(graph)) and (torch.is_grad_enabled() or any(_grad_modes(graph))):
         return "it needs gradients; call it under torch.no_grad(), or train with voxc.torch.accelerate"
-    if not all(tensor.is_cpu for tensor in tensors):
-        return "its tensors are not on the CPU; move the model and its inputs with .cpu()"
-    if torch.is_autocast_enabled("cpu"):
+    if (gpu := gpu_of_graph(graph)) is not None:
+        if reason := why_not_on_gpu(graph, gpu):
+            return reason
+    elif not all(tensor.is_cpu for tensor in tensors):
+        return "its tensors are not on the CPU or an NVIDIA GPU; move the model and its inputs with .cpu()"
+    elif torch.is_autocast_enabled("cpu"):
         return "autocast is on; turn it off"
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return "it has a tensor that is not dense; give it .to_dense()"
@@ -90,6 +101,8 @@ def _last_change(records: Any) -> int | None:
 
 
 class _Compiled:
+    _device = CPU
+
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self._graph, self._options = graph, options
         self._chosen = repr(sorted(options.items())), _last_change(options.get("records"))
@@ -114,7 +127,9 @@ class _Compiled:
             traced, layouts = self._traced_for(given)
             if traced.changes_inputs:
                 return self._graph.forward(*given)
-            results = layouts.assembled(given, self._outputs(traced, given), self._need_gradients)
+            results = self._as_called(layouts, given).assembled(
+                given, self._outputs(traced, given), self._need_gradients, self._device
+            )
         if self._grad_modes:
             torch.set_grad_enabled(self._grad_modes[-1])
         return results
@@ -128,7 +143,7 @@ class _Compiled:
                 if len(self._recent) >= _MOST_RECENT:
                     self._recent.clear()
                 return self._recent.setdefault(described, found)
-            traced = TracedGraph(self._graph, described, self._weights)
+            traced = self._trace(described)
             if traced.changes_inputs:
                 _say("it changes its input in place; change a clone")
             elif self._varying and not self._has_said_why:
@@ -147,7 +162,7 @@ class _Compiled:
             return None
         for axes in self._varying.choices:
             try:
-                traced = TracedGraph(self._graph, self._varying.to_trace(described), self._weights, axes)
+                traced = self._trace(self._varying.to_trace(described), axes)
                 results = self._results(traced, given)
             except Exception as error:  # whatever is not due to the open sizes is raised again with fixed ones
                 self._why_fixed = error.reason if isinstance(error, NeedsFixedSize) else cause(error)
@@ -174,13 +189,54 @@ class _Compiled:
         inputs = _inputs(traced, given)
         return self._call(traced, given).at(inputs)(*inputs)
 
-    def _call(self, traced: TracedGraph, given: Sequence[Any]) -> Call:
+    def _as_called(self, results: Results, given: Sequence[Any]) -> Results:
+        return results
+
+    def _trace(self, described: Sequence[Any], open_axes: Sequence[Axis] = ()) -> TracedGraph:
+        return TracedGraph(self._graph, described, self._weights, open_axes)
+
+    def _call(self, traced: TracedGraph, given: Sequence[Any]) -> Call | _cuda_tensors.CudaCall:
         def compile_(weights: Sequence[Tensor]) -> Module:
             """With new values the graph's passes run again, and find every kernel and the library in the cache."""
             return compile_model(traced.with_weights(weights), None, Options(**self._options))
 
         # By its content, since PyTorch may hand over the same graph several times.
         return call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)
+
+
+class _CompiledForGpu(_Compiled):
+    def __init__(
+        self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any], device: torch.device
+    ) -> None:
+        super().__init__(graph, examples, options)
+        self._device, self._to_trace = device, for_tracing(graph)
+        self._precision, self._result_dtypes = precision_of(graph), result_dtypes(graph)
+        self._calls: dict[Any, _cuda_tensors.CudaCall] = {}
+
+    def _as_called(self, results: Results, given: Sequence[Any]) -> Results:
+        return results.with_dtypes(self._result_dtypes, len(given))
+
+    def _trace(self, described: Sequence[Any], open_axes: Sequence[Axis] = ()) -> TracedGraph:
+        wide = [each.retyped(widened(each.dtype)) if isinstance(each, Layout) else each for each in described]
+        with torch.autocast(self._device.type, enabled=False):
+            return TracedGraph(self._to_trace, wide, self._weights, open_axes, has_constants=False)
+
+    def _call(self, traced: TracedGraph, given: Sequence[Any]) -> _cuda_tensors.CudaCall:
+        with tracing:
+            if traced.digest not in self._calls:
+                self._calls[traced.digest] = _cuda_tensors.CudaCall(self._compile(traced, given), self._device)
+            return self._calls[traced.digest]
+
+    def _compile(self, traced: TracedGraph, given: Sequence[Any]) -> Module:
+        number = _cuda_tensors.gpu_of(self._device)
+        assert number is not None
+        inputs, outputs = (
+            [each.dtype for each in _inputs(traced, given)],
+            self._as_called(traced.results, given).output_dtypes,
+        )
+        graph = with_port_dtypes(import_model(traced.with_weights([]), None), inputs, outputs)
+        options = Options(gpu_target(card_of(number)), precision=self._precision, **self._options)
+        return compile_graph(graph, options)._on_gpu(number)
 
 
 def _inputs(traced: TracedGraph, given: Sequence[Any]) -> list[Tensor]:

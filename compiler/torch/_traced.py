@@ -32,7 +32,10 @@ class Axis(NamedTuple):
 
 
 class TracedGraph:
-    """For one layout of its arguments. Sizes along `open_axes` may differ from those described."""
+    """For one layout of its arguments. Sizes along `open_axes` may differ from those described.
+
+    Without `has_constants`, the weights are among its inputs.
+    """
 
     def __init__(
         self,
@@ -40,6 +43,7 @@ class TracedGraph:
         described: Sequence[Any],
         weights: Collection[int],
         open_axes: Collection[Axis] = (),
+        has_constants: bool = True,
     ) -> None:
         # By their order, so that a graph is the same one whichever of its sizes PyTorch passes as arguments too.
         places = [place for place, value in enumerate(described) if isinstance(value, Layout)]
@@ -75,7 +79,9 @@ class TracedGraph:
             self._traced = translate(program, symbols, shapes, outputs, keeps_inputs=False)
         self.has_outputs = bool(self._traced.model.graph.output)
         read = [place for place in places if any(self._names[place] == x.name for x in self._traced.model.graph.input)]
-        self.weights, self.inputs = ([at for at in read if (at in weights) == kind] for kind in (True, False))
+        self.weights, self.inputs = (
+            [at for at in read if (has_constants and at in weights) == kind] for kind in (True, False)
+        )
         self.digest = _digest(self._traced), *(self._names[place] for place in self.weights)
 
     def with_weights(self, weights: Sequence[Tensor]) -> Traced:

@@ -6,15 +6,19 @@ GPU's, and `gpu_of` and `stream_of` are replaced.
 
 import contextlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from cuda_cases import emulated_machine, tally
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 
 import voxc
 from voxc.ops import _cuda_tensors
+from voxc.torch import _backend
+from voxc.torch._on_gpu import for_tracing, gpu_of_graph, precision_of, result_dtypes, why_not_on_gpu
 from voxc_runtime import ArgumentError
 
 STREAM = 4096
@@ -96,3 +100,86 @@ def test_what_an_operator_refuses(gpu):
         voxc.ops.linear(x, x.cpu().numpy())
     with torch.enable_grad(), pytest.raises(ArgumentError, match="autograd does not follow"):
         voxc.ops.linear(x, nn.Parameter(x))
+
+
+def network(device):
+    layers = [nn.Conv3d(1, 8, 3, padding=1), nn.BatchNorm3d(8), nn.LeakyReLU(inplace=True), nn.Conv3d(8, 8, 1)]
+    return nn.Sequential(*layers).eval().to(device)
+
+
+@pytest.mark.filterwarnings("error:.*in PyTorch", "error:.*each new shape")
+def test_a_compiled_model_only_queues_its_work_and_follows_its_weights(gpu):
+    model, x = network(gpu.type), torch.randn(1, 1, 3, 4, 5, device=gpu.type)
+    compiled = torch.compile(model, backend="voxc", fullgraph=True)
+    assert_near(compiled(x), model(x))
+    model[0].weight.data.mul_(2)  # which leaves its version as it was
+    model[1].running_var.add_(1)
+    with gpu.only_queuing():
+        y = compiled(x)
+    assert_near(y, model(x))
+    for shape in [(1, 1, 2, 3, 4), (2, 1, 3, 2, 6)]:
+        x = torch.randn(shape, device=gpu.type)
+        assert_near(compiled(x), model(x))
+
+
+@pytest.mark.filterwarnings("error:.*in PyTorch")
+def test_autocast_is_the_precision_and_results_have_pytorchs_dtypes(gpu, monkeypatch):
+    monkeypatch.setattr(_backend, "compile_graph", spy := mock.Mock(wraps=_backend.compile_graph))
+    model, x = network(gpu.type), torch.randn(1, 1, 3, 4, 5, device=gpu.type)
+
+    def function(x, skip):
+        y = model(x) + skip
+        wide = y.float().mul_(2) + torch.ones(5, device=x.device)
+        return y, y[:, 1:], wide, skip[:, 2:]
+
+    skip = torch.randn(1, 8, 3, 4, 5, device=gpu.type).bfloat16()
+    with torch.autocast(gpu.type, torch.bfloat16):
+        ours, theirs = torch.compile(function, backend="voxc", fullgraph=True)(x, skip), function(x, skip)
+    for pair in zip(ours, theirs, strict=True):
+        assert_near(*pair, 2e-2)
+    assert ours[1].untyped_storage().data_ptr() == ours[0].data_ptr()
+    assert spy.call_args.args[1].precision == "bfloat16"
+
+
+def graph_for_cuda(function, *shapes):
+    """What `torch.compile` makes of CUDA tensors under CUDA's autocast, with no GPU."""
+    found = []
+
+    def backend(graph, examples):
+        found.append(graph)
+        raise LookupError
+
+    torch.compiler.reset()
+    with FakeTensorMode():
+        tensors = [torch.empty(shape, device="cuda") for shape in shapes]
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with pytest.raises(Exception, match="LookupError"):
+            torch.compile(function, backend=backend, fullgraph=True)(*tensors)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    return found[0]
+
+
+def test_a_graph_for_cuda_is_traced_on_the_cpu_and_keeps_the_dtypes_of_its_autocast():
+    def function(x, w):
+        y = functional.conv3d(x, w.to("cuda:0")) + torch.ones(3, device=x.device, dtype=torch.float16)
+        return y, y.softmax(1)
+
+    graph = graph_for_cuda(function, (1, 2, 3, 3, 3), (4, 2, 1, 1, 1))
+    assert (gpu_of_graph(graph), why_not_on_gpu(graph, torch.device("cuda:0"))) == (torch.device("cuda:0"), None)
+    assert (precision_of(graph), result_dtypes(graph)) == ("float16", [torch.float16, torch.float32])
+    x, w = torch.randn(1, 2, 3, 3, 3), torch.randn(4, 2, 1, 1, 1)
+    y, _ = for_tracing(graph)(w, x)
+    assert_near(y, functional.conv3d(x, w) + 1)
+
+
+def test_a_product_outside_autocast_keeps_float32_and_a_copy_to_the_host_is_pytorchs():
+    def partly(x):
+        with torch.autocast("cuda", enabled=False):
+            exact = x @ x
+        return exact @ x
+
+    assert precision_of(graph_for_cuda(partly, (3, 3))) == "float32"
+    for function, words in [(lambda x: (x @ x).cpu(), "only some"), (lambda x: (x @ x).view(torch.int16), "views 16")]:
+        assert words in why_not_on_gpu(graph_for_cuda(function, (3, 3)), torch.device("cuda:0"))

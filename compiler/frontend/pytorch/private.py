@@ -32,6 +32,8 @@ NAMES = {
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "disable_proxy_modes_tracing": "torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
     "dispatch_has_kernel": "torch._C:_dispatch_has_kernel",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "extension_file": "torch._C:__file__",
     "fake_results": "torch._subclasses.fake_impls:run_and_return_new_tensor_of_input_device",
     "free_unbacked_symbols": f"{_SHAPES}:free_unbacked_symbols",
