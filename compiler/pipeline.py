@@ -79,10 +79,10 @@ def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:
 
 
 def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: Recipe | None = None) -> Module:
-    return build_variants(lower_variants(graph, options), recipe)
+    return build_variants(lower_variants(graph, options, recipe is not None), recipe)
 
 
-def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list[Variant]:
+def lower_variants(graph: Graph | Callable[[], Graph], options: Options, with_job: bool = False) -> list[Variant]:
     """A program for each of the targets. Importing a model and TVM takes seconds, so each waits for the checks."""
     records = options.records
     no_records = isinstance(records, str) and records.strip().lower() == "none"
@@ -116,7 +116,7 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options) -> list
             share, facts = partition(graph, target, library, own)
             checked(share, "2-partition", own)
         with unpinned():
-            program = lower(share, device_of(target), own, lookup)
+            program = lower(share, device_of(target), own, lookup, with_job)
         variants.append(Variant(program, target, own, facts, library.bundled, score_kinds(graph)))
     if records is not None and not no_records and not lookup.own_matches:
         names = " or ".join(dict.fromkeys(each.name for each in targets))

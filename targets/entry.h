@@ -56,6 +56,9 @@ typedef struct {
     uint64_t checks_offset; /* of the first; the arena's other buffers follow the last */
     int64_t run_count;
     const Call *run;
+    int64_t trunk_count; /* the kernels before the head, which job.h can leave out */
+    int64_t head_count;
+    const Address *head; /* what it reads */
 } Program;
 
 static const Program program;
@@ -140,15 +143,16 @@ static int is_any_set(const uint8_t *bytes, int64_t count) {
     return any;
 }
 
+static void *located(Address address, char *const *areas, const int64_t *values) {
+    return (void *)((uintptr_t)areas[address.area] + (values ? (uint64_t)values[address.offset] : address.offset));
+}
+
 static int32_t make_call(const VoxcContext *context, const Call *call, char *const *areas, const int64_t *values,
                          int *alarm) {
     if (call->role == MENDS && !*alarm) return 0;
     void *arguments[call->argument_count + 1];
-    for (int32_t index = 0; index < call->argument_count; index++) {
-        uint64_t offset = call->arguments[index].offset;
-        if (values) offset = values[offset];
-        arguments[index] = (void *)((uintptr_t)areas[call->arguments[index].area] + offset);
-    }
+    for (int32_t index = 0; index < call->argument_count; index++)
+        arguments[index] = located(call->arguments[index], areas, values);
     arguments[call->argument_count] = (void *)context; /* for a stage that calls a bundled library */
     Closure closure = {call->stage, arguments, context->scratch, context->scratch_bytes};
     int64_t tasks = values ? values[call->tasks] : call->tasks;
@@ -192,8 +196,8 @@ int32_t voxc_check_indices(const VoxcContext *context, const DLTensor *arena, in
 }
 #endif
 
-int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
-                 const DLTensor *outputs) {
+static int32_t run_program(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena,
+                           const DLTensor *inputs, const DLTensor *outputs, void **head) {
     if (!is_usable(context)) return VOXC_BAD_CONTEXT;
     Sized sized = {&voxc_description, NULL};
     int32_t status = describe_call(inputs, arena, &sized);
@@ -209,12 +213,19 @@ int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTen
     if (!bind_ports(outputs, module->outputs, module->output_count, areas + PORTS + module->input_count))
         return VOXC_BAD_OUTPUT;
 
-    int64_t index = 0;
+    for (int64_t read = 0; head && read < program.head_count; read++)
+        head[read] = located(program.head[read], areas, sized.values);
+    int64_t index = 0, end = head ? program.trunk_count : module->kernel_count + 1;
     int alarm = 0;
-    for (int64_t kernel = 0; kernel <= module->kernel_count; kernel++) {
+    for (int64_t kernel = 0; kernel < end; kernel++) {
         if (context->profile) context->profile(context->profiler, kernel);
         for (; index < program.run_count && program.run[index].kernel == kernel; index++)
             if (make_call(context, &program.run[index], areas, sized.values, &alarm)) return VOXC_KERNEL_FAILED;
     }
     return DEVICE == kDLCPU ? check_indices(context, arena, NULL) : VOXC_OK;
+}
+
+int32_t voxc_run(const VoxcContext *context, const DLTensor *packed, const DLTensor *arena, const DLTensor *inputs,
+                 const DLTensor *outputs) {
+    return run_program(context, packed, arena, inputs, outputs, NULL);
 }

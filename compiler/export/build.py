@@ -18,6 +18,7 @@ from ..systems import KNOWN, system_for
 from ..target import CudaTarget, Target, architecture_of
 from .cuda import cuda_version, kernel_source, link_for_gpu, most_shared_bytes
 from .entry import EXPORTS, INDEX_EXPORTS, OPEN_EXPORTS, entry_source
+from .job import JOB_EXPORTS, describe_job, job_source
 from .link import link_library, pool_library
 from .memory import MemoryPlan, aligned, describe_plan, plan_variants
 from .size_table import open_shape, reasons_of
@@ -42,6 +43,8 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
     files, described, cc = {}, [], variants[0].options.cc
     for (program, target, options, facts, bundled, _), plan in zip(variants, plans):
         source = entry_source(program, plan)
+        if program.job:
+            source += job_source(program.job, isinstance(target, CudaTarget))
         options.write_dump("entry.c", source)
         options.write_dump("memory-plan.txt", partial(describe_plan, program, plan))
         library, pool = _library_names(target, [variant.target for variant in variants])
@@ -53,7 +56,10 @@ def build_variants(variants: Sequence[Variant], recipe: Recipe | None = None) ->
             entry |= {"shared_bytes": most_shared_bytes(_objects(program)), "cuda_version": cuda_version()}
         else:
             exports = (OPEN_EXPORTS if plan.open else EXPORTS) + INDEX_EXPORTS * bool(program.checks)
+            exports += JOB_EXPORTS * bool(program.job)
             files[library] = link_library(_objects(program), source, target, cc, exports, library)
+        if program.job:
+            entry["job"] = describe_job(program.job)
         if program.precision:
             entry["precision"] = program.precision
         if program.checks:
@@ -126,7 +132,7 @@ def _objects(program: Program) -> list[bytes]:
     """Each kernel once, however many steps call it."""
     codes = (step.code for step in program.prepare + program.run if step.code.stages)
     by_symbols = {tuple(stage.symbol for stage in code.stages): code.object_code for code in codes}
-    return list(dict.fromkeys(by_symbols.values()))
+    return [*dict.fromkeys(by_symbols.values()), *(kernel.code for kernel in (program.job.kernels if program.job else ()))]
 
 
 def _weights(plan: MemoryPlan) -> bytes:

@@ -12,6 +12,7 @@ from voxc_runtime import VoxcError
 from ..ir.program import WIDE
 from ..target import CudaTarget
 from .entry import INDEX_EXPORTS, OPEN_EXPORTS
+from .job import JOB_EXPORTS
 from .link import support_source
 from .tools import CompilerFailure, find_compiler, find_nvcc, is_from_wheel, run_compiler
 
@@ -73,7 +74,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
     files = {
         "kernels.cu": source,
         "entry.c": entry,
-        "exports.map": f"{{ global: {'; '.join(OPEN_EXPORTS + INDEX_EXPORTS)}; voxc_device_*; local: *; }};",
+        "exports.map": f"{{ global: {'; '.join(OPEN_EXPORTS + INDEX_EXPORTS + JOB_EXPORTS)}; voxc_device_*; local: *; }};",
         **{header: support_source(header) for header in _HEADERS},
     }
     virtual = f"compute_{target.capability}"

@@ -35,6 +35,9 @@ static const Program program = {{
     .checks_offset = {plan.open.description_bytes if plan.open else 0},
     .run_count = {len(run)},
     .run = {_table("Call", run)},
+    .trunk_count = {len(program.run) - (program.job.head.steps if program.job and program.job.head else 0)},
+    .head_count = {len(plan.head)},
+    .head = {_array("const Address", map(_address, (plan.open or plan).head))},
 }};
 
 const VoxcDescription voxc_description = {{

@@ -31,6 +31,7 @@ class OpenPlan:
     tasks: Mapping[int, int]  # by each stage's own count
     arena: int
     description_bytes: int  # they lead the arena, before every offset
+    head: tuple[Address, ...]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class MemoryPlan:
     arena_bytes: int
     scratch_bytes: int
     open: OpenPlan | None = None
+    head: tuple[Address, ...] = ()  # what the job's kernels read in its place
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -67,7 +69,7 @@ def scratch_offsets(stage: Stage) -> list[int]:
 def plan_variants(programs: Sequence[Program]) -> list[MemoryPlan]:
     """Plans that share one file of weights, in which a constant that several of the programs have is stored once."""
     stored = _stored_constants(programs)
-    in_run = (stored[buffer] for program in programs for buffer in _constants(program.run))
+    in_run = (stored[buffer] for program in programs for buffer in _constants(program.run, program.head_reads))
     copied, copied_bytes = _end_to_end(dict.fromkeys(in_run), 0)
     others, weights_bytes = _end_to_end(
         (each for each in dict.fromkeys(stored.values()) if each not in copied), copied_bytes
@@ -80,8 +82,8 @@ def plan_variants(programs: Sequence[Program]) -> list[MemoryPlan]:
     return [_plan(program, places, offsets, copied_bytes, weights_bytes, reasons) for program in programs]
 
 
-def _constants(steps: Sequence[Step]) -> list[Buffer]:
-    buffers = (pointer.buffer for step in steps for pointer in step.reads)
+def _constants(steps: Sequence[Step], further: Sequence[Pointer]) -> list[Buffer]:
+    buffers = (pointer.buffer for pointer in itertools.chain(*(step.reads for step in steps), further))
     return list(dict.fromkeys(buffer for buffer in buffers if buffer.data is not None))
 
 
@@ -90,7 +92,7 @@ def _stored_constants(programs: Sequence[Program]) -> dict[Buffer, Buffer]:
     firsts: dict[object, Buffer] = {}
     stored = {}
     for program in programs:
-        for buffer in _constants(program.prepare + program.run):
+        for buffer in _constants(program.prepare + program.run, program.head_reads):
             assert buffer.data is not None
             # One program is not worth the time of hashing.
             key = (buffer.size, hashlib.sha256(buffer.data.tobytes()).digest()) if len(programs) > 1 else buffer
@@ -140,6 +142,7 @@ def _plan(
         # Processors fetch lines in pairs, and two threads must not share a pair.
         scratch_bytes=aligned(max((scratch_offsets(stage)[-1] for stage in stages), default=0), 2 * ALIGNMENT),
         open=open_plan,
+        head=tuple(map(address, program.head_reads)),
     )
 
 
@@ -172,7 +175,8 @@ def _open_plan(
     )
     tasks = {stage.tasks: table.of(stage.tasks) for step in program.run for stage in step.code.stages}
     arena = table.after(table.largest(tops.values()), _check_bytes(program))
-    return OpenPlan(table, addresses, tasks, arena, aligned(table.bytes))
+    head = tuple(map(address, program.head_reads))
+    return OpenPlan(table, addresses, tasks, arena, aligned(table.bytes), head)
 
 
 def describe_plan(program: Program, plan: MemoryPlan) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy.typing as npt
 
+from .scalar import Elementwise
 from .sizes import OpenSizes
 from .view import View
 
@@ -101,6 +102,44 @@ class IndexCheck:
 
 
 @dataclass(frozen=True)
+class Features:
+    """What a head reads: a channels-last tensor, through a prologue whose operands vary at most with the channel."""
+
+    channels: int
+    dtype: str
+    prologue: Elementwise
+    steps: tuple[int, ...]  # of each operand, from one channel to the next
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last steps of a program that scores each voxel. The job's kernels can do their work instead."""
+
+    features: Features
+    reads: tuple[Pointer, ...]  # its matrix, the features, and the prologue's operands
+    steps: int
+    columns: int  # of the matrix
+    sample_strides: tuple[int, ...]  # of the operands
+
+
+@dataclass(frozen=True)
+class JobKernel:
+    name: str
+    code: bytes
+    types: tuple[str, ...]  # of its arguments, in C
+    extents: tuple[int, ...]  # which of them are its grid's
+
+
+@dataclass(frozen=True)
+class Job:
+    """The kernels that label a whole scan with a program."""
+
+    kernels: tuple[JobKernel, ...]
+    facts: dict[str, int]  # for the runtime
+    head: Head | None
+
+
+@dataclass(frozen=True)
 class Program:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -109,3 +148,8 @@ class Program:
     sizes: OpenSizes = OpenSizes()  # with all that they must satisfy
     precision: str | None = None  # as a `Graph`'s
     checks: tuple[IndexCheck, ...] = ()
+    job: Job | None = None
+
+    @property
+    def head_reads(self) -> tuple[Pointer, ...]:
+        return self.job.head.reads if self.job and self.job.head else ()

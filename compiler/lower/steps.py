@@ -21,6 +21,8 @@ from ..ir.layers import Templated
 from ..ir.limits import MAX_COUNT
 from ..ir.program import Buffer, IndexCheck, KernelCode, Pointer, Port, Program, Step, Summary
 from ..ir.sizes import OpenSizes, Requirement, Size, bounds, typical
+from ..job.head import find_head
+from ..job.library import build_job
 from ..options import Options
 from ..records.lookup import Lookup
 from ..schedules.packing import PackedFormat
@@ -39,8 +41,8 @@ class _Compiled:
     done_flops: int | None = None  # where a template counts them
 
 
-def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Program:
-    """The graph is a simplified one."""
+def lower(graph: Graph, target: Device, options: Options, records: Lookup, with_job: bool = False) -> Program:
+    """The graph is a simplified one. `with_job` adds the kernels that label a whole scan with it."""
     sizes = _with_no_empty_axis(graph)
     arrangement = options.arrangement or records.arrangement(graph, target, default_threads())
     graph, places, calls = as_calls(graph, target, replace(options, arrangement=arrangement))
@@ -72,7 +74,8 @@ def lower(graph: Graph, target: Device, options: Options, records: Lookup) -> Pr
     outputs = ports({name: tensor for name, tensor in graph.outputs.items() if name not in graph.checks})
     checks = tuple(IndexCheck(why, places[graph.outputs[name]].pointer.buffer) for name, why in graph.checks.items())
     sizes = _with_limits(sizes, run)
-    return Program(ports(graph.inputs), outputs, tuple(prepare), tuple(run), sizes, graph.precision, checks)
+    job = build_job(find_head(graph, places), target) if with_job else None
+    return Program(ports(graph.inputs), outputs, tuple(prepare), tuple(run), sizes, graph.precision, checks, job)
 
 
 def _of_packing(summary: Summary, form: PackedFormat) -> Summary:

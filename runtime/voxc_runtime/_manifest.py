@@ -51,6 +51,7 @@ class VariantEntry(Offloading):
     scratch_bytes: int
     description_bytes: NotRequired[int]
     index_checks: NotRequired[list[str]]  # what each says if it fails
+    job: NotRequired[dict[str, Any]]  # of the kernels that label a whole scan
     kernels: list[dict[str, Any]]
 
 

@@ -16,10 +16,10 @@ class Scores:
 
     def __init__(self, shape: Sequence[int], turn: Turn) -> None:
         self._scores = _zeros(shape, np.dtype(np.float32), "the scores of the whole volume")
-        self._view = turn(self._scores)
+        self.view = turn(self._scores)
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
-        self._view[sample][(slice(None), *region)] = scores
+        self.view[sample][(slice(None), *region)] = scores
 
     def result(self) -> Array:
         return self._scores
@@ -28,7 +28,7 @@ class Scores:
 class Argmax:
     def __init__(self, shape: Sequence[int], turn: Turn) -> None:
         self._labels = _zeros([shape[0], *shape[2:]], np.min_scalar_type(shape[1] - 1), "the label map")
-        self._view = turn(self._labels)
+        self.view = turn(self._labels)
 
     def put(self, sample: int, region: Region, scores: Array, classes: Array | None = None) -> None:
         """`classes` says, in rising order, whose scores these are, if not everyone's."""
@@ -38,10 +38,10 @@ class Argmax:
         top = np.iinfo(self._labels.dtype).max
         ranks = (top - (np.arange(len(scores)) if classes is None else classes)).astype(self._labels.dtype)
         wins = (scores == best).view(np.uint8) * ranks[:, None, None, None]  # so that the first of equals wins
-        self._view[sample][region] = top - wins.max(axis=0)
+        self.view[sample][region] = top - wins.max(axis=0)
 
     def fill(self, sample: int, region: Region, label: int) -> None:
-        self._view[sample][region] = label
+        self.view[sample][region] = label
 
     def result(self) -> Array:
         return self._labels
@@ -51,14 +51,14 @@ class Regions:
     """Each channel paints its label, in order, where its score is above the threshold."""
 
     def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int], threshold: float) -> None:
-        self._painted, self._threshold = labels, threshold
+        self.painted, self.threshold = labels, threshold
         self._labels = _zeros([shape[0], *shape[2:]], np.min_scalar_type(max(labels)), "the label map")
-        self._view = turn(self._labels)
+        self.view = turn(self._labels)
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
         _refuse_nan(scores.max())
-        for label, channel in zip(self._painted, scores):
-            np.copyto(self._view[sample][region], label, where=channel > self._threshold)
+        for label, channel in zip(self.painted, scores):
+            np.copyto(self.view[sample][region], label, where=channel > self.threshold)
 
     def result(self) -> Array:
         return self._labels

@@ -13,7 +13,7 @@ from .._arrays import Array, as_array
 from .._errors import ArgumentError
 from .._module import Module, checked_threads
 from .blend import Blender, Corner, sharing
-from .ensemble import Ensemble
+from .ensemble import Certainty, Ensemble
 from .fitting import checked_window
 from .labels import Argmax, Regions, Scores
 from .orientation import Turn, checked_orientation, turn_to
@@ -51,6 +51,7 @@ class Slider:
         threads: int | None,
         window: str | Sequence[int] | None,
         scores_are: str | None = None,
+        ensemble: str = "full",
     ) -> None:
         self._modules = modules
         convention = "monai" if convention is None else convention
@@ -66,12 +67,15 @@ class Slider:
         self._threads = None if threads is None else checked_threads(threads)
         self._scores = scores
         self._window = None if window is None else checked_window(window)
-        ensemble = Ensemble(modules, (), None, window=self._window)
-        self.channels, self._classes = ensemble.channels, ensemble.classes
+        plain = Ensemble(modules, (), None, window=self._window)
+        self.channels, self._classes = plain.channels, plain.classes
         check_one_result(regions, scores)
         self._regions = [1] * (self._classes == 1) if regions is None else checked_regions(regions, self._classes)
         kind = None if scores_are is None else checked_choice("scores_are", scores_are, SCORE_KINDS)
         self._threshold = threshold(kind or score_kind(modules)) if self._regions and not scores else 0
+        self._certainty = None
+        if is_adaptive(ensemble):
+            self._certainty = Certainty.of(kind or score_kind(modules), bool(self._regions))
 
     def __call__(self, volume: npt.ArrayLike, affine: npt.ArrayLike | None, progress: Progress | None) -> Array:
         array = with_every_axis(volume, self.channels)
@@ -82,7 +86,7 @@ class Slider:
 
         array = turn(array)
         shape = array.shape[2:]
-        ensemble = Ensemble(self._modules, mirror, self._threads, window=self._window, volume=shape)
+        ensemble = Ensemble(self._modules, mirror, self._threads, window=self._window, volume=shape, certainty=self._certainty)
         window = ensemble.window
         starts = [self._convention.starts(length, size, self._overlap) for length, size in zip(shape, window)]
         weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None
@@ -140,6 +144,10 @@ def _cut(sample: Array, corner: Corner, window: Sequence[int], pad_mode: str) ->
     before = [max(-start, 0) for start in corner]
     padding = [(first, size - length - first) for first, size, length in zip(before, window, part.shape[1:])]
     return np.pad(part, [(0, 0), *padding], PAD_MODES[pad_mode]) if any(map(any, padding)) else part
+
+
+def is_adaptive(ensemble: object) -> bool:
+    return checked_choice("ensemble", ensemble, ("full", "adaptive")) == "adaptive"
 
 
 def check_one_result(regions: object, scores: bool) -> None:

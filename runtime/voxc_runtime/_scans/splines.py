@@ -1,7 +1,7 @@
 """Resamples a volume one axis at a time: a small banded matrix for each, in place of 64 taps for each voxel."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import ndimage, sparse
@@ -12,28 +12,50 @@ from .grids import Sampling, Taps
 
 _CHUNK = 1 << 17  # voxels, which stay in the cache as float64
 _NEGLIGIBLE = 1e-9  # a spline's filter reaches every voxel, but this weight is soon passed
+_APART = 96  # voxels between impulses whose responses do not meet, even in a spline of order 5
+
+
+class Pass(NamedTuple):
+    """One axis of a resampling."""
+
+    axis: int
+    matrix: Any  # SciPy's, in compressed rows
+    bounds: tuple[Array, Array] | None  # of the result, to which they broadcast
 
 
 def resampled(volume: Array, sampling: Sampling, share: Share) -> Array:
     """As a new array, unless nothing changes."""
+    for axis, matrix, bounds in passes_of(volume, sampling, share):
+        volume = _along(volume, axis, matrix, share)
+        if bounds:
+            np.clip(volume, *bounds, out=volume)
+    return volume
+
+
+def passes_of(volume: Array, sampling: Sampling, share: Share) -> list[Pass]:
     moved = [axis for axis in range(3) if not np.array_equal(sampling.places[axis], np.arange(volume.shape[axis]))]
-    if not moved:
-        return volume
     coarse = sampling.coarse_axis
-    # The volume shrinks early, and the contiguous axis, which must be transposed, comes late.
+    # The volume shrinks early, and the contiguous axis, which is the slowest to resample, comes late.
     plane = sorted(
         (axis for axis in moved if axis != coarse),
         key=lambda axis: (len(sampling.places[axis]) > volume.shape[axis], -abs(volume.strides[axis])),
     )
-    result = volume
-    for axis in plane:
-        result = _along(result, axis, _matrix(sampling, axis, volume.shape[axis]), share)
+    passes = [Pass(axis, _matrix(sampling, axis, volume.shape[axis]), None) for axis in plane + [coarse] * (coarse in moved) if axis is not None]
     if plane and sampling.orders[plane[0]] > 1:  # a spline overshoots; a thick slice keeps its own range
-        within = tuple(axis for axis in range(3) if axis != coarse)
-        np.clip(result, volume.min(within, keepdims=True), volume.max(within, keepdims=True), out=result)
-    if coarse in moved:
-        result = _along(result, coarse, _matrix(sampling, coarse, volume.shape[coarse]), share)
-    return result
+        passes[len(plane) - 1] = passes[len(plane) - 1]._replace(bounds=_range(volume, coarse, share))
+    return passes
+
+
+def _range(volume: Array, apart: int | None, share: Share) -> tuple[Array, Array]:
+    """The lowest and the highest value, of each slice across an axis or of all."""
+    within, lows, highs = tuple(axis for axis in range(3) if axis != apart), [], []
+
+    def measure(chunk: Region) -> None:
+        lows.append(volume[chunk].min(within, keepdims=True))
+        highs.append(volume[chunk].max(within, keepdims=True))
+
+    in_chunks(volume, measure, share, apart)
+    return np.min(lows, axis=0), np.max(highs, axis=0)
 
 
 def in_chunks(volume: Array, task: Callable[[Region], None], share: Share, whole: int | None = None) -> None:
@@ -68,11 +90,12 @@ def _matrix(sampling: Sampling, axis: int, length: int) -> Any:
         rows, columns, weights = np.tile(np.arange(len(places)), 2), taps.indices.ravel(), taps.weights.ravel()
     else:
         found = []
-        for column in range(length):
-            impulse = np.eye(1, length, column)[0]
-            response = ndimage.map_coordinates(impulse, places[np.newaxis], order=order, mode="nearest")
+        for first in range(min(length, _APART)):
+            impulses = np.arange(length) % _APART == first
+            response = ndimage.map_coordinates(impulses * 1.0, places[np.newaxis], order=order, mode="nearest")
             reached = np.flatnonzero(np.abs(response) > _NEGLIGIBLE)
-            found.append((reached, np.full(len(reached), column), response[reached]))
+            nearest = np.round((np.clip(places[reached], 0, length - 1) - first) / _APART).astype(np.intp)
+            found.append((reached, first + _APART * nearest, response[reached]))
         rows, columns, weights = map(np.concatenate, zip(*found))
     matrix = sparse.csr_matrix((weights, (rows, columns)), (len(places), length))
     matrix.eliminate_zeros()

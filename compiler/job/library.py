@@ -1,0 +1,143 @@
+"""Compiles the job's kernels for one device. They know no model but for its head's features, so the cache shares them."""
+
+import base64
+import functools
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.build import codegen_build
+
+from ..cache import cached
+from ..codegen.cuda import THREADS, _as_c_fma, _definition
+from ..codegen.named_values import without_lets
+from ..ir.program import Features, Head, Job, JobKernel
+from ..target import CpuTarget, CudaTarget, Device
+from . import rows, voxels
+from .statements import Arguments, Work, named, steps
+
+Definition = Callable[[Arguments], Work]
+
+_DEVICE_KERNEL = 2  # TVM's calling convention
+
+
+def build_job(head: Head | None, target: Device) -> Job:
+    features = head.features if head else None
+    kernels = [_compiled(name, definition, None, target) for name, definition in _for_any_model(target).items()]
+    kernels += [_compiled(name, each, features, target) for name, each in _for_source(features, target).items()]
+    on_gpu = isinstance(target, CudaTarget)
+    facts = {"lanes": _lanes(target), "most_classes": rows.MOST_CLASSES, "row_floats": rows.ROW_FLOATS}
+    return Job(tuple(kernels), facts | {"scratch_bytes": 0 if on_gpu else rows.SCRATCH_BYTES}, head)
+
+
+def _lanes(target: Device) -> int:
+    return voxels.LANES if isinstance(target, CudaTarget) else target.vector_bytes // 4
+
+
+def _for_any_model(target: Device) -> dict[str, Definition]:
+    if isinstance(target, CudaTarget):
+        kernels: dict[str, Definition] = {"cut": voxels.cut, "activate": voxels.activate, "resample": voxels.resample}
+        finish = functools.partial(voxels.finish, features=None)
+        return kernels | {"finish": finish, "label": voxels.label, "paint": voxels.paint, "sample": voxels.sample}
+    width = _lanes(target)
+    return {
+        "cut": functools.partial(rows.by_voxels, voxels.cut),
+        "activate": functools.partial(rows.by_voxels, voxels.activate),
+        "resample": functools.partial(rows.resample, width=width),
+        "finish": functools.partial(rows.finish, features=None, width=width),
+        "label": functools.partial(rows.label, width=width),
+        "paint": lambda arguments: voxels.paint(arguments, functools.partial(rows.restored, arguments, width)),
+        "sample": lambda arguments: voxels.sample(arguments, functools.partial(rows.restored, arguments, width)),
+    }
+
+
+def _for_source(features: Features | None, target: Device) -> dict[str, Definition]:
+    """Those that read what a pass of the network leaves: its scores, or its last features."""
+    forms, width = (voxels, {}) if isinstance(target, CudaTarget) else (rows, {"width": _lanes(target)})
+    kernels: dict[str, Definition] = {
+        "weigh": functools.partial(forms.weigh, features=features, has_head=bool(features), **width),
+        "judge": functools.partial(forms.judge, features=features, has_head=bool(features), **width),
+    }
+    if features:
+        kernels["weigh_features"] = functools.partial(forms.weigh, features=features, has_head=False, **width)
+        kernels["finish_features"] = functools.partial(forms.finish, features=features, **width)
+    return kernels
+
+
+def _compiled(name: str, definition: Definition, features: Features | None, target: Device) -> JobKernel:
+    def compile_() -> bytes:
+        work = definition(arguments := Arguments())
+        types = ["int64_t" if isinstance(word.ty, tvm.ir.PrimType) else "void *" for word in arguments.variables]
+        extents = [next(n for n, word in enumerate(arguments.variables) if word.same_as(each)) for each in work.extents]
+        if isinstance(target, CudaTarget):
+            code = _for_gpu(f"job_{name}", arguments, work, types, target)
+        else:
+            code = _for_processor(f"job_{name}", arguments, work, target)
+        return json.dumps([base64.b64encode(code).decode(), types, extents]).encode()
+
+    code, types, extents = json.loads(cached("kernel", repr(("job", name, features, target)), compile_))
+    return JobKernel(name, base64.b64decode(code), tuple(types), tuple(extents))
+
+
+def _at_point(number: Any, work: Work) -> Any:
+    """The body at that point of the grid, counted with the last axis fastest."""
+
+    def unravelled(rest: Any, position: Sequence[Any]) -> Any:
+        if len(position) == len(work.extents) - 1:
+            return work.body(rest.astype("int64"), *position)
+        extent = work.extents[-1 - len(position)].astype("uint64")
+        parts = [tirx.Div(rest, extent), tirx.Mod(rest, extent).astype("int64")]
+        return named(parts, lambda outer, inner: unravelled(outer, [inner, *position]))
+
+    return unravelled(number, [])
+
+
+def _built(function: Any, target: Any, rewrites: Sequence[Callable[[Any], Any]] = ()) -> Any:
+    """The statements are written as they should run, so no pass simplifies them."""
+    passes = [
+        tirx.transform.ConvertSSA(),
+        tirx.transform.VectorizeLoop(True),
+        *map(tirx.transform.Apply, (without_lets, *rewrites)),
+        tirx.transform.LowerIntrin(),
+        tirx.transform.ConvertSSA(),
+    ]
+    module = tvm.IRModule({"main": function.with_attrs({"tirx.noalias": True, "target": target})})
+    return codegen_build(tvm.transform.Sequential(passes)(module), target)
+
+
+def _for_processor(symbol: str, arguments: Arguments, work: Work, target: CpuTarget) -> bytes:
+    task = tirx.Var("task", "int64")
+    body = steps(*arguments.declarations, _at_point(task.astype("uint64"), work), tirx.Return(tirx.const(0, "int32")))
+    function = tirx.PrimFunc([task, *arguments.variables], body, tvm.ir.PrimType("int32"))
+    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    with tempfile.TemporaryDirectory() as folder:
+        _built(function.with_attr("global_symbol", symbol), llvm).write_to_file(str(Path(folder, "kernel.o")), "o")
+        return Path(folder, "kernel.o").read_bytes()
+
+
+def _for_gpu(symbol: str, arguments: Arguments, work: Work, types: Sequence[str], target: CudaTarget) -> bytes:
+    """Its launcher takes the count of threads where a processor's kernel takes the number of a task."""
+    count, block, thread = tirx.Var("count", "int64"), tirx.Var("blockIdx.x", "int32"), tirx.Var("threadIdx.x", "int32")
+    body = named(
+        [block.astype("uint64") * tirx.const(THREADS, "uint64") + thread.astype("uint64")],
+        lambda number: tirx.IfThenElse(number < count.astype("uint64"), _at_point(number, work), None),
+    )
+    for variable, extent in ((thread, THREADS), (block, (1 << 31) - 1)):
+        axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
+        body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
+    function = tirx.PrimFunc([count, *arguments.variables], steps(*arguments.declarations, body))
+    function = function.with_attrs({"global_symbol": f"{symbol}_kernel", "calling_conv": _DEVICE_KERNEL})
+    cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
+    definition = _definition(_built(function, cuda, [lambda f: tvm_ffi.structural_map(f, (tvm.ir.Call, _as_c_fma))]).inspect_source())
+    names = [f"a{number}" for number in range(len(types))]
+    return f"""{definition}\
+extern "C" int32_t {symbol}(int64_t count, {", ".join(map("{} {}".format, types, names))}, const VoxcContext *context) {{
+  return launch(context, {symbol}_kernel, (count + {THREADS - 1}) / {THREADS}, {THREADS}, 0, count, {", ".join(names)});
+}}
+
+""".encode()
