@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..ir.kernel import item_bytes
 from ..ir.program import Job, JobKernel
 from .link import support_source
 
@@ -44,5 +45,5 @@ def describe_job(job: Job) -> dict[str, Any]:
     described = {"version": _VERSION, "kernels": [kernel.name for kernel in job.kernels], **job.facts}
     if head := job.head:
         sizes = {"features": head.features.channels, "columns": head.columns, "sample_strides": head.sample_strides}
-        described["head"] = {**sizes, "dtype": head.features.dtype}
+        described["head"] = {**sizes, "item_bytes": item_bytes(head.features.dtype)}
     return described

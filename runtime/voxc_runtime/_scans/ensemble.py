@@ -22,8 +22,8 @@ class Certainty(NamedTuple):
     has_background: bool
 
     @classmethod
-    def of(cls, kind: str, are_regions: bool) -> "Certainty":
-        if kind == "logits":
+    def of(cls, kind: str | None, are_regions: bool) -> "Certainty":
+        if kind != "probabilities":  # probabilities that are taken for logits are never sure
             return cls(math.log(_DOUBT / (1 - _DOUBT)), not are_regions)
         return cls(_DOUBT if are_regions else 2 * _DOUBT - 1, not are_regions)
 

@@ -57,11 +57,15 @@ class Regions:
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
         _refuse_nan(scores.max())
+        self.view[sample][region] = 0
         for label, channel in zip(self.painted, scores):
             np.copyto(self.view[sample][region], label, where=channel > self.threshold)
 
     def result(self) -> Array:
         return self._labels
+
+
+Collector = Scores | Argmax | Regions
 
 
 def _zeros(shape: Sequence[int], dtype: np.dtype[np.generic], purpose: str) -> Array:

@@ -11,10 +11,14 @@ from .._arrays import Array, as_array
 from .._errors import ArgumentError, VoxcError
 from .._module import Module, checked_threads
 from .blend import Blender, sharing
+from .compiled.job import Windows, run_job
+from .compiled.networks import takes_ensemble
+from .compiled.resampling import resampled_on_host
+from .compiled.workers import has_kernels
 from .components import keep_largest
-from .ensemble import Ensemble
+from .ensemble import Certainty, Ensemble
 from .fitting import checked_window, has_open_window
-from .labels import Argmax, Regions, Scores
+from .labels import Argmax, Collector, Regions, Scores
 from .orientation import Turn
 from .preparation import Prepared, StageProgress, prepare
 from .recipe import Recipe
@@ -23,11 +27,13 @@ from .restoration import Restorer
 from .score_kinds import SCORE_KINDS, threshold
 from .sliding import (
     PAD_MODES,
+    Progress,
     check_one_result,
     checked_choice,
     checked_mirror,
     checked_overlap,
     checked_regions,
+    is_adaptive,
     scored_windows,
 )
 from .windows import CONVENTIONS
@@ -55,15 +61,16 @@ class Predictor:
         scores: bool = False,
         scores_are: str | None = None,
         postprocessing: bool = True,
+        ensemble: str = "full",
         window: str | Sequence[int] | None = None,
         threads: int | None = None,
     ) -> None:
         self._folds = folds
         recipes = recipe.window if any(map(has_open_window, folds)) else None
         self._window = recipes if window is None else checked_window(window)
-        ensemble = Ensemble(folds, (), None if threads is None else checked_threads(threads), True, self._window)
-        self.channels, self._classes, self._threads = ensemble.channels, ensemble.classes, threads
-        self._most_threads = ensemble.most_threads
+        plain = Ensemble(folds, (), None if threads is None else checked_threads(threads), True, self._window)
+        self.channels, self._classes, self._threads = plain.channels, plain.classes, threads
+        self._most_threads = plain.most_threads
         recipe.check_fits(folds[0].inputs[0].shape, self._classes)
         self._reads_nan_as_zero = recipe.reads_nan_as_zero
         if axes is not None:
@@ -85,6 +92,7 @@ class Predictor:
         self._regions, self._gives_scores = recipe.regions or (1,) * (self._classes == 1), scores
         painted_by = "probabilities" if self._activation else kind
         self._threshold = threshold(painted_by) if self._regions and not scores else 0
+        self._certainty = Certainty.of(kind, bool(self._regions)) if is_adaptive(ensemble) else None
         convention = recipe.convention if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
         self._recipe = recipe = dataclasses.replace(recipe, axes=recipe.axes or self._convention.axes)
@@ -94,7 +102,7 @@ class Predictor:
             self._convention.blend if blend is None else checked_choice("blend", blend, ("gaussian", "constant"))
         )
         self._pad_mode = checked_choice("pad_mode", pad_mode, PAD_MODES)
-        self._mirror = _mirrored_axes(recipe.mirror if mirror is None else mirror, recipe, ensemble.is_flat)
+        self._mirror = _mirrored_axes(recipe.mirror if mirror is None else mirror, recipe, plain.is_flat)
 
     def prepare(
         self, voxels: npt.ArrayLike, affine: npt.ArrayLike | None, progress: StageProgress | None = None
@@ -109,7 +117,10 @@ class Predictor:
             )
         if self._reads_nan_as_zero and array.dtype.kind == "f" and not np.isfinite(array).all():
             array = np.nan_to_num(array, nan=0, posinf=0, neginf=0)
-        return prepare(array, affine, self._recipe, self._most_threads, progress)
+        first, settings = self._folds[0], (array, affine, self._recipe, self._most_threads, progress)
+        if has_kernels(first) and first._manifest["device"] == "cpu":
+            return prepare(*settings, functools.partial(resampled_on_host, first, self._most_threads))
+        return prepare(*settings, leaves_passes=has_kernels(first))
 
     def predict(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
         """The labels, or the scores if the options ask for those."""
@@ -130,30 +141,42 @@ class Predictor:
     def _layout(self, prepared: Prepared) -> tuple[tuple[int, ...], Turn]:
         return (1, self._classes, *prepared.shape[::-1]), Turn().reversed().then(prepared.turn)
 
-    def _collect(
-        self, collector: Argmax | Regions | Scores, prepared: Prepared, progress: StageProgress | None
-    ) -> Array:
+    def _collect(self, collector: Collector, prepared: Prepared, progress: StageProgress | None) -> Array:
         """Scores are resampled and dropped as soon as their last window is done."""
-        shape = prepared.volume.shape[1:]
-        ensemble = Ensemble(self._folds, self._mirror, self._threads, True, self._window, shape)
+        shape = prepared.grid
+        ensemble = Ensemble(self._folds, self._mirror, self._threads, True, self._window, shape, self._certainty)
         window = ensemble.window
         starts = [
             list(range(length)) if size == 1 else self._convention.starts(length, size, self._overlap)
             for length, size in zip(shape, window)
         ]
         weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None
-        blender = Blender(shape, window, starts, weights, margins=True)
-        restorer = Restorer(prepared.back, self._activation, collector)
-        report = None if progress is None else functools.partial(progress, "windows")
-        windows = scored_windows(ensemble, prepared.volume[np.newaxis], blender.corners, self._pad_mode, report)
+        report = functools.partial(progress or (lambda stage, done, total: None), "windows")
+        job = ensemble, prepared, Windows(starts, weights, self._pad_mode), self._activation, collector, report
         try:
-            with sharing(ensemble.most_threads) as share:
-                for _, number, scores in windows:
-                    restorer.put(blender.finished(number, scores, share), share)
+            if not (takes_ensemble(ensemble) and run_job(*job)):
+                _run_in_numpy(*job)
         except MemoryError as error:
             raise VoxcError(f"out of memory while blending the windows: {error}") from error
         result: Array = collector.result()[0]
         return result
+
+
+def _run_in_numpy(
+    ensemble: Ensemble,
+    prepared: Prepared,
+    windows: Windows,
+    activation: str | None,
+    collector: Collector,
+    report: Progress,
+) -> None:
+    """As `run_job`, for modules that lack its kernels and for scores that are not finite."""
+    volume = prepared.resampled(ensemble.most_threads).volume
+    blender = Blender(volume.shape[1:], ensemble.window, windows.starts, windows.weights, margins=True)
+    restorer = Restorer(prepared.back, activation, collector)
+    with sharing(ensemble.most_threads) as share:
+        for _, number, scores in scored_windows(ensemble, volume[np.newaxis], blender.corners, windows.pad_mode, report):
+            restorer.put(blender.finished(number, scores, share), share)
 
 
 def _painting(recipe: Recipe, regions: Sequence[int]) -> Recipe:

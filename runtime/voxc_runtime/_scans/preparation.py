@@ -1,8 +1,8 @@
 """Takes a raw scan through a recipe's steps, and keeps the way back."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import numpy.typing as npt
@@ -19,9 +19,10 @@ from .nnunet_grids import as_nnunet
 from .orientation import Turn, turn_to
 from .recipe import Recipe
 from .recipe_parts import Channel
-from .splines import in_chunks, resampled
+from .splines import Pass, applied, in_chunks, passes_of, shape_after
 
 StageProgress = Callable[[str, int, int], None]
+Resampler = Callable[[Array, Sequence[Pass], Share], Array]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,20 @@ class Prepared:
     shape: tuple[int, ...]  # the scan's
     turn: Turn  # from the scan's axes to the model's
     back: tuple[Taps, ...]  # for each axis of the turned scan, into `volume`; what was cropped away has no weight
+    passes: tuple[Sequence[Pass], ...] = ()  # for each channel, a last resampling that is left to the module's device
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The volume's shape after the passes."""
+        return shape_after(self.volume.shape[1:], self.passes[0] if self.passes else ())
+
+    def resampled(self, threads: int) -> "Prepared":
+        """With no passes left."""
+        if not self.passes:
+            return self
+        with sharing(threads) as share:
+            volume = np.stack([applied(channel, passes, share) for channel, passes in zip(self.volume, self.passes)])
+        return replace(self, volume=volume, passes=())
 
 
 def prepare(
@@ -38,8 +53,13 @@ def prepare(
     recipe: Recipe,
     threads: int | None = None,
     progress: StageProgress | None = None,
+    resampler: Resampler = applied,
+    leaves_passes: bool = False,
 ) -> Prepared:
-    """The voxels are (C, X, Y, Z), and the affine takes X, Y and Z to RAS millimetres. Neither is changed or kept."""
+    """The voxels are (C, X, Y, Z), and the affine takes X, Y and Z to RAS millimetres. Neither is changed or kept.
+
+    With `leaves_passes`, a resampling that nothing follows is only planned.
+    """
     array = as_array(voxels, "the scan")
     if array.ndim != 4 or not array.size or array.dtype.kind not in "biuf":
         raise ArgumentError(f"a scan must be real numbers of shape (C, X, Y, Z), not {array.dtype} of {array.shape}")
@@ -48,7 +68,7 @@ def prepare(
     report = progress or (lambda stage, done, total: None)
     try:
         with sharing(threads or default_threads()) as share, np.errstate(all="ignore"):
-            scan = _Scan(array, _checked_affine(affine, recipe), recipe, share)
+            scan = _Scan(array, _checked_affine(affine, recipe), recipe, share, resampler, leaves_passes)
             for done, step in enumerate(recipe.steps):
                 report("preparing", done, len(recipe.steps))
                 getattr(scan, step)()
@@ -62,8 +82,10 @@ def prepare(
 class _Scan:
     """It has a method for each step. Its channels are views of the caller's voxels until a step must change them."""
 
-    def __init__(self, voxels: Array, affine: Array, recipe: Recipe, share: Share) -> None:
+    def __init__(self, voxels: Array, affine: Array, recipe: Recipe, share: Share, resampler: Resampler, leaves_passes: bool) -> None:
         self._voxels, self._affine, self._recipe, self._share = voxels, affine, recipe, share
+        self._resampler, self._passes = resampler, list[Sequence[Pass]]()
+        self._leaves_passes = leaves_passes and recipe.convention == "nnunet" and recipe.steps[-1] == "spacing"
         self._channels = list(voxels)
         self._turn = Turn()
         self._back = [Taps.at(np.arange(size), 0, size) for size in self._shape]
@@ -116,9 +138,13 @@ class _Scan:
         regridding = as_nnunet if self._recipe.convention == "nnunet" else as_monai
         image, scores, self._affine = regridding(self._shape, self._affine, self._recipe)
         for index in range(len(self._channels)):
-            self._channels[index] = resampled(self._channels[index], image, self._share)
+            passes = passes_of(self._channels[index], image, self._share)
+            if passes and self._leaves_passes:
+                self._passes.append(passes)
+            elif passes:
+                self._channels[index] = self._resampler(self._channels[index], passes, self._share)
         for axis, (indices, weights) in enumerate(self._back):  # so far, each voxel has one tap
-            taps = Taps.at(scores.places[axis][indices[0]], scores.orders[axis], self._shape[axis])
+            taps = Taps.at(scores.places[axis][indices[0]], scores.orders[axis], len(image.places[axis]))
             self._back[axis] = Taps(taps.indices, taps.weights * weights.sum(axis=0))
 
     def prepared(self) -> Prepared:
@@ -132,7 +158,7 @@ class _Scan:
                 "the scan holds NaN or infinity, or gets them from the recipe's normalisation; "
                 "replace such voxels with the background's value"
             )
-        return Prepared(volume, self._voxels.shape[1:], self._turn, tuple(self._back))
+        return Prepared(volume, self._voxels.shape[1:], self._turn, tuple(self._back), tuple(self._passes))
 
     def _apply(self, turn: Turn) -> None:
         to_old, back = np.diag([0.0, 0, 0, 1]), []

@@ -35,6 +35,7 @@ def sliding_window(
     regions: str | Sequence[int] | None = None,
     scores: bool | None = None,
     scores_are: str | None = None,
+    ensemble: str = "full",
     prepared: bool = False,
     postprocessing: bool = True,
     window: str | Sequence[int] | None = None,
@@ -61,6 +62,7 @@ def sliding_window(
             over 0.5.
         scores: False gives labels, with no need of memory for all the scores.
         scores_are: "logits" or "probabilities", where the model's graph does not show which.
+        ensemble: "adaptive" gives a window no other folds or mirrorings if the first is sure that all is background.
         prepared: Says that the volume is prepared already. Of a recipe, only what the scores mean is then taken.
         postprocessing: False leaves out the recipe's postprocessing.
         window: For a module with open sizes, such as (96, 96, 96). By default it takes the volume whole, padded to the
@@ -82,6 +84,7 @@ def sliding_window(
         "regions": regions,
         "scores": regions is None if scores is None else scores,
         "scores_are": scores_are,
+        "ensemble": ensemble,
         "window": window,
         "threads": threads,
     }

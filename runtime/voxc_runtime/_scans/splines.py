@@ -1,6 +1,6 @@
 """Resamples a volume one axis at a time: a small banded matrix for each, in place of 64 taps for each voxel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,16 @@ class Pass(NamedTuple):
 
 def resampled(volume: Array, sampling: Sampling, share: Share) -> Array:
     """As a new array, unless nothing changes."""
-    for axis, matrix, bounds in passes_of(volume, sampling, share):
+    return applied(volume, passes_of(volume, sampling, share), share)
+
+
+def shape_after(shape: Sequence[int], passes: Sequence[Pass]) -> tuple[int, ...]:
+    lengths = {each.axis: each.matrix.shape[0] for each in passes}
+    return tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
+
+
+def applied(volume: Array, passes: Sequence[Pass], share: Share) -> Array:
+    for axis, matrix, bounds in passes:
         volume = _along(volume, axis, matrix, share)
         if bounds:
             np.clip(volume, *bounds, out=volume)

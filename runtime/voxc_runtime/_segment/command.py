@@ -87,6 +87,10 @@ def segment(
         Literal["logits", "probabilities"] | None,
         typer.Option(case_sensitive=False, help="For regions or one channel, where the graph does not show it."),
     ] = None,
+    ensemble: Annotated[
+        Literal["full", "adaptive"],
+        typer.Option(case_sensitive=False, help="Adaptive spares the other folds and flips where one sees background."),
+    ] = "full",
     threads: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default all cores, or OMP_NUM_THREADS.")
     ] = None,
@@ -149,6 +153,7 @@ def segment(
         spacing,
         not no_postprocessing,
         scores_are,
+        ensemble=ensemble,
         probabilities=probabilities,
         only=",".join(only) if only else None,
         format=format,

@@ -28,6 +28,7 @@ class Options:
     spacing: str | Sequence[float] | None = None
     postprocessing: bool = True
     scores_are: str | None = None
+    ensemble: str = "full"
     probabilities: bool = False
     only: str | Sequence[str | int] | None = None
     format: str | None = None

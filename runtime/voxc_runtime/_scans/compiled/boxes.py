@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._arrays import Array
 
@@ -14,7 +15,7 @@ class Box:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     item_bytes: int = 4
-    owner: object = None  # keeps the memory
+    owner: Any = None  # keeps the memory
 
     @classmethod
     def of(cls, array: Array) -> "Box":
@@ -22,7 +23,7 @@ class Box:
         return cls(array.ctypes.data, array.shape, strides, array.itemsize, array)
 
     @classmethod
-    def dense(cls, address: int, shape: Sequence[int], item_bytes: int = 4, owner: object = None) -> "Box":
+    def dense(cls, address: int, shape: Sequence[int], item_bytes: int = 4, owner: Any = None) -> "Box":
         strides = [1]
         for size in shape[:0:-1]:
             strides.insert(0, strides[0] * size)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,16 +13,12 @@ from ..blend import Bars, Corner, Overlap, Region
 from ..ensemble import Ensemble
 from ..labels import Collector
 from ..preparation import Prepared
-from ..sliding import PAD_MODES
+from ..sliding import PAD_MODES, Progress
 from .boxes import Box
 from .networks import Network, networks_of
 from .resampling import resample
 from .restoring import Restorer, shifted
 from .workers import Worker
-
-
-class NotFinite(Exception):
-    """A score is a NaN or an infinity. The kernels only notice that; NumPy's path knows what becomes of each."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +34,18 @@ def run_job(
     windows: Windows,
     activation: str | None,
     collector: Collector,
-    report: Callable[[int, int], None],
-) -> None:
-    """Where the device is too small for a region, each half of it is done alone, with the windows that reach it."""
+    report: Progress,
+) -> bool:
+    """Fills the collector, or gives False at a score that is not finite: the kernels do not know what becomes of one.
+
+    Where the device is too small for a region, each half of it is done alone, with the windows that reach it.
+    """
     with networks_of(ensemble) as networks:
         worker = networks[0].worker
 
-        def fill(region: Region, volume: Box | None = None) -> None:
+        def fill(region: Region, volume: Box | None = None) -> bool:
             restorer = Restorer(worker, prepared.back, region, activation, collector)
-            _Blending(ensemble, networks, prepared, volume, windows, region).run(restorer, report)
+            return _Blending(ensemble, networks, prepared, volume, windows, region).run(restorer, report)
 
         pending = [tuple(slice(0, size) for size in prepared.grid)]
         if prepared.passes:
@@ -55,11 +54,13 @@ def run_job(
             prepared = prepared.resampled(ensemble.most_threads)
         while pending:
             try:
-                fill(region := pending.pop())
+                if not fill(region := pending.pop()):
+                    return False
             except OutOfDeviceMemory:
                 if not (halves := _halves(region, ensemble.window)):
                     raise
                 pending += halves
+    return True
 
 
 def _resampled(worker: Worker, prepared: Prepared) -> Box:
@@ -117,7 +118,7 @@ class _Blending:
         self._open: dict[Corner, Box] = {}
         self._faces: dict[tuple[Corner, int], Box] = {}  # by the bar that waits for it, and the axis
 
-    def run(self, restorer: Restorer, report: Callable[[int, int], None]) -> None:
+    def run(self, restorer: Restorer, report: Progress) -> bool:
         count, batch = len(self._bars.corners), self._ensemble.batch
         report(0, count)
         for first in range(0, count, batch):
@@ -127,9 +128,10 @@ class _Blending:
             for part in (part for part in itertools.chain(*overlaps) if part.is_last):
                 self._finish(part, restorer)
             if not restorer.is_finite():
-                raise NotFinite
+                return False
             report(numbers.stop, count)
         restorer.deliver()
+        return True
 
     def _add(self, corners: Sequence[Corner], overlaps: Sequence[Sequence[Overlap]]) -> None:
         """A window that is sure after its first pass gets no other, and that one counts for all."""

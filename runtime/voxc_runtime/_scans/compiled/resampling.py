@@ -5,9 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..splines import Pass
+from ..._arrays import Array
+from ..._module import Module
+from ..blend import Share
+from ..splines import Pass, shape_after
 from .boxes import Box, outermost_first
-from .workers import Worker
+from .workers import Worker, working
+
+
+def resampled_on_host(module: Module, threads: int, volume: Array, passes: Sequence[Pass], share: Share) -> Array:
+    """A `Resampler`, once it has the first two. The module is for a processor."""
+    volume = np.require(volume, np.float32, "A")
+    result = np.empty_like(volume, shape=shape_after(volume.shape, passes))
+    with working(module, threads) as worker:
+        resample(worker, Box.of(volume), passes, Box.of(result))
+    return result
 
 
 def resample(worker: Worker, source: Box, passes: Sequence[Pass], target: Box) -> None:

@@ -73,7 +73,7 @@ class Restorer:
 
     def is_finite(self) -> bool:
         """Whether all scores have been, so far."""
-        return not self._worker.read(self._flag).any()
+        return not self._worker.is_set(self._flag)
 
     def deliver(self) -> None:
         self._worker.download(self._result, self._wanted)
