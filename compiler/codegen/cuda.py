@@ -56,7 +56,7 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
             pointers, body = on_pointers(buffers, [*aliases, body])
             body, given = with_size_arguments(body)
             launch = Launch(f"{name}_kernel{suffix}", blocks, block_threads, shared_bytes, tuple(given))
-            sources.append(_definition(launch.kernel, tirx.PrimFunc([*pointers, *given.values()], body), cuda))
+            sources.append(kernel_definition(launch.kernel, tirx.PrimFunc([*pointers, *given.values()], body), cuda))
             choices.setdefault(name, []).append((must_fit, launch))
     used = (size for both in choices.values() for fit, launch in both for size in (*fit, launch.blocks, *launch.sizes))
     sizes = _open_among(used)
@@ -100,11 +100,15 @@ def _lower(function: Any, narrow: Callable[[Any], Any]) -> Any:
         tirx.transform.Apply(without_lets),
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lower_guards),
-        tirx.transform.Apply(lambda own: tvm_ffi.structural_map(own, (tvm.ir.Call, _spelt_out))),
+        tirx.transform.Apply(with_calls_spelt_out),
         tirx.transform.Apply(narrow),
         tirx.transform.VectorizeLoop(True),
     ]
     return lowered(function, [tirx.transform.Apply(_with_one_thread_loop)], steps)
+
+
+def with_calls_spelt_out(function: Any) -> Any:
+    return tvm_ffi.structural_map(function, (tvm.ir.Call, _spelt_out))
 
 
 def _spelt_out(call: Any) -> Any:
@@ -201,7 +205,7 @@ def _as_threads(nest: Any, threads: int, is_narrow: bool) -> tuple[Any, int, int
     return body, blocks, threads
 
 
-def _definition(symbol: str, kernel: Any, cuda: Any) -> str:
+def kernel_definition(symbol: str, kernel: Any, cuda: Any) -> str:
     """Without TVM's preamble, which `targets/cuda_kernels.h` stands for."""
     attributes = {"global_symbol": symbol, "tirx.noalias": True, "target": cuda, "calling_conv": _DEVICE_KERNEL}
     source = codegen_build(tvm.IRModule({symbol: kernel.with_attrs(attributes)}), cuda).inspect_source()

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from ..cache import cached
-from ..codegen.cuda import THREADS, _as_c_fma, _definition
+from ..codegen.cuda import THREADS, kernel_definition, with_c_fma
 from ..codegen.named_values import without_lets
 from ..ir.program import Features, Head, Job, JobKernel
 from ..target import CpuTarget, CudaTarget, Device
@@ -22,8 +21,6 @@ from . import rows, voxels
 from .statements import Arguments, Work, named, steps
 
 Definition = Callable[[Arguments], Work]
-
-_DEVICE_KERNEL = 2  # TVM's calling convention
 
 
 def build_job(head: Head | None, target: Device) -> Job:
@@ -97,7 +94,7 @@ def _at_point(number: Any, work: Work) -> Any:
     return unravelled(number, [])
 
 
-def _built(function: Any, target: Any, rewrites: Sequence[Callable[[Any], Any]] = ()) -> Any:
+def _lowered(function: Any, target: Any, rewrites: Sequence[Callable[[Any], Any]] = ()) -> Any:
     """The statements are written as they should run, so no pass simplifies them."""
     passes = [
         tirx.transform.ConvertSSA(),
@@ -106,8 +103,7 @@ def _built(function: Any, target: Any, rewrites: Sequence[Callable[[Any], Any]] 
         tirx.transform.LowerIntrin(),
         tirx.transform.ConvertSSA(),
     ]
-    module = tvm.IRModule({"main": function.with_attrs({"tirx.noalias": True, "target": target})})
-    return codegen_build(tvm.transform.Sequential(passes)(module), target)
+    return tvm.transform.Sequential(passes)(tvm.IRModule({"main": function.with_attr("target", target)}))["main"]
 
 
 def _for_processor(symbol: str, arguments: Arguments, work: Work, target: CpuTarget) -> bytes:
@@ -115,8 +111,9 @@ def _for_processor(symbol: str, arguments: Arguments, work: Work, target: CpuTar
     body = steps(*arguments.declarations, _at_point(task.astype("uint64"), work), tirx.Return(tirx.const(0, "int32")))
     function = tirx.PrimFunc([task, *arguments.variables], body, tvm.ir.PrimType("int32"))
     llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    function = _lowered(function.with_attrs({"global_symbol": symbol, "tirx.noalias": True}), llvm)
     with tempfile.TemporaryDirectory() as folder:
-        _built(function.with_attr("global_symbol", symbol), llvm).write_to_file(str(Path(folder, "kernel.o")), "o")
+        codegen_build(tvm.IRModule({symbol: function}), llvm).write_to_file(str(Path(folder, "kernel.o")), "o")
         return Path(folder, "kernel.o").read_bytes()
 
 
@@ -131,9 +128,8 @@ def _for_gpu(symbol: str, arguments: Arguments, work: Work, types: Sequence[str]
         axis = tirx.IterVar(tvm.ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, variable.name)
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
     function = tirx.PrimFunc([count, *arguments.variables], steps(*arguments.declarations, body))
-    function = function.with_attrs({"global_symbol": f"{symbol}_kernel", "calling_conv": _DEVICE_KERNEL})
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
-    definition = _definition(_built(function, cuda, [lambda f: tvm_ffi.structural_map(f, (tvm.ir.Call, _as_c_fma))]).inspect_source())
+    definition = kernel_definition(f"{symbol}_kernel", _lowered(function, cuda, [with_c_fma]), cuda)
     names = [f"a{number}" for number in range(len(types))]
     return f"""{definition}\
 extern "C" int32_t {symbol}(int64_t count, {", ".join(map("{} {}".format, types, names))}, const VoxcContext *context) {{
