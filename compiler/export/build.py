@@ -132,7 +132,10 @@ def _objects(program: Program) -> list[bytes]:
     """Each kernel once, however many steps call it."""
     codes = (step.code for step in program.prepare + program.run if step.code.stages)
     by_symbols = {tuple(stage.symbol for stage in code.stages): code.object_code for code in codes}
-    return [*dict.fromkeys(by_symbols.values()), *(kernel.code for kernel in (program.job.kernels if program.job else ()))]
+    return [
+        *dict.fromkeys(by_symbols.values()),
+        *(kernel.code for kernel in (program.job.kernels if program.job else ())),
+    ]
 
 
 def _weights(plan: MemoryPlan) -> bytes:

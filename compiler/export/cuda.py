@@ -17,6 +17,7 @@ from .link import support_source
 from .tools import CompilerFailure, find_compiler, find_nvcc, is_from_wheel, run_compiler
 
 _HEADERS = ("voxc.h", "entry.h", "cuda_kernels.h", "cuda_warp.h")
+_EXPORTS = OPEN_EXPORTS + INDEX_EXPORTS + JOB_EXPORTS
 _FLAGS = (
     *("-O2", "-shared", "-Xcompiler=-fPIC", "-cudart=static", "-DVOXC_CUDA"),
     *("-ftz=false", "-prec-div=true", "-prec-sqrt=true"),  # the defaults, said aloud: arithmetic is IEEE's
@@ -74,7 +75,7 @@ def _build(source: str, entry: str, target: CudaTarget, cc: str | None) -> tuple
     files = {
         "kernels.cu": source,
         "entry.c": entry,
-        "exports.map": f"{{ global: {'; '.join(OPEN_EXPORTS + INDEX_EXPORTS + JOB_EXPORTS)}; voxc_device_*; local: *; }};",
+        "exports.map": f"{{ global: {'; '.join(_EXPORTS)}; voxc_device_*; local: *; }};",
         **{header: support_source(header) for header in _HEADERS},
     }
     virtual = f"compute_{target.capability}"

@@ -39,7 +39,9 @@ def find_head(graph: Graph, places: Mapping[Tensor, Place]) -> Head | None:
         return None
     reads = (Pointer(Buffer(matrix.nbytes, matrix)), *(places[tensor].pointer for tensor in (source, *operands)))
     features = Features(channels, source.dtype, node.prologue.expression, tuple(steps))
-    return Head(features, reads, len(graph.nodes) - len(nodes), matrix.shape[1], tuple(typical(each[0]) for each in strides))
+    return Head(
+        features, reads, len(graph.nodes) - len(nodes), matrix.shape[1], tuple(typical(each[0]) for each in strides)
+    )
 
 
 def _before_copy(nodes: list[Node], tensor: Tensor) -> Tensor:
@@ -54,7 +56,9 @@ def _matrix(node: Node) -> npt.NDArray[Any] | None:
     layer = node.operator
     if type(layer) is not Convolution or (weights := node.inputs[1].data) is None:
         return None
-    if layer != Convolution(batch=layer.batch, channels=layer.channels, volume=layer.volume, kernel=(1, 1, 1), filters=layer.filters):
+    if layer != Convolution(
+        batch=layer.batch, channels=layer.channels, volume=layer.volume, kernel=(1, 1, 1), filters=layer.filters
+    ):
         return None
     bias = np.zeros(layer.filters)
     if node.epilogue != Fused():

@@ -1,4 +1,4 @@
-"""Compiles the job's kernels for one device. They know no model but for its head's features, so the cache shares them."""
+"""Compiles the job's kernels for one device. They know only a head's features, so models share them in the cache."""
 
 import base64
 import functools
@@ -131,8 +131,9 @@ def _for_gpu(symbol: str, arguments: Arguments, work: Work, types: Sequence[str]
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
     definition = kernel_definition(f"{symbol}_kernel", _lowered(function, cuda, [with_c_fma]), cuda)
     names = [f"a{number}" for number in range(len(types))]
+    parameters = ", ".join(map("{} {}".format, types, names))
     return f"""{definition}\
-extern "C" int32_t {symbol}(int64_t count, {", ".join(map("{} {}".format, types, names))}, const VoxcContext *context) {{
+extern "C" int32_t {symbol}(int64_t count, {parameters}, const VoxcContext *context) {{
   return launch(context, {symbol}_kernel, (count + {THREADS - 1}) / {THREADS}, {THREADS}, 0, count, {", ".join(names)});
 }}
 

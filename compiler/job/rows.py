@@ -52,6 +52,7 @@ def _folded(values: Memory, width: int, function: Callable[[Expr, Expr], Expr]) 
 
 def resample(arguments: Arguments, width: int) -> Work:
     job, width = Resampling(arguments), width // 2  # of float64
+    arguments.memory("scratch")
     stretch, length = _SUMS * width, job.extents[2]
 
     def vectors(z: Expr, y: Expr, x: Expr, totals: Memory) -> Statement:
@@ -60,7 +61,9 @@ def resample(arguments: Arguments, width: int) -> Work:
 
         def add(first: Expr, weight: Expr) -> Statement:
             wide = f"float64x{width}"
-            return each(lambda at: totals.vector(at, width) + job.source.vector(first + at, width).astype(wide) * weight)
+            return each(
+                lambda at: totals.vector(at, width) + job.source.vector(first + at, width).astype(wide) * weight
+            )
 
         cleared = each(lambda _: _spread(tirx.const(0, "float64"), width))
         return steps(cleared, job.taps([z, y, x], add), loop(stretch, lambda n: job.write([z, y, x + n], totals[n])))
@@ -191,7 +194,9 @@ def judge(arguments: Arguments, features: Features | None, has_head: bool, width
         return job.judge(lambda check: loop(job.classes, lambda c: check(c, scratch[first + c])))
 
     def block(z: Expr, y: Expr, x: Expr, count: Expr) -> Statement:
-        return steps(_gathered(source, scratch, [z, y, x], count, job.classes, width, lambda _: real(1)), loop(count, voxel))
+        return steps(
+            _gathered(source, scratch, [z, y, x], count, job.classes, width, lambda _: real(1)), loop(count, voxel)
+        )
 
     return Work(job.extents[:2], lambda z, y: _in_blocks(job.extents[2], functools.partial(block, z, y)))
 
@@ -216,7 +221,9 @@ def finish(arguments: Arguments, features: Features | None, width: int) -> Work:
 
         def padded(n: Expr, first: Expr, weight: Expr) -> Statement:
             def vector(column: Expr) -> Statement:
-                is_class = tirx.Ramp(whole(0), whole(1), width) < _spread((job.channels - column).astype("int32"), width)
+                is_class = tirx.Ramp(whole(0), whole(1), width) < _spread(
+                    (job.channels - column).astype("int32"), width
+                )
                 total = tirx.Select(is_class, totals.vector(first + column, width), _spread(totals[first], width))
                 return named([total / _spread(weight, width)], lambda scores: write(n, column, scores))
 
@@ -292,7 +299,9 @@ def _by_rows(job: Restoring, row: Memory, width: int, rest: Callable[[Expr, Expr
     return Work(job.extents[:2], lambda z, y: steps(job.between([z, y], interpolated), rest(z, y)))
 
 
-def restored(arguments: Arguments, width: int, job: Restoring, keep: Callable[[Sequence[Expr], Score], Statement]) -> Work:
+def restored(
+    arguments: Arguments, width: int, job: Restoring, keep: Callable[[Sequence[Expr], Score], Statement]
+) -> Work:
     """A `Schedule`, once it has the first two."""
     row = arguments.memory("scratch")
 

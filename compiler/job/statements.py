@@ -35,7 +35,9 @@ class Memory:
 
     def put(self, offset: Expr, value: Expr) -> Statement:
         width = tvm.DataType(str(value.ty.dtype)).lanes
-        return tirx.BufferStore(self.buffer, value, [tirx.Ramp(index(offset), index(1), width) if width > 1 else index(offset)])
+        return tirx.BufferStore(
+            self.buffer, value, [tirx.Ramp(index(offset), index(1), width) if width > 1 else index(offset)]
+        )
 
 
 class Arguments:

@@ -63,7 +63,9 @@ class Resampling:
         def over(first: Expr, end: Expr, origin: Expr) -> Statement:
             return loop(
                 end - first,
-                lambda tap: named([origin + self.columns.offset(first + tap) * self.step, self.weights[first + tap]], add),
+                lambda tap: named(
+                    [origin + self.columns.offset(first + tap) * self.step, self.weights[first + tap]], add
+                ),
             )
 
         return named([self.starts.offset(row), self.starts.offset(row + 1), self.source.at(*position)], over)
@@ -73,13 +75,17 @@ class Resampling:
             result = tirx.Select(value < low, low, tirx.Select(value > high, high, value))
             return self.target.put(self.target.at(*position), result)
 
-        return named([total.astype("float32"), *(bound[bound.at(*position)] for bound in (self.low, self.high))], clipped)
+        return named(
+            [total.astype("float32"), *(bound[bound.at(*position)] for bound in (self.low, self.high))], clipped
+        )
 
     def voxel(self, *position: Expr) -> Statement:
         def summed(total: Memory) -> Statement:
             return steps(
                 total.put(0, tirx.const(0, "float64")),
-                self.taps(position, lambda at, weight: total.put(0, total[0] + self.source[at].astype("float64") * weight)),
+                self.taps(
+                    position, lambda at, weight: total.put(0, total[0] + self.source[at].astype("float64") * weight)
+                ),
                 self.write(position, total[0]),
             )
 
@@ -200,7 +206,10 @@ def judge(arguments: Arguments, features: Features | None, has_head: bool) -> Wo
 
 
 class Finishing:
-    """Divides totals by their weights, into a piece, and applies the head to features. A NaN or infinity sets a flag."""
+    """Divides totals by their weights, into a piece, and applies the head to features.
+
+    A score that is not finite sets a flag.
+    """
 
     def __init__(self, arguments: Arguments, has_head: bool) -> None:
         self.piece, self.totals = arguments.memory("piece", axes=3), arguments.memory("totals", axes=3)
@@ -225,7 +234,9 @@ def finish(arguments: Arguments, features: Features | None) -> Work:
         def divided(total: Expr, first: Expr) -> Statement:
             def write(score: Score) -> Statement:
                 def one(lane: Expr, value: Expr) -> Statement:
-                    return steps(job.piece.put(job.piece.at(z, y, x) + first + lane, value), job.check(magnitude_bits(value)))
+                    return steps(
+                        job.piece.put(job.piece.at(z, y, x) + first + lane, value), job.check(magnitude_bits(value))
+                    )
 
                 return unrolled([LANES], lambda at: named([score(at[0])], functools.partial(one, at[0])))
 
@@ -289,7 +300,9 @@ class Restoring:
     def taps(self, axis: int, at: Expr) -> list[Tap]:
         table = self._tables[axis]
         return [
-            Tap(table.offset(at * 4 + side) - self._origins[axis], tirx.reinterpret("float32", table[at * 4 + 2 + side]))
+            Tap(
+                table.offset(at * 4 + side) - self._origins[axis], tirx.reinterpret("float32", table[at * 4 + 2 + side])
+            )
             for side in range(2)
         ]
 
@@ -307,7 +320,9 @@ class Restoring:
 
     def voxels(self, keep: Callable[[Sequence[Expr], Score], Statement]) -> Work:
         def voxel(*position: Expr) -> Statement:
-            return self.between(position, lambda taps: keep(position, lambda n: mixed(taps, lambda at: self.piece[at + n])))
+            return self.between(
+                position, lambda taps: keep(position, lambda n: mixed(taps, lambda at: self.piece[at + n]))
+            )
 
         return Work(self.extents, voxel)
 
@@ -336,7 +351,9 @@ def label(arguments: Arguments) -> Work:
     def keep(position: Sequence[Expr], score: Score) -> Statement:
         def best_of(best: Memory, winner: Memory) -> Statement:
             def challenge(n: Expr, value: Expr) -> Statement:
-                return when(tirx.any(n < 1, value > best[0]), steps(best.put(0, value), winner.put(0, n.astype("int32"))))
+                return when(
+                    tirx.any(n < 1, value > best[0]), steps(best.put(0, value), winner.put(0, n.astype("int32")))
+                )
 
             contest = loop(job.classes, lambda n: named([score(n)], functools.partial(challenge, n)))
             return steps(best.put(0, real(0)), contest, job.write_label(position, winner[0]))

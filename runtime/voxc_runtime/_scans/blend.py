@@ -161,7 +161,10 @@ class Blender:
         parts = self._bars.overlaps(number)
         for part in parts:
             if part.place not in self._open:
-                self._open[part.place] = np.zeros([len(scores), *part.shape], np.float32), np.zeros(part.shape, np.float32)
+                self._open[part.place] = (
+                    np.zeros([len(scores), *part.shape], np.float32),
+                    np.zeros(part.shape, np.float32),
+                )
             weight = self._open[part.place][1][part.past_margins]
             weight[part.in_bar] += 1 if self._weights is None else self._weights[part.in_window]
 

@@ -175,7 +175,9 @@ def _run_in_numpy(
     blender = Blender(volume.shape[1:], ensemble.window, windows.starts, windows.weights, margins=True)
     restorer = Restorer(prepared.back, activation, collector)
     with sharing(ensemble.most_threads) as share:
-        for _, number, scores in scored_windows(ensemble, volume[np.newaxis], blender.corners, windows.pad_mode, report):
+        for _, number, scores in scored_windows(
+            ensemble, volume[np.newaxis], blender.corners, windows.pad_mode, report
+        ):
             restorer.put(blender.finished(number, scores, share), share)
 
 

@@ -82,7 +82,9 @@ def prepare(
 class _Scan:
     """It has a method for each step. Its channels are views of the caller's voxels until a step must change them."""
 
-    def __init__(self, voxels: Array, affine: Array, recipe: Recipe, share: Share, resampler: Resampler, leaves_passes: bool) -> None:
+    def __init__(
+        self, voxels: Array, affine: Array, recipe: Recipe, share: Share, resampler: Resampler, leaves_passes: bool
+    ) -> None:
         self._voxels, self._affine, self._recipe, self._share = voxels, affine, recipe, share
         self._resampler, self._passes = resampler, list[Sequence[Pass]]()
         self._leaves_passes = leaves_passes and recipe.convention == "nnunet" and recipe.steps[-1] == "spacing"

@@ -86,7 +86,9 @@ class Slider:
 
         array = turn(array)
         shape = array.shape[2:]
-        ensemble = Ensemble(self._modules, mirror, self._threads, window=self._window, volume=shape, certainty=self._certainty)
+        ensemble = Ensemble(
+            self._modules, mirror, self._threads, window=self._window, volume=shape, certainty=self._certainty
+        )
         window = ensemble.window
         starts = [self._convention.starts(length, size, self._overlap) for length, size in zip(shape, window)]
         weights = self._convention.gaussian(window) if self._blend == "gaussian" and not ensemble.is_whole else None

@@ -49,7 +49,11 @@ def passes_of(volume: Array, sampling: Sampling, share: Share) -> list[Pass]:
         (axis for axis in moved if axis != coarse),
         key=lambda axis: (len(sampling.places[axis]) > volume.shape[axis], -abs(volume.strides[axis])),
     )
-    passes = [Pass(axis, _matrix(sampling, axis, volume.shape[axis]), None) for axis in plane + [coarse] * (coarse in moved) if axis is not None]
+    passes = [
+        Pass(axis, _matrix(sampling, axis, volume.shape[axis]), None)
+        for axis in plane + [coarse] * (coarse in moved)
+        if axis is not None
+    ]
     if plane and sampling.orders[plane[0]] > 1:  # a spline overshoots; a thick slice keeps its own range
         passes[len(plane) - 1] = passes[len(plane) - 1]._replace(bounds=_range(volume, coarse, share))
     return passes

@@ -1,1 +1,1 @@
-"""Labels a scan with the kernels that its module carries, on the module's device. The folder above is their reference."""
+"""Labels a scan with its module's own kernels, on its device. The NumPy code beside this is their reference."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..._arrays import Array
-from ..._errors import OutOfDeviceMemory
+from ..._cuda.device import CardIsFull
 from ..blend import Bars, Corner, Overlap, Region
 from ..ensemble import Ensemble
 from ..labels import Collector
@@ -49,14 +49,14 @@ def run_job(
 
         pending = [tuple(slice(0, size) for size in prepared.grid)]
         if prepared.passes:
-            with contextlib.suppress(OutOfDeviceMemory):
+            with contextlib.suppress(CardIsFull):
                 return fill(pending[0], _resampled(worker, prepared))
             prepared = prepared.resampled(ensemble.most_threads)
         while pending:
             try:
                 if not fill(region := pending.pop()):
                     return False
-            except OutOfDeviceMemory:
+            except CardIsFull:
                 if not (halves := _halves(region, ensemble.window)):
                     raise
                 pending += halves
@@ -177,7 +177,9 @@ class _Blending:
             self._faces[after, axis] = self._worker.empty(last.shape)
             self._worker.cut(self._faces[after, axis], last, copied)
         region = tuple(shifted(side, -origin) for side, origin in zip(part.region, self._origin))
-        restorer.put(totals, region, self._ensemble.classes, self._networks[0].matrix if self._blends_features else None)
+        restorer.put(
+            totals, region, self._ensemble.classes, self._networks[0].matrix if self._blends_features else None
+        )
 
 
 def _padded(length: int, start: int, stop: int, pad_mode: str) -> Array:

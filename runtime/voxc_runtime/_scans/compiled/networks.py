@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..._arrays import Port
+from ..._device import Buffer
 from ..._executable import LibraryExecutable
 from ..._system.memory import INTERMEDIATES, Workspace
 from ..blend import Region
@@ -19,13 +20,16 @@ from .workers import Worker, executable_of, has_kernels, working
 
 def takes_ensemble(ensemble: Ensemble) -> bool:
     """Whether every module has kernels for its windows, on one device."""
-    return all(
-        has_kernels(module)
-        and "index_checks" not in module._manifest
-        and ensemble.classes <= module._manifest["job"]["most_classes"]
-        and module._inputs[0].dtype == port.dtype == np.float32
-        for module, port in zip(ensemble.modules, ensemble.outputs)
-    ) and 1 == len({getattr(executable_of(module).device, "number", None) for module in ensemble.modules})
+    return (
+        all(
+            has_kernels(module)
+            and "index_checks" not in module._manifest
+            and ensemble.classes <= module._manifest["job"]["most_classes"]
+            and module._inputs[0].dtype == port.dtype == np.float32
+            for module, port in zip(ensemble.modules, ensemble.outputs)
+        )
+        and len({getattr(executable_of(module).device, "number", None) for module in ensemble.modules}) == 1
+    )
 
 
 @contextlib.contextmanager
@@ -36,7 +40,7 @@ def networks_of(ensemble: Ensemble) -> Iterator[list["Network"]]:
         size = max(executable.arena_bytes(worker.stream) for executable in executables)
         if worker.is_host:
             held.callback((workspace := Workspace.take()).give_back)
-            arena = workspace.area(size, executables[0]._packed, executables[0]._varies)  # type: ignore[attr-defined]
+            arena: Buffer = workspace.area(size, executables[0]._packed, executables[0]._varies)  # type: ignore[attr-defined]
         else:
             arena = worker.device.allocate(size, INTERMEDIATES)
         memory: dict[tuple[int, int], Box] = {}
@@ -50,10 +54,15 @@ class Network:
     """Boxes of a window are (samples, D, H, W, channels)."""
 
     def __init__(
-        self, worker: Worker, executable: LibraryExecutable, scores: Port, arena: int, memory: dict[tuple[int, int], Box]
+        self,
+        worker: Worker,
+        executable: LibraryExecutable,
+        scores: Port,
+        arena: int,
+        memory: dict[tuple[int, int], Box],
     ) -> None:
         self.worker = worker.with_kernels_of(executable)
-        self._head = executable._manifest["job"].get("head")
+        self._head = executable._manifest["job"].get("head", {})
         self.features: int = self._head["features"] if self._head else 0
         self._classes, (inputs, outputs) = scores.shape[1], executable.ports
 
@@ -67,7 +76,7 @@ class Network:
         self.input = _window(self._ports[0].address, inputs[0])
         addresses = [box.address for box in self._ports]
         if self._head:
-            self._reads = (ctypes.c_void_p * (2 + len(self._head["sample_strides"])))()
+            self._reads = (ctypes.c_int64 * (2 + len(self._head["sample_strides"])))()
             executable = _trunk(executable, self._reads)
             addresses.append(addresses[0])  # for the output, which a trunk never touches
         else:
@@ -81,7 +90,14 @@ class Network:
         return Box.dense(self._reads[0], [self.features + 1, self._head["columns"]])
 
     def weigh(
-        self, sample: int, mirrored: Sequence[int], region: Region, weights: Box, times: int, totals: Box, keeps_features: bool
+        self,
+        sample: int,
+        mirrored: Sequence[int],
+        region: Region,
+        weights: Box,
+        times: int,
+        totals: Box,
+        keeps_features: bool,
     ) -> None:
         """Adds a region of the last pass to the totals, mirrored back."""
         channels = totals.shape[3] - 1
@@ -101,7 +117,9 @@ class Network:
         worker, source = self.worker, self._source(sample, (), (), keeps_features=False)
         worker.device.clear(self._doubt.address, 4, worker.stream)
         limit, has_background = certainty
-        worker.launch("judge", *source, self._doubt.address, float(limit), has_background, self._classes, *self.input.shape[1:4])
+        worker.launch(
+            "judge", *source, self._doubt.address, float(limit), has_background, self._classes, *self.input.shape[1:4]
+        )
         return not worker.is_set(self._doubt)
 
     def _source(self, sample: int, mirrored: Sequence[int], region: Region, keeps_features: bool) -> list[int]:
@@ -116,7 +134,7 @@ class Network:
         ]
 
 
-def _trunk(executable: LibraryExecutable, reads: "ctypes.Array[ctypes.c_void_p]") -> LibraryExecutable:
+def _trunk(executable: LibraryExecutable, reads: "ctypes.Array[ctypes.c_int64]") -> LibraryExecutable:
     """It stops before the head, and fills `reads` with the addresses of its matrix, features and operands."""
     function, trunk = executable._library.symbols["voxc_run_trunk"], copy.copy(executable)
     function.argtypes = [*executable._run.argtypes, ctypes.c_void_p]

@@ -66,7 +66,9 @@ class Restorer:
             *shape, channels = source.shape
             scores = Box.dense(self._room.address, [*shape, padded])
             kernel, head = ("finish_features", matrix.words(1)) if matrix else ("finish", ())
-            worker.launch(kernel, *scores.words(3), *source.words(3), *head, self._flag.address, channels - 1, groups, *shape)
+            worker.launch(
+                kernel, *scores.words(3), *source.words(3), *head, self._flag.address, channels - 1, groups, *shape
+            )
             if self._activation:
                 worker.launch("activate", *scores.words(3), self._activation == "softmax", classes, padded, *shape)
             self._restore(scores, piece, classes)

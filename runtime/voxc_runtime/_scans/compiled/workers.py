@@ -66,11 +66,21 @@ class Worker:
 
     def launch(self, kernel: str, *arguments: float) -> None:
         """The arguments are those of its definition in the compiler's `job/voxels.py`."""
-        words = [struct.unpack("I", struct.pack("f", each))[0] if isinstance(each, float) else each for each in arguments]
-        self._executable._check(self._launch(self._context, self._kernels.index(kernel), (ctypes.c_int64 * len(words))(*words)))
+        words = [
+            struct.unpack("I", struct.pack("f", each))[0] if isinstance(each, float) else each for each in arguments
+        ]
+        self._executable._check(
+            self._launch(self._context, self._kernels.index(kernel), (ctypes.c_int64 * len(words))(*words))
+        )
 
     def cut(self, target: Box, source: Box, tables: Sequence[Box]) -> None:
-        self.launch("cut", *target.words(4), *source.words(4), *(word for table in tables for word in table.words(1)), *target.shape)
+        self.launch(
+            "cut",
+            *target.words(4),
+            *source.words(4),
+            *(word for table in tables for word in table.words(1)),
+            *target.shape,
+        )
 
     def empty(self, shape: Sequence[int], item_bytes: int = 4) -> Box:
         """A vector may be read past its end."""
