@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from ..cache import cached
-from ..codegen.cuda import THREADS, kernel_definition, with_c_fma
+from ..codegen.cuda import THREADS, kernel_definition, with_calls_spelt_out
 from ..codegen.named_values import without_lets
 from ..ir.program import Features, Head, Job, JobKernel
 from ..target import CpuTarget, CudaTarget, Device
@@ -129,7 +129,7 @@ def _for_gpu(symbol: str, arguments: Arguments, work: Work, types: Sequence[str]
         body = tirx.AttrStmt(axis, "thread_extent", tirx.const(extent, "int32"), body)
     function = tirx.PrimFunc([count, *arguments.variables], steps(*arguments.declarations, body))
     cuda = tvm.target.Target({"kind": "cuda", "arch": target.architecture})
-    definition = kernel_definition(f"{symbol}_kernel", _lowered(function, cuda, [with_c_fma]), cuda)
+    definition = kernel_definition(f"{symbol}_kernel", _lowered(function, cuda, [with_calls_spelt_out]), cuda)
     names = [f"a{number}" for number in range(len(types))]
     parameters = ", ".join(map("{} {}".format, types, names))
     return f"""{definition}\
