@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
     def labels(module):
         segment(module, scan, path / "labels.nii", overlap=0.2)
-        return np.array(nibabel.load(path / "labels.nii").dataobj)
+        return np.asarray(nibabel.load(path / "labels.nii", mmap=False).dataobj)
 
     expected = labels(voxc.compile(model, algorithm="direct"))
     assert len(np.unique(expected)) > 2
@@ -68,7 +68,7 @@ def test_a_card_that_is_too_small_for_one_window_says_what_it_lacks(folder):
 )
 def test_each_kernel_gives_the_processors_result(ending, changes, options):
     recipe = dataclasses.replace(Recipe(spacing=(1.3, 0.9, 1.2)), **changes)
-    scan, results = np.pad(3 * noise(0, (1, 5, 5, 7)), [(0, 0), (0, 10), (0, 0), (0, 0)]), []
+    scan, results = np.pad(9 * noise(0, (1, 5, 5, 7)), [(0, 0), (0, 10), (0, 0), (0, 0)]), []
     for target in ("host", GPU.name):
         with emulated():
             module = network(23, (1, 1, *WINDOW), ending, lead=6.0, normalises=False, target=target)
