@@ -92,7 +92,8 @@ class Predictor:
         self._regions, self._gives_scores = recipe.regions or (1,) * (self._classes == 1), scores
         painted_by = "probabilities" if self._activation else kind
         self._threshold = threshold(painted_by) if self._regions and not scores else 0
-        self._certainty = Certainty.of(kind, bool(self._regions)) if is_adaptive(ensemble) else None
+        are_regions = bool(self._regions) or recipe.activation == "sigmoid"
+        self._certainty = Certainty.of(kind, are_regions) if is_adaptive(ensemble) else None
         convention = recipe.convention if convention is None else convention
         self._convention = CONVENTIONS[checked_choice("convention", convention, CONVENTIONS)]
         self._recipe = recipe = dataclasses.replace(recipe, axes=recipe.axes or self._convention.axes)

@@ -18,6 +18,7 @@ from .boxes import Box
 from .networks import Network, networks_of
 from .resampling import resample
 from .restoring import Restorer, shifted
+from .totals import Totals
 from .workers import Worker
 
 
@@ -115,6 +116,7 @@ class _Blending:
         # A head is linear, so one network's features can be blended in place of more numerous scores.
         self._blends_features = len(networks) == 1 and 0 < networks[0].features < ensemble.classes
         self._channels = networks[0].features if self._blends_features else ensemble.classes
+        self._memory = Totals(worker)
         self._open: dict[Corner, Box] = {}
         self._faces: dict[tuple[Corner, int], Box] = {}  # by the bar that waits for it, and the axis
 
@@ -162,7 +164,7 @@ class _Blending:
 
     def _totals(self, part: Overlap) -> Box:
         if part.place not in self._open:
-            self._open[part.place] = self._worker.zeros([*part.shape, self._channels + 1])
+            self._open[part.place] = self._memory.zeros([*part.shape, self._channels + 1])
         return self._open[part.place]
 
     def _finish(self, part: Overlap, restorer: Restorer) -> None:
@@ -180,6 +182,7 @@ class _Blending:
         restorer.put(
             totals, region, self._ensemble.classes, self._networks[0].matrix if self._blends_features else None
         )
+        self._memory.give_back(totals)
 
 
 def _padded(length: int, start: int, stop: int, pad_mode: str) -> Array:
