@@ -1,5 +1,6 @@
 """The command line of the benchmarks."""
 
+import dataclasses
 import json
 import sys
 import tempfile
@@ -269,12 +270,16 @@ def scan(
 @app.command()
 def nnunet(
     large: Annotated[bool, typer.Option("--large", help="512x512x600 voxels and 118 classes, for voxc alone.")] = False,
+    classes: Annotated[int | None, typer.Option(min=2, help="In place of 25, or of 118 with --large.")] = None,
+    no_peer: Annotated[bool, typer.Option("--no-peer", help="Leave out nnU-Net's predictor, which is slow.")] = False,
     threads: options.Threads = None,
 ) -> None:
-    """From a raw CT file to a file of labels, beside nnU-Net's own predictor."""
+    """From a raw CT file to a file of labels: stage by stage, and beside nnU-Net's own predictor."""
     from .nnunet import LARGE, USUAL, benchmark_nnunet  # the other commands need no nnU-Net
 
-    print(benchmark_nnunet(LARGE if large else USUAL, threads or default_threads()))
+    job = LARGE if large else USUAL
+    job = dataclasses.replace(job, classes=classes or job.classes, has_peer=job.has_peer and not no_peer)
+    print(benchmark_nnunet(job, threads or default_threads()))
 
 
 @app.command()

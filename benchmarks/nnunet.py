@@ -11,12 +11,14 @@ from typing import NamedTuple
 import nibabel
 import numpy as np
 
-from voxc_runtime import VoxcError
+import voxc
+from voxc_runtime import VoxcError, load
 from voxc_runtime._system.host import processor_name
 
 from . import nnunet_folders
 from .models import _PRINT_PEAK, _VOXC, as_a_user
 from .report import _table
+from .stages import benchmark_stages
 
 LEAST_AGREEMENT = 0.997  # nnU-Net sums its windows in float16
 _PREDICT = "import runpy, sys; runpy.run_path(sys.argv[1])['predict'](*sys.argv[2:])"
@@ -27,12 +29,15 @@ class Job:
     scan: tuple[int, int, int]
     classes: int
     has_peer: bool = True
+    has_stages: bool = False
     window: tuple[int, int, int] = (128, 128, 128)
     features: tuple[int, ...] = (32, 64, 128, 256, 320, 320)
+    yardstick: int = 25  # the classes of the network that the stages are compared with
 
 
-USUAL = Job((512, 512, 100), 25)
-LARGE = Job((512, 512, 600), 118, has_peer=False)  # nnU-Net would hold 118 scores for each voxel: 37 GB in float16
+USUAL = Job((512, 512, 100), 25, has_stages=True)
+# nnU-Net would hold 118 scores for each voxel: 37 GB in float16.
+LARGE = Job((512, 512, 600), 118, has_peer=False)
 
 
 class Peer(NamedTuple):
@@ -73,10 +78,21 @@ def file_to_file(job: Job, threads: int, folder: Path, model: list[object], peer
             f"voxc is {their_seconds / seconds:.2f}x as fast, in {peak / their_peak:.0%} of the memory, "
             f"and {agreement:.3%} of the labels are the same."
         )
+    stages = [_stages(job, module, scan, threads), ""] if job.has_stages else []
     heading = f"{'x'.join(map(str, job.scan))}, {job.classes} classes ({processor_name()}, threads: {threads})."
     return "\n".join(
-        [heading, "", _table(rows), "", verdict, f"Compiling took {compiling:.0f} s, with an empty cache."]
+        [heading, "", *stages, _table(rows), "", verdict, f"Compiling took {compiling:.0f} s, with an empty cache."]
     )
+
+
+def _stages(job: Job, path: Path, scan: Path, threads: int) -> str:
+    yardstick = module = load(path, threads)
+    if job.classes != job.yardstick:
+        folder = path.with_name("yardstick")
+        nnunet_folders.write_model(folder, patch=job.window, features=job.features, classes=job.yardstick)
+        yardstick = voxc.compile(folder)
+        yardstick.threads = threads
+    return benchmark_stages(module, yardstick, scan, path.with_name("staged.nii.gz"))
 
 
 def _measured(command: list[object], **variables: str) -> tuple[float, int]:

@@ -24,9 +24,9 @@ Definition = Callable[[Arguments], Work]
 
 
 def build_job(head: Head | None, target: Device) -> Job:
-    features = head.features if head else None
     kernels = [_compiled(name, definition, None, target) for name, definition in _for_any_model(target).items()]
-    kernels += [_compiled(name, each, features, target) for name, each in _for_source(features, target).items()]
+    if head:
+        kernels += [_compiled(*each, head.features, target) for each in _for_head(head.features, target).items()]
     on_gpu = isinstance(target, CudaTarget)
     facts = {"lanes": _lanes(target), "most_classes": rows.MOST_CLASSES, "row_floats": rows.ROW_FLOATS}
     return Job(tuple(kernels), facts | {"scratch_bytes": 0 if on_gpu else rows.SCRATCH_BYTES}, head)
@@ -36,34 +36,26 @@ def _lanes(target: Device) -> int:
     return voxels.LANES if isinstance(target, CudaTarget) else target.vector_bytes // 4
 
 
-def _for_any_model(target: Device) -> dict[str, Definition]:
+def _form(name: str, target: Device, **settings: Any) -> Definition:
+    """Of a kernel that has one for each kind of device."""
     if isinstance(target, CudaTarget):
-        kernels: dict[str, Definition] = {"cut": voxels.cut, "activate": voxels.activate, "resample": voxels.resample}
-        finish = functools.partial(voxels.finish, features=None)
-        return kernels | {"finish": finish, "label": voxels.label, "paint": voxels.paint, "sample": voxels.sample}
-    width = _lanes(target)
+        return functools.partial(getattr(voxels, name), **settings)
+    return functools.partial(getattr(rows, name), **settings, width=_lanes(target))
+
+
+def _for_any_model(target: Device) -> dict[str, Definition]:
+    kernels = {name: _form(name, target) for name in ("resample", "cut", "activate", "label", "paint", "sample")}
+    kernels |= {name: _form(name, target, features=None, has_head=False) for name in ("weigh", "judge")}
+    return kernels | {"finish": _form("finish", target, features=None)}
+
+
+def _for_head(features: Features, target: Device) -> dict[str, Definition]:
     return {
-        "cut": functools.partial(rows.by_voxels, voxels.cut),
-        "activate": functools.partial(rows.by_voxels, voxels.activate),
-        "resample": functools.partial(rows.resample, width=width),
-        "finish": functools.partial(rows.finish, features=None, width=width),
-        "label": functools.partial(rows.label, width=width),
-        "paint": lambda arguments: voxels.paint(arguments, functools.partial(rows.restored, arguments, width)),
-        "sample": lambda arguments: voxels.sample(arguments, functools.partial(rows.restored, arguments, width)),
+        "weigh_head": _form("weigh", target, features=features, has_head=True),
+        "judge_head": _form("judge", target, features=features, has_head=True),
+        "weigh_features": _form("weigh", target, features=features, has_head=False),
+        "finish_features": _form("finish", target, features=features),
     }
-
-
-def _for_source(features: Features | None, target: Device) -> dict[str, Definition]:
-    """Those that read what a pass of the network leaves: its scores, or its last features."""
-    forms, width = (voxels, {}) if isinstance(target, CudaTarget) else (rows, {"width": _lanes(target)})
-    kernels: dict[str, Definition] = {
-        "weigh": functools.partial(forms.weigh, features=features, has_head=bool(features), **width),
-        "judge": functools.partial(forms.judge, features=features, has_head=bool(features), **width),
-    }
-    if features:
-        kernels["weigh_features"] = functools.partial(forms.weigh, features=features, has_head=False, **width)
-        kernels["finish_features"] = functools.partial(forms.finish, features=features, **width)
-    return kernels
 
 
 def _compiled(name: str, definition: Definition, features: Features | None, target: Device) -> JobKernel:

@@ -11,6 +11,7 @@ from tvm import tirx
 from ..ir.program import Features
 from ..schedules.loops import Statement, lanes, loop, when
 from ..te_ops.stages import Expr, index
+from . import voxels
 from .statements import Arguments, Memory, Work, either, local, named, pieces, real, steps, whole
 from .voxels import Finishing, Judging, Resampling, Restoring, Score, Source, Tap, Weighing, magnitude_bits, mixed
 
@@ -213,7 +214,7 @@ def finish(arguments: Arguments, features: Features | None, width: int) -> Work:
                 largest.put(0, tirx.max(largest.vector(0, width), magnitude_bits(scores))),
             )
 
-        def voxels(body: Callable[[Expr, Expr, Expr], Statement]) -> Statement:
+        def each_voxel(body: Callable[[Expr, Expr, Expr], Statement]) -> Statement:
             def voxel(n: Expr, first: Expr) -> Statement:
                 return named([totals[first + job.channels]], lambda weight: body(n, first, weight))
 
@@ -230,13 +231,13 @@ def finish(arguments: Arguments, features: Features | None, width: int) -> Work:
             return loop(job.groups, lambda group: vector(group * width))
 
         if job.matrix is None or not features:
-            return voxels(padded)
+            return each_voxel(padded)
         channels = features.channels
 
         def mean(n: Expr, first: Expr, weight: Expr) -> Statement:
             return _over_channels(channels, width, lambda c: scratch.put(n * channels + c, totals[first + c] / weight))
 
-        return steps(voxels(mean), _head(job.matrix, channels, scratch, count, job.groups, width, write))
+        return steps(each_voxel(mean), _head(job.matrix, channels, scratch, count, job.groups, width, write))
 
     def row(z: Expr, y: Expr, largest: Memory) -> Statement:
         return steps(
@@ -299,10 +300,17 @@ def _by_rows(job: Restoring, row: Memory, width: int, rest: Callable[[Expr, Expr
     return Work(job.extents[:2], lambda z, y: steps(job.between([z, y], interpolated), rest(z, y)))
 
 
-def restored(
+def paint(arguments: Arguments, width: int) -> Work:
+    return voxels.paint(arguments, functools.partial(_restored, arguments, width))
+
+
+def sample(arguments: Arguments, width: int) -> Work:
+    return voxels.sample(arguments, functools.partial(_restored, arguments, width))
+
+
+def _restored(
     arguments: Arguments, width: int, job: Restoring, keep: Callable[[Sequence[Expr], Score], Statement]
 ) -> Work:
-    """A `Schedule`, once it has the first two."""
     row = arguments.memory("scratch")
 
     def voxel(z: Expr, y: Expr, x: Expr) -> Statement:
@@ -339,9 +347,16 @@ def label(arguments: Arguments, width: int) -> Work:
     return _by_rows(job, row, width, labelled)
 
 
-def by_voxels(kernel: Callable[[Arguments], Work], arguments: Arguments) -> Work:
-    """Any kernel of `voxels.py`, as it is."""
-    work = kernel(arguments)
+def cut(arguments: Arguments, width: int) -> Work:
+    return _by_voxels(voxels.cut(arguments), arguments)
+
+
+def activate(arguments: Arguments, width: int) -> Work:
+    return _by_voxels(voxels.activate(arguments), arguments)
+
+
+def _by_voxels(work: Work, arguments: Arguments) -> Work:
+    """A kernel of `voxels.py` as it is, with any vectors left to LLVM."""
     arguments.memory("scratch")
 
     def rest(*position: Expr) -> Statement:

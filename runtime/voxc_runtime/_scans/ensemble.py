@@ -33,11 +33,21 @@ class Certainty(NamedTuple):
         return bool(lead.max() < self.limit)
 
 
+def blank_values(window: Array) -> bytes | None:
+    """Each channel's value, if the window has only one. Such windows, as of air, all get the same scores."""
+    first = window[..., :1, :1, :1]
+    return (
+        first.tobytes()
+        if all((window[..., [plane], :, :] == first).all() for plane in range(window.shape[-3]))
+        else None
+    )
+
+
 class Ensemble:
     """Windows have three axes. With `slices`, a 2D module serves too, and its window is one slice deep.
 
     Where its sizes are open and `window` gives none, the window holds the `volume`. With a `certainty`, a window for
-    which it holds after the first pass gets no other.
+    which it holds after the first pass gets no other, and blank windows share their scores.
     """
 
     def __init__(
@@ -74,11 +84,19 @@ class Ensemble:
             for axes in itertools.combinations(mirror, count)
         ]
         self.certainty = certainty if len(self.modules) * len(self.flips) > 1 else None
+        self._blank: tuple[bytes, Array] | None = None  # the values of the last blank windows, and their scores
         self._buffers: dict[tuple[str, tuple[int, ...], str], Array] = {}
 
-    @np.errstate(all="ignore")  # NaNs and infinities are the model's, and are passed on
     def __call__(self, windows: Array) -> Array:
         """The mean of the scores, in float32. The next call overwrites it."""
+        if not self.certainty or (values := blank_values(windows)) is None:
+            return self._mean(windows)
+        if self._blank is None or self._blank[0] != values:
+            self._blank = values, self._mean(windows).copy()
+        return self._blank[1].copy()
+
+    @np.errstate(all="ignore")  # NaNs and infinities are the model's, and are passed on
+    def _mean(self, windows: Array) -> Array:
         windows = windows[:, :, 0] if self.is_flat else windows
         turns = list(itertools.product(zip(self.modules, self.outputs), self.flips))
         for number, ((module, port), flip) in enumerate(turns):

@@ -9,6 +9,7 @@ from scipy import ndimage
 from window_modules import noise
 
 from voxc_runtime import VoxcError
+from voxc_runtime._native import Native
 from voxc_runtime._scans import predict
 from voxc_runtime._scans.compiled import workers
 from voxc_runtime._scans.predict import Predictor
@@ -125,14 +126,34 @@ def test_scores_that_are_not_finite_are_an_error():
         results([network(MANY)], Recipe(), scan)
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """An item for each pass of a network."""
+    made, enqueue = [], Native.enqueue
+    monkeypatch.setattr(Native, "enqueue", lambda *given: made.append(1) or enqueue(*given))
+    return made
+
+
+@pytest.mark.parametrize("has_kernels", [True, False])
+@pytest.mark.parametrize("classes", [FEW, MANY])
+def test_an_adaptive_ensemble_scores_blank_windows_once_whatever_it_finds_there(classes, has_kernels, calls):
+    folds = [network(classes) if has_kernels else without_job(network(classes))]
+    scan = np.pad(SCAN[:, 5:11, :8, 3:13], [(0, 0), (6 * 3, 0), (0, 0), (0, 0)], constant_values=-2)
+    scan = np.pad(scan, [(0, 0), (0, 6 * 2), (0, 0), (0, 0)], constant_values=1)
+    labels, scores = results(folds, Recipe(), scan, overlap=0, mirror="12", blend="gaussian", ensemble="adaptive")
+    assert len(calls) == 2 * 3 * 4  # of six windows, three differ
+    expected_labels, expected = results(folds, Recipe(), scan, overlap=0, mirror="12", blend="gaussian")
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-5)
+    assert np.mean(labels == expected_labels) >= 0.9999 and labels[:18].any()
+
+
 @pytest.mark.parametrize("ending", [None, "Softmax"])
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_an_adaptive_ensemble_spares_only_the_windows_of_sure_background(ending, has_kernels, monkeypatch):
+def test_an_adaptive_ensemble_spares_only_the_windows_of_sure_background(ending, has_kernels, calls):
     folds = [network(FEW, (2, 1, *WINDOW), ending, seed, lead=4.0, normalises=False) for seed in (0, 9)]
     folds = folds if has_kernels else list(map(without_job, folds))
     scan = np.pad(4 * SCAN[:, 5:11, :8, 3:13], [(0, 0), (0, 6 * 4), (0, 0), (0, 0)])
-    calls, enqueue = [], type(folds[0]._load()).enqueue
-    monkeypatch.setattr(type(folds[0]._load()), "enqueue", lambda *given: calls.append(1) or enqueue(*given))
+    scan += noise(1, scan.shape) / 100
     full, adaptive = (
         results(folds, Recipe(), scan, overlap=0, mirror="0", ensemble=each) for each in ("full", "adaptive")
     )
@@ -142,3 +163,11 @@ def test_an_adaptive_ensemble_spares_only_the_windows_of_sure_background(ending,
     np.testing.assert_array_equal(adaptive[1][:, :6], full[1][:, :6])
     np.testing.assert_allclose(adaptive[1][:, 6:], results(folds[:1], Recipe(), scan, overlap=0)[1][:, 6:], atol=1e-6)
     assert full[0].any()
+
+
+def test_each_variant_and_system_has_the_kernels_and_a_narrower_vector_gives_the_same_labels():
+    module = network(MANY, target=("x86-avx2", "arm64"), system=("linux", "windows", "macos"))
+    variants = module._contents.manifest["variants"]
+    assert {variant["job"]["lanes"] for variant in variants} == {4, 8} and len(variants) > 3
+    assert all(b"voxc_run_trunk" in module._contents.read(variant["library"]) for variant in variants)
+    assert_as_in_numpy([module], RECIPES["mirrored"])

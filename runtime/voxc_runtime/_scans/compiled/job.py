@@ -10,12 +10,12 @@ import numpy as np
 from ..._arrays import Array
 from ..._cuda.device import CardIsFull
 from ..blend import Bars, Corner, Overlap, Region
-from ..ensemble import Ensemble
+from ..ensemble import Ensemble, blank_values
 from ..labels import Collector
 from ..preparation import Prepared
 from ..sliding import PAD_MODES, Progress
 from .boxes import Box
-from .networks import Network, networks_of
+from .networks import Network, Sum, networks_of
 from .resampling import resample
 from .restoring import Restorer, shifted
 from .totals import Totals
@@ -49,10 +49,10 @@ def run_job(
             return _Blending(ensemble, networks, prepared, volume, windows, region).run(restorer, report)
 
         pending = [tuple(slice(0, size) for size in prepared.grid)]
-        if prepared.passes:
+        if prepared.passes and not ensemble.certainty:  # it is the host that looks for blank windows
             with contextlib.suppress(CardIsFull):
                 return fill(pending[0], _resampled(worker, prepared))
-            prepared = prepared.resampled(ensemble.most_threads)
+        prepared = prepared.resampled(ensemble.most_threads)
         while pending:
             try:
                 if not fill(region := pending.pop()):
@@ -111,8 +111,11 @@ class _Blending:
         self._volume = whole.turned([1, 2, 3, 0])
         self._tables = [worker.upload(np.maximum(table - side.start, -1)) for table, side in zip(tables, read)]
         self._counting = worker.upload(np.arange(max(self._shape) + 1, dtype=np.int32))
-        weights = worker.upload(np.ones((1, 1, 1), np.float32) if windows.weights is None else windows.weights)
-        self._weights = replace(weights, shape=tuple(window), strides=(0, 0, 0)) if windows.weights is None else weights
+        self._ones = replace(worker.upload(np.ones(1, np.float32)), shape=tuple(window), strides=(0, 0, 0))
+        self._weights = self._ones if windows.weights is None else worker.upload(windows.weights)
+        self._turns = list(itertools.product(networks, ensemble.flips))
+        self._on_host = prepared.volume
+        self._blank: tuple[bytes, Box] | None = None  # the values of the last blank window, and its mean totals
         # A head is linear, so one network's features can be blended in place of more numerous scores.
         self._blends_features = len(networks) == 1 and 0 < networks[0].features < ensemble.classes
         self._channels = networks[0].features if self._blends_features else ensemble.classes
@@ -126,7 +129,10 @@ class _Blending:
         for first in range(0, count, batch):
             numbers = range(first, min(first + batch, count))
             overlaps = [self._bars.overlaps(number) for number in numbers]
-            self._add([self._bars.corners[number] for number in numbers], overlaps)
+            windows = [(self._bars.corners[number], self._sums(parts)) for number, parts in zip(numbers, overlaps)]
+            if windows := [window for window in windows if not self._added_as_blank(*window)]:
+                self._add(windows)
+            del windows  # which would keep the finished bars
             for part in (part for part in itertools.chain(*overlaps) if part.is_last):
                 self._finish(part, restorer)
             if not restorer.is_finite():
@@ -135,25 +141,39 @@ class _Blending:
         restorer.deliver()
         return True
 
-    def _add(self, corners: Sequence[Corner], overlaps: Sequence[Sequence[Overlap]]) -> None:
+    def _add(self, windows: Sequence[tuple[Corner, Sequence[Sum]]], share: float = 1) -> None:
         """A window that is sure after its first pass gets no other, and that one counts for all."""
-        ensemble, unsure = self._ensemble, list(range(len(corners)))
-        turns = list(itertools.product(self._networks, ensemble.flips))
-        for number, (network, flip) in enumerate(turns):
+        ensemble, unsure = self._ensemble, list(range(len(windows)))
+        for number, (network, flip) in enumerate(self._turns):
             mirrored = [axis + 3 for axis in flip]
             for sample in range(ensemble.batch):
-                self._cut(network.input[sample], corners[min(sample, len(corners) - 1)], mirrored)
+                self._cut(network.input[sample], windows[min(sample, len(windows) - 1)][0], mirrored)
             network.run()
             for sample in list(unsure):
-                times = 1
+                times = share
                 if number == 0 and ensemble.certainty and network.is_certain(sample, ensemble.certainty):
                     unsure.remove(sample)
-                    times = len(turns)
-                for part in overlaps[sample]:
-                    totals = self._totals(part)[part.past_margins][part.in_bar]
-                    network.weigh(sample, mirrored, part.in_window, self._weights, times, totals, self._blends_features)
+                    times *= len(self._turns)
+                for sum_ in windows[sample][1]:
+                    network.weigh(sample, mirrored, sum_, times, self._blends_features)
             if not unsure:
                 break
+
+    def _added_as_blank(self, corner: Corner, sums: Sequence[Sum]) -> bool:
+        """An adaptive ensemble scores a window of one value once, and then reuses that."""
+        window = self._ensemble.window
+        sides = [
+            slice(max(at + origin, 0), at + origin + size) for at, origin, size in zip(corner, self._origin, window)
+        ]
+        if not self._ensemble.certainty or (values := blank_values(self._on_host[:, *sides])) is None:
+            return False
+        if self._blank is None or self._blank[0] != values:
+            self._blank = None  # before its successor is allocated
+            self._blank = values, self._worker.zeros([*window, self._channels + 1])
+            self._add([(corner, [Sum(self._blank[1], (), self._ones)])], 1 / len(self._turns))
+        for sum_ in sums:
+            sum_.add(self._worker, "weigh", self._blank[1][sum_.region].words(4), len(self._turns))
+        return True
 
     def _cut(self, window: Box, corner: Corner, mirrored: Sequence[int]) -> None:
         tables = [
@@ -162,10 +182,13 @@ class _Blending:
         ]
         self._worker.cut(window, self._volume, tables)
 
-    def _totals(self, part: Overlap) -> Box:
-        if part.place not in self._open:
-            self._open[part.place] = self._memory.zeros([*part.shape, self._channels + 1])
-        return self._open[part.place]
+    def _sums(self, parts: Sequence[Overlap]) -> list[Sum]:
+        for part in parts:
+            if part.place not in self._open:
+                self._open[part.place] = self._memory.zeros([*part.shape, self._channels + 1])
+        return [
+            Sum(self._open[part.place][part.past_margins][part.in_bar], part.in_window, self._weights) for part in parts
+        ]
 
     def _finish(self, part: Overlap, restorer: Restorer) -> None:
         """As in NumPy's blender, a bar gets its margins from the faces of those before it."""

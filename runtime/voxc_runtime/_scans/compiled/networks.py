@@ -5,6 +5,7 @@ import copy
 import ctypes
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,6 +51,19 @@ def networks_of(ensemble: Ensemble) -> Iterator[list["Network"]]:
         ]
 
 
+class Sum(NamedTuple):
+    """Totals that take a region of a window, with the whole window's weights."""
+
+    totals: Box
+    region: Region
+    weights: Box
+
+    def add(self, worker: Worker, kernel: str, source: Sequence[int], times: float) -> None:
+        *shape, channels = *self.totals.shape[:3], self.totals.shape[3] - 1
+        words = *source, *self.totals.words(3), *self.weights[self.region].words(3)
+        worker.launch(kernel, *words, float(times), channels, -(-channels // worker.lanes), *shape)
+
+
 class Network:
     """Boxes of a window are (samples, D, H, W, channels)."""
 
@@ -89,28 +103,10 @@ class Network:
         """The head's, once the network has run."""
         return Box.dense(self._reads[0], [self.features + 1, self._head["columns"]])
 
-    def weigh(
-        self,
-        sample: int,
-        mirrored: Sequence[int],
-        region: Region,
-        weights: Box,
-        times: int,
-        totals: Box,
-        keeps_features: bool,
-    ) -> None:
-        """Adds a region of the last pass to the totals, mirrored back."""
-        channels = totals.shape[3] - 1
-        self.worker.launch(
-            "weigh_features" if keeps_features else "weigh",
-            *self._source(sample, mirrored, region, keeps_features),
-            *totals.words(3),
-            *weights[region].words(3),
-            float(times),
-            channels,
-            -(-channels // self.worker.lanes),
-            *totals.shape[:3],
-        )
+    def weigh(self, sample: int, mirrored: Sequence[int], sum_: Sum, times: float, keeps_features: bool) -> None:
+        """Adds a region of the last pass, mirrored back."""
+        kernel = "weigh_features" if keeps_features else "weigh_head" if self._head else "weigh"
+        sum_.add(self.worker, kernel, self._source(sample, mirrored, sum_.region, keeps_features), times)
 
     def is_certain(self, sample: int, certainty: Certainty) -> bool:
         """Whether the last pass finds only background, beyond doubt."""
@@ -118,7 +114,13 @@ class Network:
         worker.device.clear(self._doubt.address, 4, worker.stream)
         limit, has_background = certainty
         worker.launch(
-            "judge", *source, self._doubt.address, float(limit), has_background, self._classes, *self.input.shape[1:4]
+            "judge_head" if self._head else "judge",
+            *source,
+            self._doubt.address,
+            float(limit),
+            has_background,
+            self._classes,
+            *self.input.shape[1:4],
         )
         return not worker.is_set(self._doubt)
 
