@@ -101,7 +101,7 @@ def test_the_command_labels_scans_of_different_sizes(tmp_path, monkeypatch):
     for name, voxels in scans.items():
         save_nifti(f"scans/{name}", voxels)
     voxc("segment", "m.voxc", "-i", "scans", "-o", "labels")
-    for (_, voxels), path in zip(scans.items(), sorted(tmp_path.glob("labels/*")), strict=True):
+    for (_, voxels), path in zip(scans.items(), sorted(tmp_path.glob("labels/*.nii*")), strict=True):
         np.testing.assert_array_equal(nibabel.load(path).dataobj, sliding_window(ramp(), voxels)[0].argmax(0))
     assert "work are 8 and 12" in failure("segment", "m.voxc", "-i", "scans", "-o", "other", "--window", "9x8x8")
 
