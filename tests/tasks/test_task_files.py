@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import command_line
@@ -12,6 +13,7 @@ import nibabel
 import numpy as np
 import onnx
 import pytest
+import SimpleITK
 from onnx import TensorProto, helper, numpy_helper
 from scan_files import save_dicom
 from scipy import ndimage
@@ -82,6 +84,15 @@ def test_parts_share_a_preparation_and_their_code_and_are_painted_in_order(monke
     assert np.array_equal(labels(pickle.loads(pickle.dumps(module))), np.array([0, 300, 9])[VALUES])
     assert len(prepared) == 1
     assert sum(name.startswith("model") for name in module._manifest["files"]) == 1
+
+
+@pytest.mark.parametrize("text", [MERGING, CROPPING], ids=["merging", "cropping"])
+def test_threads_label_images_in_memory_as_their_files(text):
+    module = compiled(text)
+    images = 2 * [nibabel.load("x.nii"), (VALUES, AFFINE), SimpleITK.ReadImage("x.nii")]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda image: voxc_runtime.segment(module, image).labels, images))
+    np.testing.assert_array_equal(results, 6 * [labels(module)])
 
 
 def test_only_the_parts_that_are_needed_run_under_one_display():

@@ -24,7 +24,9 @@ def outlines(mask: Array) -> list[Array]:
     edges, width = np.stack(leaving, axis=-1).reshape(-1, 4), here.shape[1]
     corners, directions = np.nonzero(edges)
     ends: Array = corners + np.array([1, width, -1, -width])[directions]
-    turns = (directions[:, np.newaxis] + [1, 0, 3]) % 4  # to the right first, so pixels that only touch stay apart
+    turns: Array = (
+        directions[:, np.newaxis] + [1, 0, 3]
+    ) % 4  # to the right first, so pixels that only touch stay apart
     onward = turns[np.arange(len(turns)), edges[ends[:, np.newaxis], turns].argmax(axis=1)]
     following = np.searchsorted(4 * corners + directions, 4 * ends + onward).tolist()
 

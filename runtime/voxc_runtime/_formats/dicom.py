@@ -33,6 +33,14 @@ def is_slice(path: Path) -> bool:
     return not (stored or stated) or is_scan_class(stored or stated, bool(rows))
 
 
+def is_certainly_a_slice(path: Path) -> bool:
+    """An empty or a damaged file is not."""
+    try:
+        return is_slice(path) and any(read_attributes(path, ["Rows"]))
+    except VoxcError:
+        return False
+
+
 def holds_slices(folder: Path) -> bool:
     try:
         return any(map(is_slice, folder.iterdir()))

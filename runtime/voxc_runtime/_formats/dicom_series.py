@@ -24,7 +24,7 @@ _ALWAYS = (
 )
 _IF_KNOWN = (
     *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "OtherPatientIDsSequence", "PatientAge"),
-    *("PatientSize", "PatientWeight", "StudyDescription", "IssuerOfAccessionNumberSequence"),
+    *("StudyDescription", "IssuerOfAccessionNumberSequence"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
 )
 _OWNERS = {"StudyInstanceUID": "study", "SeriesInstanceUID": "series", "FrameOfReferenceUID": "frame of reference"}
@@ -167,7 +167,7 @@ def save(file: BinaryIO, dataset: Any, syntax: str, texts: Iterable[str]) -> Non
     from pydicom.dataset import FileMetaDataset
 
     copied = item()
-    copied.update({keyword: dataset[keyword].value for keyword in (*_ALWAYS, *_IF_KNOWN) if keyword in dataset})
+    copied.update({each.tag: each for each in dataset if each.keyword in (*_ALWAYS, *_IF_KNOWN)})
     if not "".join([*texts, *(str(each.value) for each in copied.iterall())]).isascii():
         dataset.SpecificCharacterSet = "ISO_IR 192"
     dataset.file_meta = FileMetaDataset(

@@ -9,7 +9,7 @@ from .._arrays import Array
 from .._errors import ArgumentError, VoxcError
 from .._files import user_path
 from .._formats.grid import Grid, as_channels
-from .._formats.in_memory import is_pair, read_image
+from .._formats.images import is_pair, read_image
 from .intake import check_measurable
 from .legend import count_labels
 from .segmenter import Segmenter

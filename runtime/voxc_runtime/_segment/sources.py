@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._errors import VoxcError
 from .._files import user_path
-from .._formats.dicom import dicom_identity, holds_slices, is_multi_frame
+from .._formats.dicom import holds_slices, is_certainly_a_slice, is_multi_frame
 from .._formats.nifti import PAIR_SUFFIX
 from .._formats.volumes import OUTPUT_ENDINGS, RESULT_ENDINGS, ending_of, files_of, is_output, is_picture
 from .._terminal.destinations import identity
@@ -98,7 +98,7 @@ def _result_file(source: Path, output: str, format: str | None) -> Output:
             f"{problem} the output {result.path}; give a name that ends in "
             f"{', '.join([*OUTPUT_ENDINGS * (not format), '.dcm'])}, or in {os.sep} for a folder"
         )
-    if _is_dcm(result.path) and not result.has_voxcs_name and dicom_identity(result.path):
+    if _is_dcm(result.path) and not result.has_voxcs_name and is_certainly_a_slice(result.path):
         raise VoxcError(f"{result.path} is part of a scan, so it is kept; choose another name")
     return result
 

@@ -111,6 +111,17 @@ def test_a_series_as_scanners_write_it(name, capfd):
         assert paths[-1].name in refusal(name)
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_threads_decode_the_frames_of_one_file(is_packed):
+    def pack(file):
+        if is_packed:
+            file.compress(uid.RLELossless)
+
+    save_enhanced("ct.dcm", save_dicom("parts")[::-1], pack)
+    for source in ("ct.dcm", "parts"):
+        np.testing.assert_array_equal(read_volume([Path(source)], "x", pytest.fail, threads=3)[0][0], VOXELS)
+
+
 def test_values_past_16_bits_are_kept():
     save_dicom("ct", affine=OBLIQUE, edit=at(4, RescaleIntercept=40000 - 1024))
     assert_reads_as_the_scan("ct", VOXELS + 40000 * (np.arange(9) == 4))

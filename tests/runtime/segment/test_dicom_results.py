@@ -215,6 +215,18 @@ def test_a_series_whose_uids_were_removed_gets_the_same_new_ones_each_time():
         segment(with_recipe(), "ct", "seg.dcm")
 
 
+@pytest.mark.parametrize("format", ["seg", "rtstruct"])
+def test_values_that_break_dicoms_rules_are_carried_as_they_are(format):
+    odd = {"StudyInstanceUID": "1.02.study", "PatientID": "x" * 70, "StudyDate": "2024-03-04", "PatientAge": "45"}
+    with warnings.catch_warnings(action="ignore"):
+        classic(edit=lambda file, _: file.update(PATIENT | odd | {"SeriesInstanceUID": "1.02.series"}))
+    Path("y.dcm").touch()
+    with warnings.catch_warnings(action="error"):
+        segment(with_recipe(), "ct", "y.dcm", format=format)
+    with warnings.catch_warnings(action="ignore"):
+        assert {keyword: pydicom.dcmread("y.dcm").get(keyword) for keyword in odd} == odd
+
+
 def test_refusals_name_their_cause():
     classic()
     save_nifti("ct.nii")

@@ -1,4 +1,4 @@
-"""Scans that a program holds in memory. Each is taken as the NIfTI file that it would be saved to."""
+"""Scans that a program holds in memory. Their arrays are (channels, X, Y, Z) here."""
 
 import sys
 import zlib
