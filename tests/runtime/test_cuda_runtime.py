@@ -229,24 +229,24 @@ def test_one_interface_serves_each_device(saved, target):
     assert not result.any()
 
 
-@pytest.mark.parametrize("is_open", [False, True])
-def test_tuning(tmp_path, monkeypatch, is_open):
+def test_tuning(tmp_path, monkeypatch):
+    """With open sizes, at the typical ones. The records serve a module that is fixed for those too."""
     net, records = Net(), tmp_path / "records.jsonl"
     model = net.model(net.conv(net.input(SHAPE), 3))
     opening = {"input_shapes": {"x": ("N", 2, "D", "H", "W")}, "typical_shapes": {"x": SHAPE}, "assume_any_size": True}
-    shapes = opening if is_open else {}
     with emulated():
         monkeypatch.setattr(runner, "gpus", lambda: (Card("an old one", 80),))
         with pytest.raises(VoxcError, match="cannot run code for cuda-sm90"):
             voxc.tune(model, records, target=GPU.name)
         monkeypatch.setattr(runner, "gpus", lambda: (Card("the emulator", 90),))
-        voxc.tune(model, records, target=GPU.name, trials=1, **shapes)
+        voxc.tune(model, records, target=GPU.name, trials=1, **opening)
         measured = read_records(records)
         assert len({record.choice for record in measured}) == 2
         assert all(record.seconds and record.processor == "the emulator" for record in measured)
 
         rival = next(record for record in measured if not record.default)
         records.write_text(json.dumps(json.loads(rival.line()) | {"gain": 2}))
-        module = voxc.compile(model, target=GPU.name, records=records, **shapes)
-    assert [(own["template"], own["tuned"]) for own in module._manifest["kernels"]] == [(rival.template, True)]
-    assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())
+        modules = [voxc.compile(model, target=GPU.name, records=records, **shapes) for shapes in (opening, {})]
+    for module in modules:
+        assert [(own["template"], own["tuned"]) for own in module._manifest["kernels"]] == [(rival.template, True)]
+        assert_close(module(net.feeds["x"]), *reference(model, net.feeds).values())

@@ -86,9 +86,11 @@ def test_sizes_that_32_bits_cannot_count_are_refused_and_large_tensors_are_not()
 
 
 @needs_nvcc
-def test_nvcc_builds_an_open_network_with_no_spills():
-    """With both templates for float32: this card's tensor cores do not pay for it."""
-    gpu = load_target("cuda-sm89")
-    program = lower(imported(unet, (1, 1, 8, 12, 16))[1], gpu)
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_nvcc_builds_an_open_layer_with_no_spills(precision):
+    """Float32 takes plain multiply-adds on this card, and float16 its tensor cores."""
+    b, gpu = Builder(0), load_target("cuda-sm89")
+    y = b.norm(b.conv(x := b.input(b.normal((1, 16, 8, 8, 8))), 32))
+    program = lower(opened(b.finished([y], [x, y])), gpu, algorithm="direct", precision=precision)
     with warnings.catch_warnings(action="error", category=SpillWarning):
         assert build_module(program, gpu)._contents.read("model.so")

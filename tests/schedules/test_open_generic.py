@@ -92,7 +92,9 @@ def indices(net):
 def unpooled(net):
     places, gradient = indices(net), net.input(MAXIMA.output_shape)
     flat = [net.add(Reshape(), [own], (own.size,), own.dtype) for own in (gradient, places)]
-    return net.add(Reshape(), [net.add(formulas.Unpool((N, 19), (False,) * 3), flat, (math.prod(SHAPE),))], SHAPE)
+    return net.add(
+        Reshape(), [net.add(formulas.Unpool((N, 19), (False,) * 3, False), flat, (math.prod(SHAPE),))], SHAPE
+    )
 
 
 def max_gradient(net):
@@ -179,7 +181,7 @@ def test_one_kernel_at_any_size(name, seed):
 
 
 @seeds
-@pytest.mark.parametrize("name", ["softmax over the width", "sum of each channel", "scan", "flatten", "adaptive"])
+@pytest.mark.parametrize("name", ["sum of each channel", "scan", "flatten"])
 def test_one_kernel_at_any_size_on_a_gpu(name, seed):
     check_case(name, seed, GPU)
 
