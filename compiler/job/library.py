@@ -46,6 +46,7 @@ def _form(name: str, target: Device, **settings: Any) -> Definition:
 def _for_any_model(target: Device) -> dict[str, Definition]:
     kernels = {name: _form(name, target) for name in ("resample", "cut", "activate", "label", "paint", "sample")}
     kernels |= {name: _form(name, target, features=None, has_head=False) for name in ("weigh", "judge")}
+    kernels |= {"add_fold": voxels.add_fold} if isinstance(target, CudaTarget) else {}
     return kernels | {"finish": _form("finish", target, features=None)}
 
 

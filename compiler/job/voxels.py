@@ -382,3 +382,9 @@ def sample(arguments: Arguments, schedule: Schedule = Restoring.voxels) -> Work:
     """Keeps the scores themselves."""
     job = Restoring(arguments, "float32")
     return schedule(job, lambda at, score: loop(job.classes, lambda n: job.result.put(job.result.at(*at, n), score(n))))
+
+
+def add_fold(arguments: Arguments) -> Work:
+    """Adds one more fold's result to the total, and divides that: by 1, or after the last fold by their number."""
+    total, result, divisor = arguments.memory("total"), arguments.memory("result"), arguments.real()
+    return Work(arguments.integers(1), lambda at: total.put(at, (total[at] + result[at]) / divisor))

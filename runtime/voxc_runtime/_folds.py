@@ -14,7 +14,7 @@ from ._sizes import Probe, Shapes
 
 
 class MeanOfFolds(Executable):
-    """It adds the folds' results on the host."""
+    """It adds the folds' results on the host: for a processor, and for a GPU whose module has no kernel for that."""
 
     def __init__(self, folds: Sequence[Executable]) -> None:
         self._folds, self.device, self._manifest = folds, folds[0].device, folds[0]._manifest

@@ -14,6 +14,7 @@ from ._arrays import Array, Port, Spec
 from ._cuda.arrays import is_on_device
 from ._cuda.calls import Calls, run_with_device_arrays
 from ._cuda.code import CudaExecutable
+from ._cuda.folds import MeanOnGpu, can_add_folds
 from ._errors import ArgumentError
 from ._executable import Executable
 from ._files import Contents, FilePath
@@ -145,7 +146,8 @@ class Module:
     def _load(self) -> Executable:
         with _loading:
             if self._native is None and self._several_folds:
-                self._native = self._load_folds()
+                mean = MeanOnGpu if self._is_for_gpu and can_add_folds(self._manifest) else MeanOfFolds
+                self._native = mean([fold._load() for fold in self._folds()])
             elif self._native is None:
                 kind = CudaExecutable if self._is_for_gpu else Native
                 self._native = kind(self._contents, self._manifest, self._threads, self._siblings)
@@ -157,9 +159,6 @@ class Module:
         first = self._folds()[0]._load()
         assert isinstance(first, CudaExecutable)
         return first.calls
-
-    def _load_folds(self) -> Executable:
-        return MeanOfFolds([fold._load() for fold in self._folds()])
 
     def _execute(
         self, arrays: Sequence[Array], out: Mapping[str, Array], stamps: Array | None = None, threads: int | None = None

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cuda_cases import GPU, emulated
+from device_arrays import WithInterface
 from models import Net, assert_close, reference
 
 import voxc
@@ -47,12 +48,25 @@ def test_each_variant_has_every_fold():
     ]
 
 
-def test_folds_on_a_gpu_share_an_arena():
+def test_folds_on_a_gpu_share_an_arena_and_are_averaged_there(tmp_path):
+    models, x = [network(seed)[0] for seed in range(3)], network(3)[1]
+    (recipe := tmp_path / "recipe.toml").write_text("[spacing]\nmm = [1, 1, 1]")
+    with emulated():
+        module = joined(models, target=GPU.name, recipe=recipe)
+    assert_close(module(x), mean(models, x))
+    assert len({id(frame) for fold in module._folds() for frame in fold._calls()._idle}) == 1
+    given, result = WithInterface(module, x), WithInterface(module, np.zeros_like(x))
+    out = {module.outputs[0].name: result}
+    with given.device.stream(1) as stream:
+        given.device.record(lambda: module.run({"x": given}, out, stream=stream.handle), stream)()
+    np.testing.assert_array_equal(result.numpy(), sum(fold(x) for fold in module._folds()) / np.float32(3))
+
+
+def test_folds_with_no_kernel_to_add_them_are_averaged_on_the_host():
     models, x = [network(0)[0], network(1)[0]], network(2)[1]
     with emulated():
         module = joined(models, target=GPU.name)
     assert_close(module(x), mean(models, x))
-    assert len({id(frame) for fold in module._folds() for frame in fold._calls()._idle}) == 1
     with pytest.raises(ArgumentError, match="several folds"):
         module.run({"x": x}, stream=0)
 

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from cuda_cases import GPU, card_with, cards, emulated, emulated_machine, tally
+from device_arrays import OnDevice, WithDLPack, WithInterface
 from models import Net, assert_close, reference
 
 import voxc
@@ -18,8 +19,7 @@ import voxc_runtime
 from voxc.autotune import runner
 from voxc.records.file import read_records
 from voxc_runtime import ArgumentError, VoxcError
-from voxc_runtime._cuda.arrays import DLTensor, _capsule_pointer
-from voxc_runtime._cuda.device import Event, Memory
+from voxc_runtime._cuda.device import Event
 from voxc_runtime._cuda.gpus import Card
 
 SHAPE = (1, 2, 3, 4, 6)
@@ -34,38 +34,6 @@ def saved(tmp_path_factory):
         voxc.compile(model, target=GPU.name).save(path)
     ((name, expected),) = reference(model, net.feeds).items()
     return SimpleNamespace(path=path, x=net.feeds["x"], name=name, expected=expected, model=model)
-
-
-class OnDevice:
-    """An array in the emulator's memory, which faults if the host touches it."""
-
-    def __init__(self, module, values):
-        self.device, self.like = module._load().device, np.ascontiguousarray(values)
-        self.memory = Memory(self.device, self.like.nbytes, "a test")
-        self.device.call("copy", self.memory.address, self.like.ctypes.data, self.like.nbytes, 0)
-
-    def numpy(self):
-        values = np.empty_like(self.like)
-        self.device.call("copy", values.ctypes.data, self.memory.address, values.nbytes, 0)
-        return values
-
-
-class WithInterface(OnDevice):
-    def __init__(self, module, values, **changes):
-        super().__init__(module, values)
-        facts = {"shape": values.shape, "typestr": values.dtype.str, "data": (self.memory.address, False)}
-        self.__cuda_array_interface__ = {"version": 3, **facts, **changes}
-
-
-class WithDLPack(OnDevice):
-    def __dlpack_device__(self):
-        return 2, 0
-
-    def __dlpack__(self, stream):
-        self.stream, self.current, capsule = stream, self.device._current(), self.like.__dlpack__()
-        tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        tensor.data, tensor.device_type = self.memory.address, 2
-        return capsule
 
 
 def test_numpy_arrays_from_several_threads_and_after_pickling(saved):

@@ -1,7 +1,7 @@
 """`voxc.ops` and `torch.compile` on CUDA tensors.
 
-Each test runs on a GPU, and on the emulator. There tensors on the CPU stand in for CUDA's, the CPU's autocast for the
-GPU's, and `gpu_of` and `stream_of` are replaced.
+A test with the fixture `gpu` runs on a GPU, and on the emulator. There tensors on the CPU stand in for CUDA's, the
+CPU's autocast for the GPU's, and `gpu_of` and `stream_of` are replaced.
 """
 
 import contextlib
@@ -139,6 +139,19 @@ def test_autocast_is_the_precision_and_results_have_pytorchs_dtypes(gpu, monkeyp
         assert_near(*pair, 2e-2)
     assert ours[1].untyped_storage().data_ptr() == ours[0].data_ptr()
     assert spy.call_args.args[1].precision == "bfloat16"
+
+
+@on_hardware
+@torch.no_grad()
+def test_a_module_is_captured_by_pytorch(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, x = network("cpu"), torch.randn(1, 1, 3, 4, 5, device="cuda")
+    module, y = voxc.compile(model, "cuda", {"x": x.shape}), torch.empty(1, 8, 3, 4, 5, device="cuda")
+    module.run({"x": x}, {"output": y})
+    x.neg_()
+    with _only_queuing_on_hardware():
+        module.run({"x": x}, {"output": y}, stream=torch.cuda.current_stream())
+    assert_near(y, model.cuda()(x))
 
 
 def graph_for_cuda(function, *shapes):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_uint64, c_void_p
@@ -77,6 +78,7 @@ _REMEDIES = {
     ),
 }
 _FAULT = "CUDA may now be unusable in this process, so restart it; check that device arrays outlive the call"
+_capturing = threading.Lock()  # the collector's switch is the whole process's
 
 
 class GpuError(VoxcError):
@@ -234,9 +236,7 @@ class _Graph:
     def __init__(self, device: Gpu, work: Callable[[], object], stream: Stream) -> None:
         self._device, self._stream, self._handle = device, stream, c_void_p()
         self._work = work  # which may hold the memory that the graph uses
-        was_collecting = gc.isenabled()
-        gc.disable()  # freeing some other memory would end the capture
-        try:
+        with _without_collecting():  # freeing some other memory would end the capture
             device.call("capture_begin", stream.handle)
             try:
                 work()
@@ -244,13 +244,22 @@ class _Graph:
                 status = device.functions["capture_end"](stream.handle, byref(self._handle))
                 device.functions["last_error"]()  # or the next launch would report a failed capture again
                 _release_with(self, device, "graph_destroy", self._handle.value)
-        finally:
-            if was_collecting:
-                gc.enable()
         device.check(status)
 
     def __call__(self) -> None:
         self._device.call("graph_launch", self._handle, self._stream.handle)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    with _capturing:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _release_with(owner: object, device: Gpu, function: str, handle: int | None) -> None:
