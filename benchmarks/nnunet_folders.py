@@ -48,6 +48,7 @@ def write_model(
     classes: int = 4,
     folds: int = 1,
     seed: int = 0,
+    head: tuple[float, float] = (1, 0),
     previous: str | None = None,
     schemes: Sequence[str] = ("CTNormalization",),
     transpose: Sequence[int] = (0, 1, 2),
@@ -59,7 +60,8 @@ def write_model(
 ) -> Path:
     """A patch and a spacing of two axes make a 2D model. With a `previous` stage it is a cascade's second.
 
-    `edit(plans, configuration, dataset)` may change the files.
+    `head` has a factor for the logits, and a bias for the background's. `edit(plans, configuration, dataset)` may
+    change the files.
     """
     name, network = "3d_fullres" if len(patch) == 3 else "2d", architecture(features, len(patch), residual)
     name = "3d_cascade_fullres" if previous else name
@@ -125,6 +127,8 @@ def write_model(
         for key, values in weights.items():
             if "seg_layers" in key:  # centred, so that no class wins everywhere
                 values -= values.mean(1, keepdim=True) if values.ndim > 1 else values.clone()
+                values *= head[0]
+                values[0] += head[1] * (values.ndim == 1)
             elif values.ndim == 1:  # a norm starts as the identity, which would hide a scale or a bias that is misread
                 values += 0.05 * torch.randn_like(values)
         (folder / f"fold_{fold}").mkdir()

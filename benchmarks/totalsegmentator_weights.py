@@ -19,12 +19,14 @@ def write_weights(folder: Path, task: str, mode: str = "default", **model: Any) 
     )
     numbers = settings["task_id"] if isinstance(settings["task_id"], list) else [settings["task_id"]]
     spacing = settings["resample"] if isinstance(settings["resample"], list) else [settings["resample"] or 1.5] * 3
+    # Trained logits reach tens, and a trained part leaves most voxels to the others.
+    head = (8, 16 * (len(numbers) > 1))
     for number in numbers:
         classes = parts[names[number]] if len(numbers) > 1 else map_to_binary.class_map[task]
         dataset = map_tasks_config.TASK_ID_WEIGHTS_CONFIGS[number]["foldername"]
         trained = folder / dataset / f"{settings['trainer']}__nnUNetPlans__{settings['model']}"
         usual = {"spacing": spacing[::-1], "classes": len(classes) + 1, "reader": "NibabelIOWithReorient"}
-        write_model(trained, seed=number, **(usual | model))
+        write_model(trained, seed=number, head=head, **(usual | model))
 
 
 def predict(

@@ -10,10 +10,10 @@ import typer
 from voxc_runtime import ArgumentError, Module
 from voxc_runtime._toolchain import format_shape
 
-from ..frontend.nnunet.folder import is_folder
 from ..frontend.nnunet.network import INPUT
 from ..frontend.pytorch.file import is_torchscript, read_torchscript
 from ..frontend.sizes.shapes import NAME
+from ..tasks import is_trained
 
 Shapes = dict[str, tuple[Any, ...]]
 
@@ -72,7 +72,7 @@ def parse_input_shapes(
 
 
 def input_names(model: Path) -> list[str]:
-    if is_folder(model):
+    if is_trained(model):
         return [INPUT]
     if is_torchscript(model):
         script = read_torchscript(model)

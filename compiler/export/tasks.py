@@ -24,6 +24,9 @@ def join_task(task: Task, modules: Iterable[tuple[str, Module]]) -> Module:
         check_unpacked_size(sum(map(len, files.values())), "the task")
     first = next(iter(models.values()))
     variants = [{key: each[key] for key in _WHERE_IT_RUNS if key in each} for each in first["variants"]]
+    for index, variant in enumerate(variants):
+        if "shared_bytes" in first["variants"][index]:
+            variant["shared_bytes"] = max(model["variants"][index]["shared_bytes"] for model in models.values())
     manifest = {"compiler_version": first["compiler_version"], "inputs": [], "outputs": [], "variants": variants}
     joined = TaskModule(Contents.in_memory(manifest | {"task": task.to_json(), "models": models}, files))
     Outline(joined)  # which checks that the models fit together

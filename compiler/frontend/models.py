@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from voxc_runtime import ArgumentError
+from voxc_runtime._toolchain import user_path
 
 from ..ir.graph import Graph, Tensor
 from ..ir.limits import check_graph, check_node_count, check_shape
@@ -22,6 +23,8 @@ from .onnx.input_shapes import resolve_inputs
 from .pytorch.file import is_torchscript, read_torchscript
 from .pytorch.traced import Traced
 from .sizes.shapes import InputShapes, TypicalShapes, given_sizes, open_names, with_sizes
+from .tasks.task_file import is_task_file
+from .tasks.totalsegmentator import task_name
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,6 +41,8 @@ def import_model(
     if isinstance(model, str | os.PathLike) and is_folder(model):
         folder = TrainedFolder(model, input_shapes, typical_shapes=typical_shapes)
         return folder.graph(folder.folds[0])
+    if isinstance(model, str | os.PathLike) and (task_name(model) or is_task_file(user_path(model))):
+        raise ArgumentError(f"{model} is a task, and here one network is needed; give one of its models")
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".toml":
         if typical_shapes:
             raise ArgumentError("an operator's file has fixed shapes, so it takes no typical one; use --input-shape")

@@ -174,7 +174,7 @@ def test_inspect_shows_the_stages_and_nothing_else_takes_a_task():
     shown = command_line.voxc("inspect", "m.voxc").out
     assert "Stage 1: coarse" in shown and "crop: to left kidney of coarse, and 4.5 mm more" in shown
     assert len(json.loads(command_line.voxc("inspect", "m.voxc", "--json").out)["models"]) == 2
-    for command in ("bench m.voxc", "run m.voxc -i x.nii -o y.npy", "export m.voxc out"):
+    for command in ("bench m.voxc", "run m.voxc -i x.nii -o y.npy", "export m.voxc out", "tune task.toml -o r.jsonl"):
         assert "is a task" in command_line.failure(*command.split())
     assert "has no scores" in command_line.failure("segment", "m.voxc", "-i", "x.nii", "-o", "y.nii", "--scores")
     assert "recipe.toml" in command_line.failure("compile", "task.toml", "-o", "recipe.toml")

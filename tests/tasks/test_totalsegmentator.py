@@ -77,6 +77,12 @@ def test_the_fast_form_takes_nifti_and_dicom_with_the_weights_where_it_keeps_the
     for scan, reference in (("wide.nii.gz", "total-fast.nii.gz"), ("wide", "dicom.nii.gz")):
         voxc_runtime.segment(module, folder / scan, labels)
         assert agreement(labels, folder / reference) > 0.997
+    image = nibabel.load(folder / "wide.nii.gz")
+    in_metres = nibabel.Nifti1Image(image.dataobj, np.diag([1e-3, 1e-3, 1e-3, 1]) @ image.affine)
+    in_metres.header.set_xyzt_units("meter")
+    nibabel.save(in_metres, tmp_path / "metres.nii")
+    voxc_runtime.segment(module, tmp_path / "metres.nii", labels)
+    assert agreement(labels, folder / "total-fast.nii.gz") > 0.997
     with pytest.raises(VoxcError, match="is given as MR, and the model takes CT"):
         voxc_runtime.segment(module, folder / "wide", labels, modality="MR")
     with pytest.raises(VoxcError, match="turns every scan to RAS"):

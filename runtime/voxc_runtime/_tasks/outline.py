@@ -64,9 +64,9 @@ class Outline:
     def as_met(self, stage: Stage, part: Part) -> Recipe:
         """The part's recipe as a scan meets it: with the stage's orientation and spacing, and no refined labels."""
         recipe = self.for_scan(part)
-        return dataclasses.replace(
-            recipe, orientation=stage.orient or recipe.orientation, spacing=stage.spacing or recipe.spacing
-        )
+        if stage.spacing:  # which is in millimetres, whatever unit the training files had
+            recipe = dataclasses.replace(recipe, spacing=stage.spacing, reader=None, file_ending=None)
+        return dataclasses.replace(recipe, orientation=stage.orient or recipe.orientation)
 
     def for_scan(self, part: Part) -> Recipe:
         """The part's recipe, for the scan's channels alone."""

@@ -51,7 +51,8 @@ class TaskRunner:
 
     def prepare(self, voxels: Array, affines: Mapping[Recipe, Array | None]) -> TaskScan:
         """The voxels are (C, X, Y, Z). It does what comes before the first model."""
-        if any(recipe.reads_nan_as_zero for recipe in self.recipes) and not np.isfinite(voxels).all():
+        reads_nan_as_zero = any(model.recipe.reads_nan_as_zero for model in self._outline.models.values())
+        if reads_nan_as_zero and voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
             voxels = np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
         view = self._view(self._stages[0], voxels, affines, WHOLE)
         return TaskScan(voxels if len(self._stages) > 1 else None, view, affines)
