@@ -1,8 +1,10 @@
 """From a raw scan's file to a file of labels, beside nnU-Net's own predictor. Each side is a process of its own."""
 
+import contextlib
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 import nibabel
 import numpy as np
+import psutil
 
 import voxc
 from voxc_runtime import VoxcError, load
@@ -21,6 +24,7 @@ from .report import _table
 from .stages import benchmark_stages
 
 LEAST_AGREEMENT = 0.997  # nnU-Net sums its windows in float16
+_SECONDS_BETWEEN_LOOKS = 1
 _PREDICT = "import runpy, sys; runpy.run_path(sys.argv[1])['predict'](*sys.argv[2:])"
 
 
@@ -97,9 +101,20 @@ def _stages(job: Job, path: Path, scan: Path, threads: int) -> str:
 
 def _measured(command: list[object], **variables: str) -> tuple[float, int]:
     """The seconds from a process's start to its end, and its peak memory in bytes."""
-    start = time.perf_counter()
-    kib = as_a_user([sys.executable, "-c", _PRINT_PEAK, *map(str, command)], **variables)
-    return time.perf_counter() - start, 1024 * int(kib)
+    start, together = time.perf_counter(), 0
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(as_a_user, [sys.executable, "-c", _PRINT_PEAK, *map(str, command)], **variables)
+        while not wait([running], _SECONDS_BETWEEN_LOOKS).done:
+            together = max(together, _memory_with_workers())
+    return time.perf_counter() - start, max(1024 * int(running.result()), together)
+
+
+def _memory_with_workers() -> int:
+    """Of the command and all that it has started, with shared pages counted once. The kernel knows one's own peak."""
+    with contextlib.suppress(psutil.Error):  # one has just ended
+        processes = [each for parent in psutil.Process().children() for each in parent.children(recursive=True)]
+        return sum(each.memory_full_info().pss for each in processes) if len(processes) > 1 else 0
+    return 0
 
 
 def _labels(path: Path) -> np.ndarray:

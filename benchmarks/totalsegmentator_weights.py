@@ -25,7 +25,11 @@ def write_weights(folder: Path, task: str, mode: str = "default", **model: Any) 
         classes = parts[names[number]] if len(numbers) > 1 else map_to_binary.class_map[task]
         dataset = map_tasks_config.TASK_ID_WEIGHTS_CONFIGS[number]["foldername"]
         trained = folder / dataset / f"{settings['trainer']}__nnUNetPlans__{settings['model']}"
-        usual = {"spacing": spacing[::-1], "classes": len(classes) + 1, "reader": "NibabelIOWithReorient"}
+        usual: dict[str, Any] = {
+            "spacing": spacing[::-1],
+            "classes": len(classes) + 1,
+            "reader": "NibabelIOWithReorient",
+        }
         write_model(trained, seed=number, head=head, **(usual | model))
 
 

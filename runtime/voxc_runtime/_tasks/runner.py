@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,12 @@ from .views import WHOLE, View, box_around, relabelled
 
 @dataclass
 class TaskScan:
-    """A scan before the first network. Each is None once it is not needed."""
+    """A scan on its way through the stages. The voxels and the view are None once they are not needed."""
 
     voxels: Array | None
-    first_view: View | None
     affines: Mapping[Recipe, Array | None]  # each of the runner's recipes has the unit of its own training files
+    first_view: View | None = None
+    results: dict[str, Array] = field(default_factory=dict)  # by the stages' names
 
 
 class TaskRunner:
@@ -54,22 +55,23 @@ class TaskRunner:
         reads_nan_as_zero = any(model.recipe.reads_nan_as_zero for model in self._outline.models.values())
         if reads_nan_as_zero and voxels.dtype.kind == "f" and not np.isfinite(voxels).all():
             voxels = np.nan_to_num(voxels, nan=0, posinf=0, neginf=0)
-        view = self._view(self._stages[0], voxels, affines, WHOLE)
-        return TaskScan(voxels if len(self._stages) > 1 else None, view, affines)
+        scan = TaskScan(voxels, affines)
+        scan.first_view = self._view(self._stages[0], scan, WHOLE)
+        if len(self._stages) == 1:
+            scan.voxels = None
+        return scan
 
     def predict(self, scan: TaskScan, progress: StageProgress) -> Array:
         """(X, Y, Z) labels in Fortran's order, or (classes, X, Y, Z) in float32 if the options ask for those."""
-        results: dict[str, Array] = {}
         for stage in self._stages:
             view, scan.first_view = scan.first_view, None
-            if view is None:
-                assert scan.voxels is not None
-                if not (box := self._box(stage, results, scan.affines)):
-                    results[stage.name] = np.zeros(scan.voxels.shape[1:], np.uint8, order="F")
-                    continue
-                view = self._view(stage, scan.voxels, scan.affines, box)
-            results[stage.name] = self._run(stage, view, scan.affines, results, progress)
-        return results[self._stages[-1].name]
+            if view is None and (box := self._box(stage, scan)):
+                view = self._view(stage, scan, box)
+            if view:
+                scan.results[stage.name] = self._run(stage, view, scan, progress)
+            else:
+                scan.results[stage.name] = np.zeros_like(scan.results[self._stages[0].name])
+        return scan.results[self._stages[-1].name]
 
     def _check_options(self) -> None:
         for option in ("axes", "regions"):
@@ -90,30 +92,24 @@ class TaskRunner:
         settings: dict[str, Any] = self._settings | {"orient": None if stage.orient else self._orient, "scores": False}
         return Predictor(model._folds(), self._outline.models[part.model].recipe, **settings)
 
-    def _affine(self, stage: Stage, affines: Mapping[Recipe, Array | None]) -> Array | None:
-        return affines[self._outline.as_met(stage, stage.parts[0])]
+    def _affine(self, stage: Stage, scan: TaskScan) -> Array | None:
+        return scan.affines[self._outline.as_met(stage, stage.parts[0])]
 
-    def _box(self, stage: Stage, results: Mapping[str, Array], affines: Mapping[Recipe, Array | None]) -> Region | None:
+    def _box(self, stage: Stage, scan: TaskScan) -> Region | None:
         if not (crop := stage.crop):
             return WHOLE
         labels = self._outline.crop_labels(crop)
-        return box_around(results[crop.stage], labels, crop.margin, self._affine(stage, affines))
+        return box_around(scan.results[crop.stage], labels, crop.margin, self._affine(stage, scan))
 
-    def _view(self, stage: Stage, voxels: Array, affines: Mapping[Recipe, Array | None], box: Region) -> View:
+    def _view(self, stage: Stage, scan: TaskScan, box: Region) -> View:
+        assert scan.voxels is not None
         with sharing(self._threads) as share:
-            return View(voxels, self._affine(stage, affines), stage, box, share)
+            return View(scan.voxels, self._affine(stage, scan), stage, box, share)
 
-    def _run(
-        self,
-        stage: Stage,
-        view: View,
-        affines: Mapping[Recipe, Array | None],
-        results: Mapping[str, Array],
-        progress: StageProgress,
-    ) -> Array:
+    def _run(self, stage: Stage, view: View, scan: TaskScan, progress: StageProgress) -> Array:
         gives = self._gives if stage is self._stages[-1] else "labels"
         of_parts = "probabilities" if stage.combine == "average" else gives
-        outputs = self._outputs(stage, view, affines, results, of_parts, progress)
+        outputs = self._outputs(stage, view, scan, of_parts, progress)
         result = next(outputs)
         for output in outputs:
             if stage.combine == "average":
@@ -130,17 +126,11 @@ class TaskRunner:
         if self._settings["postprocessing"]:
             keep_largest(result, stage.keep_largest)
             for step in stage.drop_islands:
-                drop_islands(result, step, float(view.spacing(self._affine(stage, affines)).prod()) / 1000)
+                drop_islands(result, step, float(view.spacing(self._affine(stage, scan)).prod()) / 1000)
         return view.labels_to_scan(result)
 
     def _outputs(
-        self,
-        stage: Stage,
-        view: View,
-        affines: Mapping[Recipe, Array | None],
-        results: Mapping[str, Array],
-        gives: str,
-        progress: StageProgress,
+        self, stage: Stage, view: View, scan: TaskScan, gives: str, progress: StageProgress
     ) -> Iterator[Array]:
         """Of each part in turn, on the view's grid. One that prepares a scan as the one before it does shares that."""
         shared: dict[object, Prepared] = {}
@@ -149,9 +139,9 @@ class TaskRunner:
             recipe, predictor = self._outline.for_scan(part), self._predictor(stage, part, model)
             if (key := (_preparation(recipe), part.refines)) not in shared:
                 shared.clear()
-                affine = view.affine(affines[self._outline.as_met(stage, part)])
+                affine = view.affine(scan.affines[self._outline.as_met(stage, part)])
                 shared[key] = (
-                    self._refining(stage, part, view, affine, results, report)
+                    self._refining(stage, part, view, scan, report)
                     if part.refines
                     else predictor.prepare(view.voxels, affine, report)
                 )
@@ -167,17 +157,10 @@ class TaskRunner:
             return predictor.scores(prepared, progress)
         return self._probabilities(part).of(predictor.scores(prepared, progress), prepared)
 
-    def _refining(
-        self,
-        stage: Stage,
-        part: Part,
-        view: View,
-        affine: Array | None,
-        results: Mapping[str, Array],
-        progress: StageProgress,
-    ) -> Prepared:
+    def _refining(self, stage: Stage, part: Part, view: View, scan: TaskScan, progress: StageProgress) -> Prepared:
         assert part.refines
-        recipe, labels = self._outline.for_scan(part), view.labels_from_scan(results[part.refines.stage])
+        affine = view.affine(scan.affines[self._outline.as_met(stage, part)])
+        recipe, labels = self._outline.for_scan(part), view.labels_from_scan(scan.results[part.refines.stage])
         if self._orient is not None and not stage.orient:
             recipe = recipe.trained_in(self._orient)
         prepared = prepare(view.voxels, affine, recipe, self._threads, progress)
