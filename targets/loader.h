@@ -213,7 +213,9 @@ static inline uint64_t voxc_elements(const DLTensor *tensor) {
     return count;
 }
 
-static inline uint64_t voxc_tensor_bytes(const DLTensor *tensor) { return voxc_elements(tensor) * tensor->dtype.bits / 8; }
+static inline uint64_t voxc_tensor_bytes(const DLTensor *tensor) {
+    return voxc_elements(tensor) * tensor->dtype.bits / 8;
+}
 
 static inline int64_t voxc_stride(const DLTensor *tensor, int32_t axis) {
     if (tensor->strides) return tensor->strides[axis];
@@ -298,7 +300,8 @@ static inline int voxc_run_model(const VoxcModel *model, const DLTensor *inputs,
     if (!sized) return 0;
     int64_t first_output = sized->input_count, count = first_output + sized->output_count;
     DLTensor *arrays = (DLTensor *)calloc(count, sizeof *arrays + sizeof(void *));
-    int is_done = arrays ? voxc_match(outputs, sized->outputs, sized->output_count, 1, model->exported->output_names, error)
+    const char *const *names = model->exported->output_names;
+    int is_done = arrays ? voxc_match(outputs, sized->outputs, sized->output_count, 1, names, error)
                          : voxc_fail(error, "out of memory", "");
     void **copies = arrays ? (void **)(arrays + count) : NULL;
     for (int64_t index = 0; index < count && is_done; index++) {

@@ -14,6 +14,7 @@ from window_modules import noise
 
 from voxc import compile as compile_model
 from voxc.export import join_folds
+from voxc.ir.view import View
 from voxc.target import load_target, runs_here
 from voxc_runtime import load
 
@@ -90,6 +91,14 @@ int main(void) {
         if (second_run(second, &input, &output, &workspace, &error)) return 3;
         voxc_free(sized);
     }
+    /* The second model copies arrays whose channels are last. */
+    int32_t from[120], to[120];
+    for (int index = 0; index < 120; index++) from[index] = index;
+    DLTensor input = second->description->inputs[0], output = second->description->outputs[0];
+    input.data = from, input.strides = NULL, output.data = to;
+    if (!second_run(second, &input, &output, &workspace, NULL) || to[1] != 60 || to[2] != 1) return 4;
+    output.strides = NULL;
+    if (!second_run(second, &input, &output, &workspace, NULL) || memcmp(from, to, sizeof to)) return 5;
     voxc_free(workspace.memory);
     first_close(first);
     second_close(second);
@@ -104,7 +113,7 @@ def test_c_takes_any_size_and_layout_and_leaks_nothing():
         for seed in (0, 1)
     ]
     (first := join_folds(zip("ab", folds))).save("first.voxc")
-    copy_module(dtype="int32").save("second.voxc")
+    copy_module((1, 2, 3, 4, 5), "int32", View.channels_last).save("second.voxc")
     for name in ("first", "second", "first"):
         voxc("export", f"{name}.voxc", "out", "--name", name)
     voxc("export", "second.voxc", "out")
