@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from ....ir.kernel import Kernel
 from ....ir.precision import Precision
+from ....ir.sizes import is_open
 from ....te_ops.stages import Expr
 from ...template import ceil_div
 from .atom import LONGEST_CHAIN, MMA, PRODUCTS, chained
@@ -18,6 +19,7 @@ from .tensors import Arguments
 from .terms import Terms
 from .tiling import Seat, Tiling
 
+_MANY_SUMS = 128  # of a thread: half of its registers
 _MOST_UNROLLED = 1800  # MMAs of a round; more would not stay in the instruction cache
 
 
@@ -84,11 +86,21 @@ class Product:
         ahead = code.registers("ahead", [self.terms.step_taps, self.precision.parts, self.tiles, 2], "uint32")
         total.clear()
 
+        def afresh(index: Expr) -> Expr:
+            """Beside many sums, there are no registers for the 64-bit offsets of an open source."""
+            is_tight = is_open(filling.source.view) and self.rounds > 1 and math.prod(total.shape) >= _MANY_SUMS
+            return code.unhoisted(index) if is_tight else index
+
+        def fillings(number: Expr) -> list[tuple[Filling, Box]]:
+            return [(replace(filling, thread=afresh(seat.thread)), box(number))]
+
         def box(number: Expr) -> Box:
             layer, (channel, taps) = self.kernel.convolution, self.terms.of_round(first + number)
             axes = zip(seat.origin, layer.stride, taps, layer.dilation, layer.before)
             origin = [code.unhoisted(at * stride + tap * gap - before) for at, stride, tap, gap, before in axes]
-            return Box(self._slab_of(code, number), seat.sample, seat.group, code.named(channel, "chunk"), origin)
+            return Box(
+                self._slab_of(code, number), afresh(seat.sample), seat.group, code.named(channel, "chunk"), origin
+            )
 
         def read_ahead(step: Expr) -> None:
             start = (seat.group, seat.tile, first * self.terms.steps + step)
@@ -99,7 +111,7 @@ class Product:
 
         read_ahead(0)
         with (
-            rounds(code, count, self.slabs, lambda number: [(filling, box(number))]) as number,
+            rounds(code, count, self.slabs, fillings) as number,
             chained(code, total, self.flushes) as sums,
         ):
             row, eight = MMA.named_by(seat.lane)
