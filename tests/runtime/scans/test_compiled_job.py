@@ -1,14 +1,16 @@
 """A module's own kernels label a scan as NumPy does."""
 
 import dataclasses
+import weakref
 
 import numpy as np
 import pytest
-from job_modules import WINDOW, network, without_job
+from job_modules import FEATURES, WINDOW, network, without_job
 from scipy import ndimage
 from window_modules import noise
 
 from voxc_runtime import VoxcError
+from voxc_runtime._device import Processor
 from voxc_runtime._native import Native
 from voxc_runtime._scans import predict
 from voxc_runtime._scans.compiled import workers
@@ -171,3 +173,19 @@ def test_each_variant_and_system_has_the_kernels_and_a_narrower_vector_gives_the
     assert {variant["job"]["lanes"] for variant in variants} == {4, 8} and len(variants) > 3
     assert all(b"voxc_run_trunk" in module._contents.read(variant["library"]) for variant in variants)
     assert_as_in_numpy([module], RECIPES["mirrored"])
+
+
+def test_a_longer_scan_needs_no_more_memory_for_its_scores(monkeypatch):
+    live, peaks, allocate = weakref.WeakSet(), [], Processor.allocate
+
+    def counted(*arguments):
+        live.add(area := allocate(*arguments))
+        peaks[-1] = max(peaks[-1], sum(each.size for each in live))
+        return area
+
+    monkeypatch.setattr(Processor, "allocate", counted)
+    predictor = Predictor([network(MANY)], Recipe(), threads=1)
+    for length in (58, 234):
+        peaks.append(0)
+        predictor.labels(predictor.prepare(noise(0, (1, 16, 20, length)), None))
+    assert peaks[1] <= 1.1 * peaks[0] < 4 * FEATURES * 16 * 20 * 234

@@ -84,3 +84,15 @@ def test_each_kernel_gives_the_processors_result(ending, changes, options):
 @needs_nvcc
 def test_nvcc_builds_the_kernels_for_features_of_16_bits():
     assert network(23, target=GPU.name, precision="float16")._manifest["job"]["head"]["item_bytes"] == 2
+
+
+def test_features_of_16_bits_are_blended_and_their_overflow_is_an_error():
+    with emulated():
+        module = network(23, normalises=False, target=GPU.name, precision="float16")
+    assert module._manifest["job"]["head"]["item_bytes"] == 2
+    predictor, scan = Predictor([module], Recipe()), noise(0, (1, *WINDOW))
+    expected = network(23, normalises=False)(scan[np.newaxis])[0]
+    scores = predictor.scores(predictor.prepare(scan, None))
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-2 * np.abs(expected).max())
+    with pytest.raises(VoxcError, match="outgrew float16"):
+        predictor.labels(predictor.prepare(6e4 * scan, None))
