@@ -51,13 +51,13 @@ def write_report(path: Path, scans: Sequence[tuple[str, Volumes]], names: Mappin
     table = csv.writer(text)
     channels = len(scans[0][1].means)
     intensities = ["mean_intensity" + f"_{channel}" * (channels > 1) for channel in range(channels)]
-    table.writerow(["scan", "label", "name", "voxels", "volume_ml", *intensities])
+    table.writerow(["scan", "label", "name", *intensities, "voxels", "volume_ml"])
     for scan, volumes in scans:
         for label in sorted({*names, *volumes.counts}):
             count = volumes.counts.get(label, 0)
             volume = f"{count * volumes.voxel_millilitres:.7g}"
             means = [f"{each[label]:.7g}" if label in each else "" for each in volumes.means]
-            table.writerow([_as_text(scan), label, _as_text(names.get(label, "")), count, volume, *means])
+            table.writerow([_as_text(scan), label, _as_text(names.get(label, "")), *means, count, volume])
     with whole_file(path) as file:
         file.write(text.getvalue().encode("utf-8-sig", "backslashreplace"))  # Excel needs the mark
 

@@ -136,7 +136,7 @@ def test_wrong_arguments_from_python(arguments):
 
 def test_the_report_has_each_labels_volume():
     found = labels("m.voxc", report="v.csv")
-    assert Path("v.csv").read_bytes().startswith(b"\xef\xbb\xbfscan,label,name,voxels,volume_ml,mean_intensity\r\n")
+    assert Path("v.csv").read_bytes().startswith(b"\xef\xbb\xbfscan,label,name,mean_intensity,voxels,volume_ml\r\n")
     assert [list(row.values())[:3] for row in rows()] == [["y.nii", "1", "liver"], ["y.nii", "2", "vésicule"]]
     for label, row in enumerate(rows(), 1):
         assert int(row["voxels"]) == (found == label).sum() > 0
