@@ -147,7 +147,6 @@ def with_open_sizes(number):
 
 @torch.no_grad()
 def test_open_sizes_are_right_or_refused(monkeypatch):
-    """Over hundreds of cases, about an eighth are refused, and a twentieth of the calls."""
     monkeypatch.setattr(torch.fx.config, "do_not_emit_stack_traces", True)
     ends = Counter(end for number in range(OPEN_CASES) for end in with_open_sizes(number))
     assert ends["refused"] <= OPEN_CASES / 4

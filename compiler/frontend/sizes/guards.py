@@ -101,7 +101,8 @@ class _FewerGuards(TorchFunctionMode):
     def _contiguous(self, x: Tensor, memory_format: Any = torch.contiguous_format, for_reshape: bool = False) -> Tensor:
         """A copy, unless x is in that layout at every size."""
         if private.is_contiguous_or_false(x, memory_format=memory_format):
-            return x
+            # It stays in the trace, since x may get another layout when the operators are decomposed.
+            return aten.contiguous.default(x, memory_format=memory_format)  # type: ignore[no-any-return]
         copy = x.clone(memory_format=memory_format)
         self._copies.append(_Copy(x, copy, _changes(x, copy), memory_format, for_reshape))
         return copy
