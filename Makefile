@@ -51,7 +51,7 @@ $(BIN)/pip:
 
 # nnU-Net would bring a second PyTorch through torchvision, so the dev extra lists what it needs instead.
 NNUNET := nnunetv2==2.8.1 acvl-utils==0.2.6 batchgenerators==0.25.5 batchgeneratorsv2==0.3.6 \
-	dynamic-network-architectures==0.4.4 fft-conv-pytorch==1.2.0 timm==1.0.32
+	dynamic-network-architectures==0.4.4 fft-conv-pytorch==1.2.0 timm==1.0.32 nnunet==1.7.1
 # Its pipeline needs few of its dependencies, and dicom2nifti needs GDCM only for compressed files.
 TOTALSEGMENTATOR := totalsegmentator==2.18.0 dicom2nifti==2.6.2
 

@@ -56,8 +56,8 @@ def compile(
 
     Args:
         model: An ONNX model, a `torch.nn.Module`, or the path of an ONNX or TorchScript file, of a trained nnU-Net
-            folder or of an operator's TOML file. Or a task, which only `voxc_runtime.segment` runs: its TOML file,
-            an nnU-Net's data set or exported zip, or a name such as "totalsegmentator:total".
+            folder, a MONAI bundle or an operator's TOML file. Or a task, which only `voxc_runtime.segment` runs: its
+            TOML file, an nnU-Net's data set or exported zip, or a name such as "totalsegmentator:total".
         target: "host", "cuda" for this machine's GPU, a name that `voxc targets` lists, or the path of a target's TOML.
             Or a list of processors and GPUs, of which the runtime takes the best that fits.
         system: What the module runs on: "linux", "windows", "macos", or a list of those. By default, this one.

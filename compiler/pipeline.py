@@ -14,11 +14,13 @@ from voxc_runtime._toolchain import Offloading, Recipe, read_recipe, unpinned
 from .dpu.library import read_library
 from .export import Variant, build_variants, join_folds
 from .export.tools import check_compilers
-from .frontend.nnunet.folder import Folds, TrainedFolder, is_folder
+from .frontend.bundles.bundle import Bundle, is_bundle
+from .frontend.folders import trained_folder
+from .frontend.nnunet.folder import Folds, is_folder
+from .frontend.scores import has_channels_last, scores_shape
 from .frontend.sizes.shapes import InputShapes, TypicalShapes
 from .ir.graph import Graph
 from .ir.limits import check_graph
-from .ir.sizes import typical
 from .options import Options
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
@@ -39,17 +41,21 @@ def compile_model(
     orient: str | None = None,
 ) -> Module:
     """The arguments are any that `voxc.compile` takes."""
-    if is_folder(model):
+    if is_folder(model) and not is_bundle(model):
         if recipe is not None:
             raise ArgumentError("an nnU-Net folder has its recipe in its plans; give a recipe only with other models")
-        folder = TrainedFolder(model, input_shapes, folds, checkpoint, typical_shapes)
+        folder = trained_folder(model, input_shapes, folds, checkpoint, typical_shapes)
         folder.check_trainer()
         planned = folder.recipe if orient is None else folder.recipe.trained_in(orient)
         return join_folds((fold, compile_graph(partial(folder.graph, fold), options, planned)) for fold in folder.folds)
     if folds is not None or checkpoint is not None:
-        what = f"{model} is not a folder" if isinstance(model, str | os.PathLike) else "this model is not one"
+        is_file = isinstance(model, str | os.PathLike) and not is_folder(model)
+        what = f"{model} is not a folder" if is_file else "this model is not one"
         raise ArgumentError(f"folds and a checkpoint are chosen only from a trained nnU-Net folder, and {what}")
     given = None if recipe is None else read_recipe(recipe)
+    if is_bundle(model):
+        graph, given = Bundle(model).imported(input_shapes, typical_shapes, options.dump_folder(), given)
+        return compile_graph(graph, options, given if orient is None else given.trained_in(orient))
     if orient is not None:
         given = (given or Recipe(axes=None)).trained_in(orient)
 
@@ -58,24 +64,10 @@ def compile_model(
 
         graph = import_model(model, input_shapes, options.dump_folder(), typical_shapes, assume_any_size)
         if given:
-            _check_takes_recipe(graph, given)
+            given.check_fits(*scores_shape(graph))
         return graph
 
     return compile_graph(imported, options, given)
-
-
-def _check_takes_recipe(graph: Graph, recipe: Recipe) -> None:
-    shapes = [typical(tensor.shape) for tensor in graph.inputs.values()]
-    if len(shapes) != 1 or len(shapes[0]) not in (4, 5):
-        raise ArgumentError(f"a recipe is for a model with one input, a volume or a slice, and this one takes {shapes}")
-    results = [typical(tensor.shape) for tensor in graph.outputs.values() if "float" in tensor.dtype]
-    scores = [shape for shape in results if shape[2:] == shapes[0][2:]]
-    if len(scores) != 1:
-        raise ArgumentError(
-            f"a recipe is for a model with one output of scores as large as its input, and this one has {len(scores)}; "
-            "export the model with only its scores as the output, before any argmax"
-        )
-    recipe.check_fits(next(iter(graph.inputs.values())).shape, scores[0][1])
 
 
 def compile_graph(graph: Graph | Callable[[], Graph], options: Options, recipe: Recipe | None = None) -> Module:
@@ -105,6 +97,7 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options, with_jo
                 "open; give each a number with --input-shape, or compile for a CPU or a GPU"
             )
 
+    with_job = with_job and not has_channels_last(graph)  # the job's kernels know only the other order
     graph, variants = simplified(graph, options), []
     for target in targets:
         name = target.name + f"-{system_for(target)}" * (system_for(target) != system_for(targets[0]))

@@ -114,7 +114,7 @@ def compile_command(
         str | None, typer.Option(metavar="PATH", help="Your build of the DPU's routines, a .a or a .so.")
     ] = None,
 ) -> None:
-    """Compile an ONNX model, an nnU-Net folder or a task into a module."""
+    """Compile an ONNX model, an nnU-Net folder, a MONAI bundle or a task into a module."""
     start = time.perf_counter()
     model, output, dump = user_path(model), user_path(output), dump and user_path(dump)
     shapes, typical = model_shapes(model, input_shapes, typical_shapes)

@@ -8,7 +8,7 @@ import typer
 # Typer's own check of a path would be a usage error, and would say less than the reader of the file does.
 Model = Annotated[
     Path,
-    typer.Argument(metavar="MODEL", readable=False, help="An ONNX file, an nnU-Net, a task, or an operator's TOML."),
+    typer.Argument(metavar="MODEL", readable=False, help="An ONNX file, an nnU-Net, a bundle, a task or an operator."),
 ]
 ModuleFile = Annotated[Path, typer.Argument(metavar="MODULE", readable=False, help="A .voxc file.")]
 

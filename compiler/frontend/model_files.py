@@ -7,6 +7,8 @@ from pathlib import Path
 
 from voxc_runtime._toolchain import user_path
 
+_OF_OTHER_FOLDERS = ("*/*.model", "configs/*", "models/*.pt", "models/*.ts")  # nnU-Net v1's, and a bundle's
+
 
 def files_of_model(model: object) -> Iterator[Path]:
     """None for a model in memory. What cannot be read is left for the importer to explain."""
@@ -14,7 +16,7 @@ def files_of_model(model: object) -> Iterator[Path]:
         return
     yield (path := user_path(model))
     if path.is_dir():
-        for pattern in ("*.json", "*.pkl", "*/*.pkl", "fold_*/*.pth", "fold_*/validation/*.pkl"):
+        for pattern in ("*.json", "*.pkl", "*/*.pkl", "fold_*/*.pth", "fold_*/validation/*.pkl", *_OF_OTHER_FOLDERS):
             yield from path.glob(pattern)
     elif path.is_file():
         import onnx

@@ -15,8 +15,10 @@ from voxc_runtime._toolchain import user_path
 from ..ir.graph import Graph, Tensor
 from ..ir.limits import check_graph, check_node_count, check_shape
 from ..ir.sizes import Requirement, is_open
+from .bundles.bundle import Bundle, is_bundle
 from .definitions.operator_file import import_operator
-from .nnunet.folder import TrainedFolder, is_folder
+from .folders import trained_folder
+from .nnunet.folder import is_folder
 from .onnx.constant_sizes import check_constants
 from .onnx.file import all_graphs, checked_model, read_model
 from .onnx.input_shapes import resolve_inputs
@@ -37,9 +39,11 @@ def import_model(
     typical_shapes: TypicalShapes | None = None,
     assume_any_size: bool = False,
 ) -> Graph:
-    """The graph of an ONNX model, a PyTorch module or its file, an operator's TOML file, or an nnU-Net's first fold."""
+    """The graph of an ONNX model, a PyTorch module or its file, an operator's file, a bundle or an nnU-Net's fold."""
+    if isinstance(model, str | os.PathLike) and is_bundle(model):
+        return Bundle(model).imported(input_shapes, typical_shapes, dump)[0]
     if isinstance(model, str | os.PathLike) and is_folder(model):
-        folder = TrainedFolder(model, input_shapes, typical_shapes=typical_shapes)
+        folder = trained_folder(model, input_shapes, None, None, typical_shapes)
         return folder.graph(folder.folds[0])
     if isinstance(model, str | os.PathLike) and (task_name(model) or is_task_file(user_path(model))):
         raise ArgumentError(f"{model} is a task, and here one network is needed; give one of its models")

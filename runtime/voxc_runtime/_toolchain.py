@@ -38,7 +38,11 @@ from ._measuring.accuracy import relative_error as relative_error
 from ._measuring.stopwatch import Job as Job
 from ._measuring.stopwatch import Package as Package
 from ._module import MAX_THREADS as MAX_THREADS
+from ._scans.channels_last import is_channels_last as is_channels_last
+from ._scans.channels_last import with_channels_first as with_channels_first
+from ._scans.modalities import modality_named as modality_named
 from ._scans.recipe import NNUNET_STEPS as NNUNET_STEPS
+from ._scans.recipe import STEPS as STEPS
 from ._scans.recipe import Recipe as Recipe
 from ._scans.recipe_file import check_keys as check_keys
 from ._scans.recipe_file import read_keep_largest as read_keep_largest
@@ -49,6 +53,7 @@ from ._scans.recipe_parts import TORCH_MODES as TORCH_MODES
 from ._scans.recipe_parts import Channel as Channel
 from ._scans.recipe_parts import KeepLargest as KeepLargest
 from ._scans.recipe_parts import Resampling as Resampling
+from ._scans.recipe_parts import Resize as Resize
 from ._scans.settings import items as items
 from ._scans.settings import text as text
 from ._segment.legend import chosen_labels as chosen_labels

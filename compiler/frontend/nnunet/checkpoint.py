@@ -103,13 +103,13 @@ class Checkpoint:
 
     def array(self, tensor: Any, name: str) -> Array:
         """As float32."""
-        with self._reading(), zipfile.ZipFile(self.path) as archive:
+        with self._reading():
             dtype, key, count, offset, shape, strides = self._layout(tensor, name)
-            member = archive.getinfo(f"{self._root}data/{key}")
+            data = self._storage(key)
             last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-            if member.file_size != count * dtype.itemsize or last >= count:
+            if len(data) != count * dtype.itemsize or last >= count:
                 raise ValueError(f"{name} does not fit its storage")
-            storage = np.frombuffer(_read(archive, member.filename), dtype, count)
+            storage = np.frombuffer(data, dtype, count)
             view = np.lib.stride_tricks.as_strided(storage[offset:], shape, [dtype.itemsize * s for s in strides])
             with np.errstate(over="ignore", invalid="ignore"):
                 return np.array(view, np.float32, order="C")
@@ -120,6 +120,10 @@ class Checkpoint:
         return ours == theirs or (
             ours.shape == theirs.shape and np.array_equal(self.array(first, name), self.array(second, name))
         )
+
+    def _storage(self, key: str) -> bytes:
+        with zipfile.ZipFile(self.path) as archive:
+            return _read(archive, f"{self._root}data/{key}")
 
     def _stand_in(self, name: str) -> _Record:
         if name not in _ALLOWED:

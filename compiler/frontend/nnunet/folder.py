@@ -25,6 +25,7 @@ from .values import Value, unsupported
 Folds = Iterable[int | str] | int | str
 
 _FINAL = "checkpoint_final.pth"
+_FOLD = re.compile("fold_([0-9]+|all)|all")  # the last is the first version's
 # nnU-Net's own trainers and TotalSegmentator's, which differ in augmentation, loss, optimiser and length.
 _STOCK_TRAINER = re.compile(
     r"nnUNet_?Trainer(_|BS8|\d+(epochs?|ep)|BN|DA5|(DA)?Seg[Oo]rd0|ord0|NoDA|noDummy2DDA|NoMirroring|onlyMirror01|warmup"
@@ -44,6 +45,8 @@ class Cascade(NamedTuple):
 
 def read_cascade(folder: Path, checkpoint: str | None) -> Cascade | None:
     """None unless the folder is a cascade's second stage. nnU-Net keeps the first beside it."""
+    if not os.path.lexists(folder / "plans.json"):  # it is of the first version
+        return None
     plans = Value.read(folder / "plans.json")
     if not any("previous_stage" in each for each in plans.get("configurations").members().values()):
         return None
@@ -77,7 +80,7 @@ class TrainedFolder:
     ) -> None:
         _check_is_trained(folder := user_path(path))
         plans, dataset = Value.read(folder / "plans.json"), Value.read(folder / "dataset.json")
-        files = _checkpoint_files(folder, folds, _FINAL if checkpoint is None else checkpoint)
+        files = checkpoint_files(folder, folds, _FINAL if checkpoint is None else checkpoint)
         self._checkpoints = {fold: Checkpoint(file) for fold, file in files.items()}
         self.folds = list(files)
 
@@ -94,7 +97,7 @@ class TrainedFolder:
         configuration = find_configuration(plans, name)
         patch = read_patch(configuration)
         self._architecture = read_architecture(configuration, len(patch), self._trainer)
-        given = _given_shape(input_shapes, len(patch))
+        given = given_shape(input_shapes, len(patch))
         sizes = {name: size for name, size in zip(given, (1, 1, *patch)) if isinstance(name, str)}
         sizes |= given_sizes({INPUT: given}, typical_shapes)
         self._names = {name: named(name, size) for name, size in sizes.items()}
@@ -115,11 +118,7 @@ class TrainedFolder:
     def check_trainer(self) -> None:
         """A trainer can change the network, as by another activation, and keep the names of its weights."""
         if not _STOCK_TRAINER.fullmatch(self._trainer):
-            warnings.warn(
-                f"{self._trainer!r} is not one of nnU-Net's trainers. voxc builds the network of the plans; if that "
-                "trainer overrides build_network_architecture, export its network to ONNX and compile that",
-                stacklevel=2,
-            )
+            warn_of_trainer(self._trainer, "build_network_architecture")
 
     def graph(self, fold: str) -> Graph:
         tensors = self._entries(fold).get("network_weights")
@@ -132,6 +131,14 @@ class TrainedFolder:
         return Value(self._checkpoints[fold].entries, self._checkpoints[fold].path)
 
 
+def warn_of_trainer(trainer: str, method: str) -> None:
+    warnings.warn(
+        f"{trainer!r} is not one of nnU-Net's trainers. voxc builds the network of the plans; if that "
+        f"trainer overrides {method}, export its network to ONNX and compile that",
+        stacklevel=3,
+    )
+
+
 def _training(entries: Value) -> tuple[str, str]:
     return entries.get("trainer_name").text(), entries.get("init_args").get("configuration").text()
 
@@ -139,22 +146,23 @@ def _training(entries: Value) -> tuple[str, str]:
 def _check_is_trained(folder: Path) -> None:
     if os.path.lexists(folder / "plans.json"):
         return
-    if os.path.exists(folder / "plans.pkl"):
-        raise unsupported(f"{folder} is from the first version of nnU-Net")
     near = [folder.absolute().parent / "plans.json", *sorted(folder.glob("*/plans.json"))]
+    near += [folder.absolute().parent / "plans.pkl", *sorted(folder.glob("*/plans.pkl"))]
     found = [str(path.parent) for path in near if os.path.exists(path)]
-    remedy = " or ".join(found[:8]) or "an ONNX file, or the folder with plans.json, dataset.json and fold_0"
+    remedy = (
+        " or ".join(found[:8]) or "an ONNX file, a MONAI bundle, or the folder with plans.json, dataset.json and fold_0"
+    )
     raise VoxcError(f"{folder} is a folder with no plans.json, so it is not a trained nnU-Net; give {remedy}")
 
 
-def _checkpoint_files(folder: Path, folds: Folds | None, name: str) -> dict[str, Path]:
+def checkpoint_files(folder: Path, folds: Folds | None, name: str, ending: str = ".pth") -> dict[str, Path]:
     if not isinstance(name, str) or not name or os.path.basename(name) != name:
         raise ArgumentError(f"checkpoint must be a file's name in each fold, such as checkpoint_best.pth, not {name!r}")
-    present = [path.name[5:] for path in folder.glob("fold_*") if re.fullmatch(r"fold_([0-9]+|all)", path.name)]
-    present.sort(key=lambda fold: (fold == "all", len(fold), fold))
+    places = [path for path in (*folder.glob("all"), *folder.glob("fold_*")) if _FOLD.fullmatch(path.name)]
+    files = {path.name.removeprefix("fold_"): path / name for path in places}
+    present = sorted(files, key=lambda fold: (fold == "all", len(fold), fold))
     if not present:
         raise VoxcError(f"{folder} has no fold_0 or other fold; copy the whole of the trained folder")
-    files = {fold: folder / f"fold_{fold}" / name for fold in present}
     if folds is None:  # as in nnU-Net, the fold that saw all the data joins no ensemble
         complete = [fold for fold in present if os.path.isfile(files[fold])]
         chosen = [fold for fold in complete if fold != "all"] or complete or present[:1]
@@ -166,7 +174,7 @@ def _checkpoint_files(folder: Path, folds: Folds | None, name: str) -> dict[str,
         if fold not in files:
             raise VoxcError(f"{folder} has no fold_{fold}; choose among the folds {', '.join(present)}")
         if not os.path.isfile(files[fold]):
-            others = ", ".join(sorted(path.name for path in files[fold].parent.glob("*.pth")))
+            others = ", ".join(sorted(path.name for path in files[fold].parent.glob(f"*{ending}")))
             remedy = f"choose among {others} with --checkpoint" if others else "copy the whole of the trained folder"
             raise VoxcError(f"{files[fold].parent} has no {name}; {remedy}")
     return {fold: files[fold] for fold in chosen}
@@ -181,7 +189,7 @@ def _fold_names(folds: Folds) -> list[str]:
     return names
 
 
-def _given_shape(input_shapes: InputShapes | None, rank: int) -> NamedShape:
+def given_shape(input_shapes: InputShapes | None, rank: int) -> NamedShape:
     if not input_shapes:
         return ()
     shape = input_shapes.get(INPUT) if isinstance(input_shapes, Mapping) and len(input_shapes) == 1 else None

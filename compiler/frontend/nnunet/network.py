@@ -29,8 +29,14 @@ _TRAINING = re.compile(r"decoder\.seg_layers\.\d+\.(weight|bias)|.*\.num_batches
 class Weights:
     """A state dict. Each weight must be taken, in the shape that the plans give it: else the network is another."""
 
-    def __init__(self, checkpoint: Checkpoint, tensors: Mapping[str, Any], trainer: str) -> None:
-        self._checkpoint, self._trainer = checkpoint, trainer
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tensors: Mapping[str, Any],
+        trainer: str,
+        plans: str = "plans.json and dataset.json",
+    ) -> None:
+        self._checkpoint, self._trainer, self._plans = checkpoint, trainer, plans
         self._left: dict[str, list[Any]] = {}
         for key, tensor in tensors.items():
             # A layer is listed again under each further name that reaches it.
@@ -44,7 +50,7 @@ class Weights:
         first, *others = self._left.pop(name)
         if (found := self._checkpoint.shape(first, name)) != shape:
             raise VoxcError(
-                f"{path} has {name} in the shape {found}, and plans.json and dataset.json call for {shape}; "
+                f"{path} has {name} in the shape {found}, and {self._plans} call for {shape}; "
                 "use the files that it was trained with, or if its network is a custom one, export that to ONNX"
             )
         if not np.isfinite(values := self._checkpoint.array(first, name)).all():
@@ -63,7 +69,7 @@ class Weights:
     def _another_network(self, finding: str) -> VoxcError:
         return unsupported(
             f"{self._checkpoint.path} has {finding}, so its trainer {self._trainer!r} made another network than "
-            "plans.json describes"
+            f"{self._plans} describe"
         )
 
 

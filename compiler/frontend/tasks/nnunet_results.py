@@ -92,6 +92,8 @@ def of_folders(
         return Part(name_of(folder), refines=refines)
 
     def name_of(folder: Path) -> str:
+        if not (folder / "plans.json").exists():  # the first version's are told apart only by their configuration
+            return folder.absolute().parent.parent.name
         is_one_training = len({each.name.rpartition("__")[0] for each in folders}) == 1
         name = folder.absolute().name
         return name.rpartition("__")[2] if is_one_training else name

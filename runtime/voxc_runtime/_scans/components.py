@@ -11,14 +11,14 @@ from .recipe_parts import KeepLargest
 
 
 def keep_largest(labels: Array, steps: Sequence[KeepLargest]) -> None:
-    """Changes the labels in place. Voxels that touch at a corner are connected, and parts of equal size all stay."""
+    """Changes the labels in place. Parts of equal size all stay."""
     for step in steps:
         mask = labels == step.labels[0] if len(step.labels) == 1 else np.isin(labels, step.labels, kind="table")
         if not (box := bounding_box(mask)):
             continue
-        parts, _ = ndimage.label(mask[box], np.ones((3, 3, 3)))
+        parts, _ = ndimage.label(mask[box], ndimage.generate_binary_structure(3, step.connectivity))
         sizes = np.bincount(parts[mask[box]])
-        labels[box][mask[box] & (sizes < sizes.max())[parts]] = step.background
+        labels[box][mask[box] & (sizes < np.sort(sizes)[-step.count :][0])[parts]] = step.background
 
 
 def bounding_box(mask: Array) -> Region | None:

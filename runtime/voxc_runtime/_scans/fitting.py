@@ -9,6 +9,7 @@ import numpy as np
 from .._arrays import Port, format_shape
 from .._errors import ArgumentError
 from .._module import Module
+from .channels_last import ChannelsFirst, with_channels_first, with_channels_last
 
 Window = tuple[int, ...] | Literal["whole"]
 
@@ -97,7 +98,8 @@ def _holding(modules: Sequence[Module], volume: Sequence[int] | None) -> tuple[i
 def _enlarged(module: Module, window: Sequence[int]) -> tuple[int, ...]:
     """A network without skip connections may take a size and yet give scores of another."""
     probe, own = module._load().probe(), module._inputs[0].open_shape[2:]
-    shapes = probe.rounded_up((_input_shape(module, window),))
+    there, back = (with_channels_last, with_channels_first) if isinstance(module, ChannelsFirst) else (tuple, tuple)
+    shapes = probe.rounded_up((there(_input_shape(module, window)),))
     scores = probe.describe(shapes)["outputs"][module._outputs.index(scores_port(module, slices=True))]
-    axes = zip(shapes[0][2:], scores["shape"][2:], own)
+    axes = zip(back(shapes[0])[2:], back(scores["shape"])[2:], own)
     return tuple(size + (size != result and isinstance(name, str)) for size, result, name in axes)

@@ -48,18 +48,20 @@ class Argmax:
 
 
 class Regions:
-    """Each channel paints its label, in order, where its score is above the threshold."""
+    """Each channel paints its label, where its score is above the threshold: in turn, or else in `order`."""
 
-    def __init__(self, shape: Sequence[int], turn: Turn, labels: Sequence[int], threshold: float) -> None:
-        self.painted, self.threshold = labels, threshold
+    def __init__(
+        self, shape: Sequence[int], turn: Turn, labels: Sequence[int], threshold: float, order: Sequence[int] = ()
+    ) -> None:
+        self.painted, self.threshold, self.order = labels, threshold, order
         self._labels = _zeros([shape[0], *shape[2:]], np.min_scalar_type(max(labels)), "the label map")
         self.view = turn(self._labels)
 
     def put(self, sample: int, region: Region, scores: Array) -> None:
         _refuse_nan(scores.max())
         self.view[sample][region] = 0
-        for label, channel in zip(self.painted, scores):
-            np.copyto(self.view[sample][region], label, where=channel > self.threshold)
+        for channel in self.order or range(len(scores)):
+            np.copyto(self.view[sample][region], self.painted[channel], where=scores[channel] > self.threshold)
 
     def result(self) -> Array:
         return self._labels

@@ -18,7 +18,10 @@ def as_nnunet(shape: Sequence[int], affine: Array, recipe: Recipe) -> Regridding
     wanted = wanted_spacing(recipe, spacing)
     new_shape = checked_shape([old / new * size for old, new, size in zip(spacing, wanted, shape)], spacing, wanted)
     image = _box_to_box(shape, new_shape, recipe.image_resampling, (spacing, wanted))
-    scores = _box_to_box(new_shape, shape, recipe.score_resampling, (wanted, spacing))
+    # nnU-Net v1 asks the scan first. It then holds the model's spacing against axes that it has already turned back.
+    of_v1 = spacing, [wanted[axis] for axis in recipe.transpose]
+    spacings = of_v1 if recipe.score_resampling.as_v1 else (wanted, spacing)
+    scores = _box_to_box(new_shape, shape, recipe.score_resampling, spacings)
     step = np.diag([*np.divide(shape, new_shape), 1])
     step[:3, 3] = [places[0] for places in image.places]
     return Regridding(image, scores, affine @ step)
@@ -50,11 +53,11 @@ def _box_to_box(
     if how.torch_modes and coarse is not None:
         for axis, (old, new) in enumerate(zip(shape, new_shape)):
             if (mode := how.torch_modes[axis == coarse]) != "linear":
-                places[axis] = _nearest_in_torch(old, new, mode)
+                places[axis] = nearest_in_torch(old, new, mode)
     return Sampling(places, orders, coarse)
 
 
-def _nearest_in_torch(old: int, new: int, mode: str) -> Array:
+def nearest_in_torch(old: int, new: int, mode: str) -> Array:
     """PyTorch's float32 decides which of two slices is taken halfway between them."""
     scale, indices = np.float32(old) / np.float32(new), np.arange(new, dtype=np.float32)
     places: Array = np.floor(scale * (indices + np.float32(0.5) if mode == "nearest-exact" else indices))

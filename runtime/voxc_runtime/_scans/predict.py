@@ -18,15 +18,14 @@ from .compiled.workers import has_kernels
 from .components import keep_largest
 from .ensemble import Certainty, Ensemble
 from .fitting import checked_window, has_open_window
+from .grids import Taps
 from .labels import Argmax, Collector, Regions, Scores
 from .orientation import Turn
 from .preparation import Prepared, StageProgress, prepare
 from .recipe import Recipe
-from .recipe_parts import KeepLargest
 from .restoration import Restorer
 from .score_kinds import SCORE_KINDS, threshold
 from .sliding import (
-    PAD_MODES,
     Progress,
     check_one_result,
     checked_choice,
@@ -36,7 +35,7 @@ from .sliding import (
     is_adaptive,
     scored_windows,
 )
-from .windows import CONVENTIONS
+from .windows import CONVENTIONS, PAD_MODES
 
 
 class Predictor:
@@ -53,7 +52,7 @@ class Predictor:
         convention: str | None = None,
         overlap: float | None = None,
         blend: str | None = None,
-        pad_mode: str = "constant",
+        pad_mode: str | None = None,
         mirror: str | Sequence[int] | None = None,
         axes: str | None = None,
         orient: str | None = None,
@@ -102,7 +101,7 @@ class Predictor:
         self._blend = (
             self._convention.blend if blend is None else checked_choice("blend", blend, ("gaussian", "constant"))
         )
-        self._pad_mode = checked_choice("pad_mode", pad_mode, PAD_MODES)
+        self._pad_mode = checked_choice("pad_mode", recipe.pad_mode if pad_mode is None else pad_mode, PAD_MODES)
         self._mirror = _mirrored_axes(recipe.mirror if mirror is None else mirror, recipe, plain.is_flat)
 
     def prepare(
@@ -129,11 +128,15 @@ class Predictor:
 
     def labels(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
         """(X, Y, Z), in Fortran's order as files have it. What was cropped away is 0."""
-        layout = self._layout(prepared)
-        collector = Regions(*layout, self._regions, self._threshold) if self._regions else Argmax(*layout)
-        labels = self._collect(collector, prepared, progress)
-        keep_largest(labels, self._recipe.postprocessing)
-        return labels.T
+        recipe = self._recipe
+        is_early = recipe.labels_first
+        layout = self._layout(target := _staying(prepared) if is_early else prepared)
+        collector = (
+            Regions(*layout, self._regions, self._threshold, recipe.paint_order) if self._regions else Argmax(*layout)
+        )
+        labels = self._collect(collector, target, progress)
+        keep_largest(labels, recipe.postprocessing)
+        return _brought_back(labels.T, prepared) if is_early else labels.T
 
     def scores(self, prepared: Prepared, progress: StageProgress | None = None) -> Array:
         """(classes, X, Y, Z) in float32. What was cropped away is 0."""
@@ -155,7 +158,8 @@ class Predictor:
         report = functools.partial(progress or (lambda stage, done, total: None), "windows")
         job = ensemble, prepared, Windows(starts, weights, self._pad_mode), self._activation, collector, report
         try:
-            if not (takes_ensemble(ensemble) and run_job(*job)):
+            is_in_turn = not (isinstance(collector, Regions) and collector.order)  # as the kernel paints
+            if not (is_in_turn and takes_ensemble(ensemble) and run_job(*job)):
                 _run_in_numpy(*job)
         except MemoryError as error:
             raise VoxcError(f"out of memory while blending the windows: {error}") from error
@@ -182,12 +186,30 @@ def _run_in_numpy(
             restorer.put(blender.finished(number, scores, share), share)
 
 
+def _staying(prepared: Prepared) -> Prepared:
+    """The same volume, whose result stays on the model's grid."""
+    back = tuple(Taps.at(np.arange(size), 0, size) for size in prepared.grid)
+    return dataclasses.replace(prepared, shape=prepared.grid, turn=Turn(), back=back)
+
+
+def _brought_back(labels: Array, prepared: Prepared) -> Array:
+    """From the model's grid to the scan's. MONAI interpolates the labels' numbers, which are rounded here."""
+    result = np.empty(prepared.shape, labels.dtype, order="F")
+    for axis, (indices, weights) in enumerate(prepared.back):
+        low, high = weights.astype(np.float32).reshape(2, -1, *[1] * (2 - axis))
+        labels = labels.take(indices[0], axis) * low + labels.take(indices[1], axis) * high
+    prepared.turn(result)[...] = np.rint(labels)
+    return result
+
+
 def _painting(recipe: Recipe, regions: Sequence[int]) -> Recipe:
     """The recipe with another label for each channel. Its postprocessing follows the channels."""
     before = recipe.regions or ([1] if len(regions) == 1 else range(len(regions)))
     new = dict(zip(before, regions)) | {0: 0}
     steps = tuple(
-        KeepLargest(tuple(new[label] for label in step.labels if label in new), new[step.background])
+        dataclasses.replace(
+            step, labels=tuple(new[label] for label in step.labels if label in new), background=new[step.background]
+        )
         for step in recipe.postprocessing
     )
     return dataclasses.replace(recipe, regions=tuple(regions), postprocessing=steps)

@@ -18,8 +18,9 @@ from .monai_grids import as_monai
 from .nnunet_grids import as_nnunet
 from .orientation import Turn, turn_to
 from .recipe import Recipe
-from .recipe_parts import Channel
-from .splines import Pass, applied, in_chunks, passes_of, shape_after
+from .recipe_parts import Channel, Resize
+from .resizing import resizing
+from .splines import Pass, applied, in_chunks, passes_of, resampled_labels, shape_after
 
 StageProgress = Callable[[str, int, int], None]
 Resampler = Callable[[Array, Sequence[Pass], Share], Array]
@@ -89,6 +90,8 @@ class _Scan:
         self._resampler, self._passes = resampler, list[Sequence[Pass]]()
         self._leaves_passes = leaves_passes and recipe.convention == "nnunet" and recipe.steps[-1] == "spacing"
         self._channels = list(voxels)
+        self._intensities = iter(recipe.intensities)
+        self._resampled_body: Array | None = None
         self._turn = Turn()
         self._back = [Taps.at(np.arange(size), 0, size) for size in self._shape]
         self._to_model = Turn(tuple(map("xyz".index, recipe.model_axes)))
@@ -123,31 +126,54 @@ class _Scan:
         self._affine = self._affine @ shift
 
     def intensity(self) -> None:
-        rules = self._recipe.channels or (Channel(),)
+        rules = next(self._intensities) or (Channel(),)
         rules *= len(self._channels) // len(rules)
-        masked = [rule.scheme == "zscore" and rule.masked for rule in rules]
+        self._channels = list(map(self._own, self._channels))
         # nnU-Net has one mask for all the channels, and MONAI one for each.
-        is_shared = self._recipe.convention == "nnunet" and any(masked)
-        shared = without_holes(self._anywhere(np.not_equal)) if is_shared else None
-        for index, rule in enumerate(rules):
-            volume = self._channels[index] = self._own(self._channels[index])
-            mask = (volume != 0 if shared is None else shared) if masked[index] else None
-            normalise(volume, rule, mask, self._recipe.convention, self._share)
+        shared = self._body() if self._resampled_body is None else self._resampled_body
+        masks = [
+            (each != 0 if shared is None else shared) if rule.masked else None
+            for each, rule in zip(self._channels, rules)
+        ]
+        normalise(self._channels, rules, masks, self._recipe.convention, self._share)
+        for channel, mask in zip(self._channels, masks):
+            if mask is not None and self._resampled_body is not None:  # a spline reaches beyond it
+                channel[~mask] = 0
 
     def spacing(self) -> None:
+        if self._recipe.resize:
+            self._resize(self._recipe.resize)
         if not self._recipe.spacing:
             return
         regridding = as_nnunet if self._recipe.convention == "nnunet" else as_monai
         image, scores, self._affine = regridding(self._shape, self._affine, self._recipe)
+        if self._recipe.steps[-2:] == ("spacing", "intensity") and (body := self._body()) is not None:  # nnU-Net v1
+            linear = image._replace(orders=[min(order, 1) for order in image.orders])
+            self._resampled_body = resampled_labels(body.view(np.uint8), linear, self._share) > 0
         for index in range(len(self._channels)):
             passes = passes_of(self._channels[index], image, self._share)
             if passes and self._leaves_passes:
                 self._passes.append(passes)
             elif passes:
                 self._channels[index] = self._resampler(self._channels[index], passes, self._share)
-        for axis, (indices, weights) in enumerate(self._back):  # so far, each voxel has one tap
-            taps = Taps.at(scores.places[axis][indices[0]], scores.orders[axis], len(image.places[axis]))
-            self._back[axis] = Taps(taps.indices, taps.weights * weights.sum(axis=0))
+        self._come_back_by(list(map(Taps.at, scores.places, scores.orders, map(len, image.places))))
+
+    def _resize(self, resize: Resize) -> None:
+        shape = self._shape
+        passes, back = resizing(shape, resize, self._recipe.score_resampling.order)
+        if passes:
+            self._channels = [self._resampler(each, passes, self._share) for each in self._channels]
+        self._affine = self._affine @ np.diag([*np.divide(shape, self._shape), 1])
+        self._come_back_by(back)
+
+    def _come_back_by(self, resampling: Sequence[Taps]) -> None:
+        for axis, ((indices, weights), taps) in enumerate(zip(self._back, resampling)):  # so far, each has one tap
+            self._back[axis] = Taps(taps.indices[:, indices[0]], taps.weights[:, indices[0]] * weights.sum(axis=0))
+
+    def _body(self) -> Array | None:
+        """nnU-Net's mask, if a channel needs it."""
+        is_needed = self._recipe.convention == "nnunet" and any(rule.masked for rule in self._recipe.channels)
+        return without_holes(self._anywhere(np.not_equal)) if is_needed else None
 
     def prepared(self) -> Prepared:
         if self._recipe.convention != "nnunet":

@@ -14,14 +14,27 @@ from .._module import Module
 from .modalities import MODALITIES, modality_named
 from .orientation import checked_orientation, turn_to
 from .recipe_parts import HIGHEST_LABEL as HIGHEST_LABEL
-from .recipe_parts import Channel, KeepLargest, Resampling
+from .recipe_parts import Channel, KeepLargest, Resampling, Resize
 from .score_kinds import SCORE_KINDS, score_kind
-from .settings import choice, items, real, reals, settle, shown, text, whole, wholes
-from .windows import CONVENTIONS
+from .settings import choice, flag, items, real, reals, settle, shown, text, whole, wholes
+from .windows import CONVENTIONS, PAD_MODES
 
 STEPS = ("orientation", "spacing", "intensity", "crop")
 NNUNET_STEPS = ("orientation", "crop", "intensity", "spacing")
-_VERSION = 2  # of the JSON
+_VERSION = 3  # of the JSON
+_RESAMPLINGS = ("image_resampling", "score_resampling")
+# The fields that each version added to the recipe and to its parts, with the values that earlier versions meant.
+_ADDED: dict[int, tuple[dict[str, Any], dict[str, dict[str, Any]]]] = {
+    2: (
+        {"reader": None, "modalities": [], "scores_are": None, "postprocessing": []},
+        {name: {"torch_modes": None} for name in _RESAMPLINGS},
+    ),
+    3: (
+        {"later_channels": [], "resize": None, "pad_mode": "constant", "paint_order": [], "labels_first": False},
+        {name: {"as_v1": False} for name in _RESAMPLINGS}
+        | {"channels": {"joint": False}, "postprocessing": {"connectivity": 3, "count": 1}},
+    ),
+}
 _SIDE = re.compile("((?<![a-z])(left|right)|Left|Right|(?<![A-Z])(LEFT|RIGHT))(?![a-z])")
 
 
@@ -31,25 +44,32 @@ class Recipe:
 
     Attributes:
         convention: Whose arithmetic the steps and the windows follow, "nnunet" or "monai".
-        steps: The order of the steps. A step with no setting does nothing.
+        steps: The order of the steps. A step with no setting does nothing. "intensity" comes again for each of
+            `later_channels`.
         orientation: The step "orientation" turns the scan to these letters, as "RAS".
         axes, transpose: "zyx" reverses the axes, and `transpose` then permutes them, into the model's. nnU-Net does
             that with the orientation, and MONAI's convention after all the steps. None is the order of the convention
             that places the windows.
         spacing: In millimetres, along the axes as they are at that step. Two numbers keep the first axis as it is.
+        resize: In place of a spacing, at that step.
         crop: To the box of the "nonzero" or the "positive" voxels of any channel, and `margin` voxels more.
         channels: One for each of the model's, or one for all.
+        later_channels: The same for each further step "intensity".
         window: None leaves it to the module. With two sizes, the model takes slices across the first axis.
         overlap, blend: None is the convention's.
+        pad_mode: For an axis that is shorter than the window.
         mirror: Axes of the window.
         scores_are: "logits" or "probabilities", in place of what the model's graph says.
         activation: "softmax" or "sigmoid" is applied to blended logits before they are resampled.
         labels: The value and the name of each label.
         regions: The label that each channel paints, in order, where its probability is over 0.5. Without any, the
             highest score wins.
+        paint_order: The channels in the order in which they paint, where that is not their own.
         postprocessing: Applied in order to the labels, on the scan's grid.
+        labels_first: The labels are taken and postprocessed on the model's grid. They are then resampled in place of
+            the scores, as numbers, and rounded.
         file_ending: Of the files that the model was trained on.
-        reader: The class that read those files, as an nnU-Net's plans name it.
+        reader: The class that read those files, as an nnU-Net's plans or a bundle name it.
         modalities: DICOM's code for each channel, or one for all. Without any, the channels' names may tell.
     """
 
@@ -76,6 +96,11 @@ class Recipe:
     modalities: tuple[str, ...] = ()
     scores_are: str | None = None
     postprocessing: tuple[KeepLargest, ...] = ()
+    later_channels: tuple[tuple[Channel, ...], ...] = ()
+    resize: Resize | None = None
+    pad_mode: str = "constant"
+    paint_order: tuple[int, ...] = ()
+    labels_first: bool = False
 
     def __post_init__(self) -> None:
         self._check_preparation()
@@ -92,10 +117,13 @@ class Recipe:
             transpose=wholes("transpose", self.transpose, 0, 2),
             margin=whole("margin", self.margin, 0, 1000),
             channels=items("channels", self.channels),
+            later_channels=tuple(items("channels", each) for each in items("later_channels", self.later_channels)),
             modalities=tuple(choice("modality", each, MODALITIES) for each in items("modality", self.modalities)),
         )
-        if sorted(self.steps) != sorted(STEPS):
-            raise ArgumentError(f"steps must name each of {', '.join(STEPS)} once, not {list(self.steps)}")
+        if sorted(self.steps) != sorted(wanted := STEPS + ("intensity",) * len(self.later_channels)):
+            raise ArgumentError(f"steps must name each of {', '.join(wanted)} once, not {list(self.steps)}")
+        if self.resize and self.spacing is not None:
+            raise ArgumentError("a scan is resampled only once, to a spacing or to a size; leave one of them out")
         if sorted(self.transpose) != [0, 1, 2]:
             raise ArgumentError(f"transpose must name each of the axes 0, 1 and 2 once, not {list(self.transpose)}")
         if self.orientation is not None:
@@ -124,6 +152,7 @@ class Recipe:
                 raise ArgumentError(f"overlap must be a fraction from 0 to below 1, such as 0.25, not {self.overlap}")
         if self.blend is not None:
             choice("blend", self.blend, ("gaussian", "constant"))
+        choice("the padding's mode", self.pad_mode, PAD_MODES)
         settle(self, mirror=wholes("mirror", self.mirror, 0, len(self.window or "xyz") - 1))
         if len(set(self.mirror)) < len(self.mirror):
             raise ArgumentError(f"mirror must name an axis only once, not {list(self.mirror)}")
@@ -133,6 +162,10 @@ class Recipe:
         labels = [(whole("a label", value, 0, HIGHEST_LABEL), text("a label's name", name)) for value, name in pairs]
         settle(self, labels=tuple(labels), regions=wholes("regions", self.regions, 0, HIGHEST_LABEL))
         settle(self, postprocessing=items("postprocessing", self.postprocessing))
+        settle(self, paint_order=wholes("paint_order", self.paint_order, 0, HIGHEST_LABEL))
+        if self.paint_order and sorted(self.paint_order) != list(range(len(self.regions))):
+            raise ArgumentError(f"the order of painting must name each region's channel once, not {self.paint_order}")
+        flag("labels_first", self.labels_first)
         if self.scores_are is not None:
             choice("what the scores are", self.scores_are, SCORE_KINDS)
         if len(dict(labels)) < len(labels):
@@ -141,6 +174,11 @@ class Recipe:
             choice("activation", self.activation, ("softmax", "sigmoid"))
         if self.activation == "softmax" and self.regions:
             raise ArgumentError("regions are a sigmoid model's, and cannot go with the activation softmax")
+
+    @property
+    def intensities(self) -> tuple[tuple[Channel, ...], ...]:
+        """The channels' rules at each step "intensity"."""
+        return self.channels, *self.later_channels
 
     @property
     def model_axes(self) -> str:
@@ -162,7 +200,7 @@ class Recipe:
     def reads_nan_as_zero(self) -> bool:
         """ITK does. A recipe that does not name its reader had nnU-Net's default one, unless that turned the scans."""
         if self.reader:
-            return self.reader.startswith("SimpleITK")
+            return self.reader.startswith(("SimpleITK", "ITK"))
         return not self.orientation and (self.file_ending or "").lower().startswith((".nii", ".nrrd", ".mha"))
 
     def needs_orientation_for(self, affine: npt.ArrayLike) -> bool:
@@ -190,7 +228,9 @@ class Recipe:
         """The recipe that first turns a scan to the training files' orientation."""
         letters = checked_orientation(orient)
         if self.orientation not in (None, letters):
-            turner = f"the plans' reader, {self.reader}," if self.reader else "the recipe"
+            turner = (
+                f"the plans' reader, {self.reader}," if self.reader and self.convention == "nnunet" else "the recipe"
+            )
             raise ArgumentError(
                 f"{turner} turns every scan to {self.orientation}, so the model never saw {letters}; leave orient out"
             )
@@ -202,8 +242,9 @@ class Recipe:
     def check_fits(self, input_shape: Sequence[int], classes: int) -> None:
         """Raises unless a model of this input, (N, C, ...), and this many channels of scores can follow the recipe."""
         _, channels, *window = input_shape
-        if len(self.channels) not in (0, 1, channels):
-            raise ArgumentError(f"the recipe has {len(self.channels)} channels, and the model takes {channels}")
+        for rules in self.intensities:
+            if len(rules) not in (0, 1, channels):
+                raise ArgumentError(f"the recipe has {len(rules)} channels, and the model takes {channels}")
         if len(self.modalities) not in (0, 1, channels):
             raise ArgumentError(f"the recipe has {len(self.modalities)} modalities, and the model takes {channels}")
         if self.window and not fits(self.window, [size if isinstance(size, int) else str(size) for size in window]):
@@ -238,10 +279,13 @@ class Recipe:
     def from_json(cls, entries: Mapping[str, Any]) -> "Recipe":
         try:
             given = _fields(cls, _migrated(entries))
-            for name in ("image_resampling", "score_resampling"):
+            for name in _RESAMPLINGS:
                 given[name] = Resampling(**_fields(Resampling, given[name]))
             for name, kind in (("channels", Channel), ("postprocessing", KeepLargest)):
-                given[name] = [kind(**_fields(kind, each)) for each in items(name, given[name])]
+                given[name] = _records(kind, name, given[name])
+            later = items("later_channels", given["later_channels"])
+            given["later_channels"] = [_records(Channel, "channels", each) for each in later]
+            given["resize"] = None if given["resize"] is None else Resize(**_fields(Resize, given["resize"]))
             return cls(**given)
         except ArgumentError as error:
             raise ArgumentError(f"the module's recipe cannot be used: {error}; compile the model again") from None
@@ -249,31 +293,42 @@ class Recipe:
     def describe(self) -> list[tuple[str, str]]:
         """A name and a text for each line, in the order of the work."""
         axes = [f"turned to {self.orientation}"] if self.orientation else []
-        channels = [(f"channel {index}", each) for index, each in enumerate(self.channels)]
+        intensities = (
+            [
+                (f"channel {index}", f"{each.name}: " * bool(each.name) + each.describe())
+                for index, each in enumerate(rules)
+            ]
+            for rules in self.intensities
+        )
         steps = {
             "orientation": [("axes", ", ".join([*axes, f"shown to the model as {self.model_axes}"]))],
             "crop": [("crop", f"to the {self.crop} voxels" + f", with a margin of {self.margin}" * bool(self.margin))]
             * bool(self.crop),
-            "intensity": [(name, f"{each.name}: " * bool(each.name) + each.describe()) for name, each in channels],
             "spacing": [("spacing", f"{_sizes(self.spacing or ())} mm, {self.image_resampling.describe()}")]
             * bool(self.spacing),
         }
+        if self.resize:
+            steps["spacing"] = [("resize", self.resize.describe())]
         convention = CONVENTIONS[self.convention]
         overlap = convention.overlap if self.overlap is None else self.overlap
         windows = [_sizes(self.window)] if self.window else []
+        padding = [f"padded by {self.pad_mode}"] * (self.pad_mode != "constant")
         scores = [each for each in (self.scores_are, self.activation) if each]
-        scores += [f"resampled ({self.score_resampling.describe()})"] if self.spacing else []
+        resampled = [f"resampled ({self.score_resampling.describe()})"] if self.spacing or self.resize else []
+        scores += resampled * (not self.labels_first)
         scores += [f"painted as the regions {_listed(self.regions)}" if self.regions else "the highest wins"]
+        scores[-1] += f", by the channels {_listed(self.paint_order)} in turn" * bool(self.paint_order)
         largest = ", then of ".join(step.describe() for step in self.postprocessing)
         return [
             ("convention", self.convention),
             *[("reader", self.reader or "")] * bool(self.reader),
             *[("modality", ", ".join(self.modalities))] * bool(self.modalities),
-            *(line for step in self.steps for line in steps[step]),
-            ("windows", ", ".join([*windows, f"overlap {overlap:g}", self.blend or convention.blend])),
+            *(line for step in self.steps for line in (steps[step] if step in steps else next(intensities))),
+            ("windows", ", ".join([*windows, f"overlap {overlap:g}", self.blend or convention.blend, *padding])),
             ("mirror", _listed(self.mirror) or "none"),
             ("scores", ", then ".join(scores)),
             *[("postprocessing", f"keeps the largest part of {largest}")] * bool(largest),
+            *[("result", f"labelled on the model's grid, then {each}") for each in resampled] * self.labels_first,
             *[("labels", ", ".join(f"{value} {name}" for value, name in self.labels))] * bool(self.labels),
         ]
 
@@ -290,13 +345,21 @@ def shared_recipe(modules: Sequence[Module]) -> Recipe | None:
 def _migrated(entries: object) -> dict[str, Any]:
     """The fields of today's version. The first version had no number."""
     given = _table(entries)
-    if "version" not in given:
-        for name in given.keys() & {"image_resampling", "score_resampling"}:
-            given[name] = _table(given[name]) | {"torch_modes": None}
-        return {"reader": None, "modalities": [], "scores_are": None, "postprocessing": []} | given
-    if (version := given.pop("version")) != _VERSION:
+    if (version := given.pop("version", 1)) not in range(1, _VERSION + 1):
         raise ArgumentError(f"its version, {shown(version)}, is unknown to this version of voxc")
+    for since, (of_recipe, of_parts) in _ADDED.items():
+        if version < since:
+            given = of_recipe | given
+            for name in given.keys() & of_parts.keys():
+                part, added = given[name], of_parts[name]
+                given[name] = (
+                    [_table(each) | added for each in part] if isinstance(part, list) else _table(part) | added
+                )
     return given
+
+
+def _records(kind: type[Any], name: str, entries: object) -> list[Any]:
+    return [kind(**_fields(kind, each)) for each in items(name, entries)]
 
 
 def _fields(kind: type[Any], entries: object) -> dict[str, Any]:

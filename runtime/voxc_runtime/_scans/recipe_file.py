@@ -1,6 +1,8 @@
 """Reads a recipe from a TOML file. docs/recipes.md has its keys."""
 
+import dataclasses
 import difflib
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +11,7 @@ from .._files import FilePath, user_path
 from .._toml import read_toml
 from .modalities import modality_named
 from .recipe import STEPS, Recipe
-from .recipe_parts import HIGHEST_LABEL, Channel, KeepLargest, Resampling
+from .recipe_parts import HIGHEST_LABEL, Channel, KeepLargest, Resampling, Resize
 from .settings import choice, flag, items, reals, text, whole
 
 _ORDERS = {"nearest": 0, "linear": 1}
@@ -18,12 +20,14 @@ _AXES = ("xyz", "xzy", "yxz", "yzx", "zxy", "zyx")
 _KEYS = {
     "orientation": ("to",),
     "spacing": ("mm", "mode"),
-    "intensity": ("range", "to", "clip", "zscore", "nonzero", "name"),
+    "resize": ("size", "mode", "align_corners"),
+    "intensity": ("range", "percentiles", "rescale", "to", "clip", "zscore", "nonzero", "channel_wise", "name"),
     "crop": ("foreground", "margin"),
-    "windows": ("axes", "size", "overlap", "blend", "mirror"),
-    "scores": ("are", "activation", "mode", "regions"),
-    "postprocessing": ("keep_largest",),
+    "windows": ("axes", "size", "overlap", "blend", "mirror", "pad"),
+    "scores": ("are", "activation", "mode", "regions", "paint_order", "labels_first"),
+    "postprocessing": ("keep_largest", "connectivity", "count"),
 }
+_INTENSITY = re.compile("intensity[2-9]?")
 
 
 def read_recipe(path: FilePath) -> Recipe:
@@ -36,16 +40,21 @@ def read_recipe(path: FilePath) -> Recipe:
 
 
 def _recipe(document: dict[str, Any]) -> Recipe:
-    check_keys("the file", document, (*_KEYS, "labels", "steps", "modality"))
+    check_keys("the file", document, (*_KEYS, "labels", "steps", "modality", *filter(_INTENSITY.fullmatch, document)))
     if not document:
         raise ArgumentError("there is no setting; give it at least one table, such as [spacing]")
     orientation, spacing, crop, windows, scores = (
         _table(name, document.get(name, {})) for name in ("orientation", "spacing", "crop", "windows", "scores")
     )
-    largest = _table("postprocessing", document.get("postprocessing", {})).get("keep_largest", [])
-    intensities = document.get("intensity", [])
+    cleaning = _table("postprocessing", document.get("postprocessing", {}))
+    parts = {key: cleaning[key] for key in ("connectivity", "count") if key in cleaning}
+    tables = _steps(document)
+    channels, *later_channels = [_channels(document[name]) for name in tables if _INTENSITY.fullmatch(name)] or [()]
+    steps = ["spacing" if name == "resize" else name.rstrip("23456789") for name in tables]
+    if {"spacing", "resize"} <= document.keys():
+        raise ArgumentError("a scan is resampled only once, by [spacing] or by [resize]; leave one of them out")
     return Recipe(
-        steps=_steps(document),
+        steps=(*steps, *(step for step in STEPS if step not in steps)),
         orientation=_needed(orientation, "orientation", "to") if "orientation" in document else None,
         transpose=tuple(map("xyz".index, choice("axes", windows.get("axes", "xyz"), _AXES))),
         spacing=reals("mm of [spacing]", _needed(spacing, "spacing", "mm"), (3,)) if "spacing" in document else None,
@@ -53,16 +62,23 @@ def _recipe(document: dict[str, Any]) -> Recipe:
         score_resampling=_resampling("scores", scores),
         crop=crop.get("foreground", "positive") if "crop" in document else None,
         margin=crop.get("margin", 0),
-        channels=tuple(map(_channel, intensities if isinstance(intensities, list) else [intensities])),
+        resize=_resize(_table("resize", document["resize"])) if "resize" in document else None,
+        channels=channels,
+        later_channels=tuple(later_channels),
         window=windows.get("size"),
         overlap=windows.get("overlap"),
         blend=windows.get("blend"),
         mirror=windows.get("mirror", ()),
+        pad_mode=windows.get("pad", "constant"),
         activation=scores.get("activation"),
         labels=read_labels(document.get("labels", {})),
         regions=scores.get("regions", ()),
         scores_are=scores.get("are"),
-        postprocessing=read_keep_largest(largest),
+        paint_order=scores.get("paint_order", ()),
+        postprocessing=tuple(
+            dataclasses.replace(step, **parts) for step in read_keep_largest(cleaning.get("keep_largest", []))
+        ),
+        labels_first=scores.get("labels_first", False),
         modalities=read_modalities(document.get("modality", [])),
     )
 
@@ -79,28 +95,47 @@ def read_modalities(given: object) -> tuple[str, ...]:
     return tuple(modality_named(name) or name for name in names)
 
 
-def _steps(document: dict[str, Any]) -> tuple[str, ...]:
+def _steps(document: dict[str, Any]) -> list[str]:
     """The order changes the numbers. TOML gives tables none, and tools sort them, so it is never taken from theirs."""
-    used = [name for name in document if name in STEPS]
+    used = [name for name in document if name in (*STEPS, "resize") or _INTENSITY.fullmatch(name)]
     if "steps" not in document and len(used) > 1:
         listed = ", ".join(f'"{name}"' for name in used)
         raise ArgumentError(f"the order of the steps is not given; put it in the first line, as steps = [{listed}]")
-    steps = [choice("each of steps", step, STEPS) for step in items("steps", document.get("steps", used))]
+    known = dict.fromkeys((*STEPS, "resize", *used))
+    steps = [choice("each of steps", step, known) for step in items("steps", document.get("steps", used))]
     if sorted(steps) != sorted(used):
         raise ArgumentError(f"steps must name each step that has a table once: it is {steps}, and they are {used}")
-    return (*steps, *(step for step in STEPS if step not in steps))
+    return steps
+
+
+def _resize(table: dict[str, Any]) -> Resize:
+    mode = text("mode of [resize]", table.get("mode", "linear"))
+    return Resize(_needed(table, "resize", "size"), _MONAI_MODES.get(mode, mode), table.get("align_corners", False))
+
+
+def _channels(tables: object) -> tuple[Channel, ...]:
+    return tuple(map(_channel, tables if isinstance(tables, list) else [tables]))
 
 
 def _channel(entries: object) -> Channel:
     table = _table("intensity", entries)
-    name = table.get("name", "")
+    name, joint = table.get("name", ""), not flag("channel_wise", table.get("channel_wise", True))
+    to, clip = table.get("to", (0, 1)), table.get("clip", True)
     if flag("zscore", table.get("zscore", False)):
-        check_keys("[intensity] with zscore", table, ("zscore", "nonzero", "name"))
-        return Channel(name, "zscore", masked=flag("nonzero", table.get("nonzero", False)))
+        check_keys("[intensity] with zscore", table, ("zscore", "nonzero", "channel_wise", "name"))
+        return Channel(name, "zscore", masked=flag("nonzero", table.get("nonzero", False)), joint=joint)
+    if flag("rescale", table.get("rescale", False)):
+        check_keys("[intensity] with rescale", table, ("rescale", "to", "channel_wise", "name"))
+        return Channel(name, "rescale", to=to, joint=joint)
+    if "percentiles" in table:
+        check_keys("[intensity] with percentiles", table, ("percentiles", "to", "clip", "channel_wise", "name"))
+        return Channel(name, "percentiles", table["percentiles"], to=to, clip=clip, joint=joint)
     if "range" not in table:
-        raise ArgumentError("[intensity] needs range = [LOW, HIGH], or zscore = true")
+        raise ArgumentError(
+            "[intensity] needs range = [LOW, HIGH], percentiles = [LOW, HIGH], rescale = true or zscore = true"
+        )
     check_keys("[intensity] with a range", table, ("range", "to", "clip", "zscore", "name"))
-    return Channel(name, "range", table["range"], to=table.get("to", (0, 1)), clip=table.get("clip", True))
+    return Channel(name, "range", table["range"], to=to, clip=clip)
 
 
 def _resampling(name: str, table: dict[str, Any]) -> Resampling:

@@ -4,7 +4,6 @@ import functools
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -19,17 +18,9 @@ from .labels import Argmax, Regions, Scores
 from .orientation import Turn, checked_orientation, turn_to
 from .recipe_parts import HIGHEST_LABEL
 from .score_kinds import SCORE_KINDS, score_kind, threshold
-from .windows import CONVENTIONS
+from .windows import CONVENTIONS, PAD_MODES
 
 Progress = Callable[[int, int], None]
-
-# PyTorch's names, and NumPy's.
-PAD_MODES: dict[str, Literal["constant", "reflect", "edge", "wrap"]] = {
-    "constant": "constant",
-    "reflect": "reflect",
-    "replicate": "edge",
-    "circular": "wrap",
-}
 
 
 class Slider:
@@ -42,7 +33,7 @@ class Slider:
         convention: str | None,
         overlap: float | None,
         blend: str | None,
-        pad_mode: str,
+        pad_mode: str | None,
         mirror: str | Sequence[int] | None,
         axes: str | None,
         orient: str | None,
@@ -51,6 +42,7 @@ class Slider:
         threads: int | None,
         window: str | Sequence[int] | None,
         scores_are: str | None = None,
+        paint_order: Sequence[int] = (),
         ensemble: str = "full",
     ) -> None:
         self._modules = modules
@@ -60,12 +52,12 @@ class Slider:
         self._blend = (
             self._convention.blend if blend is None else checked_choice("blend", blend, ("gaussian", "constant"))
         )
-        self._pad_mode = checked_choice("pad_mode", pad_mode, PAD_MODES)
+        self._pad_mode = checked_choice("pad_mode", "constant" if pad_mode is None else pad_mode, PAD_MODES)
         self._mirror = checked_mirror(mirror)
         self._axes = None if axes is None else checked_choice("axes", axes, ("xyz", "zyx"))
         self._orient = None if orient is None else checked_orientation(orient)
         self._threads = None if threads is None else checked_threads(threads)
-        self._scores = scores
+        self._scores, self._paint_order = scores, paint_order
         self._window = None if window is None else checked_window(window)
         plain = Ensemble(modules, (), None, window=self._window)
         self.channels, self._classes = plain.channels, plain.classes
@@ -109,7 +101,11 @@ class Slider:
     def _collector(self, shape: Sequence[int], turn: Turn) -> Scores | Argmax | Regions:
         if self._scores:
             return Scores(shape, turn)
-        return Regions(shape, turn, self._regions, self._threshold) if self._regions else Argmax(shape, turn)
+        return (
+            Regions(shape, turn, self._regions, self._threshold, self._paint_order)
+            if self._regions
+            else Argmax(shape, turn)
+        )
 
 
 def with_every_axis(volume: npt.ArrayLike, channels: int) -> Array:

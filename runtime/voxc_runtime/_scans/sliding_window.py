@@ -9,6 +9,7 @@ import numpy.typing as npt
 from .._arrays import Array
 from .._errors import ArgumentError, VoxcError
 from .._module import Module
+from .channels_last import channels_first
 from .recipe import Recipe, shared_recipe
 from .sliding import Progress, Slider, with_every_axis
 
@@ -27,7 +28,7 @@ def sliding_window(
     *,
     overlap: float | None = None,
     blend: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: str | None = None,
     mirror: str | Sequence[int] | None = None,
     axes: str | None = None,
     orient: str | None = None,
@@ -54,6 +55,7 @@ def sliding_window(
         overlap: The share of a window that the next one repeats.
         blend: "gaussian" or "constant".
         pad_mode: "constant" (zeros), "reflect", "replicate" or "circular", for an axis shorter than the window.
+            By default it is the recipe's, or else "constant".
         mirror: Averages over every subset of these axes, flipped: the window's (0, 1, 2), or the scan's "xyz".
         axes: "zyx" shows the model the volume's axes in reverse. It is "xyz" by default if there is no `affine`.
         orient: Shows the model the scan in this orientation, such as "RAS". It needs `affine`.
@@ -73,6 +75,7 @@ def sliding_window(
     modules = list(module) if isinstance(module, Sequence) else [module]
     if not modules or not all(isinstance(each, Module) for each in modules):
         raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
+    modules = list(map(channels_first, modules))
     settings: dict[str, Any] = {
         "convention": None if convention is _BY_DEFAULT else convention,
         "overlap": overlap,
@@ -95,6 +98,7 @@ def sliding_window(
         return _by_recipe(modules, recipe, volume, affine, progress, settings | {"postprocessing": postprocessing})
     if recipe:  # it still says what the scores mean
         settings["regions"] = (recipe.regions or None) if regions is None else regions
+        settings["paint_order"] = recipe.paint_order
         settings["scores_are"] = recipe.score_kind(modules) if scores_are is None else scores_are
     return Slider(modules, **settings)(volume, affine, progress)
 

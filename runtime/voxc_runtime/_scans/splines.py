@@ -28,6 +28,19 @@ def resampled(volume: Array, sampling: Sampling, share: Share) -> Array:
     return applied(volume, passes_of(volume, sampling, share), share)
 
 
+def resampled_labels(labels: Array, sampling: Sampling, share: Share) -> Array:
+    """The label with the largest share of a new voxel wins it. Of equals it is the nearest, or else the lowest."""
+    taps = [Taps.at(places, 0, length).indices[0] for places, length in zip(sampling.places, labels.shape)]
+    nearest = labels[np.ix_(*taps)]
+    result, best = nearest.copy(), np.zeros(nearest.shape, np.float32)
+    lowest = int(labels.min())
+    for label in np.flatnonzero(np.bincount(labels.ravel("K") - lowest)) + lowest:
+        weight = resampled((labels == label).astype(np.float32), sampling, share)
+        result[(weight > best) | ((weight == best) & (nearest == label))] = label
+        np.maximum(best, weight, out=best)
+    return result
+
+
 def shape_after(shape: Sequence[int], passes: Sequence[Pass]) -> tuple[int, ...]:
     lengths = {each.axis: each.matrix.shape[0] for each in passes}
     return tuple(lengths.get(axis, size) for axis, size in enumerate(shape))

@@ -60,9 +60,9 @@ def segment(
         typer.Option(case_sensitive=False, help="constant for monai, gaussian for nnunet."),
     ] = None,
     pad_mode: Annotated[
-        Literal["constant", "reflect", "replicate", "circular"],
-        typer.Option(case_sensitive=False, help="For an axis that is shorter than the window."),
-    ] = "constant",
+        Literal["constant", "reflect", "replicate", "circular"] | None,
+        typer.Option(case_sensitive=False, help="For an axis shorter than the window. The recipe's, or constant."),
+    ] = None,
     mirror: Annotated[
         str | None,
         typer.Option(metavar="AXES", help="Average over flips of the window's 0,1,2, the scan's xyz, or none."),

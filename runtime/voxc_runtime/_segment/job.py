@@ -56,7 +56,7 @@ def segment(
     convention: str | None = None,
     overlap: float | None = None,
     blend: str | None = None,
-    pad_mode: str = "constant",
+    pad_mode: str | None = None,
     mirror: str | Sequence[int] | None = None,
     axes: str | None = None,
     orient: str | None = None,

@@ -6,12 +6,13 @@ from typing import Any, Protocol
 from .._arrays import Array, Spec
 from .._errors import ArgumentError, VoxcError
 from .._module import Module
+from .._scans.channels_last import channels_first
 from .._scans.fitting import scores_port
 from .._scans.recipe import Recipe, shared_recipe
 from .._scans.sliding import Slider, checked_regions
 from .._tasks.module import TaskModule
 from .intake import Intake, Reading
-from .legend import chosen_labels, label_names
+from .legend import chosen_labels, in_painted_order, label_names
 from .options import Options
 from .spacings import affine_for
 
@@ -32,7 +33,7 @@ class Labeller(Protocol):
 
 def labeller_for(modules: Sequence[Module], options: Options) -> Labeller:
     if not any(isinstance(module, TaskModule) for module in modules):
-        return _Network(modules, options)
+        return _Network(list(map(channels_first, modules)), options)
     task, *others = modules
     if others or not isinstance(task, TaskModule):
         raise ArgumentError("a task joins no ensemble; give it alone, or name all the models in one task's file")
@@ -82,7 +83,7 @@ class _Network:
             # A name belongs to its channel, whatever label that now paints.
             named = tuple((new, dict(named).get(old, "")) for old, new in zip(regions, painted)) if regions else named
             regions = painted
-        return label_names(named, regions, classes)
+        return label_names(named, in_painted_order(regions, self.recipe), classes)
 
 
 class _Task:

@@ -9,11 +9,16 @@ import numpy as np
 
 from .._arrays import Array
 from .._errors import ArgumentError
+from .._scans.recipe import Recipe
 from .._terminal.console import printable
 
 _PAINTED_OVER = " (less later regions)"
 _GOLDEN = 0.618034  # steps of this part of a turn keep any run of hues apart
 _COUNTED_AT_ONCE = 1 << 20  # NumPy counts a copy with 8 bytes for each
+
+
+def in_painted_order(regions: Sequence[int], recipe: Recipe | None) -> Sequence[int]:
+    return [regions[channel] for channel in recipe.paint_order] if recipe and recipe.paint_order else regions
 
 
 def label_names(named: Sequence[tuple[int, str]], regions: Sequence[int], classes: int) -> dict[int, str]:

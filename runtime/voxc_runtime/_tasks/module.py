@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from .._errors import ArgumentError
 from .._files import Contents
 from .._module import Module
+from .._scans.channels_last import channels_first
 
 
 class TaskModule(Module):
@@ -34,7 +35,7 @@ class TaskModule(Module):
 
     def _model(self, name: str) -> Module:
         """A new module, which loads at its first call."""
-        return Module(self._contents.of_model(name), self._chosen_threads)
+        return channels_first(Module(self._contents.of_model(name), self._chosen_threads))
 
     def _model_to_run(self, name: str) -> Module:
         """One scan needs only one model's weights at a time. A model that runs again stays loaded, for the next."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._errors import ArgumentError
 from .._scans.fitting import scores_port
 from .._scans.recipe import Recipe
-from .._segment.legend import chosen_labels, label_names
+from .._segment.legend import chosen_labels, in_painted_order, label_names
 from .module import TaskModule
 from .task import Crop, Part, Stage, Task
 
@@ -47,7 +47,7 @@ class Outline:
     def labels_of(self, part: Part) -> dict[int, str]:
         """The stage's labels that it gives, with its names for them."""
         recipe, _, classes = self.models[part.model]
-        names = label_names(recipe.labels, recipe.regions, classes)
+        names = label_names(recipe.labels, in_painted_order(recipe.regions, recipe), classes)
         return names if part.relabel is None else {new: names.get(old, "") for old, new in part.relabel}
 
     def stages_for(self, labels: Collection[int]) -> list[Stage]:
@@ -86,7 +86,15 @@ class Outline:
     def _names(self, stage: Stage) -> dict[int, str]:
         if stage.combine == "average":
             models = [self.models[part.model] for part in stage.parts]
-            if len({(each.classes, each.recipe.regions, each.recipe.labels) for each in models}) > 1:
+            if (
+                len(
+                    {
+                        (each.classes, each.recipe.regions, each.recipe.paint_order, each.recipe.labels)
+                        for each in models
+                    }
+                )
+                > 1
+            ):
                 raise ArgumentError(f"the stage {stage.name!r} averages models whose labels differ; merge them instead")
         return dict(sorted(label for part in stage.parts for label in self.labels_of(part).items()))
 

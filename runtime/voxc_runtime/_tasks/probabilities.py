@@ -28,7 +28,7 @@ class Probabilities:
             raise ArgumentError(
                 "the model's graph does not show whether it gives logits or probabilities; say which with --scores-are"
             )
-        self._regions = recipe.regions if recipe else ()
+        self._regions, self._order = (recipe.regions, recipe.paint_order) if recipe else ((), ())
         self._is_single = scores_port(modules[0], slices=True).shape[1] == 1
         self._are_apart = (
             paints or self._is_single or bool(recipe and (recipe.regions or recipe.activation == "sigmoid"))
@@ -56,7 +56,7 @@ class Probabilities:
         """(X, Y, Z), in Fortran's order."""
         planes, regions = probabilities.transpose(0, 3, 2, 1), self._regions or (1,) * self._is_single
         layout = (1, *planes.shape), Turn()
-        collector = Regions(*layout, regions, 0.5) if regions else Argmax(*layout)
+        collector = Regions(*layout, regions, 0.5, self._order) if regions else Argmax(*layout)
         for z in range(planes.shape[1]):
             collector.put(0, (slice(z, z + 1),), planes[:, z : z + 1])
         labels: Array = collector.result()[0].T

@@ -7,12 +7,11 @@ import numpy as np
 
 from .._arrays import Array
 from .._scans.blend import Share
-from .._scans.grids import Sampling, Taps
 from .._scans.intensities import without_holes
 from .._scans.nnunet_grids import as_nnunet
 from .._scans.preparation import Prepared
 from .._scans.recipe import Recipe
-from .._scans.splines import resampled
+from .._scans.splines import resampled_labels
 
 _OUTSIDE = -1  # the background outside the nonzero region competes as a label of its own
 
@@ -34,7 +33,7 @@ def with_labels(
         labels[(labels == 0) & ~without_holes(prepared.turn(np.logical_or.reduce(voxels != 0))[box])] = _OUTSIDE
         as_scores = dataclasses.replace(recipe, image_resampling=recipe.score_resampling)
         turned = affine[:, [*prepared.turn.sources, 3]]
-        labels = _resampled(labels, as_nnunet(labels.shape, turned, as_scores).image, share)
+        labels = resampled_labels(labels, as_nnunet(labels.shape, turned, as_scores).image, share)
     channels = len(prepared.volume)
     volume = np.empty((channels + len(wanted), *labels.shape), np.float32)
     volume[:channels] = prepared.volume
@@ -47,15 +46,3 @@ def kept_box(prepared: Prepared) -> tuple[slice, ...]:
     """What the recipe's crop has kept of the turned scan."""
     kept = [np.flatnonzero(taps.weights.any(axis=0)) for taps in prepared.back]
     return tuple(slice(int(each[0]), int(each[-1]) + 1) for each in kept)
-
-
-def _resampled(labels: Array, sampling: Sampling, share: Share) -> Array:
-    """The label with the largest share of a new voxel wins it. Of equals it is the nearest, or else the lowest."""
-    taps = [Taps.at(places, 0, length).indices[0] for places, length in zip(sampling.places, labels.shape)]
-    nearest = labels[np.ix_(*taps)]
-    result, best = nearest.copy(), np.zeros(nearest.shape, np.float32)
-    for label in np.flatnonzero(np.bincount(labels.ravel("K") - _OUTSIDE)) + _OUTSIDE:
-        weight = resampled((labels == label).astype(np.float32), sampling, share)
-        result[(weight > best) | ((weight == best) & (nearest == label))] = label
-        np.maximum(best, weight, out=best)
-    return result

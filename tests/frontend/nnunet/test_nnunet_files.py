@@ -232,7 +232,7 @@ def test_the_wrong_path_leads_to_the_right_one(folder):
     assert "folder that has plans.json" in refusal(folder / CHECKPOINT)
     assert "recipe in its plans" in refusal(folder, recipe="recipe.toml")
     (folder / "plans.json").rename(folder / "plans.pkl")
-    assert "first version" in refusal(folder)
+    assert "no model_final_checkpoint.model" in refusal(folder)
 
 
 def test_every_trainer_of_nnunet_is_known(folder):

@@ -40,6 +40,18 @@ STEPS = {
         "[intensity]\nzscore = true\nnonzero = true",
         lambda: T.NormalizeIntensity(nonzero=True, channel_wise=True),
     ),
+    "joint": ("[intensity2]\nzscore = true\nchannel_wise = false", lambda: T.NormalizeIntensity()),
+    "rescale": ("[intensity]\nrescale = true\nto = [-1, 1]\nchannel_wise = false", lambda: T.ScaleIntensity(-1, 1)),
+    "percentiles": (
+        "[intensity3]\npercentiles = [55, 99.5]",
+        lambda: T.ScaleIntensityRangePercentiles(55, 99.5, 0, 1, clip=True, channel_wise=True),
+    ),
+    "area": ('[resize]\nsize = [19, 17, -1]\nmode = "area"', lambda: T.Resize((19, 17, -1))),
+    "corners": (
+        "[resize]\nsize = [19, 50, 15]\nalign_corners = true",
+        lambda: T.Resize((19, 50, 15), mode="trilinear", align_corners=True),
+    ),
+    "coarse": ('[resize]\nsize = [19, 50, 15]\nmode = "nearest"', lambda: T.Resize((19, 50, 15), mode="nearest")),
     "crop": ("[crop]", lambda: T.CropForeground()),
     "margin": ("[crop]\nmargin = 5", lambda: T.CropForeground(margin=5)),
 }
@@ -75,7 +87,7 @@ def by_monai(names, voxels, affine, network, before=lambda scores: scores, neare
     scores = monai.data.MetaTensor(scores, affine=image.affine)
     scores.applied_operations = image.applied_operations
     for step in reversed(chain.transforms):
-        if isinstance(step, T.NormalizeIntensity | T.ScaleIntensityRange):
+        if "Intensity" in type(step).__name__:
             if isinstance(step, T.InvertibleTransform):
                 scores.pop_applied_operation()
             continue
@@ -104,6 +116,10 @@ def assert_same_labels(labels, expected):
         ("crop nonzero SPL linear", {}, {"channels": 2, "outside": 0}),
         ("RAS nearest zscore margin", {"axes": (1, 0, 2)}, {"channels": 2}),
         ("range margin linear", {}, {}),
+        ("rescale RAS linear joint percentiles", {}, {"channels": 2}),
+        ("SPL area range", {}, {}),
+        ("range crop corners RAS", {}, {}),
+        ("coarse range crop", {}, {}),
         ("RAS linear range crop", {"degrees": (0, 0, 17)}, {}),
         ("RAS linear range", {"spacing": (0.75, 0.75, 1.0)}, {"shape": (46, 40, 22)}),  # sizes that end in a half
         ("RAS linear range", {"spacing": (1.5004, 1.5, 2.0)}, {}),

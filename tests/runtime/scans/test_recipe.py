@@ -283,5 +283,5 @@ def test_recipes_of_the_first_version_open_whole():
 
 
 def test_a_later_version_is_refused():
-    with pytest.raises(VoxcError, match="version, 3, is unknown"):
-        Recipe.from_json(RECIPE.to_json() | {"version": 3})
+    with pytest.raises(VoxcError, match="version, 4, is unknown"):
+        Recipe.from_json(RECIPE.to_json() | {"version": 4})

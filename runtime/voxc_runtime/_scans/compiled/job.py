@@ -13,7 +13,8 @@ from ..blend import Bars, Corner, Overlap, Region
 from ..ensemble import Ensemble, blank_values
 from ..labels import Collector
 from ..preparation import Prepared
-from ..sliding import PAD_MODES, Progress
+from ..sliding import Progress
+from ..windows import PAD_MODES
 from .boxes import Box
 from .networks import Network, Sum, networks_of
 from .resampling import resample

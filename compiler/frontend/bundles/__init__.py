@@ -1,0 +1,1 @@
+"""A MONAI bundle, whose configuration is read as data."""
