@@ -11,9 +11,9 @@ from command_line import failure, voxc
 from scan_files import VOXELS, save_nifti
 from window_modules import noise, scorer, with_recipe
 
+from voxc.frontend.scores import scores_shape
 from voxc.ir.graph import Graph, Tensor
 from voxc.ir.sizes import OpenSizes, Requirement, named
-from voxc.pipeline import _check_takes_recipe
 from voxc_runtime import ArgumentError, segment, sliding_window
 from voxc_runtime._toolchain import Recipe
 
@@ -110,6 +110,6 @@ def test_a_recipe_suits_a_model_whose_scores_match_its_input_at_some_sizes():
     size = named("D", 8)
     x, y = Tensor((1, 1, size, 4, 4), "float32"), Tensor((1, 3, size // 2 * 2, 4, 4), "float32")
     graph = Graph({"x": x}, {"y": y}, [])
-    _check_takes_recipe(graph, Recipe(window=(6, 4, 4)))
+    Recipe(window=(6, 4, 4)).check_fits(*scores_shape(graph))
     with pytest.raises(ArgumentError, match="compiled for D x 4 x 4"):
-        _check_takes_recipe(graph, Recipe(window=(6, 4, 8)))
+        Recipe(window=(6, 4, 8)).check_fits(*scores_shape(graph))

@@ -114,6 +114,24 @@ def test_each_channel_may_have_its_own_table(tmp_path):
     assert recipe.channels == (Channel("CT", "range", (0, 80)), Channel("", "zscore", masked=True))
 
 
+def test_a_file_with_the_steps_of_a_bundle(tmp_path):
+    recipe = read(
+        tmp_path,
+        """steps = ["intensity2", "resize", "intensity"]
+        intensity = {percentiles = [1, 99]}
+        intensity2 = {rescale = true, to = [-1, 1]}
+        resize = {size = [9, -1, 9], mode = "trilinear"}
+        windows = {pad = "replicate"}
+        scores = {regions = [1, 2, 4], paint_order = [1, 0, 2], labels_first = true, mode = "nearest"}
+        postprocessing = {keep_largest = [4], connectivity = 1, count = 2}""",
+    )
+    assert [rules[0].scheme for rules in recipe.intensities] == ["rescale", "percentiles"]
+    assert recipe.steps[:3] == ("intensity", "spacing", "intensity") and recipe.resize.size == (9, -1, 9)
+    assert (recipe.pad_mode, recipe.paint_order, recipe.labels_first) == ("replicate", (1, 0, 2), True)
+    assert recipe.postprocessing == (KeepLargest((4,), connectivity=1, count=2),)
+    use(recipe)
+
+
 def test_what_a_file_says_of_the_scans_the_scores_and_the_labels(tmp_path):
     text = 'modality = ["ct", "PET"]\n[scores]\nare = "probabilities"\n[postprocessing]\nkeep_largest = [[1, 2], 2]'
     recipe = read(tmp_path, text)
@@ -280,6 +298,24 @@ def test_recipes_of_the_first_version_open_whole():
         channels=(Channel("T1", "zscore", masked=True),),
         mirror=(0, 2),
     )
+
+
+def test_a_recipe_of_the_second_version_opens_whole():
+    recipe = Recipe(channels=(Channel("T1", "zscore"),), postprocessing=(KeepLargest((1, 2), 1),), reader="NibabelIO")
+    added = (
+        "later_channels",
+        "resize",
+        "pad_mode",
+        "paint_order",
+        "labels_first",
+        "as_v1",
+        "joint",
+        "connectivity",
+        "count",
+    )
+    text = json.dumps(recipe.to_json() | {"version": 2})
+    stored = json.loads(text, object_hook=lambda table: {key: table[key] for key in table if key not in added})
+    assert Recipe.from_json(stored) == recipe
 
 
 def test_a_later_version_is_refused():
