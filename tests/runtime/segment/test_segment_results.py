@@ -64,7 +64,7 @@ def test_the_command_is_the_function():
 def test_each_option_of_the_command_and_of_the_function_arrives_under_its_name(monkeypatch):
     given = {"convention": "nnunet", "overlap": 0.4, "blend": "gaussian", "pad_mode": "reflect", "mirror": "0"}
     given |= {"axes": "zyx", "orient": "RAS", "regions": "1,2", "window": "whole", "threads": 3, "modality": "CT"}
-    given |= {"spacing": "1,1,2.5", "scores_are": "logits"}
+    given |= {"spacing": "1,1,2.5", "scores_are": "logits", "ensemble": "adaptive"}
     arrived = []
     monkeypatch.setattr(Job, "run", lambda job, *_: arrived.append(vars(job.options)))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
