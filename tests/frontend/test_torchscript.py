@@ -114,7 +114,7 @@ def test_files_that_cannot_be_compiled(tmp_path, monkeypatch):
     assert "has the inputs 'x'" in said("--input-shape", "a=1x2x6x8", "--input-shape", "b=1x2")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
-        assert "pip install 'voxc[torch]'" in said("--input-shape", "1x2x6x8")
+        assert "pip install torch" in said("--input-shape", "1x2x6x8")
     path.write_bytes(whole[: len(whole) // 2])
     assert "cut short" in said()
     torch.save(Decoder().state_dict(), path)

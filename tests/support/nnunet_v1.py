@@ -1,10 +1,6 @@
 """Folders that nnU-Net v1's own trainer saves, with random weights, and the labels that its own functions give."""
 
 import contextlib
-import functools
-import importlib.machinery
-import importlib.metadata
-import importlib.util
 import io
 import json
 import pickle
@@ -19,15 +15,6 @@ import pytest
 import torch
 
 
-@functools.cache
-def _package():
-    """A helper of these tests has its name too, and comes first in the path."""
-    spec = importlib.machinery.PathFinder.find_spec(
-        "nnunet", [str(importlib.metadata.distribution("nnunet").locate_file(""))]
-    )
-    return importlib.util.module_from_spec(spec)
-
-
 @contextlib.contextmanager
 def quietly():
     """It prints, makes the folders that the environment names, and needs MedPy only for metrics."""
@@ -39,7 +26,6 @@ def quietly():
         for name in ("nnUNet_raw_data_base", "nnUNet_preprocessed", "RESULTS_FOLDER"):
             patch.delenv(name, raising=False)
         patch.setitem(sys.modules, "medpy", mock.Mock())
-        patch.setitem(sys.modules, "nnunet", _package())
         yield
 
 

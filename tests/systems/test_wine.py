@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import nibabel
-import nnunet
 import numpy as np
 import onnx
 import pytest
@@ -18,6 +17,7 @@ from system_cases import dump, every_function
 
 import voxc
 import voxc_runtime
+from benchmarks import nnunet_folders
 from voxc.export import windows
 from voxc.export.entry import EXPORTS
 from voxc.export.for_c import export_module
@@ -201,9 +201,9 @@ def test_the_compiler_and_the_commands_work(tmp_path):
     net = Net()
     model, x = net.model(net.Relu(net.conv(net.input((1, 2, 4, 6, 8)), 4, kernel=1))), net.feeds["x"]
     onnx.save(model, "ü测.onnx"), np.save("x.npy", x)
-    trained = nnunet.write_model(Path("trained"), patch=(8, 8, 8), features=(8, 8))
+    trained = nnunet_folders.write_model(Path("trained"), patch=(8, 8, 8), features=(8, 8))
     voxc.compile(trained, orient="LPS", **BOTH).save("nnunet.voxc")
-    nnunet.write_scan(Path("scans"), shape=(14, 12, 8))
+    nnunet_folders.write_scan(Path("scans"), shape=(14, 12, 8))
     scan_files.save_nrrd("é测.nrrd"), scan_files.save_mha("é测.mha"), scan_files.save_dicom("é测")
     python(COMMANDS, tmp_path / "site")
     assert np.load("ÿ测.npy").tobytes() == voxc.compile(model)(x).tobytes()

@@ -10,7 +10,6 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from nnunet import predictor, write_model, write_scan
 from nnunetv2.ensembling.ensemble import merge_files
 from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
 from nnunetv2.inference import predict_from_raw_data
@@ -21,6 +20,7 @@ from nnunetv2.postprocessing.remove_connected_components import (
 
 import voxc
 import voxc_runtime
+from benchmarks.nnunet_folders import predictor, write_model, write_scan
 from voxc_runtime import VoxcError
 
 SMALL = {"features": (8, 16), "classes": 3, "transpose": (1, 0, 2)}

@@ -10,13 +10,13 @@ import command_line
 import nibabel
 import numpy as np
 import pytest
-from nnunet import write_scan
 from scan_files import save_dicom
 from totalsegmentator.map_tasks_config import TASK_CONFIGS, TASK_ID_WEIGHTS_CONFIGS
 from totalsegmentator.map_to_binary import class_map
 
 import voxc
 import voxc_runtime
+from benchmarks.nnunet_folders import write_scan
 from benchmarks.totalsegmentator_weights import write_weights
 from voxc.frontend.tasks.totalsegmentator import facts
 from voxc_runtime import VoxcError

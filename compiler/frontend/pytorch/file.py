@@ -28,7 +28,7 @@ def read_torchscript(path: str | os.PathLike[str]) -> Any:
         import torch
     except ImportError:
         raise VoxcError(
-            f"{path} is TorchScript, which voxc reads with PyTorch; install that with `pip install 'voxc[torch]'`, "
+            f"{path} is TorchScript, which voxc reads with PyTorch; install that with `pip install torch`, "
             "or export the model to ONNX"
         ) from None
     try:

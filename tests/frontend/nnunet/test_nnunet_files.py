@@ -14,10 +14,10 @@ import nnunetv2
 import numpy as np
 import pytest
 import torch
-from nnunet import write_model
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 import voxc
+from benchmarks.nnunet_folders import write_model
 from voxc.frontend.models import import_model
 from voxc.frontend.nnunet.folder import TrainedFolder
 from voxc.ir.text import graph_text

@@ -13,10 +13,10 @@ import torch
 from command_line import failure
 from command_line import voxc as command
 from models import assert_close
-from nnunet import predictor, write_model, write_scan
 
 import voxc
 import voxc_runtime
+from benchmarks.nnunet_folders import predictor, write_model, write_scan
 from voxc_runtime import VoxcError
 
 WITHOUT_PYTORCH = """

@@ -8,10 +8,10 @@ import shutil
 
 import numpy as np
 import pytest
-from nnunet import write_model
 from nnunetv2.postprocessing import remove_connected_components as theirs
 from window_modules import noise, scorer, with_recipe
 
+from benchmarks.nnunet_folders import write_model
 from voxc.frontend.nnunet.folder import TrainedFolder
 from voxc_runtime import VoxcError, sliding_window
 from voxc_runtime._scans.components import keep_largest

@@ -3,7 +3,6 @@
 import functools
 
 import nibabel
-import nnunet
 import numpy as np
 import pytest
 import torch
@@ -11,6 +10,7 @@ from nnunetv2.inference import predict_from_raw_data
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 
 import voxc
+from benchmarks import nnunet_folders
 from voxc_runtime._scans.predict import Predictor
 from voxc_runtime._scans.recipe import Recipe
 
@@ -58,9 +58,9 @@ def labels_by(peer, files, folder):
 @pytest.mark.parametrize("case", CASES)
 def test_the_input_and_the_labels_are_nnunets(tmp_path, monkeypatch, case):
     model, scan = CASES[case]
-    folder = nnunet.write_model(tmp_path / "model", **SMALL | model)
-    files = sorted(map(str, nnunet.write_scan(tmp_path / "scans", **{"shape": (40, 36, 18)} | scan).iterdir()))
-    peer = nnunet.predictor(folder)
+    folder = nnunet_folders.write_model(tmp_path / "model", **SMALL | model)
+    files = sorted(map(str, nnunet_folders.write_scan(tmp_path / "scans", **{"shape": (40, 36, 18)} | scan).iterdir()))
+    peer = nnunet_folders.predictor(folder)
     expected, _, _ = DefaultPreprocessor(verbose=False).run_case(
         files, None, peer.plans_manager, peer.configuration_manager, peer.dataset_json
     )
