@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError("voxc.torch needs PyTorch; install it with `pip install 'voxc[torch]'`", name="torch")
+    raise ModuleNotFoundError("voxc.torch needs PyTorch; install it with `pip install torch`", name="torch")
 
 from ._accelerate import accelerate
 

@@ -39,7 +39,8 @@ def read_network(root: Path, config: Config, definition: Callable[[], Any]) -> A
         return read_torchscript(script)
     if not (importlib.util.find_spec("monai") and importlib.util.find_spec("torch")):
         raise VoxcError(
-            f"{root} has no {script.name}, so MONAI must make its network; run `pip install '.[monai]'` in voxc's source folder"
+            f"{root} has no {script.name}, so MONAI must make its network; "
+            "run `pip install '.[monai]'` in voxc's source folder"
         )
     state = _state(weights, key)
     try:
