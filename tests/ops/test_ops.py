@@ -290,17 +290,20 @@ def test_a_weight_gradient_of_a_large_volume_after_a_relu():
 
 
 @pytest.mark.parametrize("is_last", [False, True])
-def test_unpooling_gives_the_same_bits_at_any_thread_count_and_skips_bad_indices(is_last):
+def test_unpooling_gives_the_same_bits_at_any_thread_count_and_refuses_bad_indices(is_last):
     case, shape = Case(0), (2, 32, 400)
-    dy, indices = case.values(*shape), case.random.integers(-3, 53, shape)
+    dy, indices = case.values(*shape), case.random.integers(0, 50, shape)
     specs = (ArraySpec(shape, "float32", is_last), ArraySpec(shape, "int64"))
     module = voxc.compile_op("max_pool1d_backward", *specs, (2, 32, 50))
     results = []
     for module.threads in (1, 2, 5):
         results.append(module(dy, indices))
-    expected = torch.zeros(2, 32, 56).double().scatter_add(2, torch.from_numpy(indices + 3), exact(dy))
-    assert_matches(results[0], expected[..., 3:53])
+    expected = torch.zeros(2, 32, 50).double().scatter_add(2, torch.from_numpy(indices), exact(dy))
+    assert_matches(results[0], expected)
     assert len({result.tobytes() for result in results}) == 1
+    for indices[1, 31, 399] in (-1, 50):
+        with pytest.raises(IndexError, match="out of range"):
+            module(dy, indices)
 
 
 def test_a_channels_last_result_on_request():

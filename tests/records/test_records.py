@@ -195,7 +195,8 @@ def test_compile_applies_records_and_inspect_says_so(file, tmp_path):
     assert_close(api.compile(MODEL, records=file)(FEEDS["x"]), *reference(MODEL, FEEDS).values())
     voxc("compile", model, "-o", module, "--records", "none")
     assert re.findall("record|default", voxc("inspect", module).out)[-1] == "default"
-    assert "it is kept" in failure("compile", model, "-o", file, "--records", file)
+    assert "which this command reads" in failure("compile", model, "-o", file, "--records", file)
+    assert "it is kept" in failure("compile", model, "-o", file)
 
 
 def test_records_of_another_model_are_pointed_out(file):

@@ -180,8 +180,9 @@ def test_nan_and_infinity_reach_the_result(axis):
 def test_an_index_from_the_data_never_leaves_the_tensor():
     net = Net()
     x = net.input((4, 20))
-    result = run(net, net.Gather(x, net.input(np.array([1, -1, 10**12, -(10**12)]))))
-    np.testing.assert_array_equal(result, net.feeds[x][[1, 3, 3, 0]])
+    gathered = net.Gather(x, net.input(np.array([1, -1, 10**12, -(10**12)])))
+    with pytest.raises(IndexError, match="out of range for a size of 4"):
+        run(net, gathered)
 
 
 def test_layer_norm_gives_its_statistics():
