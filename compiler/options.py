@@ -36,6 +36,7 @@ class Options:
     system: str | Sequence[str] | None = None
     arrangement: Arrangement | None = None  # likewise
     precision: str = "float32"
+    is_lean: bool = False  # a processor's defaults also weigh the memory of their packed weights
 
     def __post_init__(self) -> None:
         if self.algorithm not in ("auto", "direct"):

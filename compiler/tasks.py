@@ -103,7 +103,7 @@ def _compiled(plan: Plan, options: Options, orient: str | None) -> Iterator[tupl
         module = compile_model(
             source.path,
             source.input_shapes,
-            dataclasses.replace(options, dump=dump),
+            dataclasses.replace(options, dump=dump, is_lean=len(plan.sources) > 1),
             folds=source.folds,
             checkpoint=source.checkpoint,
             recipe=source.recipe,

@@ -16,21 +16,22 @@ from ..ir.program import GIVEN_WEIGHTS, KernelCode, Stage
 from ..ir.sizes import from_json, to_json
 from ..ir.view import View
 from ..schedules.backend import backend_of
-from ..schedules.choice import choose
+from ..schedules.choice import choose, choose_lean
 from ..schedules.packing import PackedFormat
 from ..schedules.template import Template
 from ..target import Device
 
 
-def default_template(kernel: Templated, target: Device, algorithm: str) -> Template:
+def default_template(kernel: Templated, target: Device, algorithm: str, is_lean: bool = False) -> Template:
     """Through the cache, since weighing the knobs takes longer than all else in a second compile."""
     kinds = {kind.name: kind for kind in backend_of(target).TEMPLATES}
 
     def chosen() -> bytes:
-        template = choose(kernel, target, algorithm)
+        template = (choose_lean if is_lean else choose)(kernel, target, algorithm)
         return repr((template.name, template.knobs)).encode()
 
-    name, knobs = ast.literal_eval(cached("default", repr((kernel, target, algorithm, list(kinds))), chosen).decode())
+    key = repr((kernel, target, algorithm, is_lean, list(kinds)))
+    name, knobs = ast.literal_eval(cached("default", key, chosen).decode())
     return kinds[name](**knobs)
 
 

@@ -128,7 +128,7 @@ def _compile_all(
                 return build(kernel, recorded, tuned=True)
             except Exception:  # a record of another fusion, or an edited one, was never built for this kernel
                 warnings.warn(f"the recorded {recorded} does not compile, so the default is used", stacklevel=2)
-        return build(kernel, default_template(kernel, target, options.algorithm))
+        return build(kernel, default_template(kernel, target, options.algorithm, options.is_lean))
 
     def explained(kernel: AnyKernel) -> _Compiled:
         try:

@@ -1,15 +1,18 @@
 """Which template computes a kernel, by what the templates declare."""
 
 import functools
+from dataclasses import replace
 from typing import get_args
 
 from ..ir.kernel import Kernel
 from ..ir.layers import Layer, Templated
 from ..ir.operators import Convolution
 from ..ir.sizes import typical
-from ..target import Device
+from ..target import CpuTarget, Device
 from .backend import backend_of
 from .template import Template
+
+_PACKED_BYTE_CYCLES = 3  # by the estimates, this halves nnU-Net's packed weights for a fifteenth more time
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18,6 +21,19 @@ def choose(kernel: Templated, target: Device, algorithm: str) -> Template:
     usual = typical(kernel)
     defaults = [template.default(usual, target) for template in _leading(kernel, target, algorithm)]
     return min(defaults, key=lambda own: own.cycles(usual, target))
+
+
+def choose_lean(kernel: Templated, target: Device, algorithm: str) -> Template:
+    """For one of several models in memory. A small volume's transformed weights can be 25 times the given ones."""
+    fastest, usual = choose(kernel, target, algorithm), typical(kernel)
+    if fastest.is_direct or not kernel.weights or not isinstance(target, CpuTarget):
+        return fastest
+    tiles = fastest.space(usual, target).get("tile", ())
+    smaller = [replace(fastest, tile=tile) for tile in tiles]  # type: ignore[type-var]
+    return min(
+        (each for each in (fastest, choose(kernel, target, "direct"), *smaller) if each.is_legal(usual, target)),
+        key=lambda each: each.cycles(usual, target) + _PACKED_BYTE_CYCLES * each.packed_format(usual, target).bytes,
+    )
 
 
 def worth_trying(kernel: Templated, target: Device, algorithm: str = "auto") -> list[type[Template]]:

@@ -4,10 +4,13 @@ import os
 
 import numpy as np
 import pytest
-from cases import OPERANDS, TARGETS, Builder, builder, runnable
+from cases import OPERANDS, TARGETS, Builder, assert_close, builder, runnable
+from guarded import run_guarded
 
+from benchmarks.graphs import kernels_of, lower
 from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
 from voxc.ir.scalar import Elementwise
+from voxc.schedules.choice import choose, choose_lean
 from voxc.schedules.cpu.templates.depthwise import Depthwise
 from voxc.schedules.cpu.templates.depthwise_winograd import DepthwiseWinograd
 from voxc.schedules.cpu.templates.direct import Direct
@@ -140,3 +143,15 @@ def test_a_depthwise_layer_takes_a_slab_only_where_its_taps_repay_one(taps, stri
     operator = Convolution(batch=1, channels=80, filters=80, groups=80, volume=(10, 30, 30), **window)
     y = b.window(operator, x := b.input(b.normal(operator.input_shape)))
     assert templates_used(b.check([y], runnable("x86-avx2"), [x, y])) == {template.name}
+
+
+@pytest.mark.parametrize("name", ["x86-avx2", "x86-avx512"])
+def test_a_lean_default_packs_a_deep_layer_smaller(name):
+    b, target = builder("lean"), runnable(name)
+    y = b.conv(x := b.input(b.normal((1, 128, 8, 8, 8))), 128)
+    (kernel,) = kernels_of(graph := b.finished([y], [x, y]), target)
+    fastest, lean = (each(kernel, target, "auto") for each in (choose, choose_lean))
+    assert lean.packed_format(kernel, target).bytes < fastest.packed_format(kernel, target).bytes
+    program = lower(graph, target, is_lean=True)
+    assert (program.run[0].summary.template, program.run[0].summary.knobs) == (lean.name, lean.knobs)
+    assert_close(*run_guarded(program, target, b.inputs()), b.values[y])
