@@ -25,7 +25,7 @@ MEMORY_LATENCY, L2_LATENCY = 800, 250  # cycles
 _LATENCY_WARPS = 1  # a warp's MMAs are independent, so one for each scheduler nearly fills it
 _SPARE_REGISTERS = 40  # addresses, and rows in flight
 _FILLING_REGISTERS = 64  # a prologue's terms, and a few units
-_SPLITTING_REGISTERS = 32  # more, where a prologue's results are split into parts
+_SPLITTING_REGISTERS = 48  # more, where a prologue's results are split into parts
 _UNIT_INSTRUCTIONS = 6  # to copy 16 bytes
 _LINE_INSTRUCTIONS = 24  # to find a slot's place
 
