@@ -51,11 +51,10 @@ def layer_cases(
     layers: Sequence[Layer], target: CudaTarget, precisions: Sequence[str], count: int, folder: Path
 ) -> Iterator[Case]:
     """A module has `count` candidates for each kernel."""
+    case_of = functools.partial(_layer_case, target=target, count=count, folder=folder)
     pool = ThreadPoolExecutor(default_threads())
     try:
-        yield from pool.map(
-            lambda job: _layer_case(*job, target, count, folder), itertools.product(layers, PASSES, precisions)
-        )
+        yield from pool.map(lambda job: case_of(*job), itertools.product(layers, PASSES, precisions))
     finally:
         pool.shutdown(cancel_futures=True)
 
