@@ -18,17 +18,17 @@ class _Default(str):
     """A default that gives way to a recipe, as the same word from the caller does not."""
 
 
-_BY_DEFAULT = _Default("monai")
+_MONAI, _CONSTANT = _Default("monai"), _Default("constant")
 
 
 def sliding_window(
     module: Module | Sequence[Module],
     volume: npt.ArrayLike,
-    convention: str = _BY_DEFAULT,
+    convention: str = _MONAI,
     *,
     overlap: float | None = None,
     blend: str | None = None,
-    pad_mode: str | None = None,
+    pad_mode: str = _CONSTANT,
     mirror: str | Sequence[int] | None = None,
     axes: str | None = None,
     orient: str | None = None,
@@ -77,10 +77,10 @@ def sliding_window(
         raise ArgumentError("the first argument must be a module from voxc_runtime.load, or a list of them")
     modules = list(map(channels_first, modules))
     settings: dict[str, Any] = {
-        "convention": None if convention is _BY_DEFAULT else convention,
+        "convention": None if convention is _MONAI else convention,
         "overlap": overlap,
         "blend": blend,
-        "pad_mode": pad_mode,
+        "pad_mode": None if pad_mode is _CONSTANT else pad_mode,
         "mirror": mirror,
         "axes": axes,
         "orient": orient,
