@@ -24,7 +24,7 @@ from .ir.limits import check_graph
 from .options import Options
 from .records.file import read_records, records_path
 from .records.lookup import Lookup
-from .systems import choose_targets, system_for
+from .systems import choose_targets, in_precision, system_for
 from .target import DpuTarget, device_of
 
 
@@ -81,7 +81,8 @@ def lower_variants(graph: Graph | Callable[[], Graph], options: Options, with_jo
     lookup = Lookup(
         [] if records is None or no_records else read_records(records_path(records)), shipped=not no_records
     )
-    targets = choose_targets(options.target, options.system)
+    named = choose_targets(options.target, options.system)
+    targets = [each for target in named for each in in_precision(target, options.precision)]
     check_compilers(options.cc, targets)
     library, folder = read_library(options.dpu_library, targets[0]), options.dump_folder()
     check_graph(graph := graph if isinstance(graph, Graph) else graph())

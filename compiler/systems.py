@@ -45,6 +45,13 @@ def on_system(target: _Kind, system: str) -> _Kind:
     return replace(target, **changes)
 
 
+def in_precision(target: Target, precision: str) -> list[Target]:
+    """The variants that stand for it, the best first. Only a newer processor has dot products of bfloat16s."""
+    if not isinstance(target, CpuTarget) or precision != "bfloat16" or system_for(target) == "macos":
+        return [target]
+    return [on_system(each, system_for(target)) for each in target.in_bfloat16] or [target]
+
+
 def choose_targets(target: Targets, system: str | Sequence[str] | None = None) -> list[Target]:
     """One for each variant of a module, the best of each system first, since the runtime takes the first that fits."""
     if isinstance(target, Target) and not system:

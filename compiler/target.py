@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -33,6 +33,9 @@ class CpuTarget:
     masked_loads: bool = True
     prefetch_hides_l3: bool = True  # what overflows the second cache costs little beside the arithmetic
     prices: Work = NOMINAL
+    bfloat16_dot: str | None = None  # the instruction that multiplies bfloat16s, faster than float32s
+    # What a module in bfloat16 is built for in this target's place, the best first.
+    in_bfloat16: tuple["CpuTarget", ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,10 @@ _RESIDENT = {
     **dict.fromkeys((89, 101, 110, 120, 121), (24, 1536)),
 }
 
-_KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name != "name")
+_KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name not in ("name", "in_bfloat16"))
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
+_NEWER = "newer"  # the table of the facts that differ on a processor with more features
+DOT_INSTRUCTIONS = ("vdpbf16ps", "bfmmla", "portable")  # the last is plain arithmetic, and no faster
 _TENSOR_RATE = "tensor_multiply_adds_per_cycle"  # left out, it is the least that any card with tensor cores has
 _TOLD_BY_THE_DRIVER = ("multiprocessors", "shared_bytes", "l2_bytes", "memory_bytes_per_cycle")
 
@@ -230,7 +235,11 @@ def _host_target() -> CpuTarget:
             f"{missing or plainest.triple}); to compile for another machine, name its target: "
             + ", ".join(target.name for target in shipped)
         )
-    return max(usable, key=lambda target: (target.vector_bytes, len(target.features)))
+    best = max(usable, key=lambda target: (target.vector_bytes, len(target.features)))
+    if not (newer := next((each for each in best.in_bfloat16[:1] if runs_here(each)), None)):
+        return replace(best, in_bfloat16=())
+    # With the newer processor's prices, but the name that its records have, and no more features than float32 needs.
+    return replace(newer, name=best.name, features=best.features, bfloat16_dot=best.bfloat16_dot, in_bfloat16=(newer,))
 
 
 def _read_target(file: Traversable) -> Target:
@@ -251,6 +260,18 @@ def _read_facts(file: Traversable) -> dict[str, Any]:
 
 def _processor(file: Traversable, facts: dict[str, Any]) -> CpuTarget:
     facts.pop("kind", None)
+    changes = facts.pop(_NEWER, None)
+    target = _with_facts(file, facts)
+    if changes is None:
+        return target
+    if not isinstance(changes, dict) or not {"features", "bfloat16_dot"} <= changes.keys():
+        _refuse(file, [f"'{_NEWER}' must be a table with 'features' and 'bfloat16_dot'"])
+    newer = _with_facts(file, facts | changes)
+    newer = replace(newer, name=f"{target.name}-bf16", features=(*target.features, *newer.features))
+    return replace(target, in_bfloat16=(newer, target))
+
+
+def _with_facts(file: Traversable, facts: dict[str, Any]) -> CpuTarget:
     _refuse(file, _problems(facts, _KEYS))
     if not facts["l1_bytes"] <= facts["l2_bytes"] <= facts["l3_bytes"]:
         _refuse(file, ["the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)"])
@@ -303,7 +324,7 @@ def _problems(facts: dict[str, Any], keys: Sequence[str]) -> list[str]:
             problems.append(f"the key '{key}' is unknown: " + (f"write '{similar[0]}'" if similar else "remove it"))
         elif expected := _unmet_requirement(key, value):
             problems.append(f"'{key}' must be {expected}, not {value!r}")
-    if missing := [key for key in absent if key not in (*_SWITCHES, "prices", _TENSOR_RATE)]:
+    if missing := [key for key in absent if key not in (*_SWITCHES, "prices", "bfloat16_dot", _TENSOR_RATE)]:
         problems.append("add the missing " + ", ".join(f"'{key}'" for key in missing))
     return problems
 
@@ -321,6 +342,8 @@ def _unmet_requirement(key: str, value: object) -> str | None:
         return None if valid else f"a table of numbers from {LOWEST_PRICE} to {HIGHEST_PRICE} for {', '.join(KINDS)}"
     if key in _SWITCHES:
         return None if isinstance(value, bool) else "true or false"
+    if key == "bfloat16_dot":
+        return None if value in DOT_INSTRUCTIONS else " or ".join(map(repr, DOT_INSTRUCTIONS))
     if key in ("description", "host"):
         return None if isinstance(value, str) else "text in quotes"
     if key in ("triple", "cpu"):

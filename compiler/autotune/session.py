@@ -20,7 +20,7 @@ from ..ir.graph import Graph
 from ..options import check_precision
 from ..records.file import append_records, read_records_to_extend, records_path
 from ..records.lookup import Lookup
-from ..systems import fits, on_system
+from ..systems import fits, in_precision, on_system
 from ..target import DpuTarget, Target, architecture_of, load_target
 from .fleet import FleetRunner, parse_address
 from .plot import check_plot, plot_curve
@@ -77,6 +77,10 @@ def tune(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True)))
         runner: Runner = FleetRunner(address, key or "") if address else LocalRunner(folder)
         _check_machine(runner.machine, processor)
+        forms = in_precision(processor, precision)
+        processor = next(
+            each for each in forms if runner.machine.features.issuperset(each.features) or each is forms[-1]
+        )
         processor = on_system(processor, runner.machine.system)
 
         # Importing TVM takes seconds, so it waits until the arguments are known to be good.

@@ -19,6 +19,7 @@ from ..ir.sizes import Size, is_open
 from ..target import CudaTarget
 from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import QUOTIENT, REMAINDER, index
+from .bfloat16 import with_plain_rounding
 from .buffering import with_buffering
 from .formulas import find, has_open_sizes, substitute
 from .guards import lower_guards
@@ -45,7 +46,7 @@ def compile_function(function: Any, target: CudaTarget, symbol: str, dump: Path 
     threads = int(function.attrs.get(THREADS_ATTRIBUTE, THREADS))
     sources, choices = [], dict[str, list[tuple[Sequence[int], Launch]]]()
     limited = list(map(size_of, function.attrs.get(COUNTED, ())))
-    for suffix, flat, must_fit in _versions(function.with_attr("target", cuda)):
+    for suffix, flat, must_fit in _versions(with_plain_rounding(function).with_attr("target", cuda)):
         workspaces, aliases, nests = parts_of(flat)
         buffers = [*flat.params, *workspaces]
         for number, nest in enumerate(nests):

@@ -21,6 +21,7 @@ from ..target import CpuTarget
 from ..te_ops.open_sizes import size_of, variable
 from .alarms import MEND, kept_rolled, role_of, with_alarm
 from .any_size import atoms_in, with_rare_sizes_apart, with_tails_apart, without_divisions
+from .bfloat16 import llvm_features, with_instructions, with_plain_rounding, with_wrappers
 from .guards import lower_guards
 from .lanes import suit_instructions
 from .named_values import without_lets
@@ -52,7 +53,8 @@ def compile_function(function: Any, target: CpuTarget, symbol: str, dump: Path |
 
 def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Stage, ...], Shape, Shape]:
     """TVM's LLVM module, its stages, the bytes of each workspace, and the open sizes that each stage takes."""
-    llvm = tvm.target.Target({"kind": "llvm", "mtriple": target.triple, "mcpu": target.cpu})
+    processor = {"mtriple": target.triple, "mcpu": target.cpu, "mattr": llvm_features(target.bfloat16_dot)}
+    llvm = tvm.target.Target({"kind": "llvm", **processor})
     function, *mends = (part.with_attr("target", llvm) for part in _parts(function))
     function, mends = _lower(function, target, watches=bool(mends)), [_lower(mend, target) for mend in mends]
     workspaces, aliases, bodies = parts_of(function)
@@ -76,6 +78,7 @@ def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Sta
             [*aliases, body, tirx.Return(tirx.const(0, "int32"))],
         )
         pointers, body = on_pointers(buffers, statements)
+        body = with_wrappers(body, target.bfloat16_dot)
         parameters = [task, *pointers, *map(variable, atoms)]
         functions[name] = tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32")).with_attrs(attributes)
         stages.append(Stage(name, tasks, tuple(map(buffer_bytes, scratch)), role))
@@ -103,6 +106,7 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
     has_open_sizes = bool(atoms_in(function.body))
     steps = [
         *[tirx.transform.Apply(with_alarm)] * watches,
+        *[tirx.transform.Apply(with_plain_rounding)] * (not llvm_features(target.bfloat16_dot)),
         *if_open(with_rare_sizes_apart),
         tirx.transform.StmtSimplify(),
         *if_open(with_tails_apart),
@@ -113,6 +117,7 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lambda unrolled: suit_instructions(unrolled, target)),
         tirx.transform.Apply(lower_guards),
+        tirx.transform.Apply(lambda unrolled: with_instructions(unrolled, target.bfloat16_dot)),
         *if_open(without_divisions),
     ]
     return lowered(function, [], steps)

@@ -141,7 +141,8 @@ def _kernels(node: Node, places: Mapping[Tensor, Place], target: Device, has_nor
 
 def _map(node: Node, expression: Elementwise, places: Mapping[Tensor, Place], target: Device) -> Kernel | None:
     source, result, backend = places[node.inputs[0]].view, places[node.outputs[0]].view, backend_of(target)
-    dtypes = {arithmetic_dtype(view.dtype) if backend.GAINS_FROM_HALVES else view.dtype for view in (source, result)}
+    mixed = backend.faster_halves(target)
+    dtypes = {arithmetic_dtype(view.dtype) if view.dtype in mixed else view.dtype for view in (source, result)}
     if len(result.shape) > 5 or len(dtypes) > 1 or (result.dtype == "bool" and expression.steps):
         return None
     if any(places[tensor].pointer.offset % backend.ALIGNMENT != 0 for tensor in (*node.inputs, *node.outputs)):

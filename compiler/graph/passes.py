@@ -3,7 +3,6 @@
 from ..ir.arrangement import Arrangement
 from ..ir.graph import Graph, Tensor
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax
-from ..ir.precision import HALVES
 from ..ir.text import graph_text
 from ..ir.verify import verify
 from ..options import Options
@@ -46,7 +45,7 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     graph = checked(fuse_scalars(graph), "5-fuse-scalars", options)
     graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
     narrow: set[Tensor] = set()
-    if options.precision in HALVES and backend_of(target).GAINS_FROM_HALVES:
+    if options.precision in backend_of(target).faster_halves(target):
         graph, narrow = with_precision(graph, options.precision)
     graph = checked(stored_as(fuse_generic(graph), narrow, options.precision), "7-fuse-generic", options)
     graph, places = place_tensors(graph, target, arrangement.planar)

@@ -14,7 +14,9 @@ from .template import Template
 class Backend(Protocol):
     TEMPLATES: list[type[Template]]
     ALIGNMENT: int  # bytes; every tensor of a template's kernel starts at a multiple, also in a concatenation
-    GAINS_FROM_HALVES: bool  # its kernels take any mix of float32 and half floats, and are faster with the latter
+
+    def faster_halves(self, target: Any) -> Sequence[str]:
+        """The 16-bit dtypes that its kernels are faster with. They take any mix of those and float32."""
 
     def schedule_generic(self, function: Any, views: Sequence[View], target: Any) -> Any: ...
 

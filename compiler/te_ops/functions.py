@@ -8,7 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from ..ir.kernel import arithmetic_dtype
-from .stages import NAMED, Expr
+from .stages import NAMED, ROUNDED, Expr
 
 # Terms of e^r - 1 that reach the type's rounding error for |r| <= ln(2) / 2.
 _TAYLOR_TERMS = {"float32": 6, "float64": 12}
@@ -47,8 +47,11 @@ def widen(stored: Expr, dtype: str) -> Expr:
 def narrow(value: Expr, dtype: str) -> Expr:
     """The inverse of `widen`. Floats round to even, and integers truncate."""
     value = value.astype(arithmetic_dtype(dtype))
-    if dtype != "bfloat16":
-        return value.astype(dtype)
+    return tirx.call_intrin("uint16", ROUNDED, value) if dtype == "bfloat16" else value.astype(dtype)
+
+
+def rounded_to_bfloat16(value: Expr) -> Expr:
+    """What `narrow` becomes where no instruction does it."""
 
     def rounded(x: Expr) -> Expr:
         bits = tirx.reinterpret("uint32", x)

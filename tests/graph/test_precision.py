@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from cases import LIMITS
+from cases import LIMITS, runnable
 from command_line import voxc as command
 from cuda_cases import GPU, emulated
 from models import Net, reference
@@ -115,13 +115,21 @@ def features(net, channels=8):
     return pointwise(net, net.input((1, 8, 2, 4, 4)), 8, channels)
 
 
-@pytest.mark.parametrize(("kind", "precision"), [(UNet, "float16"), (Transformer, "bfloat16")])
-def test_the_error_is_no_more_than_autocast_allows(kind, precision):
+@pytest.mark.parametrize(
+    ("kind", "precision", "target"),
+    [
+        (UNet, "float16", GPU.name),
+        (Transformer, "bfloat16", GPU.name),
+        pytest.param(UNet, "bfloat16", runnable("x86-avx512-bf16"), id="UNet-processor"),
+        pytest.param(Transformer, "bfloat16", runnable("x86-avx512-bf16"), id="Transformer-processor"),
+    ],
+)
+def test_the_error_is_no_more_than_autocast_allows(kind, precision, target):
     model = made(kind)
     torch.manual_seed(1)
     x = torch.randn(model.shape) * 300 + 100 if kind is UNet else torch.randn(model.shape)
     with torch.no_grad(), emulated():
-        ours = voxc.compile(model, GPU.name, {"x": model.shape}, precision=precision)(x.numpy())
+        ours = voxc.compile(model, target, {"x": model.shape}, precision=precision)(x.numpy())
         with torch.autocast("cpu", getattr(torch, precision)):
             theirs = model(x).float().numpy()
         exact = copy.deepcopy(model).double()(x.double()).numpy()

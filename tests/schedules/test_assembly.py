@@ -9,6 +9,7 @@ from cases import TARGETS
 from voxc.codegen import llvm as codegen
 from voxc.ir.kernel import Applied, Kernel
 from voxc.ir.operators import Convolution, WeightGradient
+from voxc.ir.precision import Precision
 from voxc.ir.scalar import Elementwise
 from voxc.ir.view import View
 from voxc.schedules.cpu import TEMPLATES
@@ -81,6 +82,18 @@ def test_the_product_is_vector_multiply_adds_without_spills(name, target):
     # LLVM keeps a depthwise gradient's inputs for the next voxel, and has to put a few of them on the stack.
     assert stores(best, spilled=True) <= (multiply_adds(best) // 16 if name == "depthwise_gradient" else 0)
     assert not re.search(r"\bvfmadd\w+ss\b", text)
+
+
+@pytest.mark.parametrize("name", ["direct", "row_winograd", "staged_winograd"])
+def test_in_bfloat16_the_product_is_dot_products_without_spills(name):
+    c = Convolution(batch=1, channels=64, filters=96, volume=(9, 21, 49), kernel=(3, 3, 3), stride=(2, 2, 2))
+    x, y = (View.channels_last(shape, "bfloat16") for shape in (c.input_shape, c.output_shape))
+    kernel = Kernel(c, x, y, weights_of(c), precision=Precision("bfloat16"))
+    text = assembly(name, kernel, load_target("x86-avx512").in_bfloat16[0])
+    best = max(innermost_loops(text), key=lambda loop: sum(line.startswith("vdpbf16ps") for line in loop))
+    assert sum(line.startswith("vdpbf16ps") and "%zmm" in line for line in best) >= 0.5 * len(best)
+    assert not any(re.search(r"mm\d+, \S*\(", line) for line in best)
+    assert "vcvtneps2bf16" in text and not re.search(r"\bcallq?\s+(__trunc|voxc_)", text)
 
 
 @pytest.mark.parametrize("target", TARGETS)

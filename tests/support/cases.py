@@ -40,13 +40,16 @@ OPERANDS = {
 
 
 def runnable(name):
-    """Without AVX-512, its schedules still run: LLVM splits their vectors into AVX2's."""
-    target = load_target(name)
+    """Without AVX-512, its schedules still run: LLVM splits their vectors into AVX2's. Dot products have a twin."""
+    target = load_target(name.removesuffix("-bf16"))
+    target = target.in_bfloat16[0] if name.endswith("-bf16") else target
     if set(target.features) <= cpu_features():
         return target
     assert platform.machine() == "x86_64"
     avx2 = load_target("x86-avx2")
-    return dataclasses.replace(target, cpu=avx2.cpu, features=avx2.features)
+    return dataclasses.replace(
+        target, cpu=avx2.cpu, features=avx2.features, bfloat16_dot=target.bfloat16_dot and "portable"
+    )
 
 
 TARGETS = ["x86-avx2", "x86-avx512"]

@@ -7,8 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from ....ir.kernel import item_bytes
 from ....ir.sizes import typical
 from ....ir.view import View
 from ....te_ops.operands import Operands, Position
@@ -38,7 +37,7 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, mo
 
     If the `most` prefetches in each do not do, memory is the bound and the core may as well wait.
     """
-    if typical(rows.view.span) * np.dtype(rows.view.dtype).itemsize < 1 << 20 or not rows.view.is_channels_last:
+    if typical(rows.view.span) * item_bytes(rows.view.dtype) < 1 << 20 or not rows.view.is_channels_last:
         return
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
     turn = ravel({a: v for stage, loops in outer for a, v in nest.variables(stage, list(loops)).items()}, extents)
@@ -49,7 +48,7 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, mo
     lines = []
     for row in range(together):
         first = rows.view.offset(rows.first((turn // turns_of_a_row * together + row) % rows.count))
-        for offset in range(0, each, CACHE_LINE // np.dtype(rows.view.dtype).itemsize):
+        for offset in range(0, each, CACHE_LINE // item_bytes(rows.view.dtype)):
             element, stride = start + offset, rows.gap * rows.view.strides[4]
             along = element if stride == rows.channels else element // rows.channels * stride + element % rows.channels
             lines.append((rows.parameter, first + along))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ....ir.kernel import item_bytes
+from ....ir.kernel import Kernel, item_bytes
 from ....ir.sizes import is_open, typical
 from ....target import CpuTarget
+from ....te_ops.dots import dot, may_round_factors, pair
 from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel, reduce
 from ...nest import CACHE_LINE, Limits, Nest
 from ...template import ceil_div, divisor
@@ -34,6 +35,13 @@ PRODUCT_SPACE: dict[str, Sequence[Any]] = {
 }
 
 
+def takes_pairs(kernel: Kernel, target: CpuTarget) -> bool:
+    """Whether its product may be dot products of bfloat16s, each over two neighbouring channels."""
+    assert kernel.source
+    are_pairs = kernel.source.is_channels_last and kernel.convolution.group_channels % 2 == 0
+    return bool(target.bfloat16_dot) and may_round_factors(kernel) and are_pairs
+
+
 def prefetched_bytes_per_cycle(weights: float, target: CpuTarget) -> float:
     """How fast a product reads that many bytes of weights again."""
     if weights >= target.l3_bytes / 2:
@@ -45,6 +53,7 @@ class Product:
     """One product for each of `points`. The reduction is over `runs`, each of them `steps` summed in registers.
 
     A run's weights stay in the first cache while every strip of rows goes by. Short runs round less, too.
+    Where the weights are paired, `left` gives the bits of a bfloat16, and a step takes two channels.
     """
 
     def __init__(
@@ -59,12 +68,18 @@ class Product:
         steps: Axes,
         left: Element,
     ) -> None:
+        def term(at: Index) -> Expr:
+            if not packed.paired:
+                return left(at) * weights(at)
+            return dot(pair(*(left(at.but(channel=2 * at.channel + half)) for half in range(2))), weights(at))
+
+        steps = {**steps, "channel": steps["channel"] // (1 + packed.paired)}
         self._knobs, self._task, self._points, self._runs, self._steps = knobs, task, points, runs, steps
         columns, self._element_bytes = packed.columns, item_bytes(packed.dtype)
         self.weights = weights = packed.placeholder()
         tile = {"strip": strips, "row": rows, "vector": columns.vectors, "lane": columns.lanes}
         axes = {**task, **points, "panel": columns.panels, **runs, **tile}
-        self._partial = partial = reduce("partial", axes, steps, lambda at: left(at) * weights(at))
+        self._partial = partial = reduce("partial", axes, steps, term)
         self.axes = stored = {axis: axes[axis] for axis in (*self._storage_order(), "vector", "lane")}
         self._outer = {**points, "panel": columns.panels, **runs, "strip": strips}
         self._stored: Stage | None = None

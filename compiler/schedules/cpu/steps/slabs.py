@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from tvm import tirx
+
+from ....te_ops.functions import narrow
 from ....te_ops.operands import Operands
-from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, ravel
+from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, compute, ravel, within
 from ....te_ops.toom_cook import Matrix
 from ...nest import Nest
 from ...template import ceil_div, divisor
@@ -20,16 +23,22 @@ def as_named(at: Index) -> Index:
     return at
 
 
+def in_bfloat16(element: Element) -> Element:
+    return lambda at: narrow(element(at), "bfloat16")
+
+
 class _Slab:
     """Along an axis that has a matrix it holds Winograd's points, which are read as the taps of the first voxel."""
 
     _line_inputs = 1  # along the width, where that is cut into lines
 
-    def __init__(self, axes: Axes, padded: Element, matrices: Mapping[str, Matrix] | None) -> None:
+    def __init__(
+        self, axes: Axes, padded: Element, matrices: Mapping[str, Matrix] | None, rounded: bool = False
+    ) -> None:
         self._matrices = matrices or {}
         axes = {**axes, **{axis: len(matrix) for axis, matrix in self._matrices.items()}}
         self._transform = Transform("input", axes, self._matrices, padded, load_once=True)
-        self.stage = compute("slab", axes, self._transform.value)
+        self.stage = compute("slab", axes, in_bfloat16(self._transform.value) if rounded else self._transform.value)
 
     def schedule(self, nest: Nest) -> None:
         if self._matrices:
@@ -61,13 +70,26 @@ class ChannelSlab(_Slab):
         channel: Element,
         place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
+        *,
+        rounded: bool = False,
     ) -> None:
+        """If `rounded`, it holds the bits of bfloat16s."""
+        source, kernel = operands.source, operands.kernel
+        assert source
+        is_plain = not (matrices or kernel.prologue) and kernel.convolution.padding_mode == "zeros"
+        is_copy = rounded and is_plain and source.view.dtype == "bfloat16"
+
         def padded(at: Index) -> Expr:
             at = place(at)
-            return operands.read_padded((at.sample, channel(at), *box_input(boxes, at, at.on(VOXEL))))
+            position = (at.sample, channel(at), *box_input(boxes, at, at.on(VOXEL)))
+            if not is_copy:
+                return operands.read_padded(position)
+            inside = within(position[2:], source.view.shape[2:])
+            return tirx.if_then_else(inside, source.load(position), tirx.const(0, "uint16"))
 
         self._boxes = boxes
-        super().__init__({**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}, padded, matrices)
+        axes = {**task, **{name: a.span for name, a in zip(VOXEL, boxes)}, **channels}
+        super().__init__(axes, padded, matrices, rounded and not is_copy)
 
     def __call__(self, at: Index, voxel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
         return self.stage(at, **{name: a.local(own, tap) for name, a, own, tap in zip(VOXEL, self._boxes, voxel, taps)})
@@ -138,6 +160,8 @@ class ScalarSlab:
         widest: int,
         place: Place = as_named,
         matrices: Mapping[str, Matrix] | None = None,
+        *,
+        rounded: bool = False,
     ) -> None:
         assert operands.kernel.source
         channels = operands.kernel.convolution.group_channels
@@ -146,7 +170,14 @@ class ScalarSlab:
         lines = {"line": channels // self._lanes, "lane": self._lanes}
         self._slab = (
             ChannelSlab(
-                operands, boxes, task, lines, lambda at: at.group * channels + ravel(at, lines), place, matrices
+                operands,
+                boxes,
+                task,
+                lines,
+                lambda at: at.group * channels + ravel(at, lines),
+                place,
+                matrices,
+                rounded=rounded,
             )
             if operands.kernel.source.is_channels_last
             else WidthSlab(operands, boxes, task, widest, place, matrices)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tvm import tirx
 
@@ -18,6 +18,14 @@ from ...nest import Nest
 from .tiling import Tiling, tilings
 
 _MOST_GROWTH = toom_cook.algorithm(4, 3).growth ** 3  # of the error, as with 4x4x4 tiles of a 3x3x3 kernel
+
+# In bfloat16 the limit is 1.5 times the error of the plain sum. This admits a tile of 2 along one axis.
+_MOST_PAIRED_GROWTH = 1.35
+
+
+def is_gentle(along_axes: Iterable[toom_cook.Algorithm]) -> bool:
+    """Whether its transformed factors may be rounded to bfloat16."""
+    return math.prod(algorithm.growth for algorithm in along_axes) <= _MOST_PAIRED_GROWTH
 
 
 def is_stem(convolution: Convolution) -> bool:

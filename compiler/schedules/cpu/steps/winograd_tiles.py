@@ -16,15 +16,16 @@ from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands, Position, destination
-from ....te_ops.stages import VOXEL, Axes, Expr, Index, at_most, compute, index, unravel, within
+from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, at_most, compute, index, unravel, within
 from ...nest import Nest
 from ...template import ceil_div, divisor, even_part, lanes_of
 from ..estimate import most_scalars, register_tile
 from .panels import Panels, channel_in_line, panels
-from .product import Product, ProductKnobs
+from .product import Product, ProductKnobs, takes_pairs
 from .result import Columns, Result
+from .slabs import in_bfloat16
 from .tiling import tilings, winograd_tilings
-from .transform import Transform, algorithms
+from .transform import Transform, algorithms, is_gentle
 
 _Product = TypeVar("_Product", bound=Product)
 
@@ -82,8 +83,14 @@ class Plan:
         self.channels = convolution.group_channels
         self.in_lanes = min(widest, self.channels)
         self.lines = ceil_div(self.channels, self.in_lanes)
-        runs, length = _runs(self.channels, self.lines * self.in_lanes)
-        self.runs, self.steps, self.depth = {"run": runs}, {"channel": length}, runs * length
+        self.paired = takes_pairs(kernel, target) and is_gentle(self.algorithms.values())
+        runs, length = _runs(self.channels >> self.paired, self.lines * self.in_lanes >> self.paired)
+        self.runs, self.steps = {"run": runs}, {"channel": length << self.paired}
+        self.depth = runs * length  # steps of the sum, and words of a tile at one point
+
+    def stored(self, element: Element) -> Element:
+        """A transformed input, as the product reads it."""
+        return in_bfloat16(element) if self.paired else element
 
     def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
         return {axis: getattr(self.algorithms[axis], kind) for axis in order}
@@ -93,7 +100,7 @@ class Plan:
 
     def in_lines(self, at: Index) -> Index:
         """With the line and the lane that hold a step of a run."""
-        place = self.lines * self.in_lanes - self.depth + at.run * self.steps["channel"] + at.channel
+        place = self.lines * self.in_lanes - (self.depth << self.paired) + at.run * self.steps["channel"] + at.channel
         return at.but(line=place // self.in_lanes, lane=place % self.in_lanes)
 
     def place(self, at: Index, tile: Expr) -> list[Expr]:
@@ -120,7 +127,8 @@ class Plan:
         return self.block * math.prod(self.points.values()) * Work(forward=forward, inverse=inverse)
 
     def packed_format(self) -> Panels:
-        return panels(self.kernel, self.columns, self.runs | self.steps, self.matrices("weights", "whd"), self.in_lanes)
+        over, matrices = self.runs | self.steps, self.matrices("weights", "whd")
+        return panels(self.kernel, self.columns, over, matrices, self.in_lanes, paired=self.paired)
 
 
 class Stages(Generic[_Product]):
@@ -155,7 +163,7 @@ class Stages(Generic[_Product]):
 
         axes = {**matrices, "tile": plan.block, "line": plan.lines, "lane": lanes}
         self.forward = Transform("input", axes, plan.matrices("inputs", "whd"), window, load_once=True)
-        self.tiles = compute("tiles", axes, self.forward.value)
+        self.tiles = compute("tiles", axes, plan.stored(self.forward.value))
         self.product = kind(
             knobs, plan.packed_format(), task, plan.points, plan.strips, plan.rows, plan.runs, plan.steps, transformed
         )

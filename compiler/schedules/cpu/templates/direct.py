@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, arithmetic_dtype
 from ....ir.operators import Convolution
 from ....ir.sizes import bounds, is_open, typical
 from ....prices import Work
@@ -19,7 +19,7 @@ from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import box_after, next_box
-from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, takes_pairs
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_sizes, box_voxel, direct_boxes, slab_voxels
@@ -61,16 +61,17 @@ class Direct(EstimatedTemplate, ProductKnobs):
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         convolution, columns = kernel.convolution, self._columns(kernel, target)
-        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
+        paired = takes_pairs(kernel, target)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution, paired=paired)
         tasks = math.prod(box_axes(convolution, boxes).values()) * columns.groups * columns.parts
-        strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values()))
+        strips, depth = ceil_div(math.prod(self.box), self.rows), math.prod((*runs.values(), *steps.values())) >> paired
         addressing = 0 if self.box[2] % self.rows == 0 else 3 * self.rows
         ends = math.prod(runs.values()) * (self.rows * self.vectors + addressing + 10) + 2 * self.rows * self.vectors
         product = strips * self.panels * register_tile(self.rows, self.vectors, depth, ends)
 
         weights = depth * self.panels * self.vectors * target.vector_bytes
         all_weights = weights * columns.groups * columns.parts
-        slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel)
+        slab = slab_voxels(boxes) * convolution.group_channels * element_bytes(kernel) >> paired
         products = strips * self.rows * self.panels * self.vectors * target.vector_bytes
         near = target.l3_bytes_per_cycle if all_weights < target.l3_bytes / 2 else target.memory_bytes_per_cycle
         streaming = weights / near * (all_weights + slab > target.l2_bytes / 2)
@@ -95,7 +96,8 @@ class Direct(EstimatedTemplate, ProductKnobs):
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.source and kernel.result
         convolution, operands, columns = kernel.convolution, Operands(kernel), self._columns(kernel, target)
-        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution)
+        paired = takes_pairs(kernel, target)
+        boxes, (runs, steps) = direct_boxes(kernel, self.box), reduction(convolution, paired=paired)
         channels, voxels, volume = convolution.group_channels, math.prod(self.box), kernel.result.shape[2:]
         strips, widest = ceil_div(voxels, self.rows), lanes_of(kernel, target)
         place = {**box_axes(convolution, boxes), "group": convolution.groups}
@@ -110,7 +112,9 @@ class Direct(EstimatedTemplate, ProductKnobs):
             outermost = next((axis for axis, size in enumerate(self.box) if size > 1), 2)
             return box_limits(boxes, at, voxel(at.but(row=0)))[: outermost + 1 if self.box[2] % self.rows else 3]
 
-        slab = None if self._reads_in_place(kernel) else ScalarSlab(operands, boxes, place, widest)
+        slab = (
+            None if self._reads_in_place(kernel, paired) else ScalarSlab(operands, boxes, place, widest, rounded=paired)
+        )
 
         def output(at: Index) -> list[Expr]:
             if slab or not is_open(width := boxes[2].size):
@@ -132,7 +136,8 @@ class Direct(EstimatedTemplate, ProductKnobs):
             clamped = [at_most(own, axis.size - 1) for axis, own in zip(boxes, output(at))]
             clamped[2] = output(at)[2] if is_open(boxes[2].size) else clamped[2]
             source = [own * a.stride + tap * a.dilation - a.before for a, own, tap in zip(boxes, clamped, at.on(TAPS))]
-            return operands.read((at.sample, at.group * channels + channel, *source))
+            position = (at.sample, at.group * channels + channel, *source)
+            return operands.arrays["source"].load(position) if paired else operands.read(position)
 
         product = Product(self, self.packed_format(kernel, target), task, {}, strips, self.rows, runs, steps, left)
         result = Result(operands, product.axes, product, locate, columns, summed=["strip", "row"])
@@ -161,18 +166,20 @@ class Direct(EstimatedTemplate, ProductKnobs):
         nest.parallel(result.stage, list(task))
         return result.function(nest)
 
-    def _reads_in_place(self, kernel: Kernel) -> bool:
+    def _reads_in_place(self, kernel: Kernel, paired: bool) -> bool:
         assert kernel.source
         window = kernel.convolution
         is_padded = any(bounds(size)[1] > 0 for size in window.before + window.after)
-        if kernel.prologue or is_padded or kernel.dtype.endswith("float16") or not kernel.source.is_channels_last:
+        is_converted = kernel.source.dtype != ("bfloat16" if paired else arithmetic_dtype(kernel.dtype))
+        if kernel.prologue or is_padded or is_converted or not kernel.source.is_channels_last:
             return False
         width, is_even = window.out_volume[2], self.box[2] % self.rows == 0 and window.dilation[2] == 1
         return not is_open(window.out_volume) or is_even and not kernel.norm and typical(width) >= 2 * self.rows
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
-        runs, steps = reduction(kernel.convolution)
-        return panels(kernel, self._columns(kernel, target), runs | steps)
+        paired = takes_pairs(kernel, target)
+        runs, steps = reduction(kernel.convolution, paired=paired)
+        return panels(kernel, self._columns(kernel, target), runs | steps, paired=paired)
 
     def _columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
         convolution, widest = kernel.convolution, lanes_of(kernel, target)
@@ -181,9 +188,11 @@ class Direct(EstimatedTemplate, ProductKnobs):
         )
 
 
-def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dict[str, int], dict[str, int]]:
+def reduction(
+    convolution: Convolution, taps: Sequence[str] = TAPS, *, paired: bool = False
+) -> tuple[dict[str, int], dict[str, int]]:
     """The axes of the sum over the channels and these taps: those outside the registers, and those inside."""
-    channels = convolution.group_channels
+    channels = convolution.group_channels >> paired
     in_run = divisor(channels, _RUN_STEPS)
     if in_run < _RUN_STEPS // 8:  # no useful divisor
         in_run = channels
@@ -195,4 +204,4 @@ def reduction(convolution: Convolution, taps: Sequence[str] = TAPS) -> tuple[dic
     if channels < 3 and "tap_w" in steps:
         # Unrolled taps along the width would share their broadcasts between rows, and keep too many registers busy.
         steps = {"tap_w": steps["tap_w"], "channel": channels, **steps}
-    return runs, steps
+    return runs, {**steps, "channel": in_run << paired}

@@ -130,7 +130,7 @@ class NestedWinograd(Transforming, ProductKnobs):
         axes = {**row, "strip": self.strips, "w": boxes[2].span, **channels}
         rows = compute("rows", axes, along("h", forward["h"], of_strip))
         axes = {**row, "w": points["w"], "strip": self.strips, "row": self.rows, **channels}
-        tiles = compute("tiles", axes, along("w", forward["w"], of_tile))
+        tiles = compute("tiles", axes, plan.stored(along("w", forward["w"], of_tile)))
         packed, each = plan.packed_format(), {"w": points["w"]}
         product = Product(self, packed, row, each, self.strips, self.rows, plan.runs, plan.steps, transformed)
         filters = {"panel": columns.panels, "vector": columns.vectors, "lane": columns.lanes}

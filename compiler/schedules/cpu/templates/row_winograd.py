@@ -23,11 +23,11 @@ from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars
 from ..families import AlongWidth
 from ..steps.panels import Panels, panels
 from ..steps.prefetch import next_box
-from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
+from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle, takes_pairs
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
-from ..steps.transform import Transform, algorithms, is_stem, plane_refusal, plane_tiles
+from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, plane_tiles
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -91,7 +91,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         plan, convolution, size = _Plan(self, kernel, target), kernel.convolution, element_bytes(kernel)
         tasks = math.prod(box_axes(convolution, plan.boxes).values()) * convolution.groups
         points, passes, runs = math.prod(plan.points.values()), len(plan.points), math.prod(plan.runs.values())
-        depth, accumulators = runs * math.prod(plan.steps.values()), self.rows * self.vectors
+        depth, accumulators = runs * math.prod(plan.steps.values()) >> plan.paired, self.rows * self.vectors
         tiles = plan.columns.parts * plan.pieces * self.strips * points
         ends = runs * (accumulators + 10 * (not is_stem(convolution)))
         product = tiles * register_tile(self.rows, self.vectors, depth, ends, overlapped=is_stem(convolution))
@@ -142,7 +142,8 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
             landed = destination(kernel, voxel, columns.phase(at))
             return (at.sample, columns.channel(at), *landed), within(landed, volume)
 
-        slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=plan.matrices("inputs", "hd"))
+        forward = plan.matrices("inputs", "hd")
+        slab = ScalarSlab(operands, boxes, task, lanes_of(kernel, target), matrices=forward, rounded=plan.paired)
         packed = self.packed_format(kernel, target)
         product = Product(self, packed, piece, plan.points, self.strips, self.rows, plan.runs, plan.steps, transformed)
         axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
@@ -171,7 +172,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         plan = _Plan(self, kernel, target)
-        return panels(kernel, plan.columns, plan.runs | plan.steps, plan.matrices("weights", "hd"))
+        return panels(kernel, plan.columns, plan.runs | plan.steps, plan.matrices("weights", "hd"), paired=plan.paired)
 
 
 class _Plan:
@@ -184,7 +185,9 @@ class _Plan:
         self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
         self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]
-        self.runs, self.steps = reduction(convolution, [tap for tap in self._taps if tap in TAPS])
+        self.paired = takes_pairs(kernel, target) and is_gentle(self._algorithms.values())
+        summed = [tap for tap in self._taps if tap in TAPS]
+        self.runs, self.steps = reduction(convolution, summed, paired=self.paired)
         widest = lanes_of(kernel, target)
         self.columns = Columns(
             kernel.phase_counts, convolution.groups, convolution.group_filters, widest, knobs.vectors
