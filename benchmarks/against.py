@@ -11,12 +11,12 @@ import voxc_runtime
 from voxc.ir.operators import Convolution, TransposedConvolution
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._arrays import Array
-from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT, network_limit, relative_error
+from voxc_runtime._measuring.accuracy import OPERATOR_LIMIT, network_limit
 
 from . import networks
 from .checkouts import Checkout, Job, digest
 from .layer_file import Layer
-from .measure import Settings, Side, Timing, time_in_turns
+from .measure import Settings, Side, Timing, errors_of, time_in_turns
 from .sides import voxc_side
 
 OTHER, THIS = "other", "this"
@@ -97,8 +97,7 @@ def stated_fields(operator: Convolution) -> dict[str, object]:
 
 def compare(case: Case, checkouts: Mapping[str, Checkout], settings: Settings) -> Comparison:
     sides = list(_sides(case, checkouts, settings.threads))
-    reference = sides[0].call()
-    errors = [max(relative_error(*pair) for pair in zip(side.call(), reference, strict=True)) for side in sides]
+    errors = errors_of(sides, sides[0].call())
     for side, error in zip(sides, errors):
         if not error <= 2 * case.limit:  # each may be at the limit, on opposite sides of the truth
             raise VoxcError(

@@ -1,6 +1,7 @@
 """The command line of the benchmarks."""
 
 import dataclasses
+import itertools
 import json
 import sys
 import tempfile
@@ -24,7 +25,7 @@ from .drawn_layers import draw_layers
 from .gradients import GRADIENTS, benchmark_gradients
 from .layer_file import REFERENCE_LAYERS, Layer, chosen_layers, read_layers
 from .layers import benchmark_layer
-from .measure import PEERS, Result, Settings
+from .measure import BFLOAT16, FLOAT32, PEERS, Result, Settings
 from .models import benchmark_model, benchmark_network
 from .modern import MODERN
 from .scaling import benchmark_scaling
@@ -68,11 +69,16 @@ def networks(
     rounds: Rounds = Settings.rounds,
     algorithm: options.Algorithm = "auto",
     peers: Peers = None,
+    precisions: Annotated[
+        list[str] | None, typer.Option("--precision", help="float32 (the default) or bfloat16. Repeatable.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """The reference networks: unet, r3d18, c3d and separable. By name, the others that README.md lists."""
+    _require_known(precisions or [], [FLOAT32, BFLOAT16])
     settings = _settings(threads, rounds, algorithm, peers)
-    _print((benchmark_network(name, settings) for name in _network_names(names)), settings, as_json)
+    by_name = (benchmark_network(name, settings, precisions or [FLOAT32]) for name in _network_names(names))
+    _print(itertools.chain.from_iterable(by_name), settings, as_json)
 
 
 @app.command()
@@ -325,7 +331,7 @@ def _layers(names: list[str] | None, file: Path | None, seed: int | None) -> lis
 
 def _network_names(names: list[str] | None) -> list[str]:
     known = list(reference_networks.NETWORKS)
-    _require_known(names or [], [*known, *zoo.TIMED, *MODERN])
+    _require_known(names or [], [*known, *reference_networks.LARGE, *zoo.TIMED, *MODERN])
     return names or known
 
 

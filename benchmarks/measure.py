@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._arrays import Array
-from voxc_runtime._measuring.accuracy import relative_error
+from voxc_runtime._measuring.accuracy import network_limit, relative_error
 
 VOXC, PYTORCH, ONNX_RUNTIME, OPENVINO = "voxc", "PyTorch", "ONNX Runtime", "OpenVINO"
 PEERS = (PYTORCH, ONNX_RUNTIME, OPENVINO)
+FLOAT32, BFLOAT16 = "float32", "bfloat16"
 
 PAUSE = 0.3  # seconds between sides: an idle pool spins, and would halve the next side's speed
 TURN = 0.2  # seconds; a turn is at least this long, and at least CALLS calls
 CALLS = 3
 PEER_LIMIT = 1e-3  # past this a peer is not computing the same thing in float32
+OVER_PEERS = 1.5  # how many times the peers' error voxc may have in bfloat16
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Settings:
     peers: tuple[str, ...] = PEERS
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     """One way for one library to do the work."""
 
@@ -53,6 +55,7 @@ class Result:
     timings: list[Timing]
     facts: dict[str, float] = field(default_factory=dict)
     shape: str = ""  # a layer's
+    precision: str = FLOAT32
 
     def best(self, *libraries: str) -> Timing | None:
         chosen = (timing for timing in self.timings if timing.library in libraries)
@@ -67,17 +70,36 @@ class Result:
 
 def check(name: str, sides: Sequence[Side], reference: Sequence[Array], limit: float) -> list[float]:
     """Each side's error. Raises if one is wrong."""
-    errors = [max(relative_error(*pair) for pair in zip(side.call(), reference, strict=True)) for side in sides]
+    errors = errors_of(sides, reference)
     any_side_limit = max(PEER_LIMIT, limit)
     pytorch = [error for side, error in zip(sides, errors) if side.library == PYTORCH]
     limit = max(limit, min(pytorch, default=0.0))  # cancellation can put float32 itself past the limit
     for side, error in zip(sides, errors):
-        problem = f"{name}: {side.library} ({side.variant}) has an error of {error:.1e}, over the limit of {limit:.1e}"
+        problem = _problem(name, side, error, limit)
         if error > any_side_limit or (side.library == VOXC and error > limit):
             raise VoxcError(f"{problem}, so nothing was timed")
         if error > limit:
             warnings.warn(f"{problem}; it still counts as a peer", stacklevel=1)
     return errors
+
+
+def check_bfloat16(name: str, sides: Sequence[Side], reference: Sequence[Array]) -> list[float]:
+    """Each side's error. Raises if one is wrong, as voxc is with over 1.5 times the larger error of the peers."""
+    errors, any_side_limit = errors_of(sides, reference), network_limit(FLOAT32, BFLOAT16)
+    of_peers = max(error for side, error in zip(sides, errors) if side.library != VOXC)
+    for side, error in zip(sides, errors):
+        limit = min(any_side_limit, OVER_PEERS * of_peers) if side.library == VOXC else any_side_limit
+        if error > limit:
+            raise VoxcError(f"{_problem(name, side, error, limit)}, so nothing was timed")
+    return errors
+
+
+def errors_of(sides: Sequence[Side], reference: Sequence[Array]) -> list[float]:
+    return [max(relative_error(*pair) for pair in zip(side.call(), reference, strict=True)) for side in sides]
+
+
+def _problem(name: str, side: Side, error: float, limit: float) -> str:
+    return f"{name}: {side.library} ({side.variant}) has an error of {error:.1e}, over the limit of {limit:.1e}"
 
 
 def time_in_turns(

@@ -5,8 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,20 @@ from voxc_runtime._arrays import Array
 from voxc_runtime._measuring.accuracy import network_limit
 
 from . import float64, networks
-from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, Result, Settings, Side, check, time_in_turns
+from .measure import (
+    BFLOAT16,
+    FLOAT32,
+    ONNX_RUNTIME,
+    OPENVINO,
+    PYTORCH,
+    VOXC,
+    Result,
+    Settings,
+    Side,
+    check,
+    check_bfloat16,
+    time_in_turns,
+)
 from .sides import onnx_runtime_side, openvino_side, pytorch_network_sides, voxc_side
 
 _VOXC = [sys.executable, "-m", "voxc"]
@@ -30,27 +44,62 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 sys.exit(status)"""
 
 
-def benchmark_network(name: str, settings: Settings) -> Result:
-    sides, errors, seconds = checked_network(name, settings)
-    timings = time_in_turns(sides, errors, settings.rounds)
-    return Result(name, "networks", "float64", timings, {"compile_seconds": seconds})
+class Checked(NamedTuple):
+    """A network's sides in one precision, of which voxc's is the first."""
+
+    sides: list[Side]
+    errors: list[float]
+    facts: dict[str, float]
+
+
+def benchmark_network(name: str, settings: Settings, precisions: Collection[str] = (FLOAT32,)) -> list[Result]:
+    """A result for each precision. All sides take the same turns, and voxc in float32 is always among them."""
+    checked = checked_network(name, settings, precisions=precisions)
+    errors = {side: error for each in checked.values() for side, error in zip(each.sides, each.errors)}
+    timings = dict(zip(errors, time_in_turns(list(errors), list(errors.values()), settings.rounds)))
+    results = []
+    for precision, (sides, _, facts) in checked.items():
+        group = "networks"
+        if precision != FLOAT32:
+            float32_ms = timings[checked[FLOAT32].sides[0]].ms
+            facts = facts | {"float32_ms": float32_ms, "gain": float32_ms / timings[sides[0]].ms}
+            group += f" in {precision}"
+        if precision in precisions:
+            results.append(Result(name, group, "float64", [timings[side] for side in sides], facts, "", precision))
+    return results
 
 
 def checked_network(
-    name: str, settings: Settings, volume: tuple[int, ...] | None = None
-) -> tuple[list[Side], list[float], float]:
-    """The sides, their errors, and the seconds that voxc took to compile."""
+    name: str, settings: Settings, volume: tuple[int, ...] | None = None, precisions: Collection[str] = (FLOAT32,)
+) -> dict[str, Checked]:
+    """By precision. Where float32 is not asked for, it has voxc alone."""
     network, x = networks.build(name, volume)
-    inputs = {"x": x.numpy()}
+    inputs, reference = {"x": x.numpy()}, [float64.reference(network, x)]
     with tempfile.TemporaryDirectory() as folder:
-        model, module_file = Path(folder, f"{name}.onnx"), Path(folder, f"{name}.voxc")
-        networks.export(network, x, model)
-        seconds = compile_seconds(model, module_file, settings)
-        sides = [voxc_side(voxc_runtime.load(module_file, threads=settings.threads), inputs)]
-        sides += _onnx_peers(model, inputs, settings)
-    if PYTORCH in settings.peers:
-        sides += pytorch_network_sides(network, x)
-    return sides, check(name, sides, [float64.reference(network, x)], network_limit("float32")), seconds
+        networks.export(network, x, model := Path(folder, f"{name}.onnx"))
+        # It has no bfloat16 convolution for a processor, so its one side serves both precisions.
+        onnx_runtime = [onnx_runtime_side(model, inputs, settings.threads)] if ONNX_RUNTIME in settings.peers else []
+
+        def sides_in(precision: str, peers: Collection[str]) -> tuple[list[Side], dict[str, float]]:
+            module_file = Path(folder, f"{precision}.voxc")
+            seconds = compile_seconds(model, module_file, settings, ["--precision", precision])
+            sides = [voxc_side(voxc_runtime.load(module_file, threads=settings.threads), inputs)]
+            sides += onnx_runtime if ONNX_RUNTIME in peers else []
+            sides += [openvino_side(model, inputs, settings.threads, precision=precision)] if OPENVINO in peers else []
+            sides += pytorch_network_sides(network, x, precision) if PYTORCH in peers else []
+            return sides, {"compile_seconds": seconds}
+
+        sides, facts = sides_in(FLOAT32, settings.peers if FLOAT32 in precisions else ())
+        checked = {FLOAT32: Checked(sides, check(name, sides, reference, network_limit(FLOAT32)), facts)}
+        if BFLOAT16 in precisions:
+            sides, facts = sides_in(BFLOAT16, {*settings.peers, PYTORCH})  # autocast gives a limit, timed or not
+            errors = dict(zip(sides, check_bfloat16(f"{name} in {BFLOAT16}", sides, reference)))
+            for library, fact in ((PYTORCH, "pytorch_error"), (OPENVINO, "openvino_error")):
+                if of_library := [error for side, error in errors.items() if side.library == library]:
+                    facts[fact] = max(of_library)
+            sides = [side for side in sides if side.library in (VOXC, *settings.peers)]
+            checked[BFLOAT16] = Checked(sides, [errors[side] for side in sides], facts)
+    return checked
 
 
 def benchmark_model(model: Path, files: Sequence[str], shapes: Sequence[str], settings: Settings) -> Result:

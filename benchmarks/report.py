@@ -12,12 +12,16 @@ from voxc_runtime._system.host import processor_name
 from voxc_runtime._toolchain import format_shape
 
 from .against import OTHER, THIS, Comparison
-from .measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
+from .measure import BFLOAT16, ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings
 from .scaling import Scaling
 from .sizes import OpenAgainstFixed
 
 _DISTRIBUTIONS = {VOXC: "voxc", PYTORCH: "torch", ONNX_RUNTIME: "onnxruntime", OPENVINO: "openvino"}
 _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "pytorch_error": ("PyTorch's error", lambda value: f"{value:.1e}"),
+    "openvino_error": ("OpenVINO's error", lambda value: f"{value:.1e}"),
+    "float32_ms": ("voxc in float32", lambda value: _ms(value)),
+    "gain": ("gain", lambda value: f"{value:.2f}x"),
     "gflop": ("GFLOP", lambda value: f"{value:.2f}"),
     "share_of_limit": ("of the limit", lambda value: f"{value:.0%}"),
     "compile_seconds": ("compile, s", lambda value: f"{value:.0f}"),
@@ -28,12 +32,18 @@ _FACTS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def comparison(results: Sequence[Result], settings: Settings, as_json: bool) -> str:
+    """A table for each precision."""
     libraries = [library for library in (*PEERS, VOXC) if results[0].best(library)]
     machine = _machine(settings, libraries)
     if as_json:
         return _ratios_as_json(machine, results)
+    precisions = dict.fromkeys(result.precision for result in results)
+    groups = ([result for result in results if result.precision == precision] for precision in precisions)
+    return "\n\n".join(_in_one_precision(group, libraries, machine) for group in groups)
 
-    facts = list(results[0].facts)
+
+def _in_one_precision(results: Sequence[Result], libraries: Sequence[str], machine: dict[str, Any]) -> str:
+    facts = [fact for fact in _FACTS if fact in results[0].facts]
     rows = [["name", *libraries, "ratio", "error", *(_FACTS[fact][0] for fact in facts)]]
     for result in results:
         error = max(timing.error for timing in result.timings if timing.library == VOXC)
@@ -47,6 +57,8 @@ def comparison(results: Sequence[Result], settings: Settings, as_json: bool) -> 
             ]
         )
     legend = f"Times are in ms. The ratio is to the fastest peer, and voxc's error is against {results[0].reference}."
+    if results[0].precision == BFLOAT16:
+        legend += "\nIn bfloat16: PyTorch is under autocast, OpenVINO at its default, and ONNX Runtime in float32."
     return _ratios_as_markdown(machine, legend, rows, results)
 
 
@@ -101,7 +113,8 @@ def open_sizes(results: Sequence[OpenAgainstFixed], settings: Settings, as_json:
 def details(result: Result | Comparison) -> str:
     """Every variant's time, for the person who waits."""
     times = "; ".join(f"{timing.library} ({timing.variant}) {_ms(timing.ms)}" for timing in result.timings)
-    return f"{result.name}: " + (f"{result.ratio:.2f}x; " if result.ratio else "") + times
+    precision = f" in {BFLOAT16}" * (isinstance(result, Result) and result.precision == BFLOAT16)
+    return f"{result.name}{precision}: " + (f"{result.ratio:.2f}x; " if result.ratio else "") + times
 
 
 def _ratios_by_group(results: Sequence[Result | Comparison]) -> dict[str, list[float]]:

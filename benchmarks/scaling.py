@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .layer_file import REFERENCE_LAYERS, read_layers
 from .layers import checked_layer
-from .measure import Settings, Side, time_in_turns
+from .measure import FLOAT32, Settings, Side, time_in_turns
 from .models import checked_network
 
 _GROWTH = (2, 2, 2.5)
@@ -31,7 +31,7 @@ def benchmark_scaling(name: str, settings: Settings) -> Scaling:
     def checked(volume: tuple[int, ...]) -> tuple[list[Side], list[float]]:
         if layer:
             return checked_layer(replace(layer, operator=replace(layer.operator, volume=volume)), settings)
-        return checked_network(name, settings, volume)[:2]
+        return checked_network(name, settings, volume)[FLOAT32][:2]
 
     (small_sides, small_errors), (large_sides, large_errors) = checked(small), checked(large)
     errors = small_errors + large_errors

@@ -15,7 +15,7 @@ from voxc.cli.onnx_runtime import Session
 from voxc_runtime import Module, VoxcError
 from voxc_runtime._arrays import Array
 
-from .measure import ONNX_RUNTIME, OPENVINO, PYTORCH, VOXC, Side
+from .measure import BFLOAT16, FLOAT32, ONNX_RUNTIME, OPENVINO, PYTORCH, VOXC, Side
 
 LAYOUTS = {"planar": torch.contiguous_format, "channels-last": torch.channels_last_3d}
 
@@ -28,12 +28,19 @@ def voxc_side(module: Module, inputs: Mapping[str, Array], variant: str = "plana
     return Side(library, variant, call, module)
 
 
-def pytorch_network_sides(network: nn.Module, x: Tensor) -> list[Side]:
-    """From planar input to planar output, whatever the layout between them."""
+def pytorch_network_sides(network: nn.Module, x: Tensor, precision: str = FLOAT32) -> list[Side]:
+    """From planar float32 to planar float32, whatever is between them. bfloat16 is autocast."""
+    is_autocast = precision == BFLOAT16
+    if is_autocast:  # or autocast would cast the weights on the clock
+        network = copy.deepcopy(network)
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d | nn.Linear):
+                layer.bfloat16()
 
     def forward(model: nn.Module, layout: torch.memory_format) -> Tensor:
-        y: Tensor = model(x.to(memory_format=layout))
-        return y.contiguous()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_autocast):
+            y: Tensor = model(x.to(memory_format=layout))
+        return y.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
     return [
         _pytorch_side(variant, partial(forward, _in_layout(network, layout), layout))
@@ -72,8 +79,13 @@ def onnx_runtime_side(model: Path, inputs: Mapping[str, Array], threads: int) ->
     return Side(ONNX_RUNTIME, "planar", partial(Session(model, threads).run, inputs))
 
 
-def openvino_side(model: Path, inputs: Mapping[str, Array], threads: int, channels_last: bool = False) -> Side:
-    """With `channels_last` the model's own arrays are (N, D, H, W, C), which its convolutions use with no reorder."""
+def openvino_side(
+    model: Path, inputs: Mapping[str, Array], threads: int, channels_last: bool = False, precision: str = FLOAT32
+) -> Side:
+    """With `channels_last` the model's own arrays are (N, D, H, W, C), which its convolutions use with no reorder.
+
+    bfloat16 is OpenVINO's default, which it takes where the processor has instructions for it.
+    """
     if importlib.util.find_spec("openvino_telemetry"):
         raise VoxcError("OpenVINO would send usage data; run 'pip uninstall openvino-telemetry'")
     try:
@@ -84,7 +96,7 @@ def openvino_side(model: Path, inputs: Mapping[str, Array], threads: int, channe
     if channels_last:
         inputs = {name: np.moveaxis(array, 1, -1) for name, array in inputs.items()}
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # it otherwise drops to bfloat16
+        **({"INFERENCE_PRECISION_HINT": "f32"} if precision == FLOAT32 else {}),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the other sides

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,9 +9,10 @@ import onnx
 import pytest
 import torch
 
-from benchmarks import float64, layers, measure, networks, report
+import voxc
+from benchmarks import chart, float64, layers, measure, models, networks, report
 from benchmarks.layer_file import REFERENCE_LAYERS, read_layers
-from benchmarks.measure import OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings, Side, Timing
+from benchmarks.measure import ONNX_RUNTIME, OPENVINO, PEERS, PYTORCH, VOXC, Result, Settings, Side, Timing
 from benchmarks.models import benchmark_model
 from voxc.cli.demo_network import small_unet, synthetic_volume
 from voxc_runtime import VoxcError
@@ -57,6 +59,32 @@ def test_a_wrong_result_is_never_timed(tiny_layers, monkeypatch):
 def test_a_nan_or_a_peer_in_bfloat16_fails_the_check(library, value):
     with pytest.raises(VoxcError, match=library):
         measure.check("case", [Side(library, "planar", lambda: [np.array([value])])], [np.ones(1)], 2e-5)
+
+
+def test_a_network_gets_a_table_for_each_precision(no_waiting, monkeypatch):
+    def compile_here(model, module_file, settings, more):
+        voxc.compile(model, precision=more[1]).save(module_file)
+        return 1.0
+
+    monkeypatch.setattr(models, "compile_seconds", compile_here)
+    monkeypatch.setitem(networks.NETWORKS, "tiny", (lambda: torch.nn.Conv3d(16, 16, 1), (1, 16, 4, 4, 4)))
+    settings = Settings(threads=1, rounds=1, peers=(ONNX_RUNTIME, OPENVINO))
+    wide, narrow = results = models.benchmark_network("tiny", settings, ["bfloat16", "float32"])
+    assert wide.best(ONNX_RUNTIME) is narrow.best(ONNX_RUNTIME) and not narrow.best(PYTORCH)
+    assert wide.best(OPENVINO).error < 1e-6 and 1e-3 < narrow.facts["pytorch_error"] < 1e-2
+    assert narrow.facts["gain"] == wide.best(VOXC).ms / narrow.best(VOXC).ms
+    page = "## Networks\n" + report.comparison(results, settings, False) + "\n## Layers\n"
+    assert chart.network_ratios(page) == {each.precision: {"tiny": round(each.ratio, 2)} for each in results}
+
+
+@pytest.mark.parametrize(
+    ("errors", "wrong"), [((0.029, 0.01, 0.02), None), ((0.031, 0.02, 0.01), VOXC), ((0.01, 0.01, 0.5), OPENVINO)]
+)
+def test_in_bfloat16_the_limit_follows_the_larger_error_of_the_peers(errors, wrong):
+    libraries = (VOXC, PYTORCH, OPENVINO)
+    sides = [Side(each, "", lambda y=1 + error: [np.array([y])]) for each, error in zip(libraries, errors)]
+    with pytest.raises(VoxcError, match=wrong) if wrong else contextlib.nullcontext():
+        assert measure.check_bfloat16("case", sides, [np.ones(1)]) == pytest.approx(errors)
 
 
 def test_the_ratio_is_to_the_fastest_variant_of_the_fastest_peer():
