@@ -78,8 +78,8 @@ def _wrapper(kind: str, lanes: int, instruction: str) -> str:
     def vector(element: str, count: int = whole) -> str:
         return f"<{count} x {element}>"
 
-    def resized(name: str, element: str, before: int, after: int) -> str:
-        mask = ", ".join(f"i32 {lane if lane < before else 'poison'}" for lane in range(after))
+    def resized(name: str, element: str, before: int, after: int, first: int = 0) -> str:
+        mask = ", ".join(f"i32 {lane if lane < before else 'poison'}" for lane in range(first, first + after))
         given = vector(element, before)
         return f"shufflevector {given} %{name}, {given} poison, {vector('i32', after)} <{mask}>"
 
@@ -93,11 +93,21 @@ def _wrapper(kind: str, lanes: int, instruction: str) -> str:
             f"%whole = bitcast {vector('bfloat')} %rounded to {vector('i16')}",
         ]
     else:
-        assert whole == register
-        parameters, result, halves = {"x": "float", "a": "i32", "b": "i32"}, "float", vector("bfloat", 2 * whole)
-        steps = [f"%{name}.halves = bitcast {vector('i32')} %{name}.whole to {halves}" for name in "ab"]
-        arguments = f"{vector('float')} %x.whole, {halves} %a.halves, {halves} %b.halves"
-        steps += [f"%whole = call {vector('float')} @{intrinsic}({arguments})"]
+        parameters, result, steps = {"x": "float", "a": "i32", "b": "i32"}, "float", []
+        floats, halves, so_far = vector("float", register), vector("bfloat", 2 * register), "poison"
+        for at in range(0, whole, register):
+            for name, element in parameters.items():
+                steps += [f"%{name}{at} = {resized(f'{name}.whole', element, whole, register, at)}"]
+            steps += [
+                f"%{name}{at}.halves = bitcast {vector('i32', register)} %{name}{at} to {halves}" for name in "ab"
+            ]
+            arguments = f"{floats} %x{at}, {halves} %a{at}.halves, {halves} %b{at}.halves"
+            steps += [f"%sum{at} = call {floats} @{intrinsic}({arguments})"]
+            joined = "%whole" if at + register == whole else f"%joined{at}"
+            insertion = f"@llvm.vector.insert.v{whole}f32.v{register}f32"
+            arguments = f"{vector('float')} {so_far}, {floats} %sum{at}, i64 {at}"
+            steps += [f"{joined} = call {vector('float')} {insertion}({arguments})"]
+            so_far = joined
     lines = []
     for name, element in parameters.items():
         lines += [f"%{name}.lanes = bitcast {given(element)} %{name} to {vector(element, lanes)}"]
