@@ -29,6 +29,10 @@ class Array:
     def __call__(self, *position: Expr) -> Expr:
         return self.at(self.offset(position))
 
+    def stored(self, *position: Expr) -> Expr:
+        """The element as it lies in memory."""
+        return tirx.BufferLoad(self.buffer, [self.offset(position)])
+
     def store(self, position: Position, value: Expr) -> Statement:
         return tirx.BufferStore(self.buffer, narrow(value, self.view.dtype), [self.offset(position)])
 

@@ -1,4 +1,7 @@
-"""Scalar functions as plain arithmetic, so that they stay in vectors. Each one keeps a NaN."""
+"""Scalar functions as plain arithmetic, so that they stay in vectors. Each one keeps a NaN.
+
+A `coarse` form is for a result that is rounded to bfloat16, which errs by up to 4e-3 of its value.
+"""
 
 import functools
 import math
@@ -16,10 +19,14 @@ _TAYLOR_TERMS = {"float32": 6, "float64": 12}
 _LN2_PARTS = {"float32": (math.log(2),), "float64": (0.693145751953125, 1.42860682030941723212e-6)}
 # Minimax fits. 2^x for |x| <= 1/2, to 1e-7 of its value.
 _EXP2 = (1, 0.6931470037, 0.2402224243, 0.05550733954, 0.00967151206, 0.001326470636)
+_COARSE_EXP2 = (1, 0.69328296, 0.24221146, 0.05500913)  # to 1e-4
+_ROUGH_EXP2 = (1, 0.70294623, 0.23986698)  # to 2e-3
 # The normal distribution's tail past t is ((1 - t / end) * polynomial(t))^4 / 2, to 2.3e-7 / max(t, 1).
 _TAIL_END = 5.75
 _TAIL_ROOT = [1, -0.02556045973, -0.06411575229, -0.005688412068, 0.003607597056, 5.32043746e-4, -2.545539865e-4]
 _TAIL_ROOT += [2.194690247e-5]
+_COARSE_TAIL_END = 4.75  # to 4.3e-4 of the tail, or 1.3e-5
+_COARSE_TAIL_ROOT = [1, 0.01222181, -0.061185304, -0.003157589, 0.002705397]
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -119,6 +126,11 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return paired(x, [like(x, coefficient) for coefficient in coefficients])
 
 
+def _by_horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The fewest steps, each of which waits for the one before."""
+    return functools.reduce(lambda high, low: high * x + low, (like(x, each) for each in coefficients[::-1]))
+
+
 def _exponential(x: Expr, combine: Callable[[Expr, Expr], Expr], *, halved: bool = False) -> Expr:
     """`combine(2^n, e^r - 1)`, where x = n ln(2) + r. Past the type's range 2^n is 0 or infinite.
 
@@ -158,20 +170,23 @@ def exp(x: Expr) -> Expr:
     return _exponential(x, lambda half, rest: half * (rest * like(x, 2) + like(x, 2)), halved=True)
 
 
-def decay(x: Expr) -> Expr:
-    """e^x for x that is not positive, in fewer steps. It is exactly 0 where it would be subnormal."""
+def decay(x: Expr, *, rough: bool = False) -> Expr:
+    """e^x for x that is not positive, in fewer steps. It is exactly 0 where it would be subnormal.
+
+    A `rough` one errs by half as much as a rounding to bfloat16 may: enough for the weights of a mean.
+    """
     if dtype_of(x) != "float32":
         return exp(x)
-    return _short_exponential(clip(x, -127 * math.log(2), math.inf), 1)
+    return _short_exponential(clip(x, -127 * math.log(2), math.inf), 1, _ROUGH_EXP2 if rough else _EXP2)
 
 
-def _short_exponential(x: Expr, sign: int) -> Expr:
+def _short_exponential(x: Expr, sign: int, exp2: Sequence[float]) -> Expr:
     """e^(sign x) in float32, for an exponent from -127 to 128 times ln(2). At those ends it is 0 and infinite."""
     rounder, log2e = like(x, 1.5 * 2.0**23 + 127), like(x, sign / math.log(2))
 
     def scaled(rounded: Expr, fraction: Expr) -> Expr:
         power = tirx.reinterpret("float32", tirx.reinterpret("int32", rounded) << tirx.const(23, "int32"))
-        return power * functools.reduce(lambda high, low: high * fraction + low, (like(x, c) for c in _EXP2[::-1]))
+        return power * _by_horner(fraction, exp2)
 
     def split(x: Expr, rounded: Expr) -> Expr:
         return let(rounder - rounded, lambda minus: let(x * log2e + minus, lambda own: scaled(rounded, own)))
@@ -179,17 +194,18 @@ def _short_exponential(x: Expr, sign: int) -> Expr:
     return let(x, lambda x: let(x * log2e + rounder, lambda own: split(x, own)))
 
 
-def normal_distribution(x: Expr) -> Expr:
+def normal_distribution(x: Expr, *, coarse: bool = False) -> Expr:
     """The chance that a standard normal variable is below `x`, which is a name."""
     if dtype_of(x) != "float32":
         return erf(x * like(x, math.sqrt(0.5))) * like(x, 0.5) + like(x, 0.5)
-    terms = [term * 0.5**0.25 / _TAIL_END for term in _TAIL_ROOT]
+    end, fit = (_COARSE_TAIL_END, _COARSE_TAIL_ROOT) if coarse else (_TAIL_END, _TAIL_ROOT)
+    terms, polynomial = [term * 0.5**0.25 / end for term in fit], _by_horner if coarse else _polynomial
 
     def tail(t: Expr) -> Expr:
-        root = let(like(t, _TAIL_END) - t, lambda left: left * _polynomial(t, terms))
+        root = let(like(t, end) - t, lambda left: left * polynomial(t, terms))
         return let(let(root, lambda root: root * root), lambda square: square * square)
 
-    far = let(clip(tirx.abs(x), -math.inf, _TAIL_END), tail)
+    far = let(clip(tirx.abs(x), -math.inf, end), tail)
     return let(far, lambda far: tirx.Select(x < like(x, 0), far, like(x, 1) - far))
 
 
@@ -198,9 +214,10 @@ def expm1(x: Expr) -> Expr:
     return _exponential(x, lambda power, rest: power * rest + (power - like(x, 1)))
 
 
-def logistic_divisor(x: Expr) -> Expr:
+def logistic_divisor(x: Expr, *, coarse: bool = False) -> Expr:
     if dtype_of(x) == "float32":
-        return _short_exponential(clip(x, -128 * math.log(2), 127 * math.log(2)), -1) + like(x, 1)
+        exp2 = _COARSE_EXP2 if coarse else _EXP2
+        return _short_exponential(clip(x, -128 * math.log(2), 127 * math.log(2)), -1, exp2) + like(x, 1)
     return _exponential(-x, lambda power, rest: power * (rest + like(x, 1)) + like(x, 1))
 
 

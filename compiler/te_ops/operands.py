@@ -92,11 +92,12 @@ class Operands:
 
     def finish(self, value: Expr, position: Position) -> Expr:
         inputs = [value, *self._operands("epilogue", self.kernel.epilogue, position)]
-        return narrow(evaluate(self.kernel.epilogue.expression, inputs), self.kernel.dtype)
+        return narrow(evaluate(self.kernel.epilogue.expression, inputs, self.kernel.dtype), self.kernel.dtype)
 
     def prepare(self, value: Expr, position: Position) -> Expr:
         inputs = [value, *self._operands("prologue", self.kernel.prologue, position)]
-        value = evaluate(self.kernel.prologue.expression, inputs)
+        precision = self.kernel.precision
+        value = evaluate(self.kernel.prologue.expression, inputs, precision.operand if precision else None)
         return _unfused(value) if self.kernel.prologue and is_float(value) and self.kernel.is_level else value
 
     def _operands(self, name: str, applied: Applied, position: Position) -> list[Expr]:

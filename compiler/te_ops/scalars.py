@@ -7,7 +7,7 @@ numbers. These stand in for them, in templates and in TVM's own formulas alike.
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -35,9 +35,9 @@ from .functions import (
 from .stages import Expr
 
 
-def _gelu_tanh(x: Expr) -> Expr:
+def _gelu_tanh(x: Expr, coarse: bool = False) -> Expr:
     gain = math.sqrt(8 / math.pi)
-    return x / logistic_divisor(x * (x * x * like(x, 0.044715 * gain) + like(x, gain)))
+    return x / logistic_divisor(x * (x * x * like(x, 0.044715 * gain) + like(x, gain)), coarse=coarse)
 
 
 def _leaky(x: Expr, slope: Expr) -> Expr:
@@ -107,10 +107,18 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "tanh": tanh,
     "clip": clip,
 }
+_COARSE_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    **_ACTIVATIONS,
+    "silu": lambda x: x / logistic_divisor(x, coarse=True),
+    "gelu": lambda x: x * normal_distribution(x, coarse=True),
+    "gelu_tanh": functools.partial(_gelu_tanh, coarse=True),
+    "sigmoid": lambda x: like(x, 1) / logistic_divisor(x, coarse=True),
+}
 
 
-def evaluate(expression: Elementwise, inputs: Sequence[Expr]) -> Expr:
-    """The inputs come ready for arithmetic."""
+def evaluate(expression: Elementwise, inputs: Sequence[Expr], stored: str | None = None) -> Expr:
+    """The inputs come ready for arithmetic. `stored` is the dtype that the value is rounded to, if that is known."""
+    activations = _COARSE_ACTIVATIONS if stored == "bfloat16" else _ACTIVATIONS
     uses = Counter(number for step in expression.steps for number in step.arguments)
 
     def with_value(values: list[Expr], new: list[Expr]) -> Expr:
@@ -119,12 +127,12 @@ def evaluate(expression: Elementwise, inputs: Sequence[Expr]) -> Expr:
         if new:
             return with_value([*values, new[0]], new[1:])
         steps = expression.steps[len(values) - expression.inputs :]
-        return with_value(values, [_take(steps[0], values, expression.inputs)]) if steps else values[-1]
+        return with_value(values, [_take(steps[0], values, expression.inputs, activations)]) if steps else values[-1]
 
     return with_value([], list(inputs))
 
 
-def _take(step: Step, values: Sequence[Expr], inputs: int) -> Expr:
+def _take(step: Step, values: Sequence[Expr], inputs: int, activations: Mapping[str, Callable[..., Expr]]) -> Expr:
     function, arguments = step.function, [values[number] for number in step.arguments]
     if function == "literal":
         text, dtype = map(str, step.constants)
@@ -132,10 +140,10 @@ def _take(step: Step, values: Sequence[Expr], inputs: int) -> Expr:
     x, *others = arguments
     if function == "cast":
         return widen(narrow(x, dtype := str(step.constants[0])), dtype)
-    if function in _ACTIVATIONS:
+    if function in activations:
         # On integers as C does: in double, then truncated.
         wide = x if is_float(x) or function in ("relu", "prelu") else x.astype("float64")
-        return let(wide, lambda x: _ACTIVATIONS[function](x, *others, *step.constants)).astype(dtype_of(x))
+        return let(wide, lambda x: activations[function](x, *others, *step.constants)).astype(dtype_of(x))
     # Nothing cancels between two inputs, and a difference that has no name can fuse with what follows.
     is_plain = function == "subtract" and len({number for number in step.arguments if number < inputs}) == 2
     if function in OWN and is_float(x) and not is_plain:

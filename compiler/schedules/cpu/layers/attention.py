@@ -2,11 +2,15 @@
 
 The lanes run along the queries. So the softmax needs no sum across lanes, a head of any size fills the vectors, and
 keys and values are read as scalars from where they lie.
+
+In bfloat16 both products are dot products of pairs. The weights are cut short to 16 bits, and their total is taken
+afterwards, so that what they all lose cancels.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,6 +20,7 @@ from ....ir.kernel import item_bytes
 from ....ir.layers import Attention, LayerKernel
 from ....ir.sizes import Size, typical
 from ....target import CpuTarget
+from ....te_ops.dots import dot
 from ....te_ops.functions import decay, greater, let, like, unless_nan
 from ....te_ops.scalars import evaluate
 from ....te_ops.stages import Expr, at_most, index, unravel
@@ -26,9 +31,11 @@ from ...template import even_part
 from ..estimate import ENOUGH_TASKS
 from ..steps.result import element_of
 from .memory import Arguments
+from .pairs import WORD, Factor, Prepared, Scalars, takes_pairs, truncated_pair
 from .tile import TILE_CHOICES, Tiled, register_tile
 
 _SHORT_HEAD = 32
+_ONES = 0x3F803F80  # two bfloat16s
 
 
 @dataclass(frozen=True)
@@ -56,15 +63,33 @@ class BlockAttention(Tiled):
         together = even_part(typical(strips), most)
         parts = pieces(strips, together)
 
+        kind = _PairedTask if takes_pairs(kernel, 3, target) else _Task
+
         def task(number: Expr) -> Statement:
-            head, first = number // index(parts), number % index(parts) * together
+            head, first = _head(kernel, number // index(parts)), number % index(parts) * together
             count = together if strips % together == 0 else tirx.min(index(strips) - first, index(together))
-            return _Task(self, kernel, arguments, target, head, first, width, together).statement(count)
+            return kind(self, kernel, arguments, target, head, first, width, together).statement(count)
 
         return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
 
 
+def _head(kernel: LayerKernel, number: Expr) -> Expr:
+    """The heads that share a matrix of biases follow each other, so that it stays in a thread's cache."""
+    assert isinstance(layer := kernel.operator, Attention)
+    operands = (at for at in range(3, 2 + layer.adjust.inputs) if at not in layer.listed)
+    if (at := next((at for at in operands if 1 not in kernel.inputs[at].shape[-2:]), None)) is None:
+        return number
+    shape, own = layer.batches[at], kernel.inputs[at].shape
+    order = sorted(range(len(shape)), key=lambda axis: own[axis] == 1)
+    if order == sorted(order):
+        return number
+    position = dict(zip(order, unravel(number, [shape[axis] for axis in order])))
+    return sum(position[axis] * index(math.prod(shape[axis + 1 :])) for axis in order)
+
+
 class _Task:
+    _TOGETHER = 1  # the terms in a step of a product
+
     def __init__(
         self,
         knobs: BlockAttention,
@@ -89,22 +114,31 @@ class _Task:
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
         keys = knobs.keys if isinstance(self._keys, Size) else even_part(self._keys, knobs.keys)
         self._block = pieces(keys, self._rows) * self._rows
-        self._scaled = Scratch("queries", [strips, self._terms, width], self._dtype)
+        self._scaled = Scratch("queries", [strips, self._steps(self._terms), width], self._factor_dtype)
         self._sums = Scratch("sums", [strips, self._channels, width], self._dtype)
         self._tops, self._totals = (Scratch(name, [strips, width], self._dtype) for name in ("tops", "totals"))
-        self._scores = Scratch("scores", [self._rows + self._block, width], self._dtype)
+        self._scores = Scratch("scores", [self._rows + self._block + self._TOGETHER - 1, width], self._dtype)
 
     def statement(self, strips: int | Expr) -> Statement:
         def block(number: Expr) -> Statement:
             first = number * self._block
             count = self._block if self._keys % self._block == 0 else at_most(index(self._keys) - first, self._block)
-            return loop(strips, lambda strip: self._attend(strip, first, count))
+            (taking_keys, keys), (taking_values, values) = self._keys_and_values(first, count)
+            attending = loop(strips, lambda strip: self._attend(strip, first, count, keys, values))
+            return tirx.stmt_seq(taking_keys, taking_values, attending)
 
         scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores, *self._picks.values()]
         tables = enumerate(self._picks.values(), 2 + self._layer.adjust.inputs)
         picking = (pick.store([0], self._read(number, 0, 0)) for number, pick in tables)
         blocks = loop(pieces(self._keys, self._block), block)
         return using(scratch, *picking, loop(strips, self._begin), blocks, loop(strips, self._finish))
+
+    @property
+    def _factor_dtype(self) -> str:
+        return self._dtype
+
+    def _steps(self, terms: Any) -> Any:
+        return pieces(terms, self._TOGETHER)
 
     def _place(self, array: Array, row: Expr, column: Expr) -> Position:
         return [*self._heads[array], row, column]
@@ -116,25 +150,25 @@ class _Task:
     def _query(self, strip: Expr, lane: Expr) -> Expr:
         return element_of(self._first + strip, lane, self._queries, self._width)
 
-    def _begin(self, strip: Expr) -> Statement:
-        """The maximum starts finite, so that a block of masked keys weighs 0, and not NaN."""
+    def _keys_and_values(self, first: Expr, count: int | Expr) -> tuple[Prepared, Prepared]:
+        """Of a block: by key and step, and by channel and step within the block."""
+        nothing = tirx.Evaluate(0)
+        return (nothing, partial(self._read, 1)), (nothing, lambda channel, key: self._read(2, first + key, channel))
 
+    def _take_queries(self, strip: Expr) -> Statement:
         def transpose(at: Sequence[Expr]) -> Statement:
             lane, term = at
             value = self._read(0, self._query(strip, lane), term)
             return self._scaled.store([strip, term, lane], value * like(value, self._layer.scale))
 
-        return tirx.stmt_seq(
-            grid([self._width, self._terms], transpose),
-            loop(self._channels, lambda channel: self._sums.cleared(strip, channel)),
-            self._tops.fill([strip], lambda _: tirx.const(float(np.finfo(self._dtype).min), self._dtype)),
-            self._totals.cleared(strip),
-        )
+        return grid([self._width, self._terms], transpose)
 
-    def _attend(self, strip: Expr, first: Expr, count: int | Expr) -> Statement:
-        """A NaN may be lost from the maximum, but reaches the total."""
-        top, fading, total = (Scratch(name, [self._width], self._dtype) for name in ("top", "fading", "total"))
-        scores, tops, totals = self._scores, self._tops, self._totals
+    def _as_score(self, product: Expr) -> Expr:
+        return product
+
+    def _weights(self, count: int | Expr, top: Scratch, total: Scratch) -> Prepared:
+        """By step and lane. They are added to the total."""
+        scores = self._scores
 
         def raise_(row: Expr) -> Statement:
             return tirx.stmt_seq(
@@ -142,34 +176,47 @@ class _Task:
                 total.fill([], lambda lane: total(lane) + scores(row, lane)),
             )
 
+        return loop(count, lambda key: raise_(key + self._rows)), lambda key, lane: scores(key + self._rows, lane)
+
+    def _begin(self, strip: Expr) -> Statement:
+        """The maximum starts finite, so that a block of masked keys weighs 0, and not NaN."""
+        return tirx.stmt_seq(
+            self._take_queries(strip),
+            loop(self._channels, lambda channel: self._sums.cleared(strip, channel)),
+            self._tops.fill([strip], lambda _: tirx.const(float(np.finfo(self._dtype).min), self._dtype)),
+            self._totals.cleared(strip),
+        )
+
+    def _attend(self, strip: Expr, first: Expr, count: int | Expr, keys: Scalars, values: Scalars) -> Statement:
+        """A NaN may be lost from the maximum, but reaches the total."""
+        top, fading, total = (Scratch(name, [self._width], self._dtype) for name in ("top", "fading", "total"))
+        tops, totals = self._tops, self._totals
+        raising, weights = self._weights(count, top, total)
+
         def weigh(start: Expr, rows: int) -> Statement:
             def add(row: int, part: Scratch) -> Statement:
                 at = [strip, start + row]
                 return self._sums.fill(at, lambda lane: self._sums(*at, lane) * fading(lane) + part(lane))
 
-            def value(row: int, key: Expr) -> Expr:
-                return self._read(2, first + key, start + row)
-
-            return register_tile(
-                [rows, self._width], count, value, lambda key, lane: scores(key + self._rows, lane), add
-            )
+            shape, steps = [rows, self._width], self._steps(count)
+            return register_tile(shape, steps, lambda row, step: values(start + row, step), weights, add)
 
         rows = even_part(self._channels, self._rows)
         whole, rest = divmod(self._channels, rows)
         return using(
             [top, fading, total],
             top.fill([], lambda lane: tops(strip, lane)),
-            loop(pieces(count, self._rows), lambda tile: self._score(strip, first, tile, top)),
+            loop(pieces(count, self._rows), lambda tile: self._score(strip, first, tile, top, keys)),
             fading.fill([], lambda lane: decay(tops(strip, lane) - top(lane))),
             tops.fill([strip], top),
             total.cleared(),
-            loop(count, lambda key: raise_(key + self._rows)),
+            raising,
             totals.fill([strip], lambda lane: totals(strip, lane) * fading(lane) + total(lane)),
             loop(whole, lambda tile: weigh(tile * rows, rows)),
             *([weigh(index(whole * rows), rest)] if rest else []),
         )
 
-    def _score(self, strip: Expr, first: Expr, tile: Expr, top: Scratch) -> Statement:
+    def _score(self, strip: Expr, first: Expr, tile: Expr, top: Scratch, keys: Scalars) -> Statement:
         """One register tile. The last steps back, perhaps to before its block, for which the scores have room."""
         operands, scores = range(3, 2 + self._layer.adjust.inputs), self._scores
 
@@ -179,7 +226,7 @@ class _Task:
         def keep(row: int, product: Scratch) -> Statement:
             def adjusted(lane: Expr) -> Expr:
                 others = (self._read(number, key(row), self._query(strip, lane)) for number in operands)
-                return evaluate(self._layer.adjust, [product(lane), *others])
+                return evaluate(self._layer.adjust, [self._as_score(product(lane)), *others])
 
             return tirx.stmt_seq(
                 *(ask for number in operands for ask in self._prefetches(number, strip, key(row) + self._block)),
@@ -188,10 +235,8 @@ class _Task:
                 top.fill([], lambda lane: greater(top(lane), product(lane))),
             )
 
-        def scalar(row: int, term: Expr) -> Expr:
-            return self._read(1, key(row), term)
-
-        return register_tile([self._rows, self._width], self._terms, scalar, lambda *at: self._scaled(strip, *at), keep)
+        shape, steps = [self._rows, self._width], self._steps(self._terms)
+        return register_tile(shape, steps, lambda row, step: keys(key(row), step), partial(self._scaled, strip), keep)
 
     def _prefetches(self, number: int, strip: Expr, key: Expr) -> list[Statement]:
         """A strip takes too little of each row of a large mask for the processor to see what comes next."""
@@ -235,3 +280,48 @@ class _Task:
         again = tirx.stmt_seq(self._totals.store([strip, lane], one), loop(self._channels, channel))
         asking = is_void.store([0], let(self._totals(strip, lane), lambda total: unless_nan(total, zero, one)))
         return using([is_void], asking, tirx.IfThenElse(is_void(0) > zero, again, None))
+
+
+class _PairedTask(_Task):
+    """The scale follows the product, since scaled queries would be rounded a second time."""
+
+    _TOGETHER = 2
+    _factor_dtype = WORD
+
+    def _factor(self, number: int, summed: int, place: Callable[[Expr, Expr], tuple[Expr, Expr]]) -> Factor:
+        array = self._arguments.inputs[number]
+        return Factor(array, summed, lambda line, term: self._place(array, *place(line, term)))
+
+    def _keys_and_values(self, first: Expr, count: int | Expr) -> tuple[Prepared, Prepared]:
+        start = tirx.max(tirx.min(first, index(self._keys - self._rows)), index(0))  # the last tile steps back
+        keys = self._factor(1, -1, lambda key, term: (start + key, term))
+        values = self._factor(2, -2, lambda channel, key: (first + key, channel))
+        packing, word = keys.as_words(first + count - start, self._terms, (self._block, self._terms))
+        return (
+            (packing, lambda key, step: word(key - start, step)),
+            values.as_words(self._channels, count, (self._channels, self._block)),
+        )
+
+    def _take_queries(self, strip: Expr) -> Statement:
+        queries = self._factor(0, -1, lambda lane, term: (self._query(strip, lane), term))
+        return queries.packing(
+            self._width, self._terms, lambda lane, step, word: self._scaled.store([strip, step, lane], word)
+        )
+
+    def _as_score(self, product: Expr) -> Expr:
+        return product * like(product, self._layer.scale)
+
+    def _weights(self, count: int | Expr, top: Scratch, total: Scratch) -> Prepared:
+        scores, words = self._scores, Scratch("weights", [self._steps(self._block), self._width], WORD)
+
+        def raise_(step: Expr) -> Statement:
+            def word(lane: Expr) -> Expr:
+                rows = (2 * step + half + self._rows for half in range(2))
+                return truncated_pair(*(decay(scores(row, lane) - top(lane), rough=True) for row in rows))
+
+            adding = total.fill([], lambda lane: total(lane) + dot(words(step, lane), tirx.const(_ONES, WORD)))
+            return tirx.stmt_seq(words.fill([step], word), adding)
+
+        # An odd key's partner weighs nothing.
+        masking = scores.fill([index(count) + self._rows], lambda _: tirx.const(-math.inf, self._dtype))
+        return using([words], masking, loop(self._steps(count), raise_)), words

@@ -17,6 +17,7 @@ from ...template import even_part
 from ..estimate import ENOUGH_TASKS
 from ..steps.result import element_of
 from .memory import Arguments, regroup
+from .pairs import WORD, Factor, takes_pairs
 from .tile import TILE_CHOICES, Tiled, register_tile
 
 _FEWEST_TILES = 8
@@ -44,10 +45,12 @@ class PanelMatMul(Tiled):
             most if isinstance(size, Size) else min(most, size)
             for most, size in ((self.most_rows(target), height), (self.vectors * arguments.lanes, columns))
         )
-        tiles, strips, run = pieces(height, rows), pieces(columns, width), even_part(terms, FLOAT32_TERMS)
+        paired = takes_pairs(kernel, 2, target)
+        steps = pieces(terms, 1 + paired)
+        tiles, strips, run = pieces(height, rows), pieces(columns, width), even_part(steps, FLOAT32_TERMS)
         share = typical(math.prod(batch) * tiles * strips) // ENOUGH_TASKS
         together = even_part(typical(tiles), min(max(share, _FEWEST_TILES), self.tiles))
-        panel = Scratch("panel", [terms, width], arguments.dtype)
+        panel = Scratch("panel", [steps, width], WORD if paired else arguments.dtype)
 
         def task(numbers: Sequence[Expr]) -> Statement:
             *sample, part, strip = numbers
@@ -60,24 +63,33 @@ class PanelMatMul(Tiled):
 
             def tile(number: Expr) -> Statement:
                 totals = [Scratch("total", [width], arguments.dtype) for _ in range(rows)]
-                lines = [element_of(part * together + number, index(row), height, rows) for row in range(rows)]
+
+                def line(row: Expr) -> Expr:
+                    return element_of(part * together + number, index(row), height, rows)
+
+                factor = Factor(left, -1, lambda row, term: [*sample, line(row), term])
+                packing, scalar = factor.as_words(rows, terms, (rows, terms)) if paired else factor.as_it_is()
 
                 def add(first: Expr) -> Statement:
                     return register_tile(
                         [rows, width],
-                        run if terms % run == 0 else at_most(terms - first, run),
-                        lambda row, term: left(*sample, lines[row], first + term),
+                        run if steps % run == 0 else at_most(steps - first, run),
+                        lambda row, term: scalar(index(row), first + term),
                         lambda term, lane: panel(first + term, lane),
                         lambda row, own: totals[row].fill([], lambda lane: totals[row](lane) + own(lane)),
                     )
 
-                def write(line: Expr, total: Callable[[Expr], Expr]) -> Statement:
-                    return lanes(width, lambda lane: arguments.write([*sample, line, column(lane)], total(lane)))
+                def write(row: int, total: Callable[[Expr], Expr]) -> Statement:
+                    return lanes(width, lambda lane: arguments.write([*sample, line(row), column(lane)], total(lane)))
 
-                runs = loop(pieces(terms, run), lambda number: add(number * run))
-                return using(totals, *(own.cleared() for own in totals), runs, *map(write, lines, totals))
+                runs = loop(pieces(steps, run), lambda number: add(number * run))
+                clearing = (total.cleared() for total in totals)
+                return using(totals, packing, *clearing, runs, *map(write, range(rows), totals))
 
-            if right.view.strides[-1] == 1:
+            if paired:
+                factor = Factor(right, -2, lambda lane, term: [*sample, term, column(lane)])
+                packing = factor.packing(width, terms, lambda lane, step, word: panel.store([step, lane], word))
+            elif right.view.strides[-1] == 1:
                 packing = loop(terms, lambda term: lanes(width, lambda lane: copy(lane, term)))
             else:
                 packing = grid([width, terms], lambda at: copy(*at))

@@ -29,9 +29,8 @@ class Arguments:
         self.lanes = target.vector_bytes // item_bytes(self.dtype)
 
     def write(self, position: Position, value: Expr) -> Statement:
-        return self.result.store(
-            position, evaluate(self._epilogue, [value, *(own(*position) for own in self.operands)])
-        )
+        inputs = [value, *(operand(*position) for operand in self.operands)]
+        return self.result.store(position, evaluate(self._epilogue, inputs, self.result.view.dtype))
 
     def function(self, body: Statement) -> Any:
         parameters = [own.buffer for own in (*self.inputs, *self.operands, self.result)]
