@@ -9,7 +9,7 @@ from ..operands import Operands
 from ..stages import Axes, Element, Expr, Index, Stage, choose, reduce, unravel
 from .terms import Moments, Sets, real, wide
 
-PIVOT = 3  # the "moment" that holds a part's pivot, after its three sums
+COUNT, PIVOT = 2, 3  # the "moments" that hold a part's voxels and its pivot, after its two sums
 _CHUNK = 32  # parts
 
 
@@ -32,9 +32,9 @@ def norm_terms(operands: Operands, parts: Axes, partial_sum: Element, pivot: Ele
 
 
 def part_moment(at: Index, value: Expr, pivot: Expr) -> Expr:
-    """For a part with a pivot of its own: the distance from it, that squared, and 1."""
+    """For a part with a pivot of its own: the distance from it, and that squared."""
     distance = wide(value - pivot)
-    return choose(at.moment, [distance, distance * distance, real(1)])
+    return choose(at.moment, [distance, distance * distance])
 
 
 def merged_terms(operands: Operands, parts: Axes, part_sum: Element) -> tuple[Stage | None, Stage, dict[str, Stage]]:

@@ -9,7 +9,7 @@ from ....ir.kernel import Kernel, item_bytes
 from ....ir.sizes import is_open, typical
 from ....target import CpuTarget
 from ....te_ops.dots import dot, may_round_factors, pair
-from ....te_ops.stages import Axes, Element, Expr, Index, Stage, compute, ravel, reduce
+from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, at_most, compute, ravel, reduce
 from ...nest import CACHE_LINE, Limits, Nest
 from ...template import ceil_div, divisor
 from .panels import Panels
@@ -69,9 +69,10 @@ class Product:
         left: Element,
     ) -> None:
         def term(at: Index) -> Expr:
+            right = weights(self._at_weights(at))
             if not packed.paired:
-                return left(at) * weights(at)
-            return dot(pair(*(left(at.but(channel=2 * at.channel + half)) for half in range(2))), weights(at))
+                return left(at) * right
+            return dot(pair(*(left(at.but(channel=2 * at.channel + half)) for half in range(2))), right)
 
         steps = {**steps, "channel": steps["channel"] // (1 + packed.paired)}
         self._knobs, self._task, self._points, self._runs, self._steps = knobs, task, points, runs, steps
@@ -92,6 +93,11 @@ class Product:
 
     def __call__(self, at: Index) -> Expr:
         return self._stored(at) if self._stored else self._only_run(at)
+
+    def _at_weights(self, at: Index) -> Index:
+        """The last points of an axis may share their weights: see `weight_matrices`."""
+        shared = {axis: self.weights.axes[axis] - 1 for axis in VOXEL if axis in self.weights.axes}
+        return Index(at, **{axis: at_most(at[axis], last) for axis, last in shared.items() if axis in at})
 
     def _only_run(self, at: Index) -> Expr:
         return self._partial(at, **dict.fromkeys(self._runs, 0))
@@ -159,7 +165,7 @@ class Product:
         during = {"strip": self._outer["strip"], **inner}
         now = ravel(at | nest.variables(self._partial, list(inner)), during)
         each, line = ceil_div(run, math.prod(during.values())), CACHE_LINE // self._element_bytes
-        start = ravel(at, axes) + max(run, self._knobs.prefetch // self._element_bytes) + now * each
+        start = ravel(self._at_weights(at), axes) + max(run, self._knobs.prefetch // self._element_bytes) + now * each
         # With open strips a smaller call must ask for more at a time, and it is the one that waits for the weights.
         most = (
             ceil_div(run, ceil_div(typical(during["strip"]), 3) * math.prod(inner.values())) if is_open(each) else each

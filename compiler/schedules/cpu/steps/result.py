@@ -10,7 +10,7 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
-from ....te_ops.norm.statistics import PIVOT, merged_terms, part_moment
+from ....te_ops.norm.statistics import COUNT, PIVOT, merged_terms, part_moment
 from ....te_ops.norm.terms import real, wide
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import (
@@ -173,12 +173,15 @@ class Result:
 
         def term(at: Index) -> Expr:
             own = part_moment(at, widen(self.stage(at), kernel.dtype), pivot(at))
-            # LLVM drops a sum of -0.0, and keeps one of 0.0.
-            return tirx.Select(at.moment < PIVOT, tirx.if_then_else(self._locate(at)[1], own, real(0)), real(-0.0))
+            # LLVM drops a sum of -0.0, so counting only the voxels that are missing costs a whole tile nothing.
+            own = tirx.Select(at.moment < COUNT, own, real(-0.0))
+            missing = tirx.Select(tirx.EQ(at.moment, index(COUNT)), real(-1), real(-0.0))
+            return tirx.if_then_else(self._locate(at)[1], own, missing)
 
         def of_run(at: Index) -> Expr:
             is_first = tirx.all(ALWAYS, *(tirx.EQ(at[axis], index(0)) for axis in outer))
-            return tirx.Select(at.moment < PIVOT, run(at), tirx.Select(is_first, wide(pivot(at)), real(0)))
+            whole = tirx.Select(at.moment < COUNT, real(-0.0), real(math.prod(inner.values())))
+            return tirx.Select(at.moment < PIVOT, run(at) + whole, tirx.Select(is_first, wide(pivot(at)), real(0)))
 
         run, parts = reduce("run", kept(inner), inner, term), kept(summed)
         sums = reduce("sums", parts, outer, of_run) if outer else compute("sums", parts, of_run)
@@ -217,7 +220,12 @@ class Result:
             nest.consume_at(run, self.stage, self._summed_at)
             nest.consume_at(sums, self.stage, self._summed_at)
             nest.arrange(sums, unrolled=["moment"])
-            nest.arrange(run, list(run.reduced), ["moment"])
+            # Two vectors at once hide the latency of each other's sums.
+            names = list(self.stage.axes)
+            is_within = "vector" in names[names.index(self._summed_at) + 1 :] and run.axes["vector"] % 2 == 0
+            if is_within:
+                nest.split(run, "vector", "in_pair", 2)
+            nest.arrange(run, list(run.reduced), [*["in_pair"] * is_within, "moment"])
             nest.zero_before(run, next(iter(run.reduced)))
             # Partial sums are added in a fixed order, so the bits do not depend on the threads.
             nest.arrange(self._totals, ["sample", *self._totals.reduced, "group"], ["moment"], vector=None)

@@ -89,6 +89,18 @@ def algorithms(tilings: Sequence[Tiling]) -> dict[str, toom_cook.Algorithm]:
     }
 
 
+def weight_matrices(along_axes: Mapping[str, toom_cook.Algorithm], order: str) -> dict[str, Matrix]:
+    """Under a stride, a phase with one tap has a point for each output. They come last, and keep one row for all.
+
+    A 3x3x3 kernel with stride 2 then has 216 matrices for its 729 products.
+    """
+
+    def distinct(rows: Matrix) -> Matrix:
+        return distinct(rows[:-1]) if len(rows) > 1 and rows[-1] == rows[-2] else rows
+
+    return {axis: distinct(along_axes[axis].weights) for axis in order if axis in along_axes}
+
+
 @functools.cache
 def _algorithm(tile: int, taps: int, stride: int, level: bool, present: range | None) -> toom_cook.Algorithm:
     whole = toom_cook.algorithm(tile, taps, stride, level)

@@ -25,7 +25,7 @@ from .product import Product, ProductKnobs, takes_pairs
 from .result import Columns, Result
 from .slabs import in_bfloat16
 from .tiling import tilings, winograd_tilings
-from .transform import Transform, algorithms, is_gentle
+from .transform import Transform, algorithms, is_gentle, weight_matrices
 
 _Product = TypeVar("_Product", bound=Product)
 
@@ -70,6 +70,8 @@ class Plan:
         self.tilings = winograd_tilings(kernel, tile)
         self.algorithms = algorithms(self.tilings)
         self.points = {axis: algorithm.points for axis, algorithm in self.algorithms.items()}
+        self._of_weights = weight_matrices(self.algorithms, "whd")
+        self.weight_points = math.prod(map(len, self._of_weights.values()))
         self.passes = sum(own.effort for own, size in zip(self.algorithms.values(), tile) if size > 1)
         self.columns = Columns(
             kernel.phase_counts, convolution.groups, convolution.group_filters, widest, vectors, panels
@@ -127,8 +129,7 @@ class Plan:
         return self.block * math.prod(self.points.values()) * Work(forward=forward, inverse=inverse)
 
     def packed_format(self) -> Panels:
-        over, matrices = self.runs | self.steps, self.matrices("weights", "whd")
-        return panels(self.kernel, self.columns, over, matrices, self.in_lanes, paired=self.paired)
+        return panels(self.kernel, self.columns, self.runs | self.steps, self._of_weights, self.in_lanes, paired=self.paired)
 
 
 class Stages(Generic[_Product]):

@@ -75,7 +75,7 @@ class NestedWinograd(Transforming, ProductKnobs):
         d, h, w = (1.5 * own.effort for own in plan.algorithms.values())
         forward, inverse = (d + 1) * planes + h * rows + w * tiles, w * products + h * rows_back + d * planes_back
 
-        weights = deep * high * wide * plan.depth * plan.column_vectors * size
+        weights = plan.weight_points * plan.depth * plan.column_vectors * size
         inner = (tiles + products) / (deep * high) * size
         own = (planes + planes_back + (rows + rows_back) / deep) * size + inner
         # The weights go through the second cache too, and push out the planes.

@@ -27,7 +27,7 @@ from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_byt
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
-from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, plane_tiles
+from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, plane_tiles, weight_matrices
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -100,7 +100,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
         outputs = tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
 
-        weights = plan.columns.parts * points * depth * self.vectors * target.vector_bytes
+        weights = plan.columns.parts * math.prod(map(len, plan.of_weights.values())) * depth * self.vectors * target.vector_bytes
         products = points * self.strips * accumulators * target.vector_bytes
         held = slab + products + weights / plan.columns.parts
         near = prefetched_bytes_per_cycle(weights, target)
@@ -172,7 +172,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         plan = _Plan(self, kernel, target)
-        return panels(kernel, plan.columns, plan.runs | plan.steps, plan.matrices("weights", "hd"), paired=plan.paired)
+        return panels(kernel, plan.columns, plan.runs | plan.steps, plan.of_weights, paired=plan.paired)
 
 
 class _Plan:
@@ -184,6 +184,7 @@ class _Plan:
         self.boxes = winograd_tilings(kernel, (*knobs.tile, self.pieces * piece), transformed=2)
         self._algorithms = {axis: own for axis, own in algorithms(self.boxes[:2]).items() if len(own.outputs) > 1}
         self.points = {axis: algorithm.points for axis, algorithm in self._algorithms.items()}
+        self.of_weights = weight_matrices(self._algorithms, "hd")
         self._taps = [axis if axis in self.points else tap for axis, tap in zip(VOXEL, TAPS)]
         self.paired = takes_pairs(kernel, target) and is_gentle(self._algorithms.values())
         summed = [tap for tap in self._taps if tap in TAPS]

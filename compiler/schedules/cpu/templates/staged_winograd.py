@@ -81,8 +81,9 @@ class StagedWinograd(Transforming, ProductKnobs):
         weights = plan.depth * plan.column_vectors * target.vector_bytes  # of one point
         tiles, products = plan.block * plan.depth * size, plan.block * plan.column_vectors * target.vector_bytes
         volumes = blocks * points * (tiles + products)
-        first = groups * points * weights / target.memory_bytes_per_cycle
+        first = groups * plan.weight_points * weights / target.memory_bytes_per_cycle
         again = (blocks - groups) * points * weights / target.l3_bytes_per_cycle * (weights > target.l2_bytes / 2)
+        again += groups * (points - plan.weight_points) * weights / target.l3_bytes_per_cycle
         transforms = blocks * plan.transform_work
         # They wait for the last cache, with no product to do meanwhile.
         awaited = 3 * (transforms.forward + transforms.inverse)

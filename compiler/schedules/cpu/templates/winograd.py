@@ -77,7 +77,7 @@ class Winograd(Transforming, ProductKnobs):
         columns, points = plan.columns, math.prod(plan.points.values())
         blocks = math.prod(plan.blocks.values()) * columns.groups
 
-        weights = points * plan.depth * plan.column_vectors * target.vector_bytes
+        weights = plan.weight_points * plan.depth * plan.column_vectors * target.vector_bytes
         tiles = points * plan.block * plan.depth * size
         products = points * plan.block * self.panels * self.vectors * target.vector_bytes
         held = tiles + products + weights / columns.parts
