@@ -1,6 +1,7 @@
 """A candidate: one kernel under one choice of knobs, as a module."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from voxc_runtime._toolchain import OPERATOR_LIMIT, Package, Spec, network_limit
 
 from ..ir.graph import Graph, Node, Tensor
+from ..ir.kernel import Kernel
 from ..ir.layers import Templated
 from ..ir.precision import HALVES
 from ..options import Options
@@ -21,6 +23,11 @@ _MOST_FLOAT64_FLOPS = 20e9  # about a second on two cores
 
 def build_candidate(kernel: Templated, template: Template, target: Device) -> Package:
     """Each array is flat, and includes the gaps of its view. Constant weights are drawn where it is measured."""
+    return _package(kernel, {kernel: template}, target)
+
+
+def _package(kernel: Templated, parts: dict[Templated, Template], target: Device) -> Package:
+    """The parts compute the kernel one after another."""
     reads, writes = ({name: Tensor((v.span,), v.dtype) for name, v in own.items()} for own in kernel.signature)
     inputs, constant, scale = dict(reads), None, 1.0
     if kernel.weights:
@@ -28,8 +35,11 @@ def build_candidate(kernel: Templated, template: Template, target: Device) -> Pa
         if kernel.constant_weights:
             constant = Spec("weights", inputs.pop("weights").shape, kernel.weights.dtype)
             reads["weights"] = replace(reads["weights"], data=np.zeros(0))
-    graph = Graph(inputs, writes, [Node(kernel, list(reads.values()), list(writes.values()), "candidate")])
-    contents = compile_graph(graph, Options(target, "none", forced={kernel: template}))._contents
+    between = [[Tensor((part.views["result"].span,), part.dtype)] for part in list(parts)[:-1]]
+    ends = zip([list(reads.values()), *between], [*between, list(writes.values())])
+    graph = Graph(inputs, writes, [Node(part, *end, "candidate") for part, end in zip(parts, ends)])
+    options = Options(target, "none", "direct", forced=parts)  # under any other algorithm the parts would be joined
+    contents = compile_graph(graph, options)._contents
     (variant,) = contents.manifest["variants"]
     libraries = {name: contents.read(name) for name in contents.manifest["files"] if name != variant["weights"]}
     return Package(contents.manifest, libraries, constant, scale)
@@ -40,7 +50,8 @@ def build_reference(kernel: Templated, target: Device) -> Package:
     kernel = replace(kernel, precision=None)
     if kernel.dtype == "float32" and _dtypes(kernel).isdisjoint(HALVES) and kernel.flops <= _MOST_FLOAT64_FLOPS:
         kernel = kernel.with_views(lambda view: replace(view, dtype="float64") if view.dtype == "float32" else view)
-    return build_candidate(kernel, choose(kernel, target, "direct"), target)
+    parts: Sequence[Templated] = kernel.apart() if isinstance(kernel, Kernel) else [kernel]
+    return _package(kernel, {part: choose(part, target, "direct") for part in parts}, target)
 
 
 def error_limit(kernel: Templated) -> float:

@@ -25,6 +25,7 @@ from .stages import parallel_loops, statements_of
 # An attribute of a function with watched values: a function of the same parameters, which replaces the result's NaNs.
 MEND = "voxc.mend"
 _ALARMS = "alarms"  # the workspace with a byte for each task
+_MOST_SUMS = 4  # they stay in registers
 
 
 def with_alarm(function: Any) -> Any:
@@ -94,12 +95,13 @@ def _watching(task: Any, store: Any, noted: Callable[[Expr], Any]) -> Any:
     around = [loop for loop in find(task, tirx.For) if any(map(store.same_as, find(loop, tirx.BufferStore)))]
     vector, line = (_innermost(around, kind) for kind in (tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED))
     guard = next((each for each in find(task, tirx.IfThenElse) if each.then_case.same_as(store)), None)
-    (marked,), width = _watched(store), int(vector.extent) if vector else 1
-    values = _telling(marked.args[0], line) if line else [marked.args[0]]
-    sums = tirx.decl_buffer([index(len(values) * width)], dtype_of(marked), "squares", scope="local")
+    values, width = [marked.args[0] for marked in _watched(store)], int(vector.extent) if vector else 1
+    values = _telling(values, line) if line else values
+    count = min(len(values), _MOST_SUMS)
+    sums = tirx.decl_buffer([index(count * width)], dtype_of(values[0]), "squares", scope="local")
 
     def for_each_sum(new: Callable[[Expr, Expr], Expr]) -> Any:
-        places = [[index(number * width) + (vector.loop_var if vector else 0)] for number in range(len(values))]
+        places = [[index(number % count * width) + (vector.loop_var if vector else 0)] for number in range(len(values))]
         stores = (
             tirx.BufferStore(sums, new(tirx.BufferLoad(sums, at), value), at) for at, value in zip(places, values)
         )
@@ -115,15 +117,16 @@ def _watching(task: Any, store: Any, noted: Callable[[Expr], Any]) -> Any:
 
     task = tvm_ffi.structural_map(task, ((tirx.For, tirx.IfThenElse, tirx.BufferStore), watch))
     task = tvm_ffi.structural_map(task, (tvm.ir.Call, lambda call: call.args[0] if _is_watched(call) else call))
-    clear = for_each_sum(lambda *_: like(marked, 0))
-    return tirx.stmt_seq(tirx.AllocBuffer(sums), clear, task, noted(_has_no_finite_sum(sums, len(values), width)))
+    clear = for_each_sum(lambda *_: like(values[0], 0))
+    return tirx.stmt_seq(tirx.AllocBuffer(sums), clear, task, noted(_has_no_finite_sum(sums, count, width)))
 
 
-def _telling(value: Expr, line: Any) -> list[Expr]:
+def _telling(values: Sequence[Expr], line: Any) -> list[Expr]:
     """Of the results of an unrolled line, enough to read all of its points: as a rule the first and the last."""
     last, analyzer, telling = int(line.extent) - 1, sym.Analyzer(), []
     seen: set[int] = set()
-    for at in dict.fromkeys([0, *range(last, 0, -1)]):
+    ends = [(values[0], 0), *((value, at) for at in range(last, -1, -1) for value in reversed(values))]
+    for value, at in ends:
         result = substitute(value, {line.loop_var: index(at)})
         if points := set(map(tvm_ffi.structural_hash, find(analyzer.simplify(result), tvm.ir.TensorLoad))) - seen:
             telling.append(result)

@@ -139,7 +139,7 @@ def fuse_prologues(graph: Graph, which: str = "cheap") -> Graph:
     """Convolutions apply a short expression, such as a norm and its activation, as they read, if all readers can."""
     changed: dict[Node, Node | None] = {}
     for node in graph.nodes:
-        if not isinstance(expression := node.operator, Elementwise) or not _may_be_prologue(node, expression, which):
+        if not isinstance(expression := node.operator, Elementwise) or not may_be_prologue(node, expression, which):
             continue
         (source, *operands), (result,) = node.inputs, node.outputs
         readers = [user for user in graph.users[result] if user and isinstance(user.operator, Convolution)]
@@ -149,7 +149,7 @@ def fuse_prologues(graph: Graph, which: str = "cheap") -> Graph:
     return replace(graph, nodes=[new for node in graph.nodes if (new := changed.get(node, node))])
 
 
-def _may_be_prologue(node: Node, expression: Elementwise, which: str) -> bool:
+def may_be_prologue(node: Node, expression: Elementwise, which: str) -> bool:
     steps, source = expression.steps, node.inputs[0]
     by_channel = all(set(operand.shape[2:]) <= {1} for operand in node.inputs[1:])
     are_cheap = len(steps) <= _MOST_CHEAP and all(step.function in _CHEAP for step in steps)

@@ -18,11 +18,13 @@ from .expand import expansions
 from .fuse import fuse_epilogues, fuse_generic, fuse_prologues, fuse_scalars
 from .layout import Place, place_tensors
 from .moves import MOVES
+from .pools import with_pools
 from .precision import stored_as, with_precision
 from .products import matmul
 from .rewriter import rewritten
 from .rows import row_norm, softmax
 from .rules import RULES, fewer_views
+from .skips import fuse_skips
 
 _DETECTIONS = {Attention: attention, RowNorm: row_norm, Softmax: softmax}
 
@@ -43,6 +45,8 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     arrangement = options.arrangement or Arrangement()
     graph = checked(fuse_epilogues(graph), "4-fuse-epilogues", options)
     graph = checked(fuse_scalars(graph), "5-fuse-scalars", options)
+    if any(template.prepares_cheaply for template in convolutions):
+        graph = checked(fuse_skips(graph, arrangement.prologues), "6-fuse-skips", options)
     graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
     narrow: set[Tensor] = set()
     if options.precision in backend_of(target).faster_halves(target):
@@ -50,8 +54,10 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     graph = checked(stored_as(fuse_generic(graph), narrow, options.precision), "7-fuse-generic", options)
     graph, places = place_tensors(graph, target, arrangement.planar)
     calls = kernel_calls(checked(graph, "8-layout", options), places, target, arrangement.statistics)
+    outputs = {places[tensor].pointer.buffer for tensor in graph.outputs.values()}
+    if any(template.pools for template in convolutions):
+        calls = with_pools(calls, outputs, target, options.algorithm)
     if any(template.expands for template in convolutions):
-        outputs = {places[tensor].pointer.buffer for tensor in graph.outputs.values()}
         calls = with_expansions(calls, outputs, target, arrangement.expansions)
     return graph, places, calls
 

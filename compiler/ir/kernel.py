@@ -3,16 +3,17 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .operators import Convolution, Norm, NormGradients, Pooling, WeightGradient
+from .operators import Convolution, Norm, NormGradients, Pooling, Shape, WeightGradient
 from .precision import Precision
 from .scalar import COPY, Elementwise
-from .sizes import is_open
+from .sizes import is_open, smaller
 from .view import View
 
 
@@ -85,6 +86,7 @@ class Kernel:
     expansion: View | None = None
     precision: Precision | None = None  # the least that its product may have; None asks for that of its source's dtype
     affine_dtype: str | None = None  # of the norm's scale and bias, where it is not `dtype`
+    pool: Pooling | None = None  # a max pooling between the epilogue and the result, whose windows lie side by side
 
     @functools.cached_property
     def signature(self) -> Signature:
@@ -126,6 +128,21 @@ class Kernel:
     def pooling(self) -> Pooling:
         assert isinstance(self.operator, Pooling)
         return self.operator
+
+    @property
+    def finished_volume(self) -> Shape:
+        """That which the epilogue sees: the result's, or as much as its pooling reads."""
+        assert self.result
+        if not self.pool:
+            return self.result.shape[2:]
+        return tuple(map(smaller, self.pool.volume, map(operator.mul, self.pool.out_volume, self.pool.kernel)))
+
+    def apart(self) -> list["Kernel"]:
+        """The kernel, and its pooling if it has one."""
+        if not self.pool:
+            return [self]
+        between = View.channels_last(self.pool.input_shape, self.dtype)
+        return [replace(self, result=between, pool=None), Kernel(self.pool, between, self.result)]
 
     @property
     def flops(self) -> int:
@@ -175,7 +192,9 @@ class Kernel:
 
     def bare(self) -> "Kernel":
         """The operator with nothing fused around it, on whole tensors in the same layouts."""
-        alone = replace(self, prologue=Applied(), epilogue=Applied(), norm=None, affine_dtype=None, blind_filter=False)
+        alone = replace(
+            self.apart()[0], prologue=Applied(), epilogue=Applied(), norm=None, affine_dtype=None, blind_filter=False
+        )
         return alone.as_bits().with_views(
             lambda view: (View.channels_last if view.is_channels_last else View.planar)(view.shape, view.dtype)
         )

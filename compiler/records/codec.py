@@ -56,7 +56,7 @@ _KERNEL = _required("operator source result") | {
     "norm": None,
 }
 _KERNEL |= {"phases": (Phases(1, 0, 1, 0, 1),) * 3, "gradient": None, "constant_weights": True, "blind_filter": False}
-_KERNEL |= {"expansion": None, "precision": None, "affine_dtype": None}
+_KERNEL |= {"expansion": None, "precision": None, "affine_dtype": None, "pool": None}
 _LAYER = _required("operator inputs") | {"epilogue": Applied(), "result": _REQUIRED, "precision": None}
 _NORM = _required("epsilon") | {"groups": None, "over_batch": False, "running": False, "slope": None}
 _FORMS = {

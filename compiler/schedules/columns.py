@@ -23,10 +23,9 @@ def output_place(
     kernel: Kernel, sample: Expr, group: Expr, column: Expr, voxel: Sequence[Expr]
 ) -> tuple[Position, Expr]:
     """Where a column lands in the result, and whether it does. Any of the indices may be past its end."""
-    assert kernel.result
     convolution = kernel.convolution
     phase, filter_ = phase_and_filter(kernel.phases, convolution.group_filters, column)
     landed = destination(kernel, voxel, phase)
     exists = within([sample, column, *voxel], [convolution.batch, column_count(kernel), *convolution.out_volume])
     position = (sample, group * convolution.group_filters + filter_, *landed)
-    return position, tirx.all(exists, within(landed, kernel.result.shape[2:]))
+    return position, tirx.all(exists, within(landed, kernel.finished_volume))

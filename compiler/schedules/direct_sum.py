@@ -1,6 +1,6 @@
 """What the back ends share where they do a transform's work again by the direct sum, which is written as loops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -9,7 +9,7 @@ from ..ir.kernel import Kernel
 from ..ir.program import GIVEN_WEIGHTS
 from ..ir.view import View
 from ..te_ops.functions import storage_dtype
-from ..te_ops.operands import Array, Operands, Position
+from ..te_ops.operands import Array, Operands, Position, pooled
 from ..te_ops.stages import Expr, at_most, index
 from .columns import column_count, phase_and_filter
 
@@ -28,11 +28,16 @@ class Memory(Operands):
         self._result = _Buffer(buffers["result"], writes["result"])
 
     def stored(self, position: Position) -> Expr:
-        return self._result[position]
+        return self._result[pooled(self.kernel, position)]
 
     def store(self, position: Position, total: Expr) -> Any:
         """With the epilogue."""
         return tirx.BufferStore(self._result.buffer, self.finish(total, position), self._result.place(position))
+
+    def store_window(self, first: Position, total: Callable[[Sequence[int]], Expr]) -> Any:
+        """Likewise with the pooling: see `finish_window`."""
+        place = self._result.place(pooled(self.kernel, first))
+        return tirx.BufferStore(self._result.buffer, self.finish_window(total, first), place)
 
     def weight(self, group: Expr, column: Expr, channel: Expr, taps: Sequence[Expr]) -> Expr:
         """Columns past the last one repeat it."""

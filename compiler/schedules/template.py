@@ -31,6 +31,8 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
     is_direct: ClassVar[bool] = True  # each output is the plain formula of its own inputs
     gathers_statistics: ClassVar[bool] = False
     expands: ClassVar[bool] = False  # it computes the kernels that have an expansion, and no others
+    pools: ClassVar[bool] = False  # it can take the maxima of a kernel's `pool`
+    prepares_cheaply: ClassVar[bool] = False  # a short prologue costs it less than a pass over its source would
     extends_padding: ClassVar[bool] = False  # it reads a convolution's padding in any mode, and not only zeros
     wants_phases_apart: ClassVar[bool] = False  # a large transposed layer is faster as a kernel for each phase
     takes_any_count: ClassVar[bool] = False  # a knob that is a number may be any from 1 to its largest choice
@@ -44,6 +46,8 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
             return "it gathers no statistics"
         if getattr(kernel.operator, "padding_mode", "zeros") != "zeros" and not cls.extends_padding:
             return "it pads only with zeros"
+        if getattr(kernel, "pool", None) and not cls.pools:
+            return "it joins no pooling"
         if cls.expands != ("expansion" in kernel.views):
             return "it needs a pointwise layer before it" if cls.expands else "it joins no pointwise layer"
         return cls.objection(kernel, target)

@@ -1,13 +1,16 @@
 """A kernel's arguments as tensor expressions: reading with the prologue, and finishing with the epilogue."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
 
 from ..ir.kernel import Applied, Kernel, arithmetic_dtype
 from ..ir.operators import Convolution
 from ..ir.view import View
-from .functions import dtype_of, is_float, let, like, narrow, storage_dtype, widen
+from .functions import dtype_of, is_float, let, like, maximum, narrow, storage_dtype, widen
 from .scalars import evaluate
 from .stages import Element, Expr, Stage, extended, guarded, index, placeholder, within
 
@@ -91,8 +94,26 @@ class Operands:
         return filled(inside, [*past, *ahead])
 
     def finish(self, value: Expr, position: Position) -> Expr:
+        return narrow(self._through_epilogue(value, position), self.kernel.dtype)
+
+    def finish_window(self, value: Callable[[Sequence[int]], Expr], first: Position) -> Expr:
+        """The largest in a window of the kernel's pool. `value` takes a step from its first voxel along each axis."""
+        pool, volume = self.kernel.pool, self.kernel.finished_volume
+        assert pool
+        may_overhang = [size != count * taps for size, count, taps in zip(volume, pool.out_volume, pool.kernel)]
+
+        def member(steps: Sequence[int]) -> Expr:
+            voxel = [at + step for at, step in zip(first[2:], steps)]
+            finished = self._through_epilogue(value(steps), (*first[:2], *voxel))
+            ends = [index(at) < size for at, size, step, may in zip(voxel, volume, steps, may_overhang) if step and may]
+            return tirx.if_then_else(tirx.all(*ends), finished, self.constant(-math.inf)) if ends else finished
+
+        members = map(member, itertools.product(*map(range, pool.kernel)))
+        return narrow(functools.reduce(maximum, members), self.kernel.dtype)
+
+    def _through_epilogue(self, value: Expr, position: Position) -> Expr:
         inputs = [value, *self._operands("epilogue", self.kernel.epilogue, position)]
-        return narrow(evaluate(self.kernel.epilogue.expression, inputs, self.kernel.dtype), self.kernel.dtype)
+        return evaluate(self.kernel.epilogue.expression, inputs, self.kernel.dtype)
 
     def prepare(self, value: Expr, position: Position) -> Expr:
         inputs = [value, *self._operands("prologue", self.kernel.prologue, position)]
@@ -111,6 +132,13 @@ def _unfused(value: Expr) -> Expr:
     if isinstance(value, tirx.Mul):
         return tirx.call_intrin(dtype_of(value), "tirx.fma", value.a, value.b, like(value, 0))
     return value
+
+
+def pooled(kernel: Kernel, position: Position) -> Position:
+    """The element of the result that a position of the epilogue goes into."""
+    if not kernel.pool:
+        return position
+    return (*position[:2], *(at // taps for at, taps in zip(position[2:], kernel.pool.kernel)))
 
 
 def destination(kernel: Kernel, voxel: Sequence[Expr], phase: Sequence[Expr] = (0, 0, 0)) -> list[Expr]:

@@ -46,6 +46,7 @@ class EstimatedTemplate(Template[CpuTarget]):
     layouts = staticmethod(along_channels)
     takes_any_count = True
     extends_padding = True
+    prepares_cheaply = True
     wants_phases_apart = True
 
     @classmethod

@@ -5,6 +5,7 @@ A total that is not wanted starts as a NaN, and the work stops once all of its t
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -153,7 +154,9 @@ class _Slab(Scratch):
         convolution = memory.kernel.convolution
         deep, high, wide = typical(convolution.out_volume)
         width = min(CACHE_LINE // item_bytes(memory.dtype), max(1 << (wide - 1).bit_length(), 4))
-        self.box = (*map(even_part, (deep, high), plane), width)
+        window = memory.kernel.pool.kernel if memory.kernel.pool else (1, 1, 1)
+        box = (*map(even_part, (deep, high), plane), width)
+        self.box = tuple(ceil_div(size, taps) * taps for size, taps in zip(box, window))
         self._memory, self._axes = memory, tilings(convolution, self.box)
         self.counts, self._step = [axis.count for axis in self._axes], self._axes[2].local(1, 0)
         *spans, row = (axis.span for axis in self._axes)
@@ -199,6 +202,14 @@ class _Totals(Scratch):
         def step(at: Indices) -> Statement:
             return when(self._is_unfinished(0) > 0, tirx.stmt_seq(self.go_on(0), add(at)))
 
+        def replaced(at: Indices, position: Position) -> Statement:
+            if not (pool := memory.kernel.pool):
+                return memory.store(position, self(*at).astype(memory.dtype))
+            column, *voxel = at
+            is_first = tirx.all(*(tirx.EQ(index(place % taps), index(0)) for place, taps in zip(voxel, pool.kernel)))
+            store = memory.store_window(position, lambda steps: self(column, *map(operator.add, voxel, steps)))
+            return when(is_first, store)
+
         nan, zero = (tirx.const(number, self.view.dtype) for number in (math.nan, 0))
         return using(
             [self, self._is_unfinished],
@@ -209,7 +220,7 @@ class _Totals(Scratch):
                 self._is_unfinished(0) > 0,
                 tirx.stmt_seq(
                     grid(steps, step),
-                    where_wanted(lambda at, position: memory.store(position, self(*at).astype(memory.dtype))),
+                    where_wanted(replaced),
                 ),
             ),
         )

@@ -39,6 +39,8 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, mo
     """
     if typical(rows.view.span) * item_bytes(rows.view.dtype) < 1 << 20 or not rows.view.is_channels_last:
         return
+    if not rows.count:
+        return
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
     turn = ravel({a: v for stage, loops in outer for a, v in nest.variables(stage, list(loops)).items()}, extents)
     turns, steps = math.prod(extents.values()), math.prod(inner[1].values())

@@ -12,9 +12,10 @@ from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import COUNT, PIVOT, merged_terms, part_moment
 from ....te_ops.norm.terms import real, wide
-from ....te_ops.operands import Operands, Position
+from ....te_ops.operands import Operands, Position, pooled
 from ....te_ops.stages import (
     ALWAYS,
+    VOXEL,
     Axes,
     Element,
     Expr,
@@ -130,6 +131,7 @@ class Result:
 
     Statistics need `columns`, `summed`: the axes that run over the voxels of one task, and the loop to sum in.
     If `may_spread`, a NaN or an infinity can reach values that the plain formula keeps finite, and those are mended.
+    A pooling needs `voxel_axes`: those that run along D, H and W, each over whole windows.
     """
 
     def __init__(
@@ -143,12 +145,29 @@ class Result:
         summed_at: str = "part",
         *,
         may_spread: bool = False,
+        voxel_axes: Sequence[str] = VOXEL,
     ) -> None:
-        def finished(at: Index) -> Expr:
-            return operands.finish(watched(value(at)) if may_spread else value(at), locate(at)[0])
+        pool = operands.kernel.pool
+        window = dict(zip(voxel_axes, pool.kernel)) if pool else {}
 
-        self._operands, self._locate, self._may_spread = operands, locate, may_spread
-        self.stage = compute("result", axes, finished)
+        def in_window(at: Index, steps: Sequence[int] = (0, 0, 0)) -> Index:
+            moved = zip(window.items(), steps)
+            return at.but(**{axis: at[axis] * taps + step for (axis, taps), step in moved if taps > 1})
+
+        def total(at: Index) -> Expr:
+            return watched(value(at)) if may_spread else value(at)
+
+        def finished(at: Index) -> Expr:
+            if not pool:
+                return operands.finish(total(at), locate(at)[0])
+            return operands.finish_window(lambda steps: total(in_window(at, steps)), locate(in_window(at))[0])
+
+        def stored_at(at: Index) -> tuple[Position, Expr]:
+            position, exists = locate(in_window(at))
+            return pooled(operands.kernel, position), exists
+
+        self._operands, self._locate, self._may_spread = operands, stored_at, may_spread
+        self.stage = compute("result", {axis: size // window.get(axis, 1) for axis, size in axes.items()}, finished)
         self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
         if operands.kernel.norm:
@@ -202,6 +221,7 @@ class Result:
         def start(row: Expr) -> Position:
             return self._locate(origin.but(**first(row)))[0]
 
+        count = 0 if self._operands.kernel.pool else count  # its stores are too few to wait for
         return Rows(self.stage, self._operands.kernel.result, count, channels, voxels, start, gap)
 
     def next_box(self, boxes: Sequence[Tiling], at: Index, channels: int) -> Rows:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 from tvm import tirx
@@ -56,6 +57,13 @@ def tile_choices(convolution: Convolution, transformed: int = 3) -> tuple[tuple[
     return (*list(small)[1:], *(tile for tile, products in large.items() if products < fewest))
 
 
+def tiles_for(kernel: Kernel, transformed: int = 3) -> tuple[tuple[int, ...], ...]:
+    """Those that hold whole windows of its pooling, if it has one."""
+    window = kernel.pool.kernel if kernel.pool else ()
+    tiles = tile_choices(kernel.convolution, transformed)
+    return tuple(tile for tile in tiles if not any(map(operator.mod, tile, window)))
+
+
 def _is_even(axis: Tiling) -> bool:
     """Whether the outputs of a tile read evenly spaced inputs."""
     return 1 in (axis.tile, axis.stride, axis.dilation)
@@ -68,6 +76,8 @@ def winograd_refusal(kernel: Kernel) -> str | None:
         return "the padding would leave a ripple on a constant channel"
     if not tile_choices(kernel.convolution):
         return "no axis has more taps than its stride and few enough for an accurate transform"
+    if not tiles_for(kernel):
+        return "no tile holds whole windows of its pooling"
     return None
 
 

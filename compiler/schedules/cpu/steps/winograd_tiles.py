@@ -129,7 +129,9 @@ class Plan:
         return self.block * math.prod(self.points.values()) * Work(forward=forward, inverse=inverse)
 
     def packed_format(self) -> Panels:
-        return panels(self.kernel, self.columns, self.runs | self.steps, self._of_weights, self.in_lanes, paired=self.paired)
+        return panels(
+            self.kernel, self.columns, self.runs | self.steps, self._of_weights, self.in_lanes, paired=self.paired
+        )
 
 
 class Stages(Generic[_Product]):
@@ -158,8 +160,7 @@ class Stages(Generic[_Product]):
             sample, *tiles = plan.place(at, tile)
             own = [axis.output(tile, point) for axis, tile, point in zip(plan.tilings, tiles, at.on(VOXEL))]
             voxel = destination(kernel, own, columns.phase(at))
-            assert kernel.result
-            inside = tirx.all(index(at.block * plan.block + tile) < plan.tiles, within(voxel, kernel.result.shape[2:]))
+            inside = tirx.all(index(at.block * plan.block + tile) < plan.tiles, within(voxel, kernel.finished_volume))
             return (sample, columns.channel(at), *voxel), inside
 
         axes = {**matrices, "tile": plan.block, "line": plan.lines, "lane": lanes}

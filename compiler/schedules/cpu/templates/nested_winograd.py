@@ -25,7 +25,7 @@ from ..steps.prefetch import next_box
 from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
 from ..steps.result import Result, filter_vectors
 from ..steps.tiling import Tiling, box_axes, box_input, box_limits, box_voxel, tilings, winograd_tilings
-from ..steps.transform import along, tile_choices, winograd_refusal
+from ..steps.transform import along, tiles_for, winograd_refusal
 from ..steps.winograd_tiles import Plan
 
 
@@ -34,6 +34,7 @@ class NestedWinograd(Transforming, ProductKnobs):
     name = "nested_winograd"
     computes = Convolution
     gathers_statistics = True
+    pools = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
     rows: int  # the register tile is `rows` tiles along the width by `vectors` vectors of filters
@@ -97,9 +98,8 @@ class NestedWinograd(Transforming, ProductKnobs):
         )
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.result
         plan, operands, boxes = self._plan(kernel, target), Operands(kernel), self._boxes(kernel)
-        columns, points, volume, lanes = plan.columns, plan.points, kernel.result.shape[2:], plan.in_lanes
+        columns, points, volume, lanes = plan.columns, plan.points, kernel.finished_volume, plan.in_lanes
         forward, inverse = (plan.matrices(kind, "dhw") for kind in ("inputs", "outputs"))
         task = {**box_axes(kernel.convolution, boxes), "group": columns.groups, "part": 1}
 
@@ -193,4 +193,4 @@ class NestedWinograd(Transforming, ProductKnobs):
 
 
 def _tiles(kernel: Kernel) -> list[tuple[int, ...]]:
-    return [tile for tile in tile_choices(kernel.convolution) if min(tile) > 1]
+    return [tile for tile in tiles_for(kernel) if min(tile) > 1]

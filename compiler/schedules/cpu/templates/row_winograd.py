@@ -27,7 +27,7 @@ from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_byt
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
-from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, plane_tiles, weight_matrices
+from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, tiles_for, weight_matrices
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
@@ -39,6 +39,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
     computes = Convolution
     is_direct = False
     gathers_statistics = True
+    pools = True
 
     tile: tuple[int, ...]  # outputs of one task along D and H
     rows: int  # the register tile is `rows` voxels along the width by `vectors` vectors of filters
@@ -48,7 +49,10 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
 
     @classmethod
     def objection(cls, kernel: Kernel, target: CpuTarget) -> str | None:
-        return plane_refusal(kernel)
+        fits = _tiles(kernel) and _window(kernel) <= most_scalars(2, target)
+        return plane_refusal(kernel) or (
+            None if fits or not kernel.pool else "no tile holds whole windows of its pooling"
+        )
 
     @classmethod
     def precedence(cls, kernel: Kernel, target: CpuTarget) -> int:
@@ -59,9 +63,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {
-            "tile": [
-                tile for tile in plane_tiles(kernel.convolution) if max(tile) <= 2 or not is_stem(kernel.convolution)
-            ],
+            "tile": _tiles(kernel),
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8),
@@ -71,7 +73,8 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
         needed = ceil_div(kernel.convolution.out_volume[2], self.strips * self.rows)
-        return fits_registers(self.rows, self.vectors, target) and self.pieces < 2 * needed  # more change nothing
+        fits = fits_registers(self.rows, self.vectors, target) and self.rows % _window(kernel) == 0
+        return fits and self.pieces < 2 * needed  # more change nothing
 
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
@@ -82,7 +85,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
             # A stem's short sums are unrolled whole, and need registers for the inputs that neighbours share.
             most_rows = min(most_scalars(vectors, target), target.registers // 4 if is_stem(kernel.convolution) else 14)
             piece = even_part(width, strips * most_rows)
-            rows = even_part(piece, most_rows)
+            rows = even_part(ceil_div(piece, _window(kernel)), most_rows // _window(kernel)) * _window(kernel)
             choices = itertools.product(space["tile"], space["pieces"])
             candidates += [cls(tile, rows, vectors, ceil_div(piece, rows), pieces) for tile, pieces in choices]
         return cls.best(candidates, kernel, target)
@@ -100,7 +103,13 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         ragged = 2 if convolution.group_channels % lanes_of(kernel, target) else 1  # its vectors are cut up
         outputs = tiles // points * math.prod(self.tile) * accumulators * plan.columns.lanes
 
-        weights = plan.columns.parts * math.prod(map(len, plan.of_weights.values())) * depth * self.vectors * target.vector_bytes
+        weights = (
+            plan.columns.parts
+            * math.prod(map(len, plan.of_weights.values()))
+            * depth
+            * self.vectors
+            * target.vector_bytes
+        )
         products = points * self.strips * accumulators * target.vector_bytes
         held = slab + products + weights / plan.columns.parts
         near = prefetched_bytes_per_cycle(weights, target)
@@ -125,8 +134,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         )
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
-        assert kernel.result
-        plan, operands, volume = _Plan(self, kernel, target), Operands(kernel), kernel.result.shape[2:]
+        plan, operands, volume = _Plan(self, kernel, target), Operands(kernel), kernel.finished_volume
         boxes, columns = plan.boxes, plan.columns
         task = {**box_axes(kernel.convolution, boxes), "group": columns.groups}
         piece = {**task, "part": columns.parts, "piece": plan.pieces}
@@ -149,7 +157,9 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         axes = {**product.axes, **{axis: tile for axis, tile in zip(VOXEL, self.tile) if axis in plan.points}}
         inverse = Transform("output", axes, plan.matrices("outputs", "dh"), product)
         summed = ["piece", "strip", "row", *plan.points]
-        result = Result(operands, axes, inverse.value, locate, columns, summed, may_spread=True)
+        result = Result(
+            operands, axes, inverse.value, locate, columns, summed, may_spread=True, voxel_axes=("d", "h", "row")
+        )
 
         nest = result.nest(product.weights)
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
@@ -173,6 +183,15 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
         plan = _Plan(self, kernel, target)
         return panels(kernel, plan.columns, plan.runs | plan.steps, plan.of_weights, paired=plan.paired)
+
+
+def _tiles(kernel: Kernel) -> list[tuple[int, ...]]:
+    return [tile for tile in tiles_for(kernel, 2) if max(tile) <= 2 or not is_stem(kernel.convolution)]
+
+
+def _window(kernel: Kernel) -> int:
+    """That of its pooling along the width."""
+    return kernel.pool.kernel[2] if kernel.pool else 1
 
 
 class _Plan:

@@ -22,7 +22,7 @@ from ..families import Transforming
 from ..steps.panels import Panels
 from ..steps.product import PRODUCT_SPACE, ProductKnobs, ProductPass
 from ..steps.result import filter_vectors
-from ..steps.transform import tile_choices
+from ..steps.transform import tiles_for
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 _MOST_CACHES = 4  # a larger volume gains nothing from passes of its own, and would need several times its memory
@@ -34,6 +34,7 @@ class StagedWinograd(Transforming, ProductKnobs):
     name = "staged_winograd"
     computes = Convolution
     gathers_statistics = True
+    pools = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
     rows: int  # the register tile is `rows` tiles by `vectors` vectors of filters
@@ -50,7 +51,7 @@ class StagedWinograd(Transforming, ProductKnobs):
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         strips = (1, 2, 4, 8, 16, 32, 64)
         return {
-            "tile": tile_choices(kernel.convolution),
+            "tile": tiles_for(kernel),
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": strips,
@@ -63,7 +64,7 @@ class StagedWinograd(Transforming, ProductKnobs):
 
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
-        choices = itertools.product(tile_choices(kernel.convolution), vector_counts(filter_vectors(kernel, target)))
+        choices = itertools.product(tiles_for(kernel), vector_counts(filter_vectors(kernel, target)))
         candidates, all_strips = [], cls.space(kernel, target)["strips"]
         for tile, vectors in choices:
             # A task's tiles take a quarter of the second cache, and those of the next task another.

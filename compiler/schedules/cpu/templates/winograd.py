@@ -23,7 +23,7 @@ from ..steps.panels import Panels
 from ..steps.prefetch import Rows
 from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle
 from ..steps.result import filter_vectors
-from ..steps.transform import tile_choices
+from ..steps.transform import tiles_for
 from ..steps.winograd_tiles import Plan, Stages, even_block, tile_grid
 
 
@@ -32,6 +32,7 @@ class Winograd(Transforming, ProductKnobs):
     name = "winograd"
     computes = Convolution
     gathers_statistics = True
+    pools = True
 
     tile: tuple[int, ...]  # outputs of one tile along D, H and W
     rows: int  # the register tile is `rows` tiles by `vectors` vectors of filters
@@ -42,7 +43,7 @@ class Winograd(Transforming, ProductKnobs):
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         return {
-            "tile": tile_choices(kernel.convolution),
+            "tile": tiles_for(kernel),
             "rows": range(1, 15),
             "vectors": range(1, 5),
             "strips": (1, 2, 3, 4, 6, 8, 12, 16),
@@ -64,9 +65,7 @@ class Winograd(Transforming, ProductKnobs):
                 found.append(cls(tile, rows, vectors, strips, even_part(ceil_div(columns, vectors), panels)))
             return found
 
-        rough = [
-            cls.best(variants(tile, (1, 3, 8), (1, 4)), kernel, target) for tile in tile_choices(kernel.convolution)
-        ]
+        rough = [cls.best(variants(tile, (1, 3, 8), (1, 4)), kernel, target) for tile in tiles_for(kernel)]
         candidates: list[Self] = []
         for knobs in sorted(rough, key=lambda knobs: knobs.cycles(kernel, target))[:4]:
             candidates += variants(knobs.tile, (1, 2, 3, 4, 6, 8), (1, 2, 4))

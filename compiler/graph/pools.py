@@ -1,0 +1,59 @@
+"""Joins a max pooling to the convolution before it, so that the larger tensor between them is never stored."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ..ir.kernel import Kernel, item_bytes
+from ..ir.operators import Convolution, Pooling
+from ..ir.program import Buffer
+from ..ir.sizes import typical
+from ..schedules.choice import choose, worth_trying
+from ..target import CpuTarget, Device
+from .calls import Call
+
+
+def with_pools(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, algorithm: str) -> list[Call]:
+    assert isinstance(target, CpuTarget)  # the prices below are a processor's
+    uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
+    writers = {call.writes[0]: number for number, call in enumerate(calls) if call.writes}
+    kept = dict(enumerate(calls))
+    for number, second in enumerate(calls):
+        between = next(iter(second.reads), None)
+        if between not in writers or uses[between.buffer] > 2 or between.buffer in outputs:
+            continue
+        first = calls[writers[between]]
+        if not (isinstance(before := first.kernel, Kernel) and isinstance(after := second.kernel, Kernel)):
+            continue
+        if _can_join(before, after) and _pays(both := _joined(before, after), before, target, algorithm):
+            words = f"{first.summary.operator} + {second.summary.operator}"
+            shape, written = second.summary.shape, second.summary.written_bytes
+            summary = replace(first.summary, operator=words, shape=shape, written_bytes=written)
+            kept[number] = Call(both, first.reads, second.writes, summary)
+            del kept[writers[between]]
+    return list(kept.values())
+
+
+def _can_join(before: Kernel, after: Kernel) -> bool:
+    """The windows must lie side by side, so that a tile can hold whole ones."""
+    layer, pool = before.operator, after.operator
+    if not isinstance(layer, Convolution) or not isinstance(pool, Pooling) or before.result != after.source:
+        return False
+    assert before.result and after.result
+    are_tiles = pool.kind == "max" and pool.kernel == pool.stride and not any(pool.before + pool.after)
+    is_plain = {*pool.dilation, *layer.dilation} == {1} and before.phases == Kernel.phases and not before.norm
+    is_alone = not (after.prologue or after.epilogue or after.norm)
+    return are_tiles and is_plain and is_alone and before.result.is_channels_last and after.result.is_channels_last
+
+
+def _joined(before: Kernel, after: Kernel) -> Kernel:
+    return replace(before, result=after.result, pool=after.pooling)
+
+
+def _pays(both: Kernel, before: Kernel, target: CpuTarget, algorithm: str) -> bool:
+    """Whether the tiles that hold whole windows cost less than a pass over the tensor."""
+    assert before.result
+    if not worth_trying(both, target, algorithm):
+        return False
+    joined, apart = (choose(each, target, algorithm).cycles(typical(each), target) for each in (both, before))
+    return joined - apart < typical(before.result.span) * item_bytes(before.dtype) / target.memory_bytes_per_cycle
