@@ -96,7 +96,8 @@ class Kernel:
         writes = {"result": self.result} if self.result else {}
         for name, applied in (("prologue", self.prologue), ("epilogue", self.epilogue)):
             reads |= {f"{name}{number}": view for number, view in enumerate(applied.operands)}
-        by_channel = View.planar(whole.shape[1:2], self.affine_dtype or whole.dtype)
+        usual = whole.dtype if self.norm else arithmetic_dtype(whole.dtype)
+        by_channel = View.planar(whole.shape[1:2], self.affine_dtype or usual)
         if self.norm:
             term = View.planar(whole.shape[:2], arithmetic_dtype(whole.dtype))
             reads |= {"scale": by_channel, "bias": by_channel}

@@ -34,6 +34,8 @@ def cached_module(description: object, graph: Graph, settings: Settings = USUAL)
     """A module for this machine, through the cache on disk. A hit spares the time and memory of importing TVM."""
     options = Options(algorithm=settings.algorithm, precision=settings.precision)
     if settings.gpu is None:
+        if any(tensor.dtype == "bfloat16" for tensor in graph.outputs.values()):  # any product's factors are so too
+            options = replace(options, precision="bfloat16")
         # The processor and the threads choose among the shipped records.
         key = (description, load_target("host"), this_processor(), default_threads())
         return stored_module(key, lambda: compile_graph(graph, options))

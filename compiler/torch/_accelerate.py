@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from voxc_runtime import ArgumentError
 
 from ..frontend.pytorch import private
-from ._layers import LAYERS, NORMS, Result, is_dense
+from ._layers import LAYERS, NORMS, Result, casts_to_bfloat16, is_dense
 from ._layout import looks_channels_last, shown
 from ._notices import as_one_model, left_to_pytorch
 
@@ -124,11 +124,11 @@ def _blank(original: type[nn.Module]) -> nn.Module:
 
 def _is_ordinary(x: object) -> bool:
     """Whether a layer is asked for no more than its result and its gradients, of a tensor that voxc takes."""
-    return (
-        _keeps_meanings(x)
-        and is_dense(x)
-        and not (torch.is_autocast_enabled("cpu") or _is_recording() or _is_transformed())
-    )
+    return _keeps_meanings(x) and is_dense(x) and not (_casts_to_float16() or _is_recording() or _is_transformed())
+
+
+def _casts_to_float16() -> bool:
+    return torch.is_autocast_enabled("cpu") and not casts_to_bfloat16()
 
 
 def _keeps_meanings(x: Any) -> bool:
@@ -153,8 +153,10 @@ def _is_transformed() -> bool:
 def _why_not(layer: Any, x: Tensor) -> str:
     if not _keeps_meanings(x):
         return f"{type(x).__name__} has its own version of PyTorch's functions; give it a plain tensor"
-    if torch.is_autocast_enabled("cpu") or _is_transformed():
-        return "autocast, torch.func or forward-mode differentiation is on"
+    if _casts_to_float16():
+        return "autocast is to float16; give it dtype=torch.bfloat16"
+    if _is_transformed():
+        return "torch.func or forward-mode differentiation is on"
     if layer.padding_mode != "zeros":
         return "its padding_mode is not 'zeros'; pad in a layer before it"
     return "its input is not a batch in float32 or float64 on the CPU, or its weights are not plain tensors"

@@ -7,7 +7,7 @@ would wait for it, and their versions miss a write through `.data`.
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,24 @@ from ..failures import cause
 from ..frontend.models import import_model
 from ..frontend.pytorch import private
 from ..frontend.sizes.refusals import NeedsFixedSize
+from ..ir.graph import Graph
 from ..ops import _cuda_tensors
 from ..options import Options
-from ..pipeline import compile_graph, compile_model
+from ..pipeline import compile_graph
 from ..target import gpu_target
 from ._aliases import CPU, Layout, Results, start_of
 from ._calls import Call, resolved
+from ._halves import (
+    for_tracing,
+    is_under_autocast,
+    precision_of,
+    result_dtypes,
+    why_not_widened,
+    widened,
+    with_port_dtypes,
+)
 from ._kept import call_for
-from ._on_gpu import for_tracing, gpu_of_graph, precision_of, result_dtypes, why_not_on_gpu, widened, with_port_dtypes
+from ._on_gpu import gpu_of_graph, why_not_on_gpu
 from ._traced import Axis, TracedGraph, tracing
 from ._varying import VaryingSizes
 
@@ -52,7 +62,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
         )
     if (device := gpu_of_graph(graph)) is not None:
         return _CompiledForGpu(graph, example_inputs, options, device)
-    return _Compiled(graph, example_inputs, options)
+    return (_Widened if is_under_autocast(graph) else _Compiled)(graph, example_inputs, options)
 
 
 def _is_first_piece() -> bool:
@@ -86,8 +96,8 @@ def _why_not(graph: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
             return reason
     elif not all(tensor.is_cpu for tensor in tensors):
         return "its tensors are not on the CPU or an NVIDIA GPU; move the model and its inputs with .cpu()"
-    elif torch.is_autocast_enabled("cpu"):
-        return "autocast is on; turn it off"
+    elif is_under_autocast(graph) and (reason := why_not_widened(graph)):
+        return reason
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return "it has a tensor that is not dense; give it .to_dense()"
     if own := [type(each) for each in tensors if type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__]:
@@ -104,8 +114,8 @@ class _Compiled:
     _device = CPU
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        self._graph, self._options = graph, options
-        self._chosen = repr(sorted(options.items())), _last_change(options.get("records"))
+        self._graph, self._options = graph, options | {"precision": precision_of(graph)}
+        self._chosen = repr(sorted(self._options.items())), _last_change(options.get("records"))
         nodes = graph.graph.find_nodes(op="placeholder")
         self._numbers = {place for place, node in enumerate(nodes) if private.is_number_as_tensor(node)}
         self._weights = {
@@ -198,20 +208,28 @@ class _Compiled:
     def _call(self, traced: TracedGraph, given: Sequence[Any]) -> Call | _cuda_tensors.CudaCall:
         def compile_(weights: Sequence[Tensor]) -> Module:
             """With new values the graph's passes run again, and find every kernel and the library in the cache."""
-            return compile_model(traced.with_weights(weights), None, Options(**self._options))
+            return compile_graph(lambda: self._imported(traced, given, weights), Options(**self._options))
 
         # By its content, since PyTorch may hand over the same graph several times.
-        return call_for((traced.digest, self._chosen), [given[place] for place in traced.weights], compile_)
+        key = traced.digest, self._chosen, self._dtypes(traced, given)
+        return call_for(key, [given[place] for place in traced.weights], compile_)
+
+    def _imported(self, traced: TracedGraph, given: Sequence[Any], weights: Sequence[Tensor]) -> Graph:
+        return import_model(traced.with_weights(weights), None)
+
+    def _dtypes(self, traced: TracedGraph, given: Sequence[Any]) -> Hashable:
+        """Those that the module depends on, and that the trace does not show."""
+        return None
 
 
-class _CompiledForGpu(_Compiled):
-    def __init__(
-        self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any], device: torch.device
-    ) -> None:
+class _Widened(_Compiled):
+    """It is traced in float32. The kernels convert the arguments and the results that have 16 bits."""
+
+    _has_constants = True
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         super().__init__(graph, examples, options)
-        self._device, self._to_trace = device, for_tracing(graph)
-        self._precision, self._result_dtypes = precision_of(graph), result_dtypes(graph)
-        self._calls: dict[Any, _cuda_tensors.CudaCall] = {}
+        self._to_trace, self._result_dtypes = for_tracing(graph), result_dtypes(graph)
 
     def _as_called(self, results: Results, given: Sequence[Any]) -> Results:
         return results.with_dtypes(self._result_dtypes, len(given))
@@ -219,7 +237,25 @@ class _CompiledForGpu(_Compiled):
     def _trace(self, described: Sequence[Any], open_axes: Sequence[Axis] = ()) -> TracedGraph:
         wide = [each.retyped(widened(each.dtype)) if isinstance(each, Layout) else each for each in described]
         with torch.autocast(self._device.type, enabled=False):
-            return TracedGraph(self._to_trace, wide, self._weights, open_axes, has_constants=False)
+            return TracedGraph(self._to_trace, wide, self._weights, open_axes, self._has_constants)
+
+    def _imported(self, traced: TracedGraph, given: Sequence[Any], weights: Sequence[Tensor]) -> Graph:
+        graph = super()._imported(traced, given, [each.to(widened(each.dtype)) for each in weights])
+        inputs = [each.dtype for each in _inputs(traced, given)]
+        return with_port_dtypes(graph, inputs, self._as_called(traced.results, given).output_dtypes)
+
+    def _dtypes(self, traced: TracedGraph, given: Sequence[Any]) -> Hashable:
+        return *(given[place].dtype for place in (*traced.weights, *traced.inputs)), *self._result_dtypes
+
+
+class _CompiledForGpu(_Widened):
+    _has_constants = False
+
+    def __init__(
+        self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any], device: torch.device
+    ) -> None:
+        super().__init__(graph, examples, options)
+        self._device, self._calls = device, dict[Any, _cuda_tensors.CudaCall]()
 
     def _call(self, traced: TracedGraph, given: Sequence[Any]) -> _cuda_tensors.CudaCall:
         with tracing:
@@ -230,13 +266,8 @@ class _CompiledForGpu(_Compiled):
     def _compile(self, traced: TracedGraph, given: Sequence[Any]) -> Module:
         number = _cuda_tensors.gpu_of(self._device)
         assert number is not None
-        inputs, outputs = (
-            [each.dtype for each in _inputs(traced, given)],
-            self._as_called(traced.results, given).output_dtypes,
-        )
-        graph = with_port_dtypes(import_model(traced.with_weights([]), None), inputs, outputs)
-        options = Options(gpu_target(card_of(number)), precision=self._precision, **self._options)
-        return compile_graph(graph, options)._on_gpu(number)
+        options = Options(gpu_target(card_of(number)), **self._options)
+        return compile_graph(self._imported(traced, given, []), options)._on_gpu(number)
 
 
 def _inputs(traced: TracedGraph, given: Sequence[Any]) -> list[Tensor]:

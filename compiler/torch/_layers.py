@@ -17,7 +17,7 @@ from ..frontend.pytorch import private
 from ._calls import is_channels_last
 from ._convolution import Settings, convolution
 from ._layout import is_only_shown, looks_channels_last, shown
-from ._normalization import normalize
+from ._normalization import normalize, parameter_dtype
 from ._pooling import Settings as Pooling
 from ._pooling import pool
 
@@ -26,31 +26,47 @@ Result = tuple[Tensor, bool] | None
 _WIDE = 8  # channels that fill a vector of AVX2; from there on, kernels are fastest channels-last
 
 
+def casts_to_bfloat16() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
 def is_dense(tensor: Any) -> bool:
     return (
         tensor.is_cpu
-        and tensor.dtype in (torch.float32, torch.float64)
+        and (tensor.dtype in (torch.float32, torch.float64) or (tensor.dtype == torch.bfloat16 and casts_to_bfloat16()))
         and tensor.layout == torch.strided
         and not tensor.is_nested
         and tensor.numel() > 0
     )
 
 
-def _fit(x: Tensor, shape: Sequence[int], *tensors: Tensor | None) -> bool:
+def _as_factor(tensor: Any) -> Any:
+    """As autocast gives it to a convolution."""
+    is_cast = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32 and casts_to_bfloat16()
+    return tensor.bfloat16() if is_cast else tensor
+
+
+def _widened(tensor: Tensor, rank: int) -> Tensor:
+    """Autocast pools in float32 in 3D, and in no other rank."""
+    return tensor.float() if rank == 3 and tensor.dtype == torch.bfloat16 else tensor
+
+
+def _fit(dtype: torch.dtype, shape: Sequence[int], *tensors: Tensor | None) -> bool:
     """A subclass, as of quantised weights, may give PyTorch's own functions another meaning."""
     return all(
-        type(each) in (Tensor, nn.Parameter) and is_dense(each) and each.dtype == x.dtype and each.shape == shape
+        type(each) in (Tensor, nn.Parameter) and is_dense(each) and each.dtype == dtype and each.shape == shape
         for each in tensors
         if each is not None
     )
 
 
 def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int] | None = None) -> Result:
-    weight, bias, rank = layer.weight, layer.bias, len(layer.stride)
+    weight, bias, rank = _as_factor(layer.weight), _as_factor(layer.bias), len(layer.stride)
     if layer.padding_mode != "zeros" or not x.dim() == weight.dim() == rank + 2:
         return None
     filters = weight.shape[1] * layer.groups if layer.transposed else weight.shape[0]
-    if not (_fit(x, weight.shape, weight) and _fit(x, (filters,), bias)):
+    was_shown, x = is_only_shown(x), _as_factor(x)
+    if not (_fit(x.dtype, weight.shape, weight) and _fit(x.dtype, (filters,), bias)):
         return None
     before = after = layer.padding
     if isinstance(layer.padding, str):
@@ -63,7 +79,7 @@ def _convolution(layer: Any, x: Tensor, looks_last: bool, output_size: list[int]
     # A pointwise head reads its input once, so a copy would cost more than it saves.
     is_wide = filters >= _WIDE or (x.shape[1] >= _WIDE and (is_channels_last(x) or math.prod(weight.shape[2:]) > 1))
     looks_last = (looks_last or looks_channels_last(weight)) and _keeps_channels_last(x, weight, bias, settings)
-    if is_wide and is_only_shown(x):  # keeping the copy in its place spares the backward pass another
+    if is_wide and was_shown:  # keeping the copy in its place spares the backward pass another
         x = shown(x, channels_last=True)
     return convolution(x, weight, bias, *settings, is_wide), looks_last
 
@@ -85,7 +101,8 @@ def _max_pool(rank: int, layer: Any, x: Tensor, looks_last: bool) -> Result:
         return None
     size, stride, padding, dilation = window
     settings = Pooling("max", size, stride, padding, dilation, bool(layer.ceil_mode))
-    return pool(x, *settings, is_channels_last(x), x.requires_grad and torch.is_grad_enabled())[0], looks_last
+    y = pool(x, *settings, is_channels_last(x), x.requires_grad and torch.is_grad_enabled())[0]
+    return _widened(y, rank), looks_last
 
 
 def _average_pool(rank: int, layer: Any, x: Tensor, looks_last: bool) -> Result:
@@ -94,7 +111,7 @@ def _average_pool(rank: int, layer: Any, x: Tensor, looks_last: bool) -> Result:
         return None
     size, stride, padding = window
     rules = bool(layer.ceil_mode), bool(layer.count_include_pad), getattr(layer, "divisor_override", None)
-    y = pool(x, *Pooling("avg", size, stride, padding, (), *rules), is_channels_last(x), False)[0]
+    y = pool(_widened(x, rank), *Pooling("avg", size, stride, padding, (), *rules), is_channels_last(x), False)[0]
     return y, looks_last and rank < 3  # PyTorch's 3D average is always planar
 
 
@@ -105,7 +122,7 @@ def _adaptive_pool(rank: int, layer: Any, x: Tensor, looks_last: bool) -> Result
     window = _each_axis(rank, [own if size is None else size for size, own in zip(sizes, x.shape[2:])])
     if not window:
         return None
-    y = pool(x, *Pooling("adaptive_avg", window[0]), is_channels_last(x), False)[0]
+    y = pool(_widened(x, rank), *Pooling("adaptive_avg", window[0]), is_channels_last(x), False)[0]
     return y, looks_last and (rank < 3 or math.prod(window[0]) == 1)
 
 
@@ -156,7 +173,8 @@ def _group_norm(layer: Any, x: Tensor, looks_last: bool, *, slope: float | None 
 def _can_normalize(layer: Any, x: Tensor, count: int, mean: Tensor | None = None, var: Tensor | None = None) -> bool:
     """PyTorch has rules of its own for the statistics of one element."""
     is_whole = (mean is None) == (var is None)
-    return count > 1 and layer.eps > 0 and is_whole and _fit(x, x.shape[1:2], layer.weight, layer.bias, mean, var)
+    fit = _fit(parameter_dtype(x), x.shape[1:2], layer.weight, layer.bias, mean, var)
+    return count > 1 and layer.eps > 0 and is_whole and fit
 
 
 def _normalize(

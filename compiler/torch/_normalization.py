@@ -13,6 +13,7 @@ from torch.nn import functional
 from voxc_runtime import ArgumentError
 
 from ..ir import graph as ir
+from ..ir.kernel import arithmetic_dtype
 from ..ir.operators import Norm, NormGradients
 from ..ir.view import View
 from ..ops._any_size import module_at
@@ -89,7 +90,7 @@ def norm_graph(operator: Norm | NormGradients, view: View) -> ir.Graph:
     norm = operator if isinstance(operator, Norm) else operator.norm
     whole, parameter, statistic = (
         (view.shape, view.dtype),
-        (view.shape[1:2], view.dtype),
+        (view.shape[1:2], arithmetic_dtype(view.dtype)),
         (norm.sets(view.shape), "float64"),
     )
     if isinstance(operator, Norm):
@@ -105,8 +106,13 @@ def norm_graph(operator: Norm | NormGradients, view: View) -> ir.Graph:
     return ir.Graph(inputs, outputs, [ir.Node(operator, list(inputs.values()), list(outputs.values()))], orders)
 
 
+def parameter_dtype(x: Tensor) -> torch.dtype:
+    """Autocast leaves a norm's parameters in float32."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def _or_filled(parameter: Tensor | None, x: Tensor, fill: float) -> Tensor:
-    return x.new_full(x.shape[1:2], fill) if parameter is None else parameter
+    return x.new_full(x.shape[1:2], fill, dtype=parameter_dtype(x)) if parameter is None else parameter
 
 
 def _describe(
@@ -142,7 +148,8 @@ def _(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _(gradient: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *_, channels_last, wanted = arguments
     dx = empty(x, x.shape, channels_last) if wanted[0] else x.new_empty(0)
-    return dx, *(x.new_empty(x.shape[1] if is_wanted else 0) for is_wanted in wanted[1:])
+    small = (x.new_empty(x.shape[1], dtype=parameter_dtype(x)) if each else x.new_empty(0) for each in wanted[1:])
+    return dx, *small
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -165,8 +172,8 @@ def _backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ..
             return functional.batch_norm(x, mean[0].to(x.dtype), variance[0].to(x.dtype), weight, bias, eps=epsilon)
         return functional.batch_norm(x, None, None, weight, bias, training=True, eps=epsilon)
 
-    def by_pytorch(*inputs: Any) -> Tensor:
-        y = normalised(*inputs)
+    def by_pytorch(x: Tensor, *parameters: Any) -> Tensor:
+        y = normalised(x.to(parameter_dtype(x)), *parameters).to(x.dtype)
         return y if slope is None else functional.leaky_relu(y, slope) if slope else torch.relu(y)
 
     if torch.is_grad_enabled():

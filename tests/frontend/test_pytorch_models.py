@@ -191,7 +191,7 @@ def test_the_backend_follows_the_weights_without_compiling_again():
             assert_matches(compiled(x), network, x)
         second = torch.compile(other, backend="voxc")
         second(x)
-        with mock.patch("voxc.torch._backend.compile_model", side_effect=AssertionError):
+        with mock.patch("voxc.torch._backend.compile_graph", side_effect=AssertionError):
             assert_matches(compiled(x), network, x)
             assert_matches(second(x), other, x)
 

@@ -18,7 +18,8 @@ from torch.nn import functional
 import voxc
 from voxc.ops import _cuda_tensors
 from voxc.torch import _backend
-from voxc.torch._on_gpu import for_tracing, gpu_of_graph, precision_of, result_dtypes, why_not_on_gpu
+from voxc.torch._halves import for_tracing, precision_of, result_dtypes
+from voxc.torch._on_gpu import gpu_of_graph, why_not_on_gpu
 from voxc_runtime import ArgumentError
 
 STREAM = 4096

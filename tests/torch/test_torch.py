@@ -206,8 +206,8 @@ def with_tangent(model, x):
         return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
 
 
-def in_autocast(model, x):
-    with torch.autocast("cpu"):
+def in_float16_autocast(model, x):
+    with torch.autocast("cpu", torch.float16):
         return model.float()(x.float())
 
 
@@ -216,7 +216,7 @@ def in_autocast(model, x):
     "use",
     [
         with_tangent,
-        in_autocast,
+        in_float16_autocast,
         lambda model, x: model.bfloat16()(x.bfloat16()),
         lambda model, x: model(x[:0]),
         lambda model, x: model[0](x[0]),
@@ -265,7 +265,7 @@ def test_subclasses_of_tensors_and_lazy_flags(wrap, calls):
     ("use", "words"),
     [
         (lambda model, x: model(x.as_subclass(Doubling)), "Doubling has its own"),
-        (in_autocast, "autocast"),
+        (in_float16_autocast, "autocast is to float16"),
         (lambda model, x: model(x[0]), "not a batch"),
         (lambda model, x: [setattr(each, "padding_mode", "reflect") for each in model] and model(x), "padding_mode"),
     ],

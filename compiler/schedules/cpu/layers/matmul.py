@@ -45,7 +45,8 @@ class PanelMatMul(Tiled):
             most if isinstance(size, Size) else min(most, size)
             for most, size in ((self.most_rows(target), height), (self.vectors * arguments.lanes, columns))
         )
-        paired = takes_pairs(kernel, 2, target)
+        # Every strip would round the rows again, which costs as much as the dot products save.
+        paired = takes_pairs(kernel, 2, target) and left.view.dtype == "bfloat16"
         steps = pieces(terms, 1 + paired)
         tiles, strips, run = pieces(height, rows), pieces(columns, width), even_part(steps, FLOAT32_TERMS)
         share = typical(math.prod(batch) * tiles * strips) // ENOUGH_TASKS

@@ -7,6 +7,7 @@ from typing import Any, Self
 from ....ir.kernel import Kernel
 from ....ir.operators import Norm, NormGradients
 from ....target import CpuTarget
+from ....te_ops.functions import narrow
 from ....te_ops.norm import training
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Expr, Index, compute
@@ -36,7 +37,7 @@ class Normalization(Template[CpuTarget]):
             element, small = training.forward(kernel.operator, operands, tiles.over_voxels)
         else:
             element, small = training.backward(kernel.operator, operands, tiles.over_voxels)
-        result = compute("result", tiles.axes, lambda at: element(tiles.position(at)))
+        result = compute("result", tiles.axes, lambda at: narrow(element(tiles.position(at)), kernel.dtype))
         nest = Nest(operands.parameters(result=result, **small))
         tiles.schedule_sums(nest)
         if not kernel.result:
