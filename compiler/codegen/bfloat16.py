@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import sym, tirx
 
 from ..te_ops.functions import dtype_of, rounded_to_bfloat16
-from ..te_ops.stages import DOT, PAIR, ROUNDED, Expr, index
+from ..te_ops.stages import DOT, PAIR, ROUNDED, UNZIPPED, ZIPPED, Expr, index
 from .formulas import find
 
 # By a target's `bfloat16_dot`: LLVM's name for the extension, the lanes of a register, and the dot product.
@@ -19,6 +19,7 @@ _INSTRUCTIONS = {
     "vdpbf16ps": ("+avx512bf16", 16, "llvm.x86.avx512bf16.dpbf16ps.512"),
     "bfmmla": ("+bf16", 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
 }
+_ROUND_TWO = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
 _WRAPPER = re.compile(r"voxc_(dot|round)_(\d+)")
 
 
@@ -55,6 +56,8 @@ def with_instructions(function: Any, instruction: str | None) -> Any:
             return tirx.call_pure_extern(dtype_of(call), f"voxc_round_{_lanes(call)}", *call.args)
         if _is(call, DOT):
             return add_dot(_filled(-0.0, "float32", call), call)
+        if _is(call, ZIPPED) or _is(call, UNZIPPED):
+            return _shuffled(call)
         return _paired(call, analyzer) if _is(call, PAIR) else call
 
     return tvm_ffi.structural_map(tvm_ffi.structural_map(function, (tirx.Add, added)), (tvm.ir.Call, called))
@@ -86,7 +89,14 @@ def _wrapper(kind: str, lanes: int, instruction: str) -> str:
     def given(element: str) -> str:
         return vector(element, lanes) if lanes > 1 else element
 
-    if kind == "round":
+    if kind == "round" and instruction == "vdpbf16ps" and whole == 2 * register:  # LLVM would round each half alone
+        parameters, result, floats = {"x": "float"}, "i16", vector("float", register)
+        steps = [
+            *(f"%x{at} = {resized('x.whole', 'float', whole, register, at)}" for at in (0, register)),
+            f"%rounded = call {vector('bfloat')} @{_ROUND_TWO}({floats} %x{register}, {floats} %x0)",
+            f"%whole = bitcast {vector('bfloat')} %rounded to {vector('i16')}",
+        ]
+    elif kind == "round":
         parameters, result = {"x": "float"}, "i16"
         steps = [
             f"%rounded = fptrunc {vector('float')} %x.whole to {vector('bfloat')}",
@@ -116,6 +126,17 @@ def _wrapper(kind: str, lanes: int, instruction: str) -> str:
     lines += [f"%result = bitcast {vector(result, lanes)} %lanes to {given(result)}", f"ret {given(result)} %result"]
     signature = ", ".join(f"{given(element)} %{name}" for name, element in parameters.items())
     return f"define linkonce_odr {given(result)} @voxc_{kind}_{lanes}({signature}) {{\n" + "\n".join(lines) + "\n}\n"
+
+
+def _shuffled(call: Expr) -> Expr:
+    """A shuffle is cheapest if it stays within 128 bits, so each 8 lanes give 4 to each half of a zipped vector."""
+    if (lanes := _lanes(call)) % 8:
+        raise AssertionError(f"only whole blocks of 8 lanes can be zipped, and this vector has {lanes}")
+    order = sorted(range(lanes), key=lambda lane: lane % 8 // 4)
+    if _is(call, UNZIPPED):
+        return tirx.Shuffle(list(call.args), [order.index(lane) for lane in range(lanes)])
+    halves = tirx.Shuffle(list(call.args), [lane + half for lane in order for half in (0, lanes)])
+    return tirx.reinterpret(dtype_of(call), halves)
 
 
 def _paired(call: Expr, analyzer: Any) -> Expr:

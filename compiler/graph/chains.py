@@ -13,6 +13,7 @@ from ..ir.sizes import is_open, typical
 from ..ir.view import View
 from ..schedules.choice import choose, worth_trying
 from ..schedules.cpu.estimate import FMAS_PER_CYCLE
+from ..schedules.cpu.steps.product import takes_pairs
 from ..schedules.template import lanes_of
 from ..target import CpuTarget, Device
 from .calls import Call
@@ -23,7 +24,7 @@ _PASSES = 1.5  # over a stored tensor, a write and a read, less what the arithme
 def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, which: str) -> list[Call]:
     assert isinstance(target, CpuTarget)  # the prices below are a processor's
     uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
-    pointwise = {call.writes[0]: number for number, call in enumerate(calls) if _is_pointwise(call.kernel)}
+    pointwise = {call.writes[0]: number for number, call in enumerate(calls) if _is_pointwise(call.kernel, target)}
     kept = dict(enumerate(calls))
     for number, second in enumerate(calls if which != "none" else ()):
         between = next(iter(second.reads), None)
@@ -39,21 +40,22 @@ def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: 
     return list(kept.values())
 
 
-def _is_pointwise(kernel: object) -> bool:
+def _is_pointwise(kernel: object, target: CpuTarget) -> bool:
     """With nothing around it but an epilogue that can be a prologue."""
     if not isinstance(kernel, Kernel) or not isinstance(layer := kernel.operator, Convolution):
         return False
     is_plain = {*layer.kernel, *layer.stride, layer.groups} == {1} and not any(layer.before + layer.after)
     is_alone = not (kernel.prologue or kernel.norm) and kernel.phases == Kernel.phases and kernel.constant_weights
     by_channel = not any(stride for view in kernel.epilogue.operands for stride in view.strides[2:])
-    return is_plain and is_alone and by_channel and kernel.dtype == "float32"
+    is_float32 = {view.dtype for view in kernel.views.values()} == {"float32"}
+    return is_plain and is_alone and by_channel and (is_float32 or takes_pairs(kernel, target))
 
 
 def _joined_kernel(before: Kernel, after: Kernel) -> Kernel | None:
     """`before` sees its volume as one row, and `after` may see it through a permute or a reshape."""
-    if not isinstance(after.operator, Convolution) or after.prologue:
+    if not isinstance(after.operator, Convolution) or after.prologue or after.precision != before.precision:
         return None
-    assert before.source and before.result and after.source
+    assert before.source and before.result and before.weights and after.source
     (batch, filters, *volume), channels = after.source.shape, before.source.shape[1]
     views = (before.source, before.result, after.source)
     are_dense = all(view.same_order(View.channels_last(view.shape, view.dtype)) for view in views)
@@ -62,8 +64,8 @@ def _joined_kernel(before: Kernel, after: Kernel) -> Kernel | None:
     operands = tuple(replace(view, shape=after.source.shape) for view in before.epilogue.operands)
     return replace(
         after,
-        source=View.channels_last((batch, channels, *volume), after.dtype),
-        expansion=View.planar((channels, filters, 1, 1, 1), after.dtype),
+        source=View.channels_last((batch, channels, *volume), before.source.dtype),
+        expansion=View.planar((channels, filters, 1, 1, 1), before.weights.dtype),
         prologue=Applied(before.epilogue.expression, operands),
     )
 
@@ -99,7 +101,7 @@ def _joined_call(kernel: Kernel, first: Call, second: Call) -> Call:
 
 def _stored_bytes(after: Kernel) -> int:
     assert after.source
-    return after.source.span * item_bytes(after.dtype)
+    return after.source.span * item_bytes(after.source.dtype)
 
 
 def _transposed(weights: Pointer, view: View) -> Pointer:

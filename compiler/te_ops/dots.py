@@ -4,12 +4,22 @@ from tvm import tirx
 
 from ..ir.kernel import Kernel
 from ..ir.precision import Precision
-from .stages import DOT, PAIR, Expr
+from .stages import DOT, PAIR, UNZIPPED, ZIPPED, Expr
 
 
 def pair(low: Expr, high: Expr) -> Expr:
     """The bits of two bfloat16s in one word. Loads of two neighbours become one."""
     return tirx.call_intrin("uint32", PAIR, low, high)
+
+
+def zipped(low: Expr, high: Expr) -> Expr:
+    """The pairs of two vectors, with the lanes in an order that is cheap to make. It needs a vector loop."""
+    return tirx.call_intrin("uint32", ZIPPED, low, high)
+
+
+def unzipped(total: Expr) -> Expr:
+    """A sum of dot products of zipped pairs, with its lanes back in their order. Its loop has as many as theirs."""
+    return tirx.call_intrin("float32", UNZIPPED, total)
 
 
 def dot(a: Expr, b: Expr) -> Expr:

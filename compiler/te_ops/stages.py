@@ -34,8 +34,9 @@ USUALLY = _marker("voxc_usually", tirx.CallEffectKind.Pure)
 WATCHED = _marker("voxc_watched", tirx.CallEffectKind.Pure)
 # `quotient(a, size)` and `remainder(a, size)` for an open size, hidden from TVM's analyser, which may fail on them.
 QUOTIENT, REMAINDER = (_marker(name, tirx.CallEffectKind.Pure) for name in ("voxc_quotient", "voxc_remainder"))
-# The bits of a float32 as a bfloat16, and the two functions of `dots.py`: see `codegen/bfloat16.py`.
+# The bits of a float32 as a bfloat16, and the functions of `dots.py`: see `codegen/bfloat16.py`.
 ROUNDED, PAIR, DOT = (_marker(f"voxc_{name}", tirx.CallEffectKind.Pure) for name in ("rounded", "pair", "dot"))
+ZIPPED, UNZIPPED = (_marker(f"voxc_{name}", tirx.CallEffectKind.Pure) for name in ("zipped", "unzipped"))
 
 ALWAYS = tirx.const(True, "bool")
 

@@ -1,18 +1,23 @@
 """What several templates declare alike."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from ...ir.kernel import Kernel
 from ...ir.layers import LayerKernel
 from ...ir.operators import Convolution
+from ...prices import Work
 from ...target import CpuTarget
 from ..layouts import along_width, is_narrow
-from ..template import Template, lanes_of
+from ..packing import PackedFormat
+from ..template import Template, ceil_div, lanes_of
 from .estimate import EstimatedTemplate
-from .steps.panels import Panels, panels
+from .steps.panels import panels
+from .steps.product import has_dots
 from .steps.result import Columns
+from .steps.tap_pairs import pair_axes, tap_pairs
 from .steps.tiling import sum_axes
 from .steps.transform import is_stem, winograd_refusal
 
@@ -68,16 +73,47 @@ class Sliding(LaneWise):
     rows: int  # neighbours along the width that accumulate at once, and share their loads
     panels: int  # vectors of channels in one task
     ahead: bool = True  # prefetch the next inputs and results
+    # Two rows of taps share a dot product. A vector is then two registers, whose bfloat16s are one load.
+    paired: bool = field(default=False, kw_only=True)
+
+    @property
+    def registers(self) -> int:
+        """Those of one vector."""
+        return 1 + self.paired
+
+    @classmethod
+    def pairings(cls, kernel: Kernel, target: CpuTarget) -> tuple[bool, ...]:
+        """The choices for `paired`."""
+        convolution = kernel.convolution
+        is_plain = convolution.group_channels == convolution.group_filters == 1
+        has_pairs = math.prod(convolution.kernel[:2]) > 1 and convolution.filters >= 2 * lanes_of(kernel, target)
+        return (False, True) if has_dots(kernel, target) and is_plain and has_pairs else (False,)
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
-        return self.rows + 4 <= target.registers
+        fits = self.rows * self.registers + 4 <= target.registers
+        return fits and (not self.paired or True in self.pairings(kernel, target))
 
-    def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
-        return panels(kernel, self.columns(kernel, target, self.panels), sum_axes(kernel.convolution))
+    def multiplications(self, convolution: Convolution) -> int:
+        """The instructions that give one vector of outputs."""
+        return self.registers * math.prod((pair_axes if self.paired else sum_axes)(convolution).values())
+
+    def surplus(self, kernel: Kernel, target: CpuTarget) -> Work:
+        """Finishing the registers that are computed twice only because a vector has two."""
+        registers = self.registers * self.vector_count(kernel, target, self.paired) - self.vector_count(kernel, target)
+        voxels = kernel.convolution.batch * math.prod(kernel.convolution.out_volume)
+        return Work(multiply_adds=registers * voxels * (2 + 2 * len(kernel.epilogue) + 4 * bool(kernel.norm)))
+
+    def packed_format(self, kernel: Kernel, target: CpuTarget) -> PackedFormat:
+        columns = self.columns(kernel, target)
+        return tap_pairs(kernel, columns) if self.paired else panels(kernel, columns, sum_axes(kernel.convolution))
+
+    def columns(self, kernel: Kernel, target: CpuTarget) -> Columns:
+        widest = self.registers * lanes_of(kernel, target)
+        return Columns(kernel.phase_counts, 1, kernel.convolution.filters, widest, panels=self.panels)
 
     @staticmethod
-    def columns(kernel: Kernel, target: CpuTarget, panels: int = 1) -> Columns:
-        return Columns(kernel.phase_counts, 1, kernel.convolution.filters, lanes_of(kernel, target), panels=panels)
+    def vector_count(kernel: Kernel, target: CpuTarget, paired: bool = False) -> int:
+        return ceil_div(kernel.convolution.filters, lanes_of(kernel, target) << paired) * kernel.phase_count
 
 
 class AlongWidth(EstimatedTemplate):

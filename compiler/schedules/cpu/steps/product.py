@@ -35,11 +35,15 @@ PRODUCT_SPACE: dict[str, Sequence[Any]] = {
 }
 
 
+def has_dots(kernel: Kernel, target: CpuTarget) -> bool:
+    return bool(target.bfloat16_dot) and may_round_factors(kernel)
+
+
 def takes_pairs(kernel: Kernel, target: CpuTarget) -> bool:
     """Whether its product may be dot products of bfloat16s, each over two neighbouring channels."""
     assert kernel.source
     are_pairs = kernel.source.is_channels_last and kernel.convolution.group_channels % 2 == 0
-    return bool(target.bfloat16_dot) and may_round_factors(kernel) and are_pairs
+    return has_dots(kernel, target) and are_pairs
 
 
 def prefetched_bytes_per_cycle(weights: float, target: CpuTarget) -> float:

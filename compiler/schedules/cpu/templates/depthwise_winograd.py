@@ -48,6 +48,11 @@ class DepthwiseWinograd(Sliding):
         return kernel.convolution.groups >= _FEWEST_CHANNELS and max(kernel.convolution.stride) == 1
 
     @classmethod
+    def pairings(cls, kernel: Kernel, target: CpuTarget) -> tuple[bool, ...]:
+        """The transforms would amplify the rounding of its factors."""
+        return (False,)
+
+    @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         planes = box_sizes(kernel.convolution, (1,), (4, 8, 16, 32), (16, 32, 64))
         boxes = [(*tile, *plane[1:]) for tile in tile_choices(kernel.convolution, 1) for plane in planes]
@@ -55,14 +60,14 @@ class DepthwiseWinograd(Sliding):
 
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
-        columns, most = cls.columns(kernel, target).count, most_rows(kernel.convolution.kernel[2], target)
+        columns, most = cls.vector_count(kernel, target), most_rows(kernel.convolution.kernel[2], target)
         choices = itertools.product(cls.space(kernel, target)["box"], (2, 4, 16))
         candidates = (cls(box, even_part(box[2], most), even_part(columns, own)) for box, own in choices)
         return cls.best(candidates, kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         convolution, (deep, high, wide) = kernel.convolution, self._boxes(kernel)
-        parts = self.columns(kernel, target, self.panels).parts
+        parts = self.columns(kernel, target).parts
         tasks = math.prod(box_axes(convolution, (deep, high, wide)).values()) * parts
         points = self._algorithm(kernel).points
         slab, products = points * high.span * wide.span, points * high.tile * wide.tile
@@ -81,7 +86,7 @@ class DepthwiseWinograd(Sliding):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        convolution, operands, columns = kernel.convolution, Operands(kernel), self.columns(kernel, target, self.panels)
+        convolution, operands, columns = kernel.convolution, Operands(kernel), self.columns(kernel, target)
         boxes, algorithm, volume = self._boxes(kernel), self._algorithm(kernel), kernel.result.shape[2:]
         *column, lane = columns.axes.items()
         task = dict([*box_axes(convolution, boxes).items(), *column])
@@ -128,7 +133,7 @@ class DepthwiseWinograd(Sliding):
         return result.function(nest)
 
     def packed_format(self, kernel: Kernel, target: CpuTarget) -> Panels:
-        columns = self.columns(kernel, target, self.panels)
+        columns = self.columns(kernel, target)
         return panels(kernel, columns, _taps(kernel), {"d": self._algorithm(kernel).weights})
 
     def _boxes(self, kernel: Kernel) -> list[Tiling]:
