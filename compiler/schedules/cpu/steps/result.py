@@ -199,7 +199,7 @@ class Result:
 
         def of_run(at: Index) -> Expr:
             is_first = tirx.all(ALWAYS, *(tirx.EQ(at[axis], index(0)) for axis in outer))
-            whole = tirx.Select(at.moment < COUNT, real(-0.0), real(math.prod(inner.values())))
+            whole = tirx.Select(at.moment < COUNT, real(-0.0), wide(index(math.prod(inner.values()))))
             return tirx.Select(at.moment < PIVOT, run(at) + whole, tirx.Select(is_first, wide(pivot(at)), real(0)))
 
         run, parts = reduce("run", kept(inner), inner, term), kept(summed)
