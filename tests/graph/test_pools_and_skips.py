@@ -12,12 +12,13 @@ from voxc.autotune.candidate import build_reference
 from voxc.graph import pools, skips
 from voxc.ir.operators import Pooling
 from voxc.records.codec import decode, encode
+from voxc.schedules.cpu.templates.layered_winograd import LayeredWinograd
 from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
 from voxc.schedules.cpu.templates.staged_winograd import StagedWinograd
 from voxc.schedules.cpu.templates.winograd import Winograd
 
-TEMPLATES = [Winograd, NestedWinograd, StagedWinograd, RowWinograd]
+TEMPLATES = [Winograd, NestedWinograd, LayeredWinograd, StagedWinograd, RowWinograd]
 
 
 def max_pool(b, x, window=(2, 2, 2), **settings):

@@ -15,6 +15,7 @@ from voxc.schedules.cpu.templates.depthwise import Depthwise
 from voxc.schedules.cpu.templates.depthwise_winograd import DepthwiseWinograd
 from voxc.schedules.cpu.templates.direct import Direct
 from voxc.schedules.cpu.templates.elementwise import Map
+from voxc.schedules.cpu.templates.layered_winograd import LayeredWinograd
 from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 from voxc.schedules.cpu.templates.planar import Planar
 from voxc.schedules.cpu.templates.planar_winograd import PlanarWinograd
@@ -34,6 +35,7 @@ CHANNELS = {
     Winograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     StagedWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     NestedWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
+    LayeredWinograd: ([1, 1, 1, 2], [3, 8, 16, 21, 48, 70, 136], [5, 8, 16, 27, 48, 70]),
     RowWinograd: ([1, 1, 1, 2], [1, 2, 3, 4, 16, 21, 96], [5, 8, 16, 27, 48]),
     Direct: ([1, 1, 1, 3], [1, 3, 16, 21, 70, 288], [1, 5, 16, 27, 48, 70]),
     Depthwise: ([3, 8, 16, 27, 40], [1, 1, 1, 2, 4], [1, 1, 1, 2, 3, 4]),
@@ -57,7 +59,8 @@ def random_convolution(b, kind, template, choices, sizes):
         if template is PlanarWinograd and kind is Convolution and operator.stride[2] > 1:
             continue
         least = (lambda stride: stride + 1) if kind is Convolution else (lambda stride: 2 * stride)
-        if template is NestedWinograd and not all(taps >= least(step) and 1 in (step, gap) for taps, step, gap in axes):
+        is_nested = issubclass(template, NestedWinograd)
+        if is_nested and not all(taps >= least(step) and 1 in (step, gap) for taps, step, gap in axes):
             continue
         if template is DepthwiseWinograd and not (transformable[0] and axes[0][0] >= least(axes[0][1])):
             continue

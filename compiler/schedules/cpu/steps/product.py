@@ -88,6 +88,7 @@ class Product:
         self.axes = stored = {axis: axes[axis] for axis in (*self._storage_order(), "vector", "lane")}
         self._outer = {**points, "panel": columns.panels, **runs, "strip": strips}
         self._stored: Stage | None = None
+        self._loops: list[Loop] = []  # around its multiply-adds, once it is scheduled
         if math.prod(runs.values()) > 1:
             self._stored = reduce("product", stored, runs, partial)
             return
@@ -125,6 +126,7 @@ class Product:
         if self._stored:
             nest.compute_at(self._stored, consumer, list(self._task)[-1])
         inner = self._accumulate_in_registers(nest, holder, outer)
+        self._loops = [(holder, outer), (self._partial, inner)]
         if list(outer)[-1] == "strip":
             at = task or nest.variables(consumer, ["group", "part"])
             for stage, loops in around:
@@ -132,6 +134,20 @@ class Product:
             self._prefetch_weights(nest, at, holder, inner)
         for rows in ahead if self._knobs.ahead else ():
             prefetch_rows(nest, rows, [*around, (holder, outer)], (self._partial, inner))
+
+    def prefetch_stage(
+        self, nest: Nest, stage: Stage, at: Index, last: str, around: Sequence[Loop] = (), onward: int = 0
+    ) -> None:
+        """Fetch the block that an earlier pass stored at a point of its axes as far as `last`, or one `onward`."""
+        loops, (_, inner) = [*around, *self._loops], self._loops[-1]
+        during = {axis: size for _, extents in loops for axis, size in extents.items()}
+        now = ravel({a: v for owner, extents in loops for a, v in nest.variables(owner, list(extents)).items()}, during)
+        count = math.prod(list(stage.axes.values())[list(stage.axes).index(last) + 1 :])
+        each, line = ceil_div(count, math.prod(during.values())), CACHE_LINE // item_bytes(str(stage.tensor.dtype))
+        elements = [
+            onward * count + now * each + offset for offset in range(0, typical(each), line) if self._knobs.ahead
+        ]
+        nest.prefetch_past(self._partial, list(inner)[-1], stage, at, elements)
 
     def skip_strips(self, nest: Nest, limits: Limits, task: Index) -> None:
         """Of what is stored. The consumer skips its own."""
@@ -188,12 +204,8 @@ class ProductPass(Product):
         inner = self._accumulate_in_registers(nest, stored, outer)
         self._prefetch_weights(nest, nest.variables(stored, ["group", "part"]), stored, inner)
 
-        during = {**outer, **inner}
-        now = ravel(nest.variables(stored, list(outer)) | nest.variables(self._partial, list(inner)), during)
-        matrix = math.prod(size for axis, size in left.axes.items() if axis not in tasks)
-        each, line = ceil_div(matrix, math.prod(during.values())), CACHE_LINE // self._element_bytes
-        ahead = [matrix + now * each + own for own in range(0, typical(each), line) if self._knobs.ahead]
-        nest.prefetch_past(self._partial, list(inner)[-1], left, nest.variables(stored, tasks), ahead)
+        self._loops = [(stored, outer), (self._partial, inner)]
+        self.prefetch_stage(nest, left, nest.variables(stored, tasks), "block", onward=1)
         nest.parallel(stored, tasks)
         nest.pad(stored, list(self._points)[-1])
 

@@ -13,6 +13,7 @@ from .expanded_depthwise import ExpandedDepthwise
 from .gradient_depthwise import DepthwiseGradient
 from .gradient_direct import DirectGradient
 from .gradient_winograd import WinogradGradient
+from .layered_winograd import LayeredWinograd
 from .nested_winograd import NestedWinograd
 from .normalization import Normalization
 from .planar import Planar
@@ -30,6 +31,7 @@ TEMPLATES: list[type[Template]] = [
     Winograd,
     NestedWinograd,
     StagedWinograd,
+    LayeredWinograd,
     RowWinograd,
     Direct,
     Depthwise,
