@@ -134,4 +134,5 @@ class NestedStages:
         nest.pad(self.planes, "d")
 
     def limits(self, at: Index) -> list[tuple[Expr, int]]:
-        return boxlimits(self._box.tilings, at, (0, at.strip * self._box.tile[1], 0))[1:2]
+        """Of a strip, where the height is open."""
+        return box_limits(self._box.tilings, at, (0, at.strip * self._box.tile[1], 0))[1:2]
