@@ -64,7 +64,7 @@ def random_convolution(b, kind, template, choices, sizes):
             continue
         if template is DepthwiseWinograd and not (transformable[0] and axes[0][0] >= least(axes[0][1])):
             continue
-        if any(transformable[:2]) or "winograd" not in template.name:
+        if any(transformable[:2]) or template.is_direct:
             return operator
 
 

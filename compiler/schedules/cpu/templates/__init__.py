@@ -12,6 +12,7 @@ from .elementwise import Map
 from .expanded_depthwise import ExpandedDepthwise
 from .gradient_depthwise import DepthwiseGradient
 from .gradient_direct import DirectGradient
+from .gradient_rows import RowGradient
 from .gradient_winograd import WinogradGradient
 from .layered_winograd import LayeredWinograd
 from .nested_winograd import NestedWinograd
@@ -40,6 +41,7 @@ TEMPLATES: list[type[Template]] = [
     ExpandedDepthwise,
     WinogradGradient,
     DirectGradient,
+    RowGradient,
     DepthwiseGradient,
     Pool,
     Map,

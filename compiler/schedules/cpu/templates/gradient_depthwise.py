@@ -10,12 +10,12 @@ from ....ir.kernel import Kernel
 from ....ir.operators import WeightGradient
 from ....prices import Work
 from ....target import CpuTarget
-from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, TAPS, VOXEL, Expr, Index, compute
+from ....te_ops.operands import Operands
+from ....te_ops.stages import TAPS, VOXEL, Expr, Index, compute
 from ...template import divisor, lanes_of
 from ..estimate import FMA_LATENCY, Estimate, cache_lines
 from ..families import LaneWise
-from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Stretches, Walk
 from ..steps.result import Columns
 from ..steps.tiling import box_sizes, slab_voxels, tilings
 from .depthwise import lane_slab
@@ -75,14 +75,15 @@ class DepthwiseGradient(LaneWise):
         def taps(at: Index) -> list[Expr]:
             return [at.tap_d, at.tap_h * high + at.row, at.tap_w * wide + at.column]
 
-        def locate(at: Index) -> tuple[Position, Expr]:
-            return (filter_(at), at.channel, *taps(at)), ALWAYS
+        def find(at: Index, channel: Expr, taps: Sequence[Expr]) -> Index:
+            d, h, w = taps
+            return at.but(channel=channel, tap_d=d, tap_h=h // high, tap_w=w // wide, row=h % high, column=w % wide)
 
         slab = lane_slab(operands, boxes, block, columns.lanes, filter_, walk.place)
         gradient = compute(
             "output_gradient",
             {**block, **voxels, **lane},
-            lambda at: walk.gradient(operands, at, filter_(at), at.on(VOXEL)),
+            lambda at: walk.gradient(operands, at, filter_(at)),
         )
         steps = (size // held for size, held in zip(convolution.kernel, (1, high, wide)))
         outer = {"channel": convolution.group_channels, **dict(zip(TAPS, steps))}
@@ -90,11 +91,11 @@ class DepthwiseGradient(LaneWise):
         total = Accumulation(
             task, walk.blocks, outer, registers, voxels, lambda at: slab(at, at.on(VOXEL), taps(at)) * gradient(at)
         )
-        gathered = Gathered(operands, task, {**outer, **registers}, total.stage, locate)
+        stretches = Stretches({}, convolution.group_channels, lambda at, channel: (filter_(at), channel), find)
+        gathered = Gathered(operands, task, total.stage, stretches, columns.widest)
 
-        nest = gathered.nest()
-        nest.arrange(gathered.share)
-        total.schedule(nest, gathered.share, unroll=1)
+        nest, at = gathered.nest()
+        total.schedule(nest, at, unroll=1)
         for stage in (gradient, slab.stage):
             nest.compute_at(stage, total.stage, "block")
         nest.arrange(gradient)

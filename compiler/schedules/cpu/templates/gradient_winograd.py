@@ -11,14 +11,14 @@ from ....ir.operators import WeightGradient
 from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops import toom_cook
-from ....te_ops.operands import Operands, Position
-from ....te_ops.stages import ALWAYS, VOXEL, Expr, Index, compute
+from ....te_ops.operands import Operands
+from ....te_ops.stages import VOXEL, Expr, Index, compute
 from ...template import ceil_div, even_part, lanes_of
 from ..estimate import Estimate, fits_registers, most_scalars, register_tile, vector_counts
 from ..families import Transforming
-from ..steps.gradient import SPLITS, Accumulation, Gathered, Walk
+from ..steps.gradient import SPLITS, Accumulation, Gathered, Stretches, Walk, matrices
 from ..steps.prefetch import Rows
-from ..steps.result import Columns, channel_of
+from ..steps.result import Columns, channel_of, vector_of
 from ..steps.tiling import box_input, transformed_tilings
 from ..steps.transform import Transform, algorithms, tile_choices
 
@@ -148,8 +148,9 @@ class WinogradGradient(Transforming):
             source = walk.source_rows(operands, at, first, min(plan.channels, convolution.group_channels))
             return [source, walk.gradient_rows(operands, at, columns.first_channel(at), columns.in_part)]
 
-        def locate(at: Index) -> tuple[Position, Expr]:
-            return (columns.channel(at), channel(at, *row(at)), *at.on(VOXEL)), ALWAYS
+        def find(at: Index, lane: Expr, taps: Sequence[Expr]) -> Index:
+            strip, row = vector_of(at.line * lanes + lane, plan.channels, self.rows)
+            return at.but(strip=strip, row=row, **dict(zip(VOXEL, taps)))
 
         axes = {
             **block,
@@ -166,7 +167,7 @@ class WinogradGradient(Transforming):
             "gradient",
             axes,
             plan.matrices("outputs", "whd"),
-            lambda at: walk.gradient(operands, at, columns.channel(at), at.on(VOXEL)),
+            lambda at: walk.gradient(operands, at, columns.channel(at)),
             load_once=True,
         )
         gradients = compute("gradients", axes, of_gradients.value)
@@ -175,11 +176,15 @@ class WinogradGradient(Transforming):
         inner = {"panel": self.panels, "strip": plan.strips, "row": self.rows, "vector": self.vectors}
         inner |= {**dict(zip(VOXEL, convolution.kernel)), "lane": columns.lanes}
         inverse = Transform("taps", {**plan.task, **inner}, plan.matrices("weights", "dhw"), total.stage)
-        gathered = Gathered(operands, plan.task, inner, inverse.value, locate)
+        share = compute("share", {**plan.task, **inner}, inverse.value)
+        lines = {"panel": self.panels, "vector": self.vectors, "line": self.lines}
+        stretches = Stretches(lines, lanes, lambda at, lane: (columns.channel(at), channel(at, at.line, lane)), find)
+        gathered = Gathered(operands, plan.task, share, stretches, columns.widest)
 
-        nest = gathered.nest()
-        inverse.schedule(nest, gathered.share, ["panel", "strip", "row", "vector"])
-        total.schedule(nest, gathered.share, None if self.shared else ahead)
+        nest, at = gathered.nest()
+        inverse.schedule(nest, share, ["panel", "strip", "row", "vector"])
+        nest.compute_at(total.stage, share, "piece")
+        total.schedule(nest, at, None if self.shared else ahead)
         for stage, transform, loops in (
             (inputs, of_inputs, ["tile", "line"]),
             (gradients, of_gradients, ["tile", "panel", "vector"]),
@@ -213,6 +218,4 @@ class _Plan:
         self.shared_bytes = self.walk.tiles * math.prod(self.points.values()) * vectors * target.vector_bytes
 
     def matrices(self, kind: str, order: str) -> dict[str, toom_cook.Matrix]:
-        """The input's are those of the forward pass, and the others their transposes."""
-        matrices = {axis: getattr(self.algorithms[axis], kind) for axis in order}
-        return matrices if kind == "inputs" else {axis: tuple(zip(*matrix)) for axis, matrix in matrices.items()}
+        return matrices({axis: self.algorithms[axis] for axis in order}, kind)
