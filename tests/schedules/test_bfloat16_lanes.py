@@ -150,3 +150,13 @@ def test_a_large_bottleneck_is_joined_and_takes_pairs():
     y = b.conv(b.activation(b.conv(x, 96, 1), LEAKY), 96, groups=96, stride=(1, 2, 2))
     (kernel,) = kernels_of(b.finished([y], [x, y]), TARGET, "bfloat16")
     assert kernel.expansion and choose(kernel, TARGET, "auto").paired
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_source_beyond_the_caches_is_prefetched(paired):
+    b = Builder(0)
+    x = b.input(b.normal((1, 64, 8, 32, 40)))
+    y = b.conv(b.binary("multiply", x, b.input(b.normal(x.shape))), 64, groups=64)
+    target = dataclasses.replace(TARGET, l3_bytes=TARGET.l2_bytes)
+    kernel = kernels_of(b.finished([y], [x, y]), target, "bfloat16")[-1]
+    assert "prefetch" in SlidingDepthwise((2, 4), 8, 2, paired=paired).schedule(kernel, target).script()

@@ -151,7 +151,7 @@ class SlidingDepthwise(Sliding):
         sliding.skip_padding(nest, result.stage, at)
 
         def next_input(row: Expr) -> Position:
-            d, h, w = read(at.but(tap_d=deep.taps - 1, tap_h=high.taps - 1))
+            d, h, w = read(at.but(row=0, tap_d=deep.taps - 1, tap_h=high.taps - 1, tap_w=0))
             return at.sample, columns.first_channel(at), d, h + (1 + row) * high.gap, w
 
         new = min(self.rows * wide.stride, wide.span)
