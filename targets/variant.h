@@ -29,12 +29,12 @@ __attribute__((target("xsave")))
 #endif
 static inline int voxc_has_feature(const char *feature) {
     /* Where CPUID tells of each, and which registers the system must save for it, as bits of XCR0. */
-    static const struct { const char *name; unsigned leaf, word, bit, saved; } known[] = {
-        {"fma", 1, 2, 12, 6},         {"movbe", 1, 2, 22, 0},       {"avx", 1, 2, 28, 6},
-        {"f16c", 1, 2, 29, 6},        {"abm", 0x80000001, 2, 5, 0}, {"bmi1", 7, 1, 3, 0},
-        {"avx2", 7, 1, 5, 6},         {"bmi2", 7, 1, 8, 0},         {"avx512f", 7, 1, 16, 0xE6},
-        {"avx512dq", 7, 1, 17, 0xE6}, {"avx512cd", 7, 1, 28, 0xE6}, {"avx512bw", 7, 1, 30, 0xE6},
-        {"avx512vl", 7, 1, 31, 0xE6},
+    static const struct { const char *name; unsigned leaf, word, bit, saved, subleaf; } known[] = {
+        {"fma", 1, 2, 12, 6, 0},           {"movbe", 1, 2, 22, 0, 0},         {"avx", 1, 2, 28, 6, 0},
+        {"f16c", 1, 2, 29, 6, 0},          {"abm", 0x80000001, 2, 5, 0, 0},   {"bmi1", 7, 1, 3, 0, 0},
+        {"avx2", 7, 1, 5, 6, 0},           {"bmi2", 7, 1, 8, 0, 0},           {"avx512f", 7, 1, 16, 0xE6, 0},
+        {"avx512dq", 7, 1, 17, 0xE6, 0},   {"avx512cd", 7, 1, 28, 0xE6, 0},   {"avx512bw", 7, 1, 30, 0xE6, 0},
+        {"avx512vl", 7, 1, 31, 0xE6, 0},   {"sse4a", 0x80000001, 2, 6, 0, 0}, {"avx512_bf16", 7, 0, 5, 0xE6, 1},
     };
     int words[4];
     __cpuidex(words, 1, 0);
@@ -43,7 +43,7 @@ static inline int voxc_has_feature(const char *feature) {
         if (strcmp(known[index].name, feature)) continue;
         __cpuidex(words, (int)(known[index].leaf & 0x80000000), 0); /* the highest leaf of its range */
         if ((unsigned)words[0] < known[index].leaf || (saved & known[index].saved) != known[index].saved) return 0;
-        __cpuidex(words, (int)known[index].leaf, 0);
+        __cpuidex(words, (int)known[index].leaf, (int)known[index].subleaf);
         return words[known[index].word] >> known[index].bit & 1;
     }
     return 0;

@@ -12,7 +12,8 @@ from tvm import sym, tirx
 
 from ..te_ops.functions import dtype_of, rounded_to_bfloat16
 from ..te_ops.stages import DOT, PAIR, ROUNDED, UNZIPPED, ZIPPED, Expr, index
-from .formulas import find
+from .bfmmla import with_blocks
+from .formulas import find, is_marked
 
 # By a target's `bfloat16_dot`: LLVM's name for the extension, the lanes of a register, and the dot product.
 _INSTRUCTIONS = {
@@ -20,7 +21,8 @@ _INSTRUCTIONS = {
     "bfmmla": ("+bf16", 4, "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
 }
 _ROUND_TWO = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-_WRAPPER = re.compile(r"voxc_(dot|round)_(\d+)")
+_BLOCK = "llvm.aarch64.neon.bfmmla"
+_WRAPPER = re.compile(r"voxc_(dot|block|round)_(\d+)")
 
 
 def llvm_features(instruction: str | None) -> list[str]:
@@ -31,14 +33,14 @@ def with_plain_rounding(function: Any) -> Any:
     """For a device with no instruction for it. It goes before the loops become vectors."""
 
     def spelt_out(call: Expr) -> Expr:
-        return rounded_to_bfloat16(call.args[0]) if _is(call, ROUNDED) else call
+        return rounded_to_bfloat16(call.args[0]) if is_marked(call, ROUNDED) else call
 
     return tvm_ffi.structural_map(function, (tvm.ir.Call, spelt_out))
 
 
 def with_instructions(function: Any, instruction: str | None) -> Any:
     """It goes after unrolling. Without an instruction that it knows, a dot product is two multiply-adds."""
-    analyzer = sym.Analyzer()
+    function, analyzer = with_blocks(function) if instruction == "bfmmla" else function, sym.Analyzer()
 
     def add_dot(total: Expr, dot: Expr) -> Expr:
         if instruction in _INSTRUCTIONS:
@@ -47,18 +49,18 @@ def with_instructions(function: Any, instruction: str | None) -> Any:
         return low_a * low_b + (high_a * high_b + total)
 
     def added(add: Expr) -> Expr:
-        if _is(add.b, DOT):
+        if is_marked(add.b, DOT):
             return add_dot(add.a, add.b)
-        return add_dot(add.b, add.a) if _is(add.a, DOT) else add
+        return add_dot(add.b, add.a) if is_marked(add.a, DOT) else add
 
     def called(call: Expr) -> Expr:
-        if _is(call, ROUNDED):
+        if is_marked(call, ROUNDED):
             return tirx.call_pure_extern(dtype_of(call), f"voxc_round_{_lanes(call)}", *call.args)
-        if _is(call, DOT):
+        if is_marked(call, DOT):
             return add_dot(_filled(-0.0, "float32", call), call)
-        if _is(call, ZIPPED) or _is(call, UNZIPPED):
+        if is_marked(call, ZIPPED) or is_marked(call, UNZIPPED):
             return _shuffled(call)
-        return _paired(call, analyzer) if _is(call, PAIR) else call
+        return _paired(call, analyzer) if is_marked(call, PAIR) else call
 
     return tvm_ffi.structural_map(tvm_ffi.structural_map(function, (tirx.Add, added)), (tvm.ir.Call, called))
 
@@ -76,6 +78,7 @@ def with_wrappers(body: Any, instruction: str | None) -> Any:
 def _wrapper(kind: str, lanes: int, instruction: str) -> str:
     """Its arguments are widened to whole registers, since LLVM would call a library for some other widths."""
     _, register, intrinsic = _INSTRUCTIONS[instruction]
+    intrinsic = _BLOCK if kind == "block" else intrinsic
     whole = -(-lanes // register) * register
 
     def vector(element: str, count: int = whole) -> str:
@@ -133,7 +136,7 @@ def _shuffled(call: Expr) -> Expr:
     if (lanes := _lanes(call)) % 8:
         raise AssertionError(f"only whole blocks of 8 lanes can be zipped, and this vector has {lanes}")
     order = sorted(range(lanes), key=lambda lane: lane % 8 // 4)
-    if _is(call, UNZIPPED):
+    if is_marked(call, UNZIPPED):
         return tirx.Shuffle(list(call.args), [order.index(lane) for lane in range(lanes)])
     halves = tirx.Shuffle(list(call.args), [lane + half for lane in order for half in (0, lanes)])
     return tirx.reinterpret(dtype_of(call), halves)
@@ -167,7 +170,3 @@ def _equals(value: Expr, number: int) -> bool:
 
 def _lanes(value: Expr) -> int:
     return int(tvm.DataType(dtype_of(value)).lanes)
-
-
-def _is(value: Expr, marker: str) -> bool:
-    return isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == marker

@@ -239,3 +239,7 @@ def _renewed(function: Any) -> Any:
 
 def _nests(root: Any) -> list[Any]:
     return [root] if root.block.iter_vars else list(tirx.stmt_list(root.block.body))
+
+
+def is_marked(value: Expr, marker: str) -> bool:
+    return isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == marker

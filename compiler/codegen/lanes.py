@@ -33,7 +33,7 @@ def _share_loads(loop: Any, vector_bytes: int) -> Any:
     if not all(isinstance(statement, tirx.BufferStore | tirx.Evaluate) for statement in statements):
         return loop
     stores = [statement for statement in statements if isinstance(statement, tirx.BufferStore)]
-    offsets: dict[tuple[Any, _Base], set[int]] = defaultdict(set)
+    offsets: dict[tuple[Any, Structure], set[int]] = defaultdict(set)
     for store in stores:
         for factor in _factors(store.value):
             if (load := _broadcast_load(factor)) is not None:
@@ -75,8 +75,8 @@ def _broadcast_load(value: Expr) -> Expr | None:
     return value.value if is_load and str(value.value.ty.dtype) in ("float32", "float64") else None
 
 
-class _Base:
-    """An index, compared by its structure."""
+class Structure:
+    """An expression, compared by its structure."""
 
     def __init__(self, expression: Expr) -> None:
         self.expression = expression
@@ -85,14 +85,14 @@ class _Base:
         return int(tvm_ffi.structural_hash(self.expression))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Base) and bool(tvm_ffi.structural_equal(self.expression, other.expression))
+        return isinstance(other, Structure) and bool(tvm_ffi.structural_equal(self.expression, other.expression))
 
 
-def _split_offset(index: Expr) -> tuple[_Base, int]:
+def _split_offset(index: Expr) -> tuple[Structure, int]:
     """The simplifier leaves an index's constant term last."""
     if isinstance(index, tirx.Add) and isinstance(index.b, tirx.IntImm):
-        return _Base(index.a), int(index.b)
-    return _Base(index), 0
+        return Structure(index.a), int(index.b)
+    return Structure(index), 0
 
 
 def _vector_around(offset: int, offsets: set[int], lanes: int) -> tuple[int, int]:

@@ -7,17 +7,18 @@ import re
 import cases
 import pytest
 import small_networks
+import test_bfloat16
 import test_expansions
 import test_gradient_templates
 import test_templates
 from cases import LIMITS, assert_close, builder
 from emulated import require_arm, run_module
 from test_assembly import LAYERS, assembly, innermost_loops, layer
-from test_templates import Map, Statistics, check_convolution
+from test_templates import Direct, Map, StagedWinograd, Statistics, check_convolution
 
 import voxc
 import voxc_runtime
-from benchmarks.graphs import build_module
+from benchmarks.graphs import build_module, kernels_of
 from voxc.autotune.candidate import build_candidate
 from voxc.codegen.lanes import _vector_around
 from voxc.graph import chains
@@ -81,6 +82,31 @@ def test_pooling(kind, target, seed):
 @pytest.mark.parametrize("template", [Map, Statistics])
 def test_norm_and_elementwise(template, target, seed):
     test_templates.test_norm_and_elementwise(template, target, seed)
+
+
+@seeds
+@pytest.mark.parametrize("template", [Direct, StagedWinograd], ids=lambda template: template.name)
+def test_convolution_in_bfloat16(template, seed):
+    require_arm()
+    target = load_target("arm64").in_bfloat16[0]
+    b, program, _, of_rounded = test_bfloat16.drawn_layer(template, Convolution, seed, target)
+    (actual,) = run_module(build_module(program, target), b.inputs(), cpu="max")
+    assert_close(actual, of_rounded, LIMITS["float32" if template is Direct else "bfloat16"])
+
+
+def test_in_bfloat16_the_product_is_bfmmla_without_spills():
+    require_arm()
+    b, target = builder("bfmmla"), load_target("neoverse-n1").in_bfloat16[0]
+    x = b.input(b.normal((1, 64, 2, 5, 12)))
+    y = b.conv(x, 24, kernel=1)
+    (kernel,) = kernels_of(b.finished([y], [x, y]), target, "bfloat16")
+    best = max(innermost_loops(assembly("direct", kernel, target)), key=lambda loop: "".join(loop).count("bfmmla"))
+    assert "".join(best).count("bfmmla") >= 0.4 * len(best)
+    assert not [line for line in best if re.search(r"\b[qds]\d+, \[sp\b", line)]
+
+    module = build_module(b.lower([y], target, [x, y], precision="bfloat16"), target)
+    factors = (test_bfloat16.rounded(b.values[tensor]) for tensor in b.graph.nodes[0].inputs)
+    assert_close(run_module(module, b.inputs(), cpu="max")[0], cases.convolve(b.graph.nodes[0].operator, *factors))
 
 
 def test_a_unet_matches_under_qemu_and_refuses_another_processor(tmp_path):

@@ -20,6 +20,7 @@ _GENERIC_READ, _SHARE_EVERYTHING, _OPEN_EXISTING = 0x8000_0000, 7, 3
 _NO_CRASH_DIALOG = 3  # SEM_FAILCRITICALERRORS and SEM_NOGPFAULTERRORBOX
 _LOCALE_PER_THREAD, _LC_CTYPE = 1, 2
 _LINUX_NAMES = {"bmi": "bmi1", "fma3": "fma", "lzcnt": "abm", "sse3": "pni", "sse41": "sse4_1", "sse42": "sse4_2"}
+_LINUX_NAMES["avx512bf16"] = "avx512_bf16"
 # NumPy before 2.4 does not ask for these. Every processor with AVX2 has them.
 _WITH_AVX2 = ("BMI", "BMI2", "LZCNT", "MOVBE")
 
@@ -30,6 +31,8 @@ def cpuinfo() -> dict[str, str]:
     place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
     with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
         facts["model name"] = winreg.QueryValueEx(key, "ProcessorNameString")[0].strip()
+        if winreg.QueryValueEx(key, "VendorIdentifier")[0] == "AuthenticAMD":  # NumPy does not ask for this one
+            facts["flags"] += " sse4a"
         if numbers := re.search(r"Family (\d+) Model (\d+)", winreg.QueryValueEx(key, "Identifier")[0]):
             facts["cpu family"], facts["model"] = numbers.groups()
     return facts
