@@ -114,7 +114,8 @@ class _Compiled:
     _device = CPU
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        self._graph, self._options = graph, options | {"precision": precision_of(graph)}
+        self._graph = graph
+        self._options: dict[str, Any] = {**options, "precision": precision_of(graph)}
         self._chosen = repr(sorted(self._options.items())), _last_change(options.get("records"))
         nodes = graph.graph.find_nodes(op="placeholder")
         self._numbers = {place for place, node in enumerate(nodes) if private.is_number_as_tensor(node)}

@@ -19,7 +19,7 @@ from ._aliases import CPU
 from ._calls import dtype_name
 
 _HALVES = frozenset((torch.float16, torch.bfloat16))
-_PRODUCT = re.compile(r"conv(olution|(_transpose)?\dd)|(bi)?linear|\w*mm|matmul|einsum|\w*attention\w*")
+_PRODUCT = re.compile(r"conv(olution|(_transpose)?\dd)|(bi)?linear|\w*(mm|mv|dot)|matmul|inner|einsum|\w*attention\w*")
 _METHODS_ON_CPU = {"cuda": "cpu", "half": "float", "bfloat16": "float"}
 
 

@@ -205,7 +205,7 @@ def test_five_folds_are_packed_once_if_they_fit(limit, value, counts, monkeypatc
     monkeypatch.setattr(_kept, limit, value)
     network, folds = block(), [block(seed).state_dict() for seed in range(5)]
     compiled = torch.compile(network, backend="voxc")
-    with mock.patch.object(_backend, "compile_model", wraps=_backend.compile_model) as compiler:
+    with mock.patch.object(_backend, "compile_graph", wraps=_backend.compile_graph) as compiler:
         for count, scan in zip(counts, torch.randn(3, *SHAPE)):
             for fold in folds:
                 network.load_state_dict(fold)
