@@ -110,7 +110,8 @@ _RESIDENT = {
 _KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name not in ("name", "in_bfloat16"))
 _SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
 _NEWER = "newer"  # the table of the facts that differ on a processor with more features
-DOT_INSTRUCTIONS = ("vdpbf16ps", "bfmmla", "portable")  # the last is plain arithmetic, and no faster
+# With the architecture and the vector bytes that each needs. The last is plain arithmetic, and no faster than float32.
+_DOT_INSTRUCTIONS = {"vdpbf16ps": ("x86_64", 64), "bfmmla": ("aarch64", 16), "portable": None}
 _TENSOR_RATE = "tensor_multiply_adds_per_cycle"  # left out, it is the least that any card with tensor cores has
 _TOLD_BY_THE_DRIVER = ("multiprocessors", "shared_bytes", "l2_bytes", "memory_bytes_per_cycle")
 
@@ -277,7 +278,11 @@ def _with_facts(file: Traversable, facts: dict[str, Any]) -> CpuTarget:
         _refuse(file, ["the caches must grow: l1_bytes <= l2_bytes <= l3_bytes (with no L3, repeat l2_bytes)"])
     features = tuple(feature.strip().lower() for feature in facts["features"])
     prices = replace(NOMINAL, **facts.get("prices", {}))
-    return CpuTarget(name=Path(file.name).stem, **{**facts, "features": features, "prices": prices})
+    target = CpuTarget(name=Path(file.name).stem, **{**facts, "features": features, "prices": prices})
+    needs = _DOT_INSTRUCTIONS.get(target.bfloat16_dot or "")
+    if needs and needs != (architecture_of(target), target.vector_bytes):
+        _refuse(file, [f"{target.bfloat16_dot} is an instruction of {needs[0]} with vectors of {needs[1]} bytes"])
+    return target
 
 
 def _dpu(file: Traversable, facts: dict[str, Any]) -> Target:
@@ -343,7 +348,7 @@ def _unmet_requirement(key: str, value: object) -> str | None:
     if key in _SWITCHES:
         return None if isinstance(value, bool) else "true or false"
     if key == "bfloat16_dot":
-        return None if value in DOT_INSTRUCTIONS else " or ".join(map(repr, DOT_INSTRUCTIONS))
+        return None if value in list(_DOT_INSTRUCTIONS) else " or ".join(map(repr, _DOT_INSTRUCTIONS))
     if key in ("description", "host"):
         return None if isinstance(value, str) else "text in quotes"
     if key in ("triple", "cpu"):

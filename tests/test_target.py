@@ -9,6 +9,7 @@ from voxc.ir.operators import Convolution
 from voxc.ir.scalar import Elementwise
 from voxc.ir.view import View
 from voxc.schedules.choice import choose
+from voxc.systems import choose_targets, in_precision
 from voxc.target import load_target, shipped_targets
 from voxc_runtime import ArgumentError, VoxcError
 
@@ -168,3 +169,49 @@ def test_a_slow_last_cache_gives_these_strided_layers_smaller_tasks(layer):
     fast = dataclasses.replace(slow, prefetch_hides_l3=True)
     held = {target: choose(kernel, target, "auto").estimate(kernel, target).task_bytes for target in (slow, fast)}
     assert held[slow] < held[fast] / 2
+
+
+ZEN_4 = set(load_target("x86-avx512").in_bfloat16[0].features)
+
+
+def names(target, precision="bfloat16", system=None):
+    return [(each.name, each.bfloat16_dot) for each in in_precision(choose_targets(target, system)[0], precision)]
+
+
+def test_a_named_target_has_a_variant_with_dot_products_before_its_own():
+    assert names("x86-avx512") == [("x86-avx512-bf16", "vdpbf16ps"), ("x86-avx512", None)]
+    assert names("neoverse-n1") == [("neoverse-n1-bf16", "bfmmla"), ("neoverse-n1", None)]
+    assert names("x86-avx512", "float32") == names("x86-avx512", "float16") == [("x86-avx512", None)]
+    assert names("x86-avx2") == [("x86-avx2", None)]
+    assert names("arm64", system="macos") == [("arm64", None)]
+    (windows,) = choose_targets("x86-avx512", "windows")
+    assert {each.triple for each in in_precision(windows, "bfloat16")} == {windows.triple}
+
+
+def test_host_has_dot_products_only_where_they_are_fast(monkeypatch):
+    pretend(monkeypatch, ZEN_4)
+    assert names("host") == [("x86-avx512-bf16", "vdpbf16ps")]
+    pretend(monkeypatch, ZEN_4 - {"sse4a"})  # a Xeon
+    assert names("host") == [("x86-avx512", None)]
+
+
+def test_host_takes_a_newer_processors_prices_and_keeps_its_name_and_features(monkeypatch):
+    shipped = load_target("x86-avx512")
+    pretend(monkeypatch, ZEN_4)
+    host = load_target("host")
+    assert (host.name, host.features, host.bfloat16_dot) == (shipped.name, shipped.features, None)
+    assert host.prices == shipped.in_bfloat16[0].prices != shipped.prices
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('features = ["avx512_bf16"]', "'newer' must be a table with 'features' and 'bfloat16_dot'"),
+        ('features = ["amx"]\nbfloat16_dot = "amx"', "'bfloat16_dot' must be 'vdpbf16ps' or"),
+        ('features = ["bf16"]\nbfloat16_dot = "bfmmla"', "bfmmla is an instruction of aarch64"),
+    ],
+)
+def test_a_wrong_table_for_a_newer_processor_is_refused(tmp_path, table, message):
+    (file := tmp_path / "mine.toml").write_text(f"{AVX2}\n[newer]\n{table}\n")
+    with pytest.raises(VoxcError, match=message):
+        load_target(file)
