@@ -54,7 +54,8 @@ class _Scores:
     adjustments: tuple[tuple[Node, _Matrix], ...] = ()  # each scalar operator, and the input of it that is the scores
 
 
-def attention(graph: Rewriter, node: Node) -> Tensor | None:
+def attention(graph: Rewriter, node: Node, lists_rows: bool = False) -> Tensor | None:
+    """With `lists_rows` the template takes a constant mask as a list of its distinct rows."""
     if not (product := contraction(node)) or "float" not in node.outputs[0].dtype:
         return None
     for (weights, labels), (values, own) in (product.factors, product.factors[::-1]):
@@ -72,14 +73,13 @@ def attention(graph: Rewriter, node: Node) -> Tensor | None:
             scores.keys[0], values
         ):
             values = arranged(graph, values, own, (*batch, key, channels[0]))
-            result = _emit(
-                graph, scores, values, Tensor((*weights.shape[:-2], queries, count), node.outputs[0].dtype), found[1]
-            )
+            like = Tensor((*weights.shape[:-2], queries, count), node.outputs[0].dtype)
+            result = _emit(graph, scores, values, like, found[1], lists_rows)
             return arranged(graph, result, (*batch, query, channels[0]), product.result)
     return None
 
 
-def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed: Zeroed) -> Tensor:
+def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed: Zeroed, lists_rows: bool) -> Tensor:
     inputs, scale, batches = [], scores.scale, [scores.batch, scores.batch, like.shape[:-2]]
     for tensor, *labels in (scores.queries, scores.keys):
         tensor, factor = _unscaled(graph, tensor)
@@ -98,21 +98,27 @@ def _emit(graph: Rewriter, scores: _Scores, values: Tensor, like: Tensor, zeroed
     listed: list[int] = []
     for at, operand in list(enumerate(inputs))[3:]:
         if operand.data is not None and min(operand.shape[-2:]) >= _LARGE_SIDE:
-            inputs[at], picks = _compacted(operand.data.reshape(operand.shape), operand.dtype)
+            inputs[at], picks = _compacted(operand.data.reshape(operand.shape), operand.dtype, lists_rows)
             if picks:
                 listed, inputs, batches = [*listed, at], [*inputs, picks], [*batches, batches[at]]
     layer = Attention(scale, composer.finished(), tuple(batches), zeroed, tuple(listed))
     return graph.emit(layer, inputs, like.shape, like.dtype)
 
 
-def _compacted(operand: npt.NDArray[Any], dtype: str) -> tuple[Tensor, Tensor | None]:
-    """With rows of whole vectors. Matrices that repeat, as the masks of shifted windows do, are kept once."""
-    matrices, places = operand.reshape(-1, *operand.shape[-2:]), dict[bytes, int]()
-    picks = [places.setdefault(hashlib.sha256(own.tobytes()).digest(), len(places)) for own in matrices]
-    is_listed = 2 * len(places) <= len(picks)
-    kept = matrices[np.unique(picks, return_index=True)[1]] if is_listed else operand
-    padded = Tensor.constant(np.pad(kept, [(0, 0)] * (kept.ndim - 1) + [(0, -kept.shape[-1] % _LANES)]), dtype)
-    return padded, Tensor.constant(np.reshape(picks, (*operand.shape[:-2], 1, 1)), "int64") if is_listed else None
+def _compacted(operand: npt.NDArray[Any], dtype: str, lists_rows: bool) -> tuple[Tensor, Tensor | None]:
+    """With rows of whole vectors. Matrices or rows that repeat, as in the masks of shifted windows, are kept once."""
+
+    def padded(values: npt.NDArray[Any]) -> Tensor:
+        return Tensor.constant(np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -queries % _LANES)]), dtype)
+
+    *batch, keys, queries = operand.shape
+    for rows, most in [(1, keys // 2)] * lists_rows + [(keys, math.prod(batch) // 2)]:
+        parts, places = operand.reshape(-1, rows, queries), dict[bytes, int]()
+        picks = [places.setdefault(hashlib.sha256(part.tobytes()).digest(), len(places)) for part in parts]
+        if len(places) <= most:
+            kept = parts[np.unique(picks, return_index=True)[1]]
+            return padded(kept), Tensor.constant(np.reshape(picks, (*batch, keys // rows, 1)), "int64")
+    return padded(operand), None
 
 
 def _in_place(graph: Rewriter, tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The passes, in order. Each makes a new graph, which is verified and may be dumped."""
 
+from functools import partial
+
 from ..ir.arrangement import Arrangement
 from ..ir.graph import Graph, Tensor
 from ..ir.layers import Attention, MatMul, RowNorm, Softmax
@@ -8,7 +10,7 @@ from ..ir.verify import verify
 from ..options import Options
 from ..schedules.backend import backend_of
 from ..schedules.choice import convolution_templates, layers_of
-from ..target import Device
+from ..target import CpuTarget, Device
 from .absorb import absorptions
 from .attention import attention
 from .calls import Call, kernel_calls
@@ -26,8 +28,6 @@ from .rows import row_norm, softmax
 from .rules import RULES, fewer_views
 from .skips import fuse_skips
 
-_DETECTIONS = {Attention: attention, RowNorm: row_norm, Softmax: softmax}
-
 
 def simplified(graph: Graph, options: Options) -> Graph:
     """What every target starts from, and what an accelerator takes its share of."""
@@ -36,7 +36,10 @@ def simplified(graph: Graph, options: Options) -> Graph:
 
 def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dict[Tensor, Place], list[Call]]:
     layers, convolutions = layers_of(target), convolution_templates(target)
-    detections = [rule for layer, rule in _DETECTIONS.items() if layer in layers]
+    # Beside dot products, reading whole masks from the third cache would add a third to attention's time.
+    lists_rows = isinstance(target, CpuTarget) and bool(target.bfloat16_dot)
+    rules = {Attention: partial(attention, lists_rows=lists_rows), RowNorm: row_norm, Softmax: softmax}
+    detections = [rule for layer, rule in rules.items() if layer in layers]
     graph = checked(
         rewritten(graph, [fewer_views, *MOVES, *detections, *absorptions(convolutions)]), "3-detect", options
     )

@@ -47,6 +47,7 @@ class Attention:
     # The rows whose weights are 0 in place of NaN: those of minus infinity alone, or all that have a NaN.
     zeroed: Literal["none", "masked", "nan"] = "none"
     # The operands that are a list of distinct matrices. Each has an input at the end, of (..., 1, 1), that picks one.
+    # On a processor the list may be of single rows, and that input then picks one for each key: (..., keys, 1).
     listed: tuple[int, ...] = ()
 
 

@@ -59,6 +59,20 @@ def test_the_mean_of_equal_values_is_that_value():
     assert set(result.tolist()) == {1.984375}
 
 
+def test_the_rows_that_masks_repeat_are_stored_once():
+    net = new_net("rows")
+    regions = net.random.integers(3, size=(4, 1, 37, 1))
+    masks = np.where(regions == regions.swapaxes(2, 3), 0, -100).astype(np.float32)
+    x = net.input((4, 2, 37, 4))
+    y = net.MatMul(net.Softmax(net.Add(scores_of(net, x, x), masks)), x)
+    program = lower(import_onnx(net.model(y)), TARGET, precision="bfloat16")
+    assert sum(at.buffer.size for at in program.run[0].reads if at.buffer.data is not None) < masks.nbytes / 4
+    x = torch.from_numpy(net.feeds[x])
+    for at_start in (False, True):
+        (result,) = run_guarded(program, TARGET, [x.numpy()], at_start)
+        assert_close(result, (x @ x.mT + torch.from_numpy(masks)).softmax(-1) @ x, 2e-2)
+
+
 def test_open_sizes_in_pairs():
     net = new_net("open")
     q, k, v = (net.input((2, 2, 8, 6), declared=("N", 2, tokens, 6)) for tokens in "QKK")

@@ -108,8 +108,8 @@ class _Task:
         self._keys, self._terms = kernel.inputs[1].shape[-2:]
         arrays = zip([*arguments.inputs, arguments.result], [*self._layer.batches, batch], strict=True)
         self._heads = {array: unravel(head, shape) if shape else [] for array, shape in arrays}
-        self._picks = {at: Scratch("pick", [1], "int64") for at in self._layer.listed}
-        self._heads |= {arguments.inputs[at]: [pick(0)] for at, pick in self._picks.items()}
+        lists = enumerate(self._layer.listed, 2 + self._layer.adjust.inputs)
+        self._picks = {arguments.inputs[at]: number for number, at in lists}
         self._rows = knobs.most_rows(target)
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
         keys = knobs.keys if isinstance(self._keys, Size) else even_part(self._keys, knobs.keys)
@@ -127,11 +127,9 @@ class _Task:
             attending = loop(strips, lambda strip: self._attend(strip, first, count, keys, values))
             return tirx.stmt_seq(taking_keys, taking_values, attending)
 
-        scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores, *self._picks.values()]
-        tables = enumerate(self._picks.values(), 2 + self._layer.adjust.inputs)
-        picking = (pick.store([0], self._read(number, 0, 0)) for number, pick in tables)
+        scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores]
         blocks = loop(pieces(self._keys, self._block), block)
-        return using(scratch, *picking, loop(strips, self._begin), blocks, loop(strips, self._finish))
+        return using(scratch, loop(strips, self._begin), blocks, loop(strips, self._finish))
 
     @property
     def _factor_dtype(self) -> str:
@@ -141,7 +139,8 @@ class _Task:
         return pieces(terms, self._TOGETHER)
 
     def _place(self, array: Array, row: Expr, column: Expr) -> Position:
-        return [*self._heads[array], row, column]
+        head = [self._read(self._picks[array], row, 0)] if array in self._picks else self._heads[array]
+        return [*head, row, column]
 
     def _read(self, number: int, row: Expr, column: Expr) -> Expr:
         array = self._arguments.inputs[number]
