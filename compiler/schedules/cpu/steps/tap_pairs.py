@@ -12,6 +12,7 @@ from tvm import tirx
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
 from ....prices import Work
+from ....target import CpuTarget
 from ....te_ops.dots import zipped
 from ....te_ops.functions import like, narrow
 from ....te_ops.operands import Array
@@ -19,7 +20,7 @@ from ....te_ops.stages import TAPS, Axes, Expr, Index, Stage, at_most, choose, c
 from ...nest import Nest
 from ...packing import PackedFormat
 from ...template import ceil_div
-from ..estimate import FMAS_PER_CYCLE
+from ..estimate import FMAS_PER_CYCLE, cache_lines
 from .result import Columns
 
 _DOT_LATENCY = 6  # cycles
@@ -38,13 +39,15 @@ def rows_of_pair(at: Index, deep: int, high: int) -> list[Index]:
     return [at.but(tap_d=row // high, tap_h=row % high) for row in rows]
 
 
-def paired_strip(convolution: Convolution, rows: int, step: int, *, straddles: bool = False) -> Work:
+def paired_strip(convolution: Convolution, rows: int, step: int, target: CpuTarget, *, straddles: bool = False) -> Work:
     """The sums of `rows` outputs whose inputs are `step` apart. A load that `straddles` cache lines counts twice."""
     pairs, taps = pair_axes(convolution).values()
     dots, inputs = 2 * rows * taps, min((rows - 1) * step + taps, rows * taps)
     loads, shuffles = 2 * (inputs * (1 + straddles) + taps), 4 * inputs
     cycles = max(max(dots, loads) / FMAS_PER_CYCLE, (dots + shuffles) / _VECTOR_UNITS, taps * _DOT_LATENCY)
-    return Work(multiply_adds=pairs * cycles, loads=pairs * loads / 8, register_tiles=2 * rows)
+    vectors = 2 * pairs * (inputs + taps)  # if they overflow the first cache, the next strip finds none of them
+    missed = cache_lines(vectors, target) * (vectors * target.vector_bytes > target.l1_bytes)
+    return Work(multiply_adds=pairs * cycles, loads=pairs * loads / 8, register_tiles=2 * rows, past_l1=2 * missed)
 
 
 class PairedRows:

@@ -68,7 +68,7 @@ class Depthwise(Sliding):
         multiply_adds = outputs * self.multiplications(convolution)
         work = Work(copies=5 * cache_lines(slab, target), starts=50)
         if self.paired:
-            work += outputs // self.rows * paired_strip(convolution, self.rows, boxes[2].local(1, 0))
+            work += outputs // self.rows * paired_strip(convolution, self.rows, boxes[2].local(1, 0), target)
         else:
             work += Work(multiply_adds * max(0.5, (FMA_LATENCY + 0.5) / self.rows))
             work += Work(past_l1=0.2 * work.at(NOMINAL) * (slab * target.vector_bytes > 0.75 * target.l1_bytes))

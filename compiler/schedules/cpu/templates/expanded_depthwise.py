@@ -81,7 +81,7 @@ class ExpandedDepthwise(Sliding):
         slab += Work(past_l2=4 * cache_lines(held * self.vectors, target) * spilled)
         taps, strip = self.multiplications(convolution), Work(register_tiles=40)
         if self.paired:
-            strip += paired_strip(convolution, self.rows, boxes[2].stride)
+            strip += paired_strip(convolution, self.rows, boxes[2].stride, target)
         else:
             strip += Work(multiply_adds=taps * max(self.rows / FMAS_PER_CYCLE, FMA_LATENCY))
         task = Work(starts=500, awaited=source / target.l3_bytes_per_cycle)

@@ -85,7 +85,7 @@ class SlidingDepthwise(Sliding):
         inputs = tap_rows * wide.span
         if self.paired:
             straddles = convolution.channels * stored % CACHE_LINE > 0
-            tile = paired_strip(convolution, self.rows, wide.local(1, 0), straddles=straddles)
+            tile = paired_strip(convolution, self.rows, wide.local(1, 0), target, straddles=straddles)
         else:
             sums = tap_rows * wide.taps * max(self.rows / FMAS_PER_CYCLE, FMA_LATENCY)
             widening = _WIDENING_CYCLES * inputs * (stored < element_bytes(kernel))
