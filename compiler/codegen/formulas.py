@@ -19,6 +19,7 @@ _REDUCERS = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min, tirx.And, tirx.Or)
 _MOST_EVALUATIONS = 2
 # Bounds the copies of an expression, which would otherwise double with each link of a chain.
 _MOST_COPIED_NODES = 600
+_CONVERSIONS = ("reinterpret", "shift_left", "voxc_rounded")  # to and from bfloat16, which are cheap in any loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,7 +204,9 @@ def _worth_inlining(producer: Formula, consumers: list[Formula]) -> bool:
 
 def _spoils(guarded: Formula, other: Formula) -> bool:
     """Whether the guards of one formula would take the costly functions of another out of vectors."""
-    calls = [call for call in find(other.value, tvm.ir.Call) if not is_guard(call)]
+    calls = [
+        call for call in find(other.value, tvm.ir.Call) if not is_guard(call) and intrinsic(call) not in _CONVERSIONS
+    ]
     extremes = [found for found in find(other.value, (tirx.Max, tirx.Min)) if "float" in str(found.ty.dtype)]
     return bool(calls or extremes) and any(map(is_guard, find(guarded.value, tvm.ir.Call)))
 

@@ -76,6 +76,8 @@ def _pays(both: Kernel, before: Kernel, after: Kernel, target: CpuTarget) -> boo
     if (may_change := is_open(after.convolution.volume)) and max(after.convolution.stride) == 1:
         return False
     near = target.l3_bytes // 2 if target.prefetch_hides_l3 or may_change else 2 * target.l2_bytes
+    if takes_pairs(before, target) and not may_change:  # its sums are too quick to hide the third cache behind
+        near = target.l2_bytes
     if (far := typical(_stored_bytes(after)) - near) <= 0:
         return False
     joined, *apart = (choose(own, target, "auto").done_flops(typical(own), target) for own in (both, before, after))

@@ -1,15 +1,17 @@
 """The input of one box, through a kernel's expansion and its prologue, for one panel of channels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tvm import tirx
 
+from ....ir.kernel import item_bytes
 from ....ir.sizes import is_open
 from ....te_ops.dots import dot, pair
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import VOXEL, Axes, Element, Expr, Index, Stage, at_most, compute, index, reduce, unbounded
-from ...nest import Nest
-from ...template import divisor
+from ...nest import CACHE_LINE, Nest
+from ...template import ceil_div, divisor
 from .prefetch import Rows, prefetch_rows
 from .result import Columns
 from .slabs import in_bfloat16
@@ -101,6 +103,9 @@ class ExpandedSlab:
         panels = {axis: slab.axes[axis] for axis in ("part", "panel")}
         turns = [(consumer, panels), (slab, {"d": deep, "h": high, "w": wide // self._voxels})]
         for rows in ahead:
+            # A run seldom starts where a cache line does, and one line that is missed costs as much as a tile.
+            beyond = ceil_div(CACHE_LINE, rows.channels * item_bytes(rows.view.dtype)) + 1
+            rows = replace(rows, voxels=rows.voxels + beyond)
             prefetch_rows(nest, rows, turns, (product, {"channel": channels // unrolled}), _MOST_PREFETCHES)
 
     def _origin(self, at: Index) -> list[Expr]:

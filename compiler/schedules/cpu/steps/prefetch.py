@@ -5,7 +5,7 @@ Those wait on memory and the product does not, so a little is asked for in each 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....ir.kernel import item_bytes
 from ....ir.sizes import typical
@@ -37,9 +37,8 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, mo
 
     If the `most` prefetches in each do not do, memory is the bound and the core may as well wait.
     """
-    if typical(rows.view.span) * item_bytes(rows.view.dtype) < 1 << 20 or not rows.view.is_channels_last:
-        return
-    if not rows.count:
+    is_near = typical(rows.view.span) * item_bytes(rows.view.dtype) < 1 << 20
+    if is_near or not rows.count or not (rows.view.is_channels_last or rows.channels == rows.view.strides[4] == 1):
         return
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
     turn = ravel({a: v for stage, loops in outer for a, v in nest.variables(stage, list(loops)).items()}, extents)
@@ -74,3 +73,15 @@ def next_box(operands: Operands, boxes: Sequence[Tiling], at: Index, channels: i
 
     source = operands.source
     return Rows(source.stage, source.view, deep.span * high.span, channels, wide.span, first, wide.gap)
+
+
+def by_channel(rows: Rows) -> Rows:
+    """In a planar tensor, each channel of a row is a run of its own."""
+    if rows.view.is_channels_last:
+        return rows
+
+    def first(run: Expr) -> Position:
+        sample, channel, *voxel = rows.first(run % rows.count)
+        return sample, channel + run // rows.count, *voxel
+
+    return replace(rows, count=rows.count * rows.channels, channels=1, first=first)

@@ -18,12 +18,13 @@ from ....te_ops.stages import TAPS, Expr, Index, at_most, index, unravel, usuall
 from ...template import ceil_div, divisor, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..steps.panels import Panels, panels
-from ..steps.prefetch import box_after, next_box
+from ..steps.prefetch import box_after, by_channel, next_box
 from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, takes_pairs
 from ..steps.result import Columns, Result, filter_vectors
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_sizes, box_voxel, direct_boxes, slab_voxels
 
+_MOST_VECTORS = 7
 _RUN_STEPS = 256  # the weights of one run, two vectors wide, then fill about half of the first cache
 
 
@@ -41,7 +42,7 @@ class Direct(EstimatedTemplate, ProductKnobs):
     @classmethod
     def space(cls, kernel: Kernel, target: CpuTarget) -> dict[str, Sequence[Any]]:
         boxes = box_sizes(kernel.convolution, (1, 2, 4, 8), (1, 2, 4, 8, 16), (12, 24, 48, 96, 192))
-        registers = {"rows": range(1, 15), "vectors": range(1, 5)}
+        registers = {"rows": range(1, 15), "vectors": range(1, _MOST_VECTORS + 1)}
         return {"box": boxes, **registers, "panels": (1, 2, 3, 4, 8, 16), **PRODUCT_SPACE}
 
     def is_legal(self, kernel: Kernel, target: CpuTarget) -> bool:
@@ -50,8 +51,11 @@ class Direct(EstimatedTemplate, ProductKnobs):
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns = filter_vectors(kernel, target)
-        candidates = []
-        for box, vectors in itertools.product(cls.space(kernel, target)["box"], vector_counts(columns)):
+        # No narrower tile divides 5 or 7 vectors. A short sum takes them all, since their weights stay in the first cache.
+        steps = math.prod(kernel.convolution.weight_shape[1:]) >> takes_pairs(kernel, target)
+        takes_all = columns in (5, _MOST_VECTORS) and steps * columns * target.vector_bytes <= 0.75 * target.l1_bytes
+        widths, candidates = [*vector_counts(columns), *[columns] * takes_all], []
+        for box, vectors in itertools.product(cls.space(kernel, target)["box"], widths):
             # Each row may need a general register for its address.
             most_rows = min(most_scalars(vectors, target), 12)
             rows = {even_part(math.prod(box), most_rows), divisor(box[2], most_rows)}
@@ -151,7 +155,7 @@ class Direct(EstimatedTemplate, ProductKnobs):
         def written(row: Expr) -> Index:
             return after.but(strip=row * self.box[2] // self.rows, row=row * self.box[2] % self.rows)
 
-        ahead = [next_box(operands, boxes, at)]
+        ahead = [by_channel(next_box(operands, boxes, at))]
         if kernel.phase_count == 1:
             ahead += [result.rows(self.box[0] * self.box[1], columns.in_part, self.box[2], written, boxes[2].spacing)]
         weights = math.prod(product.weights.axes.values()) // (columns.groups * columns.parts) * element_bytes(kernel)

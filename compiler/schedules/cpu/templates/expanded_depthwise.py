@@ -23,6 +23,8 @@ from ..steps.sliding import UnpaddedSum, most_rows
 from ..steps.tap_pairs import paired_strip
 from ..steps.tiling import BOXES, Tiling, box_axes, box_input, box_limits, box_sizes, box_voxel, direct_boxes
 
+_MOST_PAIRED_ROWS = 8  # LLVM loads the slab far ahead of its use, and spills from a longer strip
+
 
 @dataclass(frozen=True)
 class ExpandedDepthwise(Sliding):
@@ -54,7 +56,7 @@ class ExpandedDepthwise(Sliding):
                 cls.vector_count(kernel, target, paired),
                 most_rows(kernel.convolution.kernel[2], target, paired),
             )
-            widths = (1, 2) if paired else range(min(columns, 2), 5)
+            rows, widths = (min(rows, _MOST_PAIRED_ROWS), (1, 2)) if paired else (rows, range(min(columns, 2), 5))
             for box, vectors, most in itertools.product(cls.space(kernel, target)["box"], widths, (1, 2, 4, 16)):
                 panels = even_part(ceil_div(columns, vectors), most)
                 candidates.append(cls(box, even_part(box[2], rows), panels, vectors=vectors, paired=paired))
