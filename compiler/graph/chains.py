@@ -14,6 +14,7 @@ from ..ir.view import View
 from ..schedules.choice import choose, worth_trying
 from ..schedules.cpu.estimate import FMAS_PER_CYCLE
 from ..schedules.cpu.steps.product import takes_pairs
+from ..schedules.nest import CACHE_LINE
 from ..schedules.template import lanes_of
 from ..target import CpuTarget, Device
 from .calls import Call
@@ -75,9 +76,9 @@ def _pays(both: Kernel, before: Kernel, after: Kernel, target: CpuTarget) -> boo
     # Boxes fit other volumes badly, and at an open one only a large layer with a stride repays that.
     if (may_change := is_open(after.convolution.volume)) and max(after.convolution.stride) == 1:
         return False
-    near = target.l3_bytes // 2 if target.prefetch_hides_l3 or may_change else 2 * target.l2_bytes
-    if takes_pairs(before, target) and not may_change:  # its sums are too quick to hide the third cache behind
-        near = target.l2_bytes
+    # These sums are short. Where a vector is a whole cache line, they are too quick to hide the third cache.
+    is_hidden = target.prefetch_hides_l3 and target.vector_bytes < CACHE_LINE
+    near = target.l3_bytes // 2 if is_hidden or may_change else 2 * target.l2_bytes >> takes_pairs(before, target)
     if (far := typical(_stored_bytes(after)) - near) <= 0:
         return False
     joined, *apart = (choose(own, target, "auto").done_flops(typical(own), target) for own in (both, before, after))
