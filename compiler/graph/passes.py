@@ -23,7 +23,7 @@ from .moves import MOVES
 from .pools import with_pools
 from .precision import stored_as, with_precision
 from .products import matmul
-from .rewriter import rewritten
+from .rewriter import Rule, rewritten
 from .rows import row_norm, softmax
 from .rules import RULES, fewer_views
 from .skips import fuse_skips
@@ -38,7 +38,8 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     layers, convolutions = layers_of(target), convolution_templates(target)
     # Beside dot products, reading whole masks from the third cache would add a third to attention's time.
     lists_rows = isinstance(target, CpuTarget) and bool(target.bfloat16_dot)
-    rules = {Attention: partial(attention, lists_rows=lists_rows), RowNorm: row_norm, Softmax: softmax}
+    attending = partial(attention, lists_rows=lists_rows)
+    rules: dict[type, Rule] = {Attention: attending, RowNorm: row_norm, Softmax: softmax}
     detections = [rule for layer, rule in rules.items() if layer in layers]
     graph = checked(
         rewritten(graph, [fewer_views, *MOVES, *detections, *absorptions(convolutions)]), "3-detect", options

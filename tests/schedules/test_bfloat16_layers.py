@@ -3,24 +3,29 @@
 import dataclasses
 import os
 import random
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from cases import assert_close_where_finite, runnable
+from emulated import require_arm, run_module
 from guarded import run_guarded
-from layer_cases import Case, seen
+from layer_cases import Case, DenseCase, seen
 from models import assert_close
+from test_assembly import assembly, innermost_loops
 from test_cuda_layers import attending, compare, inputs_of, program_of
 from test_layers import new_net, scores_of
 from torch.nn import functional
 
-from benchmarks.graphs import kernels_of, lower
+from benchmarks.graphs import build_module, kernels_of, lower
 from voxc.frontend.models import import_onnx
 from voxc.ir.graph import Graph, Node, Tensor
 from voxc.ir.scalar import Elementwise
+from voxc.ir.view import View
 from voxc.records.knobs import Space
+from voxc.target import load_target
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
 TARGET = runnable("x86-avx512-bf16")
@@ -40,6 +45,24 @@ def test_random_layers(layer, seed):
     program = program_of({cases[0].kernel: None} | templates, target)
     for at_start in (False, True):
         compare(cases, run_guarded(program, target, inputs_of(cases), at_start))
+
+
+@pytest.mark.parametrize("layer", ["attention", "matmul"])
+def test_the_products_are_dot_products_without_spills(layer):
+    kernel, target = getattr(DenseCase((), "bfloat16"), layer)().kernel, load_target("x86-avx512").in_bfloat16[0]
+    kernel = kernel.with_views(lambda view: View.planar((2, 2, 96, 96), "bfloat16"))
+    loops = map("\n".join, innermost_loops(assembly(layer, kernel, target)))
+    best = max(loops, key=lambda text: text.count("vdpbf16ps"))
+    assert best.count("vdpbf16ps") >= 16 and not re.search(r"%zmm\d+, -?\d*\(%rsp\)", best)
+
+
+@seeds
+def test_on_arm(seed):
+    require_arm()
+    target = load_target("arm64").in_bfloat16[0]
+    cases = [getattr(Case(("arm", seed), "bfloat16"), layer)() for layer in ("attention", "matmul")]
+    program = program_of({case.kernel: None for case in cases}, target)
+    compare(cases, run_module(build_module(program, target), inputs_of(cases), cpu="max"))
 
 
 @pytest.mark.parametrize("zeroed", ["none", "nan"])

@@ -62,7 +62,6 @@ class BlockAttention(Tiled):
         most = min(target.l2_bytes // 4 // strip_bytes, typical(strips * heads) // ENOUGH_TASKS)
         together = even_part(typical(strips), most)
         parts = pieces(strips, together)
-
         kind = _PairedTask if takes_pairs(kernel, 3, target) else _Task
 
         def task(number: Expr) -> Statement:
@@ -79,8 +78,8 @@ def _head(kernel: LayerKernel, number: Expr) -> Expr:
     operands = (at for at in range(3, 2 + layer.adjust.inputs) if at not in layer.listed)
     if (at := next((at for at in operands if 1 not in kernel.inputs[at].shape[-2:]), None)) is None:
         return number
-    shape, own = layer.batches[at], kernel.inputs[at].shape
-    order = sorted(range(len(shape)), key=lambda axis: own[axis] == 1)
+    shape, given = layer.batches[at], kernel.inputs[at].shape
+    order = sorted(range(len(shape)), key=lambda axis: given[axis] == 1)
     if order == sorted(order):
         return number
     position = dict(zip(order, unravel(number, [shape[axis] for axis in order])))
@@ -89,6 +88,7 @@ def _head(kernel: LayerKernel, number: Expr) -> Expr:
 
 class _Task:
     _TOGETHER = 1  # the terms in a step of a product
+    _WORD: str | None = None  # the dtype that holds them
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class _Task:
         self._rows = self._rows if isinstance(self._keys, Size) else min(self._rows, self._keys)
         keys = knobs.keys if isinstance(self._keys, Size) else even_part(self._keys, knobs.keys)
         self._block = pieces(keys, self._rows) * self._rows
-        self._scaled = Scratch("queries", [strips, self._steps(self._terms), width], self._factor_dtype)
+        self._scaled = Scratch("queries", [strips, self._steps(self._terms), width], self._WORD or self._dtype)
         self._sums = Scratch("sums", [strips, self._channels, width], self._dtype)
         self._tops, self._totals = (Scratch(name, [strips, width], self._dtype) for name in ("tops", "totals"))
         self._scores = Scratch("scores", [self._rows + self._block + self._TOGETHER - 1, width], self._dtype)
@@ -130,10 +130,6 @@ class _Task:
         scratch = [self._scaled, self._sums, self._tops, self._totals, self._scores]
         blocks = loop(pieces(self._keys, self._block), block)
         return using(scratch, loop(strips, self._begin), blocks, loop(strips, self._finish))
-
-    @property
-    def _factor_dtype(self) -> str:
-        return self._dtype
 
     def _steps(self, terms: Any) -> Any:
         return pieces(terms, self._TOGETHER)
@@ -285,7 +281,7 @@ class _PairedTask(_Task):
     """The scale follows the product, since scaled queries would be rounded a second time."""
 
     _TOGETHER = 2
-    _factor_dtype = WORD
+    _WORD = WORD
 
     def _factor(self, number: int, summed: int, place: Callable[[Expr, Expr], tuple[Expr, Expr]]) -> Factor:
         array = self._arguments.inputs[number]
