@@ -65,25 +65,11 @@ class BlockAttention(Tiled):
         kind = _PairedTask if takes_pairs(kernel, 3, target) else _Task
 
         def task(number: Expr) -> Statement:
-            head, first = _head(kernel, number // index(parts)), number % index(parts) * together
+            head, first = number // index(parts), number % index(parts) * together
             count = together if strips % together == 0 else tirx.min(index(strips) - first, index(together))
             return kind(self, kernel, arguments, target, head, first, width, together).statement(count)
 
         return arguments.function(loop(heads * parts, task, tirx.ForKind.PARALLEL))
-
-
-def _head(kernel: LayerKernel, number: Expr) -> Expr:
-    """The heads that share a matrix of biases follow each other, so that it stays in a thread's cache."""
-    assert isinstance(layer := kernel.operator, Attention)
-    operands = (at for at in range(3, 2 + layer.adjust.inputs) if at not in layer.listed)
-    if (at := next((at for at in operands if 1 not in kernel.inputs[at].shape[-2:]), None)) is None:
-        return number
-    shape, given = layer.batches[at], kernel.inputs[at].shape
-    order = sorted(range(len(shape)), key=lambda axis: given[axis] == 1)
-    if order == sorted(order):
-        return number
-    position = dict(zip(order, unravel(number, [shape[axis] for axis in order])))
-    return sum(position[axis] * index(math.prod(shape[axis + 1 :])) for axis in order)
 
 
 class _Task:
