@@ -131,6 +131,10 @@ class Size(_Int):
         return function(self.__tvm_ffi_value__(), other) if is_tvms else NotImplemented  # type: ignore
 
 
+class Sampled(int):
+    """One of the values of an open size. An estimate may count with it, but the code will not know it."""
+
+
 @dataclass(frozen=True)
 class Requirement:
     """What the sizes must satisfy, or the call is refused."""
@@ -232,6 +236,11 @@ def typical(value: _T) -> _T:
 
 def is_open(value: object) -> bool:
     return typical(value) is not value
+
+
+def is_unknown(size: int) -> bool:
+    """Whether the code will not know it: it is open, or stands for an open one in an estimate."""
+    return isinstance(size, Size | Sampled)
 
 
 def atoms(size: int) -> list[Atom]:

@@ -122,7 +122,7 @@ def _compile_all(
             return _Compiled(build_generic(kernel.operator, kernel.views, target, dump), "generic")
         if kernel in options.forced:
             return build(kernel, options.forced[kernel])
-        recorded = records.find(typical(kernel), target, options.algorithm, default_threads())
+        recorded = records.find(kernel, target, options.algorithm, default_threads())
         if recorded and not recorded.refusal(kernel, target):
             try:
                 return build(kernel, recorded, tuned=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from ..ir.arrangement import CHOICES, Arrangement, anchor_of
 from ..ir.graph import Graph
 from ..ir.layers import Templated
+from ..ir.sizes import typical
 from ..target import CudaTarget, Device
 from .file import Record, parse_records, this_processor
 
@@ -74,7 +75,8 @@ class Lookup:
         self.own_matches = 0  # look-ups that the user's records answered
 
     def find(self, kernel: Templated, target: Device, algorithm: str, threads: int) -> "Template | None":
-        """None means the default."""
+        """None means the default. An open kernel takes the records of its typical sizes."""
+        given, kernel = kernel, typical(kernel)
         key, bare_key = (target.name, kernel), (target.name, kernel.bare())
         logs = self._logs
         if isinstance(target, CudaTarget) and len(logs) > 1:  # the machine that compiles seldom has the GPU
@@ -85,7 +87,9 @@ class Lookup:
             if records:
                 self.own_matches += log is self._own
                 best = winners(self._nearest(records, threads))
-                return _first_usable(best, kernel, target, algorithm, warn=log is self._own)
+                found = _first_usable(best, kernel, target, algorithm, warn=log is self._own)
+                # Only the user can say that the typical sizes matter more than those around them.
+                return None if found and log is not self._own and found.fits_one_size(given) else found
         return None
 
     def arrangement(self, graph: Graph, target: Device, threads: int) -> Arrangement:

@@ -1,7 +1,6 @@
 """Which template computes a kernel, by what the templates declare."""
 
 import functools
-from dataclasses import replace
 from typing import get_args
 
 from ..ir.kernel import Kernel
@@ -20,7 +19,8 @@ def choose(kernel: Templated, target: Device, algorithm: str) -> Template:
     """With its default knobs."""
     usual = typical(kernel)
     defaults = [template.default(usual, target) for template in _leading(kernel, target, algorithm)]
-    return min(defaults, key=lambda own: own.cycles(usual, target))
+    fastest = min(defaults, key=lambda own: own.cycles(usual, target))
+    return fastest.for_open_sizes(kernel, target) if fastest.fits_one_size(kernel) else fastest
 
 
 def choose_lean(kernel: Templated, target: Device, algorithm: str) -> Template:
@@ -28,8 +28,7 @@ def choose_lean(kernel: Templated, target: Device, algorithm: str) -> Template:
     fastest, usual = choose(kernel, target, algorithm), typical(kernel)
     if fastest.is_direct or not kernel.weights or not isinstance(target, CpuTarget):
         return fastest
-    tiles = fastest.space(usual, target).get("tile", ())
-    smaller = [replace(fastest, tile=tile) for tile in tiles]  # type: ignore[type-var]
+    smaller = fastest.with_each_tile(usual, target)
     return min(
         (each for each in (fastest, choose(kernel, target, "direct"), *smaller) if each.is_legal(usual, target)),
         key=lambda each: each.cycles(usual, target) + _PACKED_BYTE_CYCLES * each.packed_format(usual, target).bytes,

@@ -23,7 +23,8 @@ _Kernel = TypeVar("_Kernel", bound=Templated, default=Any)
 class Template(abc.ABC, Generic[_Device, _Kernel]):
     """A subclass is a frozen dataclass whose fields are its knobs. Only its back end's listing names it.
 
-    Only `refusal`, `schedule` and `packed_format` meet open sizes. The other methods get the typical kernel.
+    Only `refusal`, `fits_one_size`, `for_open_sizes`, `schedule` and `packed_format` meet open sizes. The other methods
+    get the typical kernel.
     """
 
     name: ClassVar[str]
@@ -90,6 +91,19 @@ class Template(abc.ABC, Generic[_Device, _Kernel]):
     def contenders(cls, kernel: _Kernel, target: _Device, rng: random.Random) -> list[Self]:
         """Knobs that would be the default if the estimates were a little different."""
         return []
+
+    def fits_one_size(self, kernel: _Kernel) -> bool:
+        """Whether the kernel is open, and the best knobs for its typical sizes may be poor at others."""
+        return False
+
+    def for_open_sizes(self, kernel: _Kernel, target: _Device) -> "Template":
+        """What to take in place of a default that `fits_one_size`."""
+        return self
+
+    def with_each_tile(self, kernel: _Kernel, target: _Device) -> list[Self]:
+        """These knobs with each choice of Winograd's tile, legal or not. There are none for a direct sum."""
+        tiles = () if self.is_direct else self.space(kernel, target).get("tile", ())
+        return [dataclasses.replace(self, tile=tile) for tile in tiles]  # type: ignore[type-var]
 
     def is_legal(self, kernel: _Kernel, target: _Device) -> bool:
         """Whether these knobs go together."""

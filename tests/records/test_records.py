@@ -22,6 +22,7 @@ from voxc.autotune import ship
 from voxc.autotune.tasks import extract_tasks
 from voxc.ir.kernel import Applied
 from voxc.ir.scalar import Elementwise
+from voxc.ir.sizes import named
 from voxc.records import lookup
 from voxc.records.codec import encode
 from voxc.records.file import Record, append_records, read_records, this_processor
@@ -229,6 +230,16 @@ def test_shipped_records_apply_by_default_on_their_processor(file, logs):
     assert Lookup(processor=this_processor() + "0").find(KERNEL, HOST, "auto", 2) is None
     append_records(file, [record(SPACE.default)])
     assert not tuned(api.compile(MODEL, records=file))
+
+
+def test_an_open_layer_takes_winograds_tiles_only_from_the_users_records(logs):
+    depth, *plane = KERNEL.operator.volume
+    opened = dataclasses.replace(
+        KERNEL, operator=dataclasses.replace(KERNEL.operator, volume=(named("D", depth), *plane))
+    )
+    append_records(logs / log_name(this_processor()), [record(WINOGRAD)])
+    assert [Lookup().find(kernel, HOST, "auto", 2) for kernel in (KERNEL, opened)] == [WINOGRAD, None]
+    assert found([record(WINOGRAD)], opened) == WINOGRAD
 
 
 def test_boiling_down_keeps_each_verdict(file, logs):

@@ -8,12 +8,14 @@ from typing import Any, ClassVar, Self
 from ...ir.kernel import Kernel
 from ...ir.layers import LayerKernel
 from ...ir.operators import Convolution
+from ...ir.sizes import is_open
 from ...prices import Work
 from ...target import CpuTarget
 from ..layouts import along_width, is_narrow
 from ..packing import PackedFormat
 from ..template import Template, ceil_div, lanes_of
 from .estimate import EstimatedTemplate
+from .size_range import for_nearby_sizes
 from .steps.panels import panels
 from .steps.product import has_dots
 from .steps.result import Columns
@@ -48,6 +50,13 @@ class Transforming(EstimatedTemplate):
     @classmethod
     def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
         return not is_stem(kernel.convolution) and super().suits(kernel, target)
+
+    def fits_one_size(self, kernel: Kernel) -> bool:
+        """Large tiles make a small volume wait for the weights, and small ones leave a large volume more work."""
+        return bool(kernel.weights) and is_open(kernel.convolution.volume)
+
+    def for_open_sizes(self, kernel: Kernel, target: CpuTarget) -> Template:
+        return for_nearby_sizes(self, kernel, target)
 
 
 class LaneWise(EstimatedTemplate):

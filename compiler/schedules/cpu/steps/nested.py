@@ -8,6 +8,7 @@ in order, and what the product reads and writes stays in the first cache.
 import math
 from collections.abc import Sequence
 
+from ....ir.sizes import is_unknown
 from ....prices import Work
 from ....te_ops.operands import Operands, Position, destination
 from ....te_ops.stages import VOXEL, Expr, Index, compute, within
@@ -49,7 +50,10 @@ class Box:
         d, h, w = (1.5 * algorithm.effort for algorithm in self.plan.algorithms.values())
         forward = (d + 1) * self.planes + h * self.rows + w * self.tiles
         inverse = w * self.products + h * self.rows_back + d * self.planes_back
-        return self.plan.product_work + Work(forward=forward, inverse=inverse)
+        # Along an open width, the transforms skip the tiles that lie outside.
+        is_skipped = is_unknown(self.plan.kernel.convolution.volume[2])
+        inside = self.plan.tilings[2].count / (self.tilings[2].count * self.plan.rows) if is_skipped else 1
+        return self.plan.product_work + inside * Work(forward=forward, inverse=inverse)
 
 
 class NestedStages:
@@ -106,6 +110,7 @@ class NestedStages:
         nest = self.result.nest(self.product.weights)
         nest.arrange(self.result.stage, _FILTERS, ["d"])
         self.result.sum_statistics(nest)
+        nest.only_within(self.result.stage, "row", self._of_row)
         return nest
 
     def schedule_plane(self, nest: Nest, outer: Sequence[str], task: Index, ahead: Sequence[Rows] = ()) -> list[Loop]:
@@ -124,15 +129,29 @@ class NestedStages:
             nest.pad(stage, axis)
         for stage in (self._rows, self._tiles, rows_back, self.planes_back):
             nest.only_within(stage, "strip", self.limits, task)
+        for stage in (self._tiles, rows_back, self.planes_back):
+            nest.only_within(stage, "row", self._of_row, task)
+        nest.only_within(self._rows, "w", self._of_input, task)
         self.product.skip_strips(nest, self.limits, task)
         return around[1:]
 
-    def schedule_first_pass(self, nest: Nest) -> None:
+    def schedule_first_pass(self, nest: Nest, task: Index | None = None) -> None:
+        """`task` has the variables of the box, unless the pass has loops of its own over the boxes."""
         nest.arrange(self.planes, ["h", "w", "line"], ["d"])
         nest.compute_at(self._window, self.planes, "line")
         nest.arrange(self._window, unrolled=["d"])
         nest.pad(self.planes, "d")
+        nest.only_within(self.planes, "w", self._of_input, task)
 
     def limits(self, at: Index) -> list[tuple[Expr, int]]:
         """Of a strip, where the height is open."""
         return box_limits(self._box.tilings, at, (0, at.strip * self._box.tile[1], 0))[1:2]
+
+    def _of_row(self, at: Index) -> list[tuple[Expr, int]]:
+        """Where the width is open. The product still takes every row, but no other row depends on those outside."""
+        return box_limits(self._box.tilings, at, (0, 0, at.row * self._box.tile[2]))[2:]
+
+    def _of_input(self, at: Index) -> list[tuple[Expr, int]]:
+        """Those of the first row that reads this place along the width."""
+        step = self._box.tilings[2].local(self._box.tile[2], 0)
+        return self._of_row(at.but(row=(at.w + step - self._box.plan.tilings[2].span) // step))

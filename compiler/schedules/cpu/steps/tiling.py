@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution, Window
-from ....ir.sizes import is_open, smaller
+from ....ir.sizes import is_open, is_unknown, smaller
 from ....te_ops.stages import TAPS, Expr, Index, at_most
 from ...template import ceil_div, even_part
 
@@ -84,7 +84,8 @@ def transformed_tilings(convolution: Convolution, tile: Sequence[int]) -> list[T
     """An axis as short as a clip's last layers have is mostly padding, which need not be multiplied."""
     axes = tilings(convolution, tile)
     for number, (axis, size) in enumerate(zip(axes, convolution.volume)):
-        is_whole = not is_open((size, axis.size, axis.before)) and axis.size == axis.tile and axis.dilation == 1
+        is_known = not any(map(is_unknown, (size, axis.size, axis.before)))
+        is_whole = is_known and axis.size == axis.tile and axis.dilation == 1
         if is_whole and convolution.padding_mode == "zeros" and axis.taps > 1 and 0 <= axis.before < axis.taps:
             axes[number] = replace(axis, present=range(axis.before, min(axis.before + size, axis.span)))
     return axes

@@ -101,7 +101,7 @@ class NestedWinograd(Transforming, ProductKnobs):
         nest.compute_at(stages.planes_back, result.stage, "part")
         stages.schedule_plane(nest, ["d"], at, ahead)
         nest.compute_at(stages.planes, result.stage, "part")
-        stages.schedule_first_pass(nest)
+        stages.schedule_first_pass(nest, at)
         nest.only_within(result.stage, "strip", stages.limits)
         nest.parallel(result.stage, task)
         return result.function(nest)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ....ir.kernel import Kernel
 from ....ir.operators import Convolution
-from ....ir.sizes import is_open, typical
+from ....ir.sizes import is_unknown, typical
 from ....prices import Work
 from ....target import CpuTarget
 from ....te_ops.stages import VOXEL
@@ -66,9 +66,8 @@ class StagedWinograd(Transforming, ProductKnobs):
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         choices = itertools.product(tiles_for(kernel), vector_counts(filter_vectors(kernel, target)))
         candidates, all_strips = [], cls.space(kernel, target)["strips"]
+        fitting = _fitting_tiles(kernel, target)
         for tile, vectors in choices:
-            # A task's tiles take a quarter of the second cache, and those of the next task another.
-            fitting = target.l2_bytes // (4 * kernel.convolution.group_channels * element_bytes(kernel))
             rows, _ = even_block(math.prod(tile_grid(kernel, tile)), 64, vectors, target)
             sizes = [cls(tile, rows, vectors, strips) for strips in all_strips if strips <= max(fitting // rows, 4)]
             candidates += [knobs for knobs in sizes if knobs.is_legal(kernel, target)][-1:]
@@ -124,10 +123,17 @@ class StagedWinograd(Transforming, ProductKnobs):
     def _plan(self, kernel: Kernel, target: CpuTarget) -> Plan:
         needed = ceil_div(math.prod(tile_grid(kernel, self.tile)), self.rows)
         # Nothing in a task's scratch depends on its strips, so they may be open, and no workspace is rounded up.
-        strips = even_part(needed, max(self.strips, _OPEN_STRIPS) if is_open(needed) else self.strips)
+        may_grow = any(map(is_unknown, (needed, *kernel.convolution.volume)))
+        most = max(self.strips, _OPEN_STRIPS, _fitting_tiles(kernel, target) // self.rows) if may_grow else self.strips
+        strips = even_part(needed, most)
         panels = ceil_div(filter_vectors(kernel, target), self.vectors)
         whole = Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
         # Where the points are too few to keep every thread busy, the filters are shared out too.
         tasks = typical(math.prod([*whole.blocks.values(), *whole.points.values()])) * whole.columns.groups
         panels = divisor(panels, panels // ceil_div(ENOUGH_TASKS, tasks))
         return Plan(kernel, target, self.tile, self.rows, self.vectors, strips, panels)
+
+
+def _fitting_tiles(kernel: Kernel, target: CpuTarget) -> int:
+    """A task's tiles take a quarter of the second cache, and those of the next task another."""
+    return target.l2_bytes // (4 * kernel.convolution.group_channels * element_bytes(kernel))
