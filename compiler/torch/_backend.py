@@ -30,7 +30,7 @@ from ._aliases import CPU, Layout, Results, start_of
 from ._calls import Call, resolved
 from ._halves import (
     for_tracing,
-    is_under_autocast,
+    needs_widening,
     precision_of,
     result_dtypes,
     why_not_widened,
@@ -62,7 +62,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
         )
     if (device := gpu_of_graph(graph)) is not None:
         return _CompiledForGpu(graph, example_inputs, options, device)
-    return (_Widened if is_under_autocast(graph) else _Compiled)(graph, example_inputs, options)
+    return (_Widened if needs_widening(graph) else _Compiled)(graph, example_inputs, options)
 
 
 def _is_first_piece() -> bool:
@@ -96,7 +96,7 @@ def _why_not(graph: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
             return reason
     elif not all(tensor.is_cpu for tensor in tensors):
         return "its tensors are not on the CPU or an NVIDIA GPU; move the model and its inputs with .cpu()"
-    elif is_under_autocast(graph) and (reason := why_not_widened(graph)):
+    elif needs_widening(graph) and (reason := why_not_widened(graph)):
         return reason
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         return "it has a tensor that is not dense; give it .to_dense()"
@@ -114,9 +114,8 @@ class _Compiled:
     _device = CPU
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        self._graph = graph
-        self._options: dict[str, Any] = {**options, "precision": precision_of(graph)}
-        self._chosen = repr(sorted(self._options.items())), _last_change(options.get("records"))
+        self._graph, self._options = graph, options
+        self._chosen = repr(sorted(options.items())), _last_change(options.get("records"))
         nodes = graph.graph.find_nodes(op="placeholder")
         self._numbers = {place for place, node in enumerate(nodes) if private.is_number_as_tensor(node)}
         self._weights = {
@@ -229,7 +228,7 @@ class _Widened(_Compiled):
     _has_constants = True
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
-        super().__init__(graph, examples, options)
+        super().__init__(graph, examples, {**options, "precision": precision_of(graph)})
         self._to_trace, self._result_dtypes = for_tracing(graph), result_dtypes(graph)
 
     def _as_called(self, results: Results, given: Sequence[Any]) -> Results:

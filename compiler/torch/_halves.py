@@ -1,4 +1,4 @@
-"""A graph under autocast, or on a GPU, as one that is traced on the CPU in float32, and compiled in its precision.
+"""A graph in 16 bits, or on a GPU, as one that is traced on the CPU in float32, and compiled in its precision.
 
 `torch.compile` has noted each value's dtype in the graph, also under autocast.
 """
@@ -23,10 +23,13 @@ _PRODUCT = re.compile(r"conv(olution|(_transpose)?\dd)|(bi)?linear|\w*(mm|mv|dot
 _METHODS_ON_CPU = {"cuda": "cpu", "half": "float", "bfloat16": "float"}
 
 
-def is_under_autocast(graph: fx.GraphModule) -> bool:
-    """On the CPU, in all or in part."""
+def needs_widening(graph: fx.GraphModule) -> bool:
+    """On the CPU: whether autocast is on for any of it, or it is given bfloat16s, which a trace cannot hold."""
+    given = (tensor for node in graph.graph.find_nodes(op="placeholder") for tensor in examples_of(node))
+    if torch.is_autocast_enabled("cpu") or any(tensor.dtype == torch.bfloat16 for tensor in given):
+        return True
     entered = (node.args for node in nodes_of(graph) if node.target is private.enter_autocast)
-    return torch.is_autocast_enabled("cpu") or any(device == "cpu" and is_on for device, _, is_on, *_ in entered)
+    return any(device == "cpu" and is_on for device, _, is_on, *_ in entered)
 
 
 def why_not_widened(graph: fx.GraphModule) -> str | None:

@@ -95,7 +95,9 @@ def test_one_graph_has_a_module_for_each_dtype_of_autocast_and_for_none():
             y = compiled(x)
         assert y.dtype == dtype and error(y, layer(x).double()) < limit
     y = torch.compile(inside, backend="voxc", fullgraph=True)(x)
-    assert y.dtype == torch.bfloat16 and error(y, layer(x).double()) < 1e-2
+    assert y.dtype == torch.bfloat16 and error(y, exact := layer(x).double()) < 1e-2
+    y = torch.compile(layer.bfloat16(), backend="voxc")(x.bfloat16())
+    assert y.dtype == torch.bfloat16 and error(y, exact) < 1e-2
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, "bfloat16"), (torch.float32, "float32")])
