@@ -1,12 +1,15 @@
 """Sums over each channel's voxels, in vectors along whichever axis is contiguous."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
 from ....ir.kernel import Kernel, arithmetic_dtype, item_bytes
 from ....ir.sizes import typical
 from ....ir.view import View
 from ....te_ops.functions import let
-from ....te_ops.stages import Element, Expr, Index, Stage, reduce
+from ....te_ops.operands import Array, Operands
+from ....te_ops.stages import Element, Expr, Index, Stage, reduce, unravel
 from ...nest import CACHE_LINE, Nest
 from ...template import ceil_div, element_bytes, even_part, lanes_along
 from .result import channel_of, element_of, vector_of
@@ -73,16 +76,25 @@ class VoxelBlocks:
         self._sums = sums, totals
         return totals
 
-    def schedule_sums(self, nest: Nest) -> None:
+    def schedule_sums(self, nest: Nest, operands: Operands) -> None:
         if not self._sums:
             return
         sums, totals = self._sums
         nest.arrange(sums, ["step"], ["moment"])
         nest.parallel(sums, self.task)
         nest.zero_before(sums, "step")
+        if self._across and self.axes["line"] > 1:
+            self._prefetch(nest, sums, [array for array in (operands.source, operands.gradient) if array])
         order = ["block", "channel"] if self._across else ["channel", "block", "lane"]
         nest.arrange(totals, order, ["moment"], vector=None)
         nest.parallel(totals, ["sample"])
+
+    def _prefetch(self, nest: Nest, sums: Stage, arrays: Sequence[Array]) -> None:
+        """The next block, in order. A pass over one line skips through its block, and would wait at every voxel."""
+        at = nest.variables(sums, ["sample", "block", "line", "step"])
+        step, line = unravel(at.line * self._steps + at.step, (self._steps, self.axes["line"]))
+        ahead = at.sample, line * self._lanes, 0, 0, (at.block + 1) * self._steps + step
+        nest.prefetch(sums, "step", [(array.stage, array.view.offset(ahead)) for array in arrays], into_l1=False)
 
     def _column(self, at: Index) -> Expr:
         return at.block * self._steps + at.step

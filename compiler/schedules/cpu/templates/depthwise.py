@@ -32,6 +32,7 @@ from ..steps.tiling import (
     sum_axes,
 )
 
+_MOST_PREFETCHES = 4  # for each register of a vector, in a row of taps
 _MOST_SHUFFLED = 16  # channels of a group, whose loop is unrolled
 
 
@@ -135,7 +136,7 @@ class Depthwise(Sliding):
         turns = {axis: axes[axis] for axis in ("part", "panel", *around)}
         ahead = next_box(operands, boxes, at, convolution.channels), result.next_box(boxes, at, convolution.filters)
         for rows in ahead if self.ahead else ():
-            prefetch_rows(nest, rows, [(result.stage, turns)], (total.stage, total.rolled))
+            prefetch_rows(nest, rows, [(result.stage, turns)], (total.stage, total.rolled), _MOST_PREFETCHES * self.registers)
         return result.function(nest)
 
 

@@ -39,7 +39,7 @@ class Normalization(Template[CpuTarget]):
             element, small = training.backward(kernel.operator, operands, tiles.over_voxels)
         result = compute("result", tiles.axes, lambda at: narrow(element(tiles.position(at)), kernel.dtype))
         nest = Nest(operands.parameters(result=result, **small))
-        tiles.schedule_sums(nest)
+        tiles.schedule_sums(nest, operands)
         if not kernel.result:
             return nest.function()
 

@@ -43,5 +43,5 @@ class Statistics(Template[CpuTarget]):
             lambda at: moment(at, wide(operands.read((at.sample, at.channel, 0, 0, at.voxel))) - pivot(at))
         )
         nest = Nest(operands.parameters(**norm_terms(operands, {}, sums, pivot)[1]))
-        blocks.schedule_sums(nest)
+        blocks.schedule_sums(nest, operands)
         return nest.function()
