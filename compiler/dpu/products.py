@@ -84,8 +84,7 @@ def _longest_sum(x: Tensor) -> int:
 
 def _is_linear(layer: Convolution) -> bool:
     """Pointwise on one row, which would make a poor square."""
-    is_pointwise = {*layer.kernel, *layer.stride, layer.groups} == {1} and not any(layer.before + layer.after)
-    return is_pointwise and layer.volume[:2] == (1, 1) and not isinstance(layer, TransposedConvolution)
+    return layer.is_pointwise and layer.volume[:2] == (1, 1) and not isinstance(layer, TransposedConvolution)
 
 
 def _sliding_planes(layer: Convolution) -> Planes:

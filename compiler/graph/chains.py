@@ -45,11 +45,10 @@ def _is_pointwise(kernel: object, target: CpuTarget) -> bool:
     """With nothing around it but an epilogue that can be a prologue."""
     if not isinstance(kernel, Kernel) or not isinstance(layer := kernel.operator, Convolution):
         return False
-    is_plain = {*layer.kernel, *layer.stride, layer.groups} == {1} and not any(layer.before + layer.after)
     is_alone = not (kernel.prologue or kernel.norm) and kernel.phases == Kernel.phases and kernel.constant_weights
     by_channel = not any(stride for view in kernel.epilogue.operands for stride in view.strides[2:])
     is_float32 = {view.dtype for view in kernel.views.values()} == {"float32"}
-    return is_plain and is_alone and by_channel and (is_float32 or takes_pairs(kernel, target))
+    return layer.is_pointwise and is_alone and by_channel and (is_float32 or takes_pairs(kernel, target))
 
 
 def _joined_kernel(before: Kernel, after: Kernel) -> Kernel | None:

@@ -124,6 +124,11 @@ class Convolution(Window):
         return [[varies and self.padding_mode == "zeros" for varies in axis] for axis in super().border_taps]
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether it is one matrix, applied at every voxel."""
+        return {*self.kernel, *self.stride, self.groups} == {1} and {*self.before, *self.after} == {0}
+
+    @property
     def group_channels(self) -> int:
         return self.channels // self.groups
 

@@ -105,8 +105,8 @@ class ExpandedSlab:
         for rows in ahead:
             # A run seldom starts where a cache line does, and one line that is missed costs as much as a tile.
             beyond = ceil_div(CACHE_LINE, rows.channels * item_bytes(rows.view.dtype)) + 1
-            rows = replace(rows, voxels=rows.voxels + beyond)
-            prefetch_rows(nest, rows, turns, (product, {"channel": channels // unrolled}), _MOST_PREFETCHES)
+            longer = replace(rows, voxels=rows.voxels + beyond)
+            prefetch_rows(nest, longer, turns, (product, {"channel": channels // unrolled}), _MOST_PREFETCHES)
 
     def _origin(self, at: Index) -> list[Expr]:
         axes = zip(box_input(self._boxes, at, (0, 0, 0)), self._volume, self._extents)

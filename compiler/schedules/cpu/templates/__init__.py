@@ -24,11 +24,13 @@ from .row_winograd import RowWinograd
 from .sliding_depthwise import SlidingDepthwise
 from .staged_winograd import StagedWinograd
 from .statistics import Statistics
+from .turning_pointwise import TurningPointwise
 from .winograd import Winograd
 
 TEMPLATES: list[type[Template]] = [
     Planar,
     PlanarWinograd,
+    TurningPointwise,
     Winograd,
     NestedWinograd,
     StagedWinograd,

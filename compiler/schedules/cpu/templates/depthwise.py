@@ -136,7 +136,9 @@ class Depthwise(Sliding):
         turns = {axis: axes[axis] for axis in ("part", "panel", *around)}
         ahead = next_box(operands, boxes, at, convolution.channels), result.next_box(boxes, at, convolution.filters)
         for rows in ahead if self.ahead else ():
-            prefetch_rows(nest, rows, [(result.stage, turns)], (total.stage, total.rolled), _MOST_PREFETCHES * self.registers)
+            prefetch_rows(
+                nest, rows, [(result.stage, turns)], (total.stage, total.rolled), _MOST_PREFETCHES * self.registers
+            )
         return result.function(nest)
 
 

@@ -51,7 +51,7 @@ class Direct(EstimatedTemplate, ProductKnobs):
     @classmethod
     def default(cls, kernel: Kernel, target: CpuTarget) -> Self:
         columns = filter_vectors(kernel, target)
-        # No narrower tile divides 5 or 7 vectors. A short sum takes them all, since their weights stay in the first cache.
+        # No narrower tile divides 5 or 7 vectors. A short sum takes them all, and its weights stay in the first cache.
         steps = math.prod(kernel.convolution.weight_shape[1:]) >> takes_pairs(kernel, target)
         takes_all = columns in (5, _MOST_VECTORS) and steps * columns * target.vector_bytes <= 0.75 * target.l1_bytes
         widths, candidates = [*vector_counts(columns), *[columns] * takes_all], []

@@ -123,6 +123,4 @@ class DirectGradient(EstimatedTemplate, VoxelSumKnobs):
 
 def _is_symmetric(kernel: Kernel) -> bool:
     """Whether the source and the output's gradient can change places, as they can for a plain pointwise layer."""
-    layer = kernel.convolution
-    is_pointwise = {*layer.kernel, *layer.stride, layer.groups} == {1} and {*layer.before, *layer.after} == {0}
-    return is_pointwise and not kernel.prologue
+    return kernel.convolution.is_pointwise and not kernel.prologue
