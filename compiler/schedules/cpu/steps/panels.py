@@ -63,7 +63,9 @@ class Panels(PackedFormat):
             nest.compute_at(wide, packed, "channel")
             transform.schedule(nest, wide, tasks, together=["channel", *inner])
         else:
-            transform.schedule(nest, packed, [*tasks, "channel"], together=["in_chunk", *inner])
+            # Each lane reads a row of its own, and the rows of several vectors would crowd each other out of the cache.
+            together = ["in_chunk", *inner] if matrices else ["vector", "in_chunk", *inner[:-1]]
+            transform.schedule(nest, packed, [*tasks, "channel"], together=together)
         nest.parallel(packed, tasks)
         return nest.function()
 
