@@ -24,6 +24,7 @@ from .result import Result, channel_of
 from .tiling import BOXES, Tiling, box_input, box_voxel
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
+_BURST = 12  # prefetches at once, which a core's miss buffers hold
 _MOST_LANES = 16  # a transposed square has the square of this
 
 Ahead = Callable[[Index], Sequence[Rows]]  # what a block reads, to be prefetched during the block before
@@ -138,10 +139,12 @@ class Accumulation:
         nest.arrange(self._partial, list(self._steps), ["step", *unrolled])
         nest.zero_before(self._partial, next(iter(self._steps)))
         at = Index(task | nest.variables(self.stage, ["block"]))
+        steps, outer = list({**self._steps, last: size // unroll}.items()), [(self.stage, self._outer)]
         for rows in ahead(at.but(block=at.block + 1)) if ahead else ():
-            prefetch_rows(
-                nest, rows, [(self.stage, self._outer)], (self._partial, {**self._steps, last: size // unroll})
-            )
+            # In the outermost loop that will do, since each works out an address among the multiply-adds.
+            bursts = ((self._partial, dict(steps[:depth])) for depth in range(1, len(steps)))
+            if not any(prefetch_rows(nest, rows, outer, loops, _BURST) for loops in bursts):
+                prefetch_rows(nest, rows, outer, (self._partial, dict(steps)))
 
     def only_if(self, nest: Nest, task: Index, axis: str, condition: Element) -> None:
         """Skip the other steps along `axis`. `condition` sees the block, and the steps as far in as that one."""

@@ -32,14 +32,15 @@ class Rows:
     gap: int = 1  # between the voxels
 
 
-def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, most: int = 4) -> None:
+def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, most: int = 4) -> bool:
     """An iteration of `outer` picks a row, or a few, and the iterations of `inner` go along it.
 
-    If the `most` prefetches in each do not do, memory is the bound and the core may as well wait.
+    If the `most` prefetches in each do not do, memory is the bound and the core may as well wait. Returns whether
+    they did.
     """
     is_near = typical(rows.view.span) * item_bytes(rows.view.dtype) < 1 << 20
     if is_near or not rows.count or not (rows.view.is_channels_last or rows.channels == rows.view.strides[4] == 1):
-        return
+        return False
     extents = {axis: size for _, loops in outer for axis, size in loops.items()}
     turn = ravel({a: v for stage, loops in outer for a, v in nest.variables(stage, list(loops)).items()}, extents)
     turns, steps = math.prod(extents.values()), math.prod(inner[1].values())
@@ -55,6 +56,7 @@ def prefetch_rows(nest: Nest, rows: Rows, outer: Sequence[Loop], inner: Loop, mo
             lines.append((rows.parameter, first + along))
     if len(lines) <= most:
         nest.prefetch(inner[0], list(inner[1])[-1], lines, into_l1=False)
+    return len(lines) <= most
 
 
 def box_after(operands: Operands, boxes: Sequence[Tiling], at: Index) -> Index:
