@@ -32,6 +32,7 @@ class CpuTarget:
     multiply_by_lane: bool = False  # a multiply-add can take one factor from any lane of a register
     masked_loads: bool = True
     prefetch_hides_l3: bool = True  # what overflows the second cache costs little beside the arithmetic
+    streams_stores: bool = False  # a large result is faster if it is stored past the caches
     prices: Work = NOMINAL
     bfloat16_dot: str | None = None  # the instruction that multiplies bfloat16s, faster than float32s
     # What a module in bfloat16 is built for in this target's place, the best first.
@@ -108,7 +109,7 @@ _RESIDENT = {
 }
 
 _KEYS = tuple(fact.name for fact in fields(CpuTarget) if fact.name not in ("name", "in_bfloat16"))
-_SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3")  # they may be left out
+_SWITCHES = ("multiply_by_lane", "masked_loads", "prefetch_hides_l3", "streams_stores")  # they may be left out
 _NEWER = "newer"  # the table of the facts that differ on a processor with more features
 # With the architecture and the vector bytes that each needs. The last is plain arithmetic, and no faster than float32.
 _DOT_INSTRUCTIONS = {"vdpbf16ps": ("x86_64", 64), "bfmmla": ("aarch64", 16), "portable": None}

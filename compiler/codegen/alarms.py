@@ -20,7 +20,7 @@ from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import WATCHED, Expr, index
 from .formulas import find, substitute, terms_of
 from .lanes import hidden
-from .stages import parallel_loops, statements_of
+from .stages import parallel_loops, statements_of, with_innermost_body
 
 # An attribute of a function with watched values: a function of the same parameters, which replaces the result's NaNs.
 MEND = "voxc.mend"
@@ -71,9 +71,7 @@ def _in_stages(nest: Any) -> tuple[Any, list[Any]]:
         number = number * loop.extent + loop.loop_var
 
     def in_each_task(body: Any) -> Any:
-        for loop in reversed(loops):
-            body = _with_body(loop, body)
-        return body
+        return with_innermost_body(loops, body)
 
     def after_alarm(body: Any) -> Any:
         return in_each_task(tirx.IfThenElse(tirx.BufferLoad(alarms, [number]).astype("bool"), body, None))

@@ -27,6 +27,7 @@ from .lanes import suit_instructions
 from .named_values import without_lets
 from .safety import scalar_if_it_must_be
 from .stages import bindings, buffer_bytes, lowered, on_pointers, parallel_loops, parts_of, statements_of
+from .streams import fenced, with_copies, with_streams, without_streams
 
 # The whole register file of AVX-512. A buffer no larger stays on the stack, where LLVM can keep it in registers.
 _STACK_BYTES = 2048
@@ -75,7 +76,7 @@ def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Sta
         attributes = {"global_symbol": name, "tirx.noalias": True, "target": llvm}
         buffers, statements = (
             [*arguments, *workspaces, *scratch],
-            [*aliases, body, tirx.Return(tirx.const(0, "int32"))],
+            [*aliases, fenced(body), tirx.Return(tirx.const(0, "int32"))],
         )
         pointers, body = on_pointers(buffers, statements)
         body = with_wrappers(body, target.bfloat16_dot)
@@ -106,6 +107,7 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
     has_open_sizes = bool(atoms_in(function.body))
     steps = [
         *[tirx.transform.Apply(with_alarm)] * watches,
+        tirx.transform.Apply(with_copies if target.streams_stores else without_streams),
         *[tirx.transform.Apply(with_plain_rounding)] * (not llvm_features(target.bfloat16_dot)),
         *if_open(with_rare_sizes_apart),
         tirx.transform.StmtSimplify(),
@@ -117,6 +119,7 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lambda unrolled: suit_instructions(unrolled, target)),
         tirx.transform.Apply(lower_guards),
+        *[tirx.transform.Apply(with_streams)] * target.streams_stores,
         tirx.transform.Apply(lambda unrolled: with_instructions(unrolled, target.bfloat16_dot)),
         *if_open(without_divisions),
     ]

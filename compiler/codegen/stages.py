@@ -108,6 +108,12 @@ def parallel_loops(nest: Any) -> tuple[list[Any], Any]:
     return loops, nest
 
 
+def with_innermost_body(loops: Sequence[Any], body: Any) -> Any:
+    for loop in reversed(loops):
+        body = tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
+    return body
+
+
 def bindings(loops: list[Any], number: Any) -> list[Any]:
     """The loops' variables, from the number of an iteration."""
     bound = []

@@ -11,7 +11,7 @@ from ..codegen.any_size import atoms_in
 from ..ir.sizes import Size
 from ..ir.view import View
 from ..te_ops.open_sizes import variable
-from ..te_ops.stages import Expr, Index, Stage, index, opaque
+from ..te_ops.stages import COPIED, STREAMED, Element, Expr, Index, Stage, index, opaque
 
 Loops = dict[str, Any]
 Limits = Callable[[Index], Iterable[tuple[Expr, int]]]  # of a point: values, and the size that each must be below
@@ -149,11 +149,13 @@ class Nest:
         view: View,
         locate: Callable[[Index], tuple[Sequence[Expr], Expr]],
         twin: Stage | None = None,
+        copy: tuple[Element, int] | None = None,
     ) -> Any:
         """The function, with a result in tile space replaced by the true one. What lies outside is dropped.
 
         A result of the true shape cannot be scheduled for every size: ragged tiles give `compute_at` symbolic extents.
         `twin` is the last parameter, and stands for the result in loads that the schedule need not see.
+        With `copy` the stores may go past the caches. It has a point's place in a task's copy, and the size of that.
         """
         function, number = self._scheduled(), self._parameters.index(tiled)
         old = function.params[number]
@@ -164,17 +166,25 @@ class Nest:
             position, inside = locate(Index(zip(tiled.axes, indices)))
             return [index(view.offset(position))], inside
 
+        def marked(marker: str, value: Expr, indices: Sequence[Expr]) -> Expr:
+            if not copy:
+                return value
+            place, count = copy
+            return tirx.call_intrin(str(old.dtype), marker, value, index(place(Index(zip(tiled.axes, indices)))), count)
+
         def store(statement: Any) -> Any:
             if not statement.buffer.same_as(old):
                 return statement
             where, inside = find(statement.indices)
-            return tirx.IfThenElse(inside, tirx.BufferStore(new, statement.value, where), None)
+            value = marked(STREAMED, statement.value, statement.indices)
+            return tirx.IfThenElse(inside, tirx.BufferStore(new, value, where), None)
 
         def load(expression: Any) -> Any:
             if not any(map(expression.source.same_as, olds)):
                 return expression
             where, inside = find(expression.indices)
-            return tirx.if_then_else(inside, tirx.BufferLoad(new, where), tirx.const(0, str(old.dtype)))
+            value = marked(COPIED, tirx.BufferLoad(new, where), expression.indices)
+            return tirx.if_then_else(inside, value, tirx.const(0, str(old.dtype)))
 
         def region(touched: Any) -> Any:
             whole = [tvm.ir.Range(index(0), index(view.span))]

@@ -37,6 +37,8 @@ QUOTIENT, REMAINDER = (_marker(name, tirx.CallEffectKind.Pure) for name in ("vox
 # The bits of a float32 as a bfloat16, and the functions of `dots.py`: see `codegen/bfloat16.py`.
 ROUNDED, PAIR, DOT = (_marker(f"voxc_{name}", tirx.CallEffectKind.Pure) for name in ("rounded", "pair", "dot"))
 ZIPPED, UNZIPPED = (_marker(f"voxc_{name}", tirx.CallEffectKind.Pure) for name in ("zipped", "unzipped"))
+# `streamed(value, place, count)` is stored, and `copied(load, place)` reads it back: see `codegen/streams.py`.
+STREAMED, COPIED = (_marker(f"voxc_{name}", tirx.CallEffectKind.Pure) for name in ("streamed", "copied"))
 
 ALWAYS = tirx.const(True, "bool")
 

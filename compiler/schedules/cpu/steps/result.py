@@ -7,7 +7,8 @@ from typing import Any
 
 from tvm import tirx
 
-from ....ir.kernel import Kernel
+from ....ir.kernel import Kernel, item_bytes
+from ....ir.sizes import is_open, typical
 from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import COUNT, PIVOT, merged_terms, part_moment
@@ -25,18 +26,20 @@ from ....te_ops.stages import (
     compute,
     index,
     placeholder,
+    ravel,
     reduce,
     unravel,
     usually,
     watched,
 )
-from ...nest import Nest
+from ...nest import CACHE_LINE, Nest
 from ...template import ceil_div, lanes_of
 from .mending import with_mending
 from .prefetch import Rows, box_after
 from .tiling import Tiling
 
 COLUMNS = ("group", "part", "panel", "vector", "lane")
+_STREAMED_BYTES = 24 << 20  # little of a larger result would still be in the last cache when it is read
 
 
 def channel_of(vector: Expr, lane: Expr, channels: int, lanes: int) -> Expr:
@@ -168,6 +171,7 @@ class Result:
 
         self._operands, self._locate, self._may_spread = operands, stored_at, may_spread
         self.stage = compute("result", {axis: size // window.get(axis, 1) for axis, size in axes.items()}, finished)
+        self._summed, self._summed_at, self._groups = summed, summed_at, columns.groups if columns else 1
         self._terms: dict[str, Stage] = {}
         self._twin: Stage | None = None
         if operands.kernel.norm:
@@ -204,7 +208,7 @@ class Result:
 
         run, parts = reduce("run", kept(inner), inner, term), kept(summed)
         sums = reduce("sums", parts, outer, of_run) if outer else compute("sums", parts, of_run)
-        self._sums, self._summed_at = (run, sums), summed_at
+        self._sums = run, sums
         parts = {axis: size for axis, size in parts.items() if axis not in ("sample", "moment", *COLUMNS)}
         parts["phase"] = kernel.phase_count
         return merged_terms(self._operands, parts, lambda at: sums(at, **columns.find(at.channel, at.phase)))
@@ -254,8 +258,33 @@ class Result:
                 nest.arrange(self._chunks, ["in_chunk", "channel"], ["moment"], vector=None)
                 nest.parallel(self._chunks, ["sample", "chunk"])
 
+    def _copy(self) -> tuple[Element, int] | None:
+        """For a large result whose stores fill whole cache lines: where a task keeps what its statistics read.
+
+        That is one run of their sum, and beside it the first, which has the pivots.
+        """
+        view, axes, names = self._operands.kernel.result, self.stage.axes, list(self.stage.axes)
+        assert view
+        size = item_bytes(view.dtype)
+        together = axes.get("lane", axes.get("c", 1)) * (1 if self._summed_at == "vector" else axes.get("vector", 1))
+        is_large = typical(math.prod(view.shape)) * size >= _STREAMED_BYTES
+        runs = [together, view.shape[1] // self._groups, view.strides[4]]
+        if not is_large or not view.is_channels_last or any(count * size % CACHE_LINE != 0 for count in runs):
+            return None
+        if not self._terms:
+            return (lambda _: 0), 1
+        outer = [axis for axis in self._summed if names.index(axis) <= names.index(self._summed_at)]
+        kept = {axis: axes[axis] for axis in names[min(map(names.index, self._summed)) :] if axis not in outer}
+        if is_open(count := math.prod(kept.values())):
+            return None
+
+        def place(at: Index) -> Expr:
+            return at_most(sum(at.on(outer)), 1) * count + ravel(at, kept)
+
+        return place, count * (2 if outer else 1)
+
     def function(self, nest: Nest) -> Any:
         kernel = self._operands.kernel
         assert kernel.result
-        function = nest.scattered(self.stage, kernel.result, self._locate, self._twin)
+        function = nest.scattered(self.stage, kernel.result, self._locate, self._twin, self._copy())
         return with_mending(function, kernel) if self._may_spread else function
