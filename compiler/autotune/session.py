@@ -21,7 +21,7 @@ from ..options import check_precision
 from ..records.file import append_records, read_records_to_extend, records_path
 from ..records.lookup import Lookup
 from ..systems import fits, in_precision, on_system
-from ..target import DpuTarget, Target, architecture_of, load_target
+from ..target import DpuTarget, Target, architecture_of, device_of, load_target
 from .fleet import FleetRunner, parse_address
 from .plot import check_plot, plot_curve
 from .progress import live_progress
@@ -77,10 +77,8 @@ def tune(
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="voxc-", ignore_cleanup_errors=True)))
         runner: Runner = FleetRunner(address, key or "") if address else LocalRunner(folder)
         _check_machine(runner.machine, processor)
-        forms = in_precision(processor, precision)
-        processor = next(
-            each for each in forms if runner.machine.features.issuperset(each.features) or each is forms[-1]
-        )
+        fitting = (each for each in in_precision(processor, precision) if runner.machine.features >= {*each.features})
+        processor = device_of(next(fitting, processor))
         processor = on_system(processor, runner.machine.system)
 
         # Importing TVM takes seconds, so it waits until the arguments are known to be good.

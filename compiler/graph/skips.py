@@ -74,7 +74,8 @@ def _prologue(concat: Node, pending: dict[Tensor, Node]) -> tuple[list[Node], Fu
             return Tensor.constant(np.concatenate([each for each in known if each is not None], 1), "float32")
         parts = [Tensor(shape, "float32") for shape in shapes]
         for part, data, tensor in zip(parts, known, given):
-            source = tensor if data is None and isinstance(tensor, Tensor) else Tensor.constant(data, "float32")
+            source = tensor if data is None else Tensor.constant(data, "float32")
+            assert isinstance(source, Tensor)
             nodes.append(Node(COPY, [source], [part], concat.name))  # statistics are written with no gaps
         whole = Tensor((shapes[0][0], concat.outputs[0].shape[1], *shapes[0][2:]), "float32")
         nodes.append(Node(Concat(1), parts, [whole], concat.name))

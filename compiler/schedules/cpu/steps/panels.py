@@ -32,7 +32,7 @@ class Panels(PackedFormat):
         return "uint32" if self.paired else super().dtype
 
     def schedule(self) -> Any:
-        weights, axes, matrices = Array("weights", self.weights), self.axes, dict(self.transform)
+        weights, axes, matrices = Array("weights", self.weights), dict(self.axes), dict(self.transform)
         axes["channel"] *= 1 + self.paired
         groups, filters, channels, *_ = self.weights.shape
         repeats = -channels % self.line

@@ -1,7 +1,7 @@
 """The matrix product inside the channel-vector templates: rows of voxels or tiles, by columns of filters."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,7 +99,7 @@ class Product:
     def __call__(self, at: Index) -> Expr:
         return self._stored(at) if self._stored else self._only_run(at)
 
-    def _at_weights(self, at: Index) -> Index:
+    def _at_weights(self, at: Mapping[str, Expr]) -> Index:
         """The last points of an axis may share their weights: see `weight_matrices`."""
         shared = {axis: self.weights.axes[axis] - 1 for axis in VOXEL if axis in self.weights.axes}
         return Index(at, **{axis: at_most(at[axis], last) for axis, last in shared.items() if axis in at})

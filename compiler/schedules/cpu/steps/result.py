@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ....ir.kernel import Kernel, item_bytes
 from ....ir.sizes import is_open, typical
+from ....ir.view import View
 from ....target import CpuTarget
 from ....te_ops.functions import storage_dtype, widen
 from ....te_ops.norm.statistics import COUNT, PIVOT, merged_terms, part_moment
@@ -122,6 +123,12 @@ class Columns:
     def _column(self, at: Index) -> Expr:
         """Columns past the last one repeat it."""
         return at_most(self.number(at), self.count - 1)
+
+
+def streamed_bytes(result: View) -> int:
+    """All of them, if it is large enough to be stored past the caches."""
+    size = typical(math.prod(result.shape)) * item_bytes(result.dtype)
+    return size if size >= _STREAMED_BYTES else 0
 
 
 def filter_vectors(kernel: Kernel, target: CpuTarget) -> int:
@@ -255,7 +262,11 @@ class Result:
             nest.arrange(self._totals, ["sample", *self._totals.reduced, "group"], ["moment"], vector=None)
             nest.parallel(self._totals, ["sample"])
             if self._chunks:
-                nest.arrange(self._chunks, ["in_chunk", "channel"], ["moment"], vector=None)
+                # LLVM would gather a vector's channels one by one.
+                lanes = self.stage.axes["lane"]
+                is_whole = self._chunks.axes["channel"] // self._groups % lanes == 0
+                nest.split(self._chunks, "channel", "lane", lanes if is_whole else 1)
+                nest.arrange(self._chunks, ["in_chunk", "channel"], ["moment"])
                 nest.parallel(self._chunks, ["sample", "chunk"])
 
     def _copy(self) -> tuple[Element, int] | None:
@@ -267,9 +278,12 @@ class Result:
         assert view
         size = item_bytes(view.dtype)
         together = axes.get("lane", axes.get("c", 1)) * (1 if self._summed_at == "vector" else axes.get("vector", 1))
-        is_large = typical(math.prod(view.shape)) * size >= _STREAMED_BYTES
         runs = [together, view.shape[1] // self._groups, view.strides[4]]
-        if not is_large or not view.is_channels_last or any(count * size % CACHE_LINE != 0 for count in runs):
+        if (
+            not streamed_bytes(view)
+            or not view.is_channels_last
+            or any(count * size % CACHE_LINE != 0 for count in runs)
+        ):
             return None
         if not self._terms:
             return (lambda _: 0), 1

@@ -22,15 +22,16 @@ from ...template import ceil_div, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, EstimatedTemplate, fits_registers, most_scalars, register_tile, vector_counts
 from ..families import AlongWidth
 from ..steps.panels import Panels, panels
-from ..steps.prefetch import next_box
+from ..steps.prefetch import by_channel, next_box
 from ..steps.product import PRODUCT_SPACE, Product, ProductKnobs, prefetched_bytes_per_cycle, takes_pairs
-from ..steps.result import Columns, Result, filter_vectors
+from ..steps.result import Columns, Result, filter_vectors, streamed_bytes
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, tilings, winograd_tilings
 from ..steps.transform import Transform, algorithms, is_gentle, is_stem, plane_refusal, tiles_for, weight_matrices
 from .direct import reduction
 
 _SCATTER_CYCLES = 4  # for each element of a planar result
+_BURSTS = 0.15  # of a stem's streamed stores are waited for, where the direct sum spreads them between its sums
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,10 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
             streamed=readings * weights / near,
         )
         packing = 0 if kernel.constant_weights else 2.5 * weights * convolution.groups / target.memory_bytes_per_cycle
+        streamed = streamed_bytes(kernel.views["result"]) * target.streams_stores
+        draining = _BURSTS * streamed / target.memory_bytes_per_cycle * is_stem(convolution)
         return Estimate(
-            work=tasks * (product + around) + Work(awaited=packing),
+            work=tasks * (product + around) + Work(awaited=packing + draining),
             tasks=tasks,
             multiply_adds=tasks * tiles * accumulators * depth,
             accumulators=accumulators,
@@ -165,7 +168,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         inverse.schedule(nest, result.stage, ["strip", "row", "panel", "vector"])
         result.sum_statistics(nest)
         at = nest.variables(result.stage, list(task))
-        ahead = [next_box(operands, boxes, at), result.next_box(boxes, at, columns.filters)]
+        ahead = [by_channel(next_box(operands, boxes, at)), result.next_box(boxes, at, columns.filters)]
         product.schedule(
             nest, result.stage, ahead, around=[(result.stage, {"part": columns.parts, "piece": plan.pieces})]
         )
