@@ -20,12 +20,11 @@ from ....te_ops.toom_cook import Algorithm, Matrix
 from ...nest import Nest
 from ...template import ceil_div, divisor, even_part
 from .prefetch import Rows, prefetch_rows
-from .result import Result, channel_of
+from .result import MOST_TRANSPOSED_LANES, Result, channel_of
 from .tiling import BOXES, Tiling, box_input, box_voxel
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
 _BURST = 12  # prefetches at once, which a core's miss buffers hold
-_MOST_LANES = 16  # a transposed square has the square of this
 
 Ahead = Callable[[Index], Sequence[Rows]]  # what a block reads, to be prefetched during the block before
 
@@ -172,7 +171,7 @@ class Gathered:
     def __init__(self, operands: Operands, task: Axes, share: Stage, stretches: Stretches, widest: int) -> None:
         shape = (stretches.channels, *operands.kernel.convolution.kernel)
         length = math.prod(shape)
-        wide = min(length, widest, _MOST_LANES)
+        wide = min(length, widest, MOST_TRANSPOSED_LANES)
         self._task, self._share, self._is_split = task, share, task["split"] > 1
         self._outer = outer = {axis: size for axis, size in task.items() if axis != "split"}
         self._squares = {**outer, **stretches.axes, "square": ceil_div(length, wide)}

@@ -39,6 +39,7 @@ from .mending import with_mending
 from .prefetch import Rows, box_after
 from .tiling import Tiling
 
+MOST_TRANSPOSED_LANES = 16  # a square that is transposed in registers has the square of this
 COLUMNS = ("group", "part", "panel", "vector", "lane")
 _STREAMED_BYTES = 24 << 20  # little of a larger result would still be in the last cache when it is read
 

@@ -11,10 +11,9 @@ from ....target import CpuTarget
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Index, at_most, compute
 from ...template import Template, ceil_div, element_bytes, even_part, lanes_along, lanes_of
-from ..steps.result import Result, element_of
+from ..steps.result import MOST_TRANSPOSED_LANES, Result, element_of
 
 _SHORT_ROW, _MOST_SHORT_ROWS = 1024, 1024  # handing out a task takes as long as mapping such a row
-_MOST_LANES = 16  # a transposed tile has the square of this
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Map(Template[CpuTarget]):
 
     def schedule(self, kernel: Kernel, target: CpuTarget) -> Any:
         assert kernel.result
-        operands, widest = Operands(kernel), min(lanes_of(kernel, target), _MOST_LANES)
+        operands, widest = Operands(kernel), min(lanes_of(kernel, target), MOST_TRANSPOSED_LANES)
         batch, channels, depth, height, width = kernel.result.shape
         reads_channels, writes_channels = layouts = _channels_last(kernel)
         # A tile is one vector, or a square of them where the layout changes.
