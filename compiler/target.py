@@ -183,6 +183,14 @@ def shipped_targets() -> list[Target]:
     return targets
 
 
+def shipped_forms(name: str) -> list[Device]:
+    """The devices that a record of this target may have been measured with. They differ in their defaults."""
+    devices = list(dict.fromkeys(map(device_of, shipped_targets())))
+    with_newer = [each for each in devices if isinstance(each, CpuTarget) and len(each.in_bfloat16) > 1]
+    devices += [form for each in with_newer for form in (_on_newer(each), each.in_bfloat16[0])]
+    return [each for each in dict.fromkeys(devices) if each.name == name]
+
+
 def device_of(target: Target) -> Device:
     return target.host if isinstance(target, DpuTarget) else target
 
@@ -238,10 +246,14 @@ def _host_target() -> CpuTarget:
             + ", ".join(target.name for target in shipped)
         )
     best = max(usable, key=lambda target: (target.vector_bytes, len(target.features)))
-    if not (newer := next((each for each in best.in_bfloat16[:1] if runs_here(each)), None)):
-        return replace(best, in_bfloat16=())
-    # With the newer processor's prices, but the name that its records have, and no more features than float32 needs.
-    return replace(newer, name=best.name, features=best.features, bfloat16_dot=best.bfloat16_dot, in_bfloat16=(newer,))
+    return _on_newer(best) if any(map(runs_here, best.in_bfloat16[:1])) else replace(best, in_bfloat16=())
+
+
+def _on_newer(target: CpuTarget) -> CpuTarget:
+    """With the newer processor's prices, but the name that its records have, and only the features of float32."""
+    newer = target.in_bfloat16[0]
+    kept: dict[str, Any] = {fact: getattr(target, fact) for fact in ("name", "features", "bfloat16_dot")}
+    return replace(newer, in_bfloat16=(newer,), **kept)
 
 
 def _read_target(file: Traversable) -> Target:

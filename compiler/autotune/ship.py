@@ -1,6 +1,7 @@
 """Boils files of records down into autotune_logs/: `python -m voxc.autotune.ship FILE...`."""
 
 import dataclasses
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,26 +18,33 @@ from ..records.file import Record, read_records
 from ..records.knobs import Space, Unusable
 from ..records.lookup import log_name, winners
 from ..schedules.template import Template
-from ..target import device_of, shipped_targets
+from ..target import shipped_forms
+
+_forms = functools.cache(shipped_forms)
 
 app = new_app("Keep each kernel's default and its winner, and a few trials for the cost model to start from.")
 
 
 def boil_down(records: Iterable[Record], trials: int) -> list[Record]:
     """A compile takes the same knobs from the result as from the whole, where the finals were held."""
-    targets = {target.name: target for target in map(device_of, shipped_targets())}
     kept = []
-    for group in _grouped(own for own in records if own.target in targets and own.template != ARRANGEMENT).values():
-        space = Space(group[0].kernel, targets[group[0].target])
+    for group in _grouped(own for own in records if _forms(own.target) and own.template != ARRANGEMENT).values():
         if defaults := [record for record in group if record.default and record.seconds]:
-            if _usable(defaults[-1], space) != space.default:
+            if not (space := space_with_default(defaults[-1])):
                 warnings.warn(f"the default has changed since {defaults[-1].place}; tune again", stacklevel=2)
+                space = Space(group[0].kernel, _forms(group[0].target)[0])
             # With a gain, the default says that only finalists may displace it.
             kept.append(dataclasses.replace(defaults[-1], gain=1.0))
             kept += [record for record in winners(group) if record.gain and _usable(record, space)][:1]
             timed = [r for r in group if r.seconds and not (r.gain or r.default) and _usable(r, space)]
             kept += _spread(sorted(timed, key=lambda record: record.seconds or 0), trials)
     return kept
+
+
+def space_with_default(record: Record) -> Space | None:
+    """That of the shipped target whose default the record is, if it still is one's."""
+    spaces = (Space(record.kernel, target) for target in _forms(record.target))
+    return next((space for space in spaces if _usable(record, space) == space.default), None)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """Joins a max pooling to the convolution before it, so that the larger tensor between them is never stored."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from ..ir.sizes import typical
 from ..schedules.choice import choose, worth_trying
 from ..target import CpuTarget, Device
 from .calls import Call
+
+_LARGEST_WINDOW = 27  # each of its voxels has a copy of the epilogue's code
 
 
 def with_pools(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, algorithm: str) -> list[Call]:
@@ -41,8 +44,9 @@ def _can_join(before: Kernel, after: Kernel) -> bool:
         return False
     assert before.result and after.result
     are_tiles = pool.kind == "max" and pool.kernel == pool.stride and not any(pool.before + pool.after)
-    is_plain = {*pool.dilation, *layer.dilation} == {1} and before.phases == Kernel.phases and not before.norm
-    is_alone = not (after.prologue or after.epilogue or after.norm)
+    are_tiles &= math.prod(pool.kernel) <= _LARGEST_WINDOW
+    is_plain = {*pool.dilation, *layer.dilation, layer.groups} == {1} and before.phases == Kernel.phases
+    is_alone = not (before.norm or after.prologue or after.epilogue or after.norm)
     return are_tiles and is_plain and is_alone and before.result.is_channels_last and after.result.is_channels_last
 
 

@@ -29,8 +29,9 @@ def choose_lean(kernel: Templated, target: Device, algorithm: str) -> Template:
     if fastest.is_direct or not kernel.weights or not isinstance(target, CpuTarget):
         return fastest
     smaller = fastest.with_each_tile(usual, target)
+    direct = [choose(kernel, target, "direct")] if worth_trying(kernel, target, "direct") else []
     return min(
-        (each for each in (fastest, choose(kernel, target, "direct"), *smaller) if each.is_legal(usual, target)),
+        (each for each in (fastest, *direct, *smaller) if each.is_legal(usual, target)),
         key=lambda each: each.cycles(usual, target) + _PACKED_BYTE_CYCLES * each.packed_format(usual, target).bytes,
     )
 

@@ -12,6 +12,7 @@ from voxc.autotune.candidate import build_reference
 from voxc.graph import pools, skips
 from voxc.ir.operators import Pooling
 from voxc.records.codec import decode, encode
+from voxc.schedules.choice import choose_lean
 from voxc.schedules.cpu.templates.layered_winograd import LayeredWinograd
 from voxc.schedules.cpu.templates.nested_winograd import NestedWinograd
 from voxc.schedules.cpu.templates.row_winograd import RowWinograd
@@ -56,6 +57,11 @@ def test_a_pooled_kernel_is_recorded_and_has_a_plain_reference():
     assert kernel.pool and decode(encode(kernel)) == kernel and not kernel.bare().pool
     (variant,) = build_reference(kernel, runnable("x86-avx2")).manifest["variants"]
     assert [each["template"] for each in variant["kernels"]] == ["direct", "pool"]
+
+
+def test_a_pooled_kernel_has_a_lean_default():
+    (kernel,) = pooled_layer()
+    assert choose_lean(kernel, runnable("x86-avx2"), "auto").pools
 
 
 @pytest.mark.parametrize("case", [{"is_read_again": True}, {"kind": "average"}, {"stride": (1, 1, 1)}])

@@ -26,10 +26,8 @@ from voxc.ir.sizes import named
 from voxc.records import lookup
 from voxc.records.codec import encode
 from voxc.records.file import Record, append_records, read_records, this_processor
-from voxc.records.knobs import Space, restore
 from voxc.records.lookup import Lookup, log_name, shipped_records, winners
 from voxc.schedules.cpu.templates.direct import Direct
-from voxc.target import load_target
 from voxc_runtime import VoxcError
 
 MODEL, FEEDS = layer()
@@ -263,7 +261,6 @@ def test_the_shipped_logs_are_small_and_current():
         assert {log_name(each.processor) for each in records} == {file.name}
         for group in ship._grouped(records).values():
             for winner in winners(group):
-                space = Space(winner.kernel, load_target(winner.target))
-                space.validated(winner)
                 # One that beat an older default may be slower than today's, and would hide it.
-                assert restore(group[0], space.target) == space.default, winner.place
+                assert (space := ship.space_with_default(group[0])), winner.place
+                space.validated(winner)

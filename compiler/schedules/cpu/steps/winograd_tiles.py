@@ -125,7 +125,10 @@ class Plan:
     @property
     def transform_work(self) -> Work:
         """For one block, both ways."""
-        forward, inverse = self.lines * (1.5 * self.passes + 1), self.column_vectors * (self.passes + 0.5)
+        forward, inverse = (
+            self.lines * (1.5 * self.passes + 1 + 2 * self.paired),
+            self.column_vectors * (self.passes + 0.5),
+        )
         return self.block * math.prod(self.points.values()) * Work(forward=forward, inverse=inverse)
 
     def packed_format(self) -> Panels:

@@ -116,7 +116,7 @@ class RowWinograd(EstimatedTemplate, ProductKnobs):
         near = prefetched_bytes_per_cycle(weights, target)
         readings = plan.pieces if held > 0.75 * target.l2_bytes else slab + weights > target.l2_bytes / 2
         around = Work(
-            forward=ragged * slab / target.vector_bytes * (2 * passes + 3),
+            forward=ragged * slab / target.vector_bytes * (2 * passes + 3 + 2 * plan.paired),
             inverse=tiles * accumulators * (0.5 * passes + 1.5),
             copies=_SCATTER_CYCLES * outputs * bool(kernel.result and not kernel.result.is_channels_last),
             starts=1000,
