@@ -16,7 +16,7 @@ from ..steps.prefetch import box_after
 from .nested_winograd import NestedWinograd
 from .staged_winograd import StagedWinograd
 
-_AWAITED = 13  # cycles for a vector that goes to the last cache and back, as in `staged_winograd`
+_AWAITED = 9  # cycles for a vector that goes to the last cache and back, in a few long streams
 
 
 @dataclass(frozen=True)
