@@ -79,6 +79,7 @@ class Product:
             return dot(pair(*(left(at.but(channel=2 * at.channel + half)) for half in range(2))), right)
 
         steps = {**steps, "channel": steps["channel"] // (1 + packed.paired)}
+        self._strips = strips
         self._knobs, self._task, self._points, self._runs, self._steps = knobs, task, points, runs, steps
         columns, self._element_bytes = packed.columns, item_bytes(packed.dtype)
         self.weights = weights = packed.placeholder()
@@ -201,7 +202,7 @@ class ProductPass(Product):
         assert self._stored
         stored, tasks = self._stored, self._tasks()
         outer = {axis: size for axis, size in self._ordered().items() if axis not in tasks}
-        inner = self._accumulate_in_registers(nest, stored, outer)
+        inner = self._accumulate_in_registers(nest, stored, {axis: stored.axes[axis] for axis in tasks} | outer)
         self._prefetch_weights(nest, nest.variables(stored, ["group", "part"]), stored, inner)
 
         self._loops = [(stored, outer), (self._partial, inner)]
@@ -210,6 +211,9 @@ class ProductPass(Product):
         nest.pad(stored, list(self._points)[-1])
 
     def _storage_order(self) -> list[str]:
+        """An open count of strips goes outside the points, whose offsets are then constants to the inverse."""
+        if is_open(self._strips):
+            return [*self._task, "strip", "panel", *self._points, "row"]
         return [*self._tasks(), "panel", "strip", "row"]
 
     def _tasks(self) -> list[str]:
