@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from ...ir.kernel import Kernel
+from ...ir.kernel import Kernel, item_bytes
 from ...ir.layers import LayerKernel
 from ...ir.operators import Convolution
 from ...ir.sizes import is_open
 from ...prices import Work
 from ...target import CpuTarget
 from ..layouts import along_width, is_narrow
+from ..nest import CACHE_LINE
 from ..packing import PackedFormat
 from ..template import Template, ceil_div, lanes_of
 from .estimate import EstimatedTemplate
@@ -20,7 +21,7 @@ from .steps.panels import panels
 from .steps.product import has_dots
 from .steps.result import Columns
 from .steps.tap_pairs import pair_axes, tap_pairs
-from .steps.tiling import sum_axes
+from .steps.tiling import Tiling, box_axes, slab_voxels, sum_axes
 from .steps.transform import is_stem, winograd_refusal
 
 
@@ -105,6 +106,17 @@ class Sliding(LaneWise):
     def multiplications(self, convolution: Convolution) -> int:
         """The instructions that give one vector of outputs."""
         return self.registers * math.prod((pair_axes if self.paired else sum_axes)(convolution).values())
+
+    def fetching(self, kernel: Kernel, target: CpuTarget, boxes: Sequence[Tiling]) -> Work:
+        """Bringing the source into the slabs. Half of what the halos and the parts read again is waited for."""
+        assert kernel.source
+        columns, stored = self.columns(kernel, target), item_bytes(kernel.source.dtype)
+        whole = math.prod(kernel.source.shape) * stored / target.l3_bytes_per_cycle
+        if self.paired:  # its slabs are small enough for all of that to be prefetched
+            return Work(streamed=whole)
+        voxels = math.prod(box_axes(kernel.convolution, boxes).values()) * slab_voxels(boxes)
+        voxel = kernel.source.shape[1] * stored + CACHE_LINE * (columns.parts - 1)
+        return Work(streamed=whole, awaited=0.5 * max(0, voxels * voxel / target.l3_bytes_per_cycle - 0.7 * whole))
 
     def surplus(self, kernel: Kernel, target: CpuTarget) -> Work:
         """Finishing the registers that are computed twice only because a vector has two."""

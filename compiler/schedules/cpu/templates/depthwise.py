@@ -77,7 +77,7 @@ class Depthwise(Sliding):
         if not target.prefetch_hides_l3:  # the second cache must also hold the next box, and the results of both
             work += Work(past_l2=work.at(NOMINAL) * max(0, held / convolution.group_filters / target.l2_bytes - 0.35))
         return Estimate(
-            work=tasks * self.panels * work + self.surplus(kernel, target),
+            work=tasks * self.panels * work + self.surplus(kernel, target) + self.fetching(kernel, target, boxes),
             tasks=tasks,
             multiply_adds=tasks * self.panels * multiply_adds,
             accumulators=self.rows * self.registers,

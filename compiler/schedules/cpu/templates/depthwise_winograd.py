@@ -76,7 +76,7 @@ class DepthwiseWinograd(Sliding):
         work = Work(sums, copies=9 * cache_lines(slab, target), inverse=4 * products, starts=50)
         held = slab * target.vector_bytes * self.panels
         return Estimate(
-            work=tasks * self.panels * work,
+            work=tasks * self.panels * work + self.fetching(kernel, target, (deep, high, wide)),
             tasks=tasks,
             multiply_adds=tasks * self.panels * multiply_adds,
             accumulators=self.rows,

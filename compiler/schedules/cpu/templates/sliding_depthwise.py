@@ -91,7 +91,9 @@ class SlidingDepthwise(Sliding):
             widening = _WIDENING_CYCLES * inputs * (stored < element_bytes(kernel))
             tile = Work(multiply_adds=sums + widening, loads=(inputs + tap_rows * wide.taps) / 4)
         misses = min(3, max(0, math.log2(2 * inputs * apart / target.l1_bytes) * 0.8))
-        tile += Work(register_tiles=10, past_l1=inputs * misses)
+        # A stride doubles the inputs, but a wide kernel has the sums to hide their misses.
+        hidden = tile.multiply_adds * max(0, wide.taps - 3) / 2 * (wide.stride > 1)
+        tile += Work(register_tiles=10, past_l1=max(0, inputs * misses - hidden))
         # A part wastes what it leaves of a cache line, and the processor's own prefetcher loses its way.
         voxel = self.panels * self.registers * lanes_of(kernel, target) * stored + 2 * CACHE_LINE * (columns.parts > 1)
         plane = high.span * convolution.volume[2] * voxel
