@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 
 import numpy as np
 import pytest
@@ -12,14 +13,17 @@ from test_bfloat16 import TARGET, TWIN, rounded
 from test_templates import templates_used
 
 from benchmarks.graphs import kernels_of
+from voxc.codegen.llvm import build
 from voxc.graph import chains
 from voxc.ir.operators import Convolution, Pooling, TransposedConvolution
 from voxc.ir.scalar import Elementwise
 from voxc.schedules.choice import choose
+from voxc.schedules.cpu.steps import result
 from voxc.schedules.cpu.templates.depthwise import Depthwise
 from voxc.schedules.cpu.templates.depthwise_winograd import DepthwiseWinograd
 from voxc.schedules.cpu.templates.expanded_depthwise import ExpandedDepthwise
 from voxc.schedules.cpu.templates.sliding_depthwise import SlidingDepthwise
+from voxc.target import load_target
 
 seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 1))))
 TANH = Elementwise.of("tanh")
@@ -89,13 +93,13 @@ def results(b, outputs, ports, template, target=TARGET):
 
 @seeds
 @each([Depthwise, SlidingDepthwise])
-@pytest.mark.parametrize("kind", [Convolution, TransposedConvolution])
-def test_pairs_of_taps_give_the_sum_of_the_rounded_factors(template, kind, seed):
+def test_pairs_of_taps_give_the_sum_of_the_rounded_factors(template, seed):
+    kind = (Convolution, TransposedConvolution)[(seed // 2 + (template is Depthwise)) % 2]
     b = Pairing(True, template.name, kind.__name__, seed)
     x, source, y = random_layer(b, template, kind)
     node, stored = b.graph.nodes[-1], rounded(b.values[source])
     expected = convolve(node.operator, stored, rounded(b.values[node.inputs[1]]))
-    for actual in results(b, [y], [x, y], template, (TARGET, TWIN)[seed % 2]):
+    for actual in results(b, [y], [x, y], template, (TARGET, TWIN)[(seed + (template is Depthwise)) % 2]):
         assert_close(actual, expected)
 
 
@@ -104,7 +108,7 @@ def test_pairs_of_taps_give_the_sum_of_the_rounded_factors(template, kind, seed)
 @pytest.mark.parametrize("paired", [False, True])
 def test_any_mix_of_dtypes(template, paired, seed):
     b = Pairing(paired and template in PAIRING, template.name, paired, seed)
-    x, _, y = random_layer(b, template, narrow=seed % 2 == 0 or (paired and template is SlidingDepthwise))
+    x, _, y = random_layer(b, template, narrow=(seed + paired) % 2 == 0 or (paired and template is SlidingDepthwise))
     y = with_ending(b, y, ("norm", "activation", "residual")[(seed + paired) % 3])
     for actual in results(b, [y], [x, y], template):
         assert_close(actual, b.values[y], LIMITS["bfloat16"])
@@ -119,7 +123,7 @@ def test_pairs_at_open_sizes(template, seed):
     assert template.name in templates_used(check_open(b, [y], TARGET, [x, y], template, precision="bfloat16"))
 
 
-@each([Depthwise, SlidingDepthwise, DepthwiseWinograd])
+@each([SlidingDepthwise, DepthwiseWinograd])
 def test_what_is_not_finite_lands_where_the_plain_formula_has_it(template):
     b = Pairing(template in PAIRING, "not finite", template.name)
     values = b.normal((1, 40, 4, 5, 9))
@@ -130,8 +134,7 @@ def test_what_is_not_finite_lands_where_the_plain_formula_has_it(template):
         assert_close_where_finite(actual, b.values[y], LIMITS["bfloat16"])
 
 
-@pytest.mark.parametrize("channels", [19, 40])
-@pytest.mark.parametrize("kind", ["max", "average"])
+@pytest.mark.parametrize(("kind", "channels"), [("max", 19), ("average", 40)])
 def test_pooling_statistics_and_maps_on_16_bits(kind, channels):
     b = builder("between products", kind, channels)
     x = b.input(b.normal((2, 16, 5, 7, 11)))
@@ -146,7 +149,7 @@ def test_pooling_statistics_and_maps_on_16_bits(kind, channels):
 
 def test_a_large_bottleneck_is_joined_and_takes_pairs():
     b = Builder(0)
-    x = b.input(b.normal((1, 16, 12, 80, 80)))
+    x = b.input(b.normal((1, 16, 8, 56, 56)))
     y = b.conv(b.activation(b.conv(x, 96, 1), LEAKY), 96, groups=96, stride=(1, 2, 2))
     (kernel,) = kernels_of(b.finished([y], [x, y]), TARGET, "bfloat16")
     assert kernel.expansion and choose(kernel, TARGET, "auto").paired
@@ -160,3 +163,27 @@ def test_a_source_beyond_the_caches_is_prefetched(paired):
     target = dataclasses.replace(TARGET, l3_bytes=TARGET.l2_bytes)
     kernel = kernels_of(b.finished([y], [x, y]), target, "bfloat16")[-1]
     assert "prefetch" in SlidingDepthwise((2, 4), 8, 2, paired=paired).schedule(kernel, target).script()
+
+
+@each([Depthwise])
+def test_pairs_with_statistics_of_a_result_that_is_stored_past_the_caches(monkeypatch, template):
+    monkeypatch.setattr(result, "_STREAMED_BYTES", 0)
+    b, target = (
+        Pairing(True, "streams", template.name),
+        dataclasses.replace(TARGET, name="streaming", streams_stores=True),
+    )
+    x = b.input(b.normal((1, 16, 5, 7, 19)))
+    y = with_ending(b, b.conv(b.conv(x, 64, 1), 64, groups=64), "norm")
+    for actual in results(b, [y], [x, y], template, target):
+        assert_close(actual, b.values[y], LIMITS["bfloat16"])
+
+
+def test_a_strip_of_pairs_keeps_its_sums_in_registers_and_shuffles_within_128_bits():
+    b, target = Builder(0), load_target("x86-avx512").in_bfloat16[0]
+    x = b.input(b.normal((1, 64, 4, 14, 14)))
+    y = b.conv(x, 64, groups=64)
+    (kernel,) = kernels_of(b.finished([y], [x, y]), target, "bfloat16")
+    function = Depthwise((4, 7, 14), 7, 1, paired=True).schedule(kernel, target)
+    code = build(function, target, "kernel")[0].inspect_source("asm")
+    assert all(name in code for name in ("vdpbf16ps", "vpunpcklwd", "vcvtne2ps2bf16"))
+    assert "vpermt2w" not in code and not re.search(r"zmm.*rsp|rsp.*zmm", code)

@@ -12,7 +12,6 @@ from ...ir.sizes import is_open
 from ...prices import Work
 from ...target import CpuTarget
 from ..layouts import along_width, is_narrow
-from ..nest import CACHE_LINE
 from ..packing import PackedFormat
 from ..template import Template, ceil_div, lanes_of
 from .estimate import EstimatedTemplate
@@ -115,7 +114,7 @@ class Sliding(LaneWise):
         if self.paired:  # its slabs are small enough for all of that to be prefetched
             return Work(streamed=whole)
         voxels = math.prod(box_axes(kernel.convolution, boxes).values()) * slab_voxels(boxes)
-        voxel = kernel.source.shape[1] * stored + CACHE_LINE * (columns.parts - 1)
+        voxel = kernel.source.shape[1] * stored + 2 * target.vector_bytes * columns.parts * (columns.parts > 1)
         return Work(streamed=whole, awaited=0.5 * max(0, voxels * voxel / target.l3_bytes_per_cycle - 0.7 * whole))
 
     def surplus(self, kernel: Kernel, target: CpuTarget) -> Work:

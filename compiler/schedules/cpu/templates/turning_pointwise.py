@@ -13,12 +13,12 @@ from ....target import CpuTarget, Device
 from ....te_ops.operands import Operands, Position
 from ....te_ops.stages import Expr, Index, at_most, compute, opaque, within
 from ...layouts import Layouts, is_wide
-from ...nest import Nest
+from ...nest import CACHE_LINE, Nest
 from ...template import ceil_div, lanes_of
 from ..estimate import Estimate
 from ..steps.prefetch import next_box
 from ..steps.product import Product, takes_pairs
-from ..steps.result import channel_of
+from ..steps.result import channel_of, streamed_bytes
 from ..steps.slabs import ScalarSlab
 from ..steps.tiling import box_axes, box_limits, box_voxel, direct_boxes
 from .direct import Direct, reduction
@@ -62,6 +62,8 @@ class TurningPointwise(Direct):
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         plain = super().estimate(kernel, target)
+        if target.streams_stores and _streams(kernel):
+            return plain
         runs = plain.tasks * self._columns(kernel, target).in_part
         return replace(plain, work=plain.work + Work(awaited=_RUN_CYCLES * runs))
 
@@ -122,7 +124,13 @@ class TurningPointwise(Direct):
         at = nest.variables(result, ["part", *line, "lane"])  # the channels that a vector repeats are stored once
         nest.only_if(result, "lane", opaque(columns.filter(at) >= columns.number(at) * columns.lanes))
         nest.parallel(result, list(task))
-        return nest.scattered(result, kernel.result, locate)
+        return nest.scattered(result, kernel.result, locate, copy=((lambda _: 0), 1) if _streams(kernel) else None)
+
+
+def _streams(kernel: Kernel) -> bool:
+    """Whether its result may be stored past the caches, which needs channels that start where cache lines do."""
+    assert kernel.result
+    return bool(streamed_bytes(kernel.result)) and kernel.result.strides[1] * item_bytes(kernel.dtype) % CACHE_LINE == 0
 
 
 def _is_pointwise(kernel: Kernel) -> bool:
