@@ -123,7 +123,7 @@ class Accumulation:
     """For each point of `task`, `outer` and `registers`: the sum over blocks of the sum over `steps` of `term`."""
 
     def __init__(self, task: Axes, blocks: int, outer: Axes, registers: Axes, steps: Axes, term: Element) -> None:
-        self._task, self._outer, self._registers, self._steps = task, outer, registers, steps
+        self._outer, self._registers, self._steps = outer, registers, steps
         self._partial = reduce("partial", {**task, "block": blocks, **outer, **registers}, steps, term)
         self.stage = reduce("total", {**task, **outer, **registers}, {"block": blocks}, self._partial)
 
@@ -173,8 +173,8 @@ class Gathered:
         length = math.prod(shape)
         wide = min(length, widest, MOST_TRANSPOSED_LANES)
         self._task, self._share, self._is_split = task, share, task["split"] > 1
-        self._outer = outer = {axis: size for axis, size in task.items() if axis != "split"}
-        self._squares = {**outer, **stretches.axes, "square": ceil_div(length, wide)}
+        self._outer = {axis: size for axis, size in task.items() if axis != "split"}
+        self._squares = {**self._outer, **stretches.axes, "square": ceil_div(length, wide)}
         axes = {**self._squares, "lane": share.axes["lane"], "element": wide}
 
         def weight(at: Index) -> list[Expr]:
