@@ -5,7 +5,7 @@ Threads and scratch come from the caller, so the code needs nothing of TVM's run
 
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,11 @@ from ..ir.program import KernelCode, Role, Stage
 from ..ir.sizes import Size, of_atom
 from ..target import CpuTarget
 from ..te_ops.open_sizes import size_of, variable
+from ..te_ops.stages import DOT, PAIR, ROUNDED, STREAMED, UNZIPPED, ZIPPED
 from .alarms import MEND, kept_rolled, role_of, with_alarm
 from .any_size import atoms_in, with_rare_sizes_apart, with_tails_apart, without_divisions
 from .bfloat16 import llvm_features, with_instructions, with_plain_rounding, with_wrappers
+from .formulas import find
 from .guards import lower_guards
 from .lanes import suit_instructions
 from .named_values import without_lets
@@ -76,7 +78,7 @@ def build(function: Any, target: CpuTarget, symbol: str) -> tuple[Any, tuple[Sta
         attributes = {"global_symbol": name, "tirx.noalias": True, "target": llvm}
         buffers, statements = (
             [*arguments, *workspaces, *scratch],
-            [*aliases, fenced(body), tirx.Return(tirx.const(0, "int32"))],
+            [*aliases, fenced(body) if target.streams_stores else body, tirx.Return(tirx.const(0, "int32"))],
         )
         pointers, body = on_pointers(buffers, statements)
         body = with_wrappers(body, target.bfloat16_dot)
@@ -104,11 +106,16 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
     def if_open(rewrite: Callable[[Any], Any]) -> list[Any]:
         return [tirx.transform.Apply(rewrite)] if has_open_sizes else []
 
+    def if_marked(markers: Collection[str], rewrite: Callable[[Any], Any]) -> list[Any]:
+        """A rewrite calls Python for each node of its kind, which would slow every compile."""
+        return [] if called.isdisjoint(markers) else [tirx.transform.Apply(rewrite)]
+
     has_open_sizes = bool(atoms_in(function.body))
+    called = {getattr(call.op, "name", "") for call in find(function.body, tvm.ir.Call)}
     steps = [
         *[tirx.transform.Apply(with_alarm)] * watches,
-        tirx.transform.Apply(with_copies if target.streams_stores else without_streams),
-        *[tirx.transform.Apply(with_plain_rounding)] * (not llvm_features(target.bfloat16_dot)),
+        *if_marked([STREAMED], with_copies if target.streams_stores else without_streams),
+        *if_marked([ROUNDED], with_plain_rounding) * (not llvm_features(target.bfloat16_dot)),
         *if_open(with_rare_sizes_apart),
         tirx.transform.StmtSimplify(),
         *if_open(with_tails_apart),
@@ -119,8 +126,10 @@ def _lower(function: Any, target: CpuTarget, *, watches: bool = False) -> Any:
         tirx.transform.StmtSimplify(),
         tirx.transform.Apply(lambda unrolled: suit_instructions(unrolled, target)),
         tirx.transform.Apply(lower_guards),
-        *[tirx.transform.Apply(with_streams)] * target.streams_stores,
-        tirx.transform.Apply(lambda unrolled: with_instructions(unrolled, target.bfloat16_dot)),
+        *if_marked([STREAMED], with_streams) * target.streams_stores,
+        *if_marked(
+            [ROUNDED, PAIR, DOT, ZIPPED, UNZIPPED], lambda unrolled: with_instructions(unrolled, target.bfloat16_dot)
+        ),
         *if_open(without_divisions),
     ]
     return lowered(function, [], steps)
