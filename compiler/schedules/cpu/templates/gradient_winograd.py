@@ -13,7 +13,7 @@ from ....target import CpuTarget
 from ....te_ops import toom_cook
 from ....te_ops.operands import Operands
 from ....te_ops.stages import VOXEL, Expr, Index, compute
-from ...template import ceil_div, even_part, lanes_of
+from ...template import ceil_div, element_bytes, even_part, lanes_of
 from ..estimate import Estimate, fits_registers, most_scalars, register_tile, vector_counts
 from ..families import Transforming
 from ..steps.gradient import SPLITS, Accumulation, Gathered, Stretches, Walk, matrices
@@ -108,7 +108,10 @@ class WinogradGradient(Transforming):
         block = product + Work(forward=transforms[0], inverse=transforms[1], past_l2=missed, awaited=waited)
         gathering = plan.channels * columns * math.prod(kernel.convolution.kernel) * 12 * (walk.splits > 1)
         finishing = Work(inverse=totals * (passes + 0.5), awaited=totals * size / target.l3_bytes_per_cycle + gathering)
-        unfetched = Work(awaited=sum(transforms) * (not self.shared))  # nothing prefetches a task's first block
+        # Nothing prefetches a task's first block, which matters unless it lies in a last cache that is quick.
+        elements = math.prod(kernel.convolution.input_shape) + math.prod(kernel.convolution.output_shape)
+        is_near = target.prefetch_hides_l3 and elements * element_bytes(kernel) <= target.l3_bytes / 2
+        unfetched = Work(awaited=sum(transforms) * (not self.shared and not is_near))
         work = tasks * (unfetched + walk.blocks * block + finishing)
         if self.shared and plan.shared_bytes > target.l3_bytes / 2:
             work += Work(awaited=2 * plan.shared_bytes / target.memory_bytes_per_cycle)
