@@ -1,5 +1,6 @@
 """The CPU templates on NEON: whole modules under QEMU against float64, and the instructions of their inner loops."""
 
+import dataclasses
 import os
 import platform
 import re
@@ -107,6 +108,19 @@ def test_in_bfloat16_the_product_is_bfmmla_without_spills():
     module = build_module(b.lower([y], target, [x, y], precision="bfloat16"), target)
     factors = (test_bfloat16.rounded(b.values[tensor]) for tensor in b.graph.nodes[0].inputs)
     assert_close(run_module(module, b.inputs(), cpu="max")[0], cases.convolve(b.graph.nodes[0].operator, *factors))
+
+
+def test_a_bottleneck_and_a_head_in_bfloat16(monkeypatch):
+    require_arm()
+    monkeypatch.setattr(chains, "_pays", lambda *_: True)
+    b, target = builder("pairs"), dataclasses.replace(load_target("arm64").in_bfloat16[0], l3_bytes=1024)
+    x = b.input(b.normal((1, 10, 4, 7, 11)))
+    y = b.conv(b.conv(b.activation(b.conv(x, 20, 1), cases.RELU), 20, groups=20), 9, 1)
+    program = b.lower([y], target, [x], precision="bfloat16")
+    bottleneck, head = (step.summary for step in program.run)
+    assert bottleneck.knobs["paired"] and head.template == "turning_pointwise"
+    (actual,) = run_module(build_module(program, target), b.inputs(), cpu="max")
+    assert_close(actual, b.values[y], LIMITS["bfloat16"])
 
 
 def test_a_unet_matches_under_qemu_and_refuses_another_processor(tmp_path):
