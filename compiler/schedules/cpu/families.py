@@ -56,7 +56,7 @@ class Transforming(EstimatedTemplate):
         return bool(kernel.weights) and is_open(kernel.convolution.volume)
 
     def for_open_sizes(self, kernel: Kernel, target: CpuTarget) -> Template:
-        return for_nearby_sizes(self, kernel, target)
+        return for_nearby_sizes([self], kernel, target)
 
 
 class LaneWise(EstimatedTemplate):

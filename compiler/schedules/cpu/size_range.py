@@ -17,10 +17,10 @@ _STEPS = 3  # each way; with fewer, a tile would win because it happens to divid
 _TYPICAL_WEIGHT = 3  # a third of the calls are taken to be at the typical volume itself
 
 
-def for_nearby_sizes(default: Template, kernel: Kernel, target: CpuTarget) -> Template:
+def for_nearby_sizes(defaults: Sequence[Template], kernel: Kernel, target: CpuTarget) -> Template:
     """The knobs that lose least, at the volumes around the typical one, against the best for each.
 
-    They are of the typical default's template, since estimates rank knobs more surely than they rank templates.
+    They are of these defaults' templates. Estimates rank knobs more surely than templates, so those should be few.
     """
     samples, usual = nearby_kernels(kernel), typical(kernel)
     weights = [_TYPICAL_WEIGHT if sample == usual else 1 for sample in samples]
@@ -39,8 +39,9 @@ def for_nearby_sizes(default: Template, kernel: Kernel, target: CpuTarget) -> Te
 
         return sorted(legal, key=loss)
 
-    defaults = ranked([default, *(default.default(end, target) for end in (samples[0], samples[-1]))])
-    return ranked([*defaults, *(other for knobs in defaults[:2] for other in knobs.with_each_tile(usual, target))])[0]
+    ends = (knobs.default(end, target) for knobs in dict.fromkeys(defaults) for end in (samples[0], samples[-1]))
+    best = ranked([*defaults, *ends])
+    return ranked([*best, *(other for knobs in best[:2] for other in knobs.with_each_tile(usual, target))])[0]
 
 
 def nearby_kernels(kernel: Kernel) -> list[Kernel]:

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....ir.kernel import Kernel
+from ....ir.sizes import typical
 from ....prices import Work
 from ....target import CpuTarget
+from ...template import Template
 from ..estimate import Estimate
+from ..size_range import for_nearby_sizes
 from ..steps.nested import NestedStages
 from ..steps.prefetch import box_after
 from .nested_winograd import NestedWinograd
@@ -27,6 +30,10 @@ class LayeredWinograd(NestedWinograd):
     def suits(cls, kernel: Kernel, target: CpuTarget) -> bool:
         """Each task reads its weights from the last cache."""
         return target.prefetch_hides_l3 and kernel.constant_weights and StagedWinograd.suits(kernel, target)
+
+    def for_open_sizes(self, kernel: Kernel, target: CpuTarget) -> Template:
+        """Its few long rows may be half empty at another width, where `staged_winograd` wastes nothing."""
+        return for_nearby_sizes([self, StagedWinograd.default(typical(kernel), target)], kernel, target)
 
     def estimate(self, kernel: Kernel, target: CpuTarget) -> Estimate:
         box, size = self._box(kernel, target), target.vector_bytes
