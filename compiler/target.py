@@ -185,10 +185,10 @@ def shipped_targets() -> list[Target]:
 
 def shipped_forms(name: str) -> list[Device]:
     """The devices that a record of this target may have been measured with. They differ in their defaults."""
-    devices = list(dict.fromkeys(map(device_of, shipped_targets())))
-    with_newer = [each for each in devices if isinstance(each, CpuTarget) and len(each.in_bfloat16) > 1]
+    devices = [each for each in shipped_targets() if not isinstance(each, DpuTarget)]
+    with_newer = [each for each in devices if isinstance(each, CpuTarget) and each.in_bfloat16]
     devices += [form for each in with_newer for form in (_on_newer(each), each.in_bfloat16[0])]
-    return [each for each in dict.fromkeys(devices) if each.name == name]
+    return [each for each in devices if each.name == name]
 
 
 def device_of(target: Target) -> Device:

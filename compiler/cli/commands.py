@@ -285,9 +285,9 @@ app.command()(tuning.serve)
 def targets() -> None:
     """List the targets, and which of them run here."""
     shipped = shipped_targets()
-    host = load_target("host") if any(map(runs_here, shipped)) else None
+    host = load_target("host").name if any(map(runs_here, shipped)) else None
     rows = [
-        [target.name, "yes (host)" if target == host else "yes" if runs_here(target) else "no", target.description]
+        [target.name, "yes (host)" if target.name == host else "yes" if runs_here(target) else "no", target.description]
         for target in shipped
     ]
     for name, members in FAMILIES.items():

@@ -357,7 +357,11 @@ def test_bad_arguments_leave_no_file(tmp_path, monkeypatch, arguments, message):
     before = save_pointwise(tmp_path / "m.onnx").read_bytes()
     facts = dataclasses.asdict(HOST) | {"features": ["avx9000"]}
     (tmp_path / "future.toml").write_text(
-        "".join(f"{key} = {json.dumps(facts[key])}\n" for key in facts if key not in ("name", "prices"))
+        "".join(
+            f"{key} = {json.dumps(facts[key])}\n"
+            for key in facts
+            if key not in ("name", "prices", "bfloat16_dot", "in_bfloat16")
+        )
     )
     assert message in failure("tune", *arguments.split())
     assert (sorted(os.listdir()), (tmp_path / "m.onnx").read_bytes()) == (["future.toml", "m.onnx"], before)

@@ -290,6 +290,16 @@ def test_the_commands_follow_the_precision(tmp_path):
     assert "limit 0.0001" in command("verify", module, model).out
 
 
+def test_a_module_for_x86_runs_with_dot_products_or_without():
+    net = Net()
+    model = net.model(y := pointwise(net, net.Relu(features(net, 16)), 16, 16))
+    module = voxc.compile(model, "x86", precision="bfloat16")
+    variants = [(each["target"], each.get("precision")) for each in module._contents.manifest["variants"]]
+    assert variants == [("x86-avx512-bf16", "bfloat16"), ("x86-avx512", None), ("x86-avx2", None)]
+    error = relative_error(module(*net.feeds.values()), reference(model, net.feeds)[y])
+    assert 1e-4 < error < 1e-2 if module._manifest.get("precision") else error < LIMITS["float32"]
+
+
 def test_an_operator_takes_a_precision():
     net = Net()
     x, w = net.normal(1, 16, 2, 3, 4), net.normal(16, 16, 1, 1, 1)

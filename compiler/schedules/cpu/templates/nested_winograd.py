@@ -56,8 +56,9 @@ class NestedWinograd(Transforming, ProductKnobs):
         for tile, vectors in itertools.product(_tiles(kernel), vector_counts(filter_vectors(kernel, target))):
             _, high, wide = (axis.count for axis in tilings(kernel.convolution, tile))
             most_rows = min(most_scalars(vectors, target), 14)
-            # Shorter rows keep a box's planes in the second cache.
-            shapes = itertools.product({most_rows, min(most_rows, 8), min(most_rows, 6)}, (1, 2, 3, 4, 6, 8))
+            # Shorter rows keep a box's planes in the second cache, and read the weights more often from the third.
+            shorter = [min(most_rows, rows) for rows in (8, 6) if target.prefetch_hides_l3]
+            shapes = itertools.product([most_rows, *shorter], (1, 2, 3, 4, 6, 8))
             candidates += [cls(tile, even_part(wide, rows), vectors, even_part(high, most)) for rows, most in shapes]
         return cls.best(candidates, kernel, target)
 
