@@ -50,7 +50,7 @@ def as_calls(graph: Graph, target: Device, options: Options) -> tuple[Graph, dic
     graph = checked(fuse_epilogues(graph), "4-fuse-epilogues", options)
     graph = checked(fuse_scalars(graph), "5-fuse-scalars", options)
     if any(template.prepares_cheaply for template in convolutions):
-        graph = checked(fuse_skips(graph, arrangement.prologues), "6-fuse-skips", options)
+        graph = checked(fuse_skips(graph, arrangement.prologues), "5-fuse-skips", options)
     graph = checked(fuse_prologues(graph, arrangement.prologues), "6-fuse-prologues", options)
     narrow: set[Tensor] = set()
     if options.precision in backend_of(target).faster_halves(target):

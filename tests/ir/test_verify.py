@@ -62,5 +62,5 @@ def test_each_pass_is_dumped_and_leaves_its_graph_as_it_was(tmp_path):
     lower(graph, runnable("x86-avx2"), dump=tmp_path)
     dumps = [path.read_text() for path in sorted(tmp_path.glob("graph-*.txt"))]
     assert graph_text(graph) == before == dumps[0]
-    assert len(dumps) == 9
+    assert len(dumps) == 10
     assert ["multiply" in dumps[1], "= instance norm" in dumps[1], "= statistics" in dumps[3]] == [False, True, True]

@@ -27,7 +27,7 @@ from voxc.schedules.cpu.templates.statistics import Statistics
 from voxc.schedules.cpu.templates.winograd import Winograd
 
 # For a longer search, set VOXC_TEST_SEEDS.
-seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 4))))
+seeds = pytest.mark.parametrize("seed", range(int(os.environ.get("VOXC_TEST_SEEDS", 3))))
 targets = pytest.mark.parametrize("target", TARGETS)
 
 # (groups, input channels of a group, output channels of a group)

@@ -10,8 +10,8 @@ import torch
 from cases import LIMITS, assert_close
 from torch import nn
 
+from voxc.frontend.models import import_model
 from voxc.ops import _any_size
-from voxc.pipeline import compile_model
 from voxc.torch import _backend, accelerate
 
 
@@ -35,7 +35,7 @@ def classifier():
 
 @torch.no_grad()
 def test_a_classifier_sees_twenty_shapes(monkeypatch):
-    monkeypatch.setattr(_backend, "compile_model", compiler := mock.Mock(wraps=_backend.compile_model))
+    monkeypatch.setattr(_backend, "compile_graph", compiler := mock.Mock(wraps=_backend.compile_graph))
     network = classifier().eval()
     compiled = torch.compile(network, backend="voxc", fullgraph=True)
     for number, (batch, *volume) in enumerate(shapes()):
@@ -67,7 +67,7 @@ def test_open_results_keep_their_strides_and_their_memory(monkeypatch):
         y = x.transpose(2, 3) / x.shape[2]
         return y, y[:, 1:, ::2], x[..., 1:], x.shape[2] + 1
 
-    monkeypatch.setattr(_backend, "compile_model", compiler := mock.Mock(wraps=_backend.compile_model))
+    monkeypatch.setattr(_backend, "compile_graph", compiler := mock.Mock(wraps=_backend.compile_graph))
     compiled = torch.compile(function, backend="voxc", dynamic=True, fullgraph=True)
     for shape in [(2, 3, 4, 5), (4, 3, 7, 9), (3, 3, 6, 6)]:
         x = torch.randn(shape)
@@ -83,9 +83,9 @@ def test_any_failure_with_open_sizes_leaves_each_shape_a_module(monkeypatch):
     def fixed_only(model, *arguments):
         if model.open_shapes:
             raise ValueError("as from inside TVM")
-        return compile_model(model, *arguments)
+        return import_model(model, *arguments)
 
-    monkeypatch.setattr(_backend, "compile_model", fixed_only)
+    monkeypatch.setattr(_backend, "import_model", fixed_only)
     compiled = torch.compile(lambda x: x.cos() * 3, backend="voxc", dynamic=True)
     for x in (torch.randn(2, 5), torch.randn(3, 7)):
         torch.testing.assert_close(compiled(x), x.cos() * 3)
