@@ -18,7 +18,7 @@ from ..ir.program import Role
 from ..te_ops.functions import dtype_of, like, storage_nan
 from ..te_ops.open_sizes import size_of
 from ..te_ops.stages import WATCHED, Expr, index
-from .formulas import find, substitute, terms_of
+from .formulas import find, is_marked, substitute, terms_of
 from .lanes import hidden
 from .stages import parallel_loops, statements_of, with_innermost_body
 
@@ -197,4 +197,4 @@ def _watched(statement: Any) -> list[Expr]:
 
 
 def _is_watched(call: Expr) -> bool:
-    return getattr(call.op, "name", "") == WATCHED
+    return is_marked(call, WATCHED)

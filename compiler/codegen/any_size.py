@@ -10,7 +10,7 @@ from tvm import sym, tirx
 from ..ir.sizes import Atom
 from ..te_ops.open_sizes import atom_of
 from ..te_ops.stages import USUALLY, Expr, index
-from .formulas import find, substitute, terms_of
+from .formulas import find, is_marked, substitute, terms_of
 from .lanes import hidden
 
 _COMPARISONS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
@@ -109,7 +109,7 @@ def _uses(expression: Expr, variable: Expr) -> bool:
 
 
 def _is_usual(call: Expr) -> bool:
-    return getattr(call.op, "name", "") == USUALLY
+    return is_marked(call, USUALLY)
 
 
 def _is_linear(term: Expr, lane: Expr) -> bool:

@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..te_ops.stages import NAMED, Expr, index
+from .formulas import is_marked
 
 
 def without_lets(function: Any) -> Any:
@@ -18,7 +19,7 @@ def without_lets(function: Any) -> Any:
 
 
 def _unmarked(call: Expr) -> Expr:
-    return call.args[0] if getattr(call.op, "name", "") == NAMED else call
+    return call.args[0] if is_marked(call, NAMED) else call
 
 
 def _has_let(expression: Expr) -> bool:

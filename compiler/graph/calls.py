@@ -1,6 +1,7 @@
 """Turns each node of a fused and placed graph into calls of kernels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..ir.operators import (
     TransposedConvolution,
     WeightGradient,
 )
-from ..ir.program import Pointer, Summary
+from ..ir.program import Buffer, Pointer, Summary
 from ..ir.scalar import Elementwise
 from ..ir.text import describe_node
 from ..ir.transposed import by_phase, leaves_gaps
@@ -81,6 +82,18 @@ def kernel_calls(graph: Graph, places: Mapping[Tensor, Place], target: Device, g
             summary = Summary(node.name, words, node.outputs[0].shape, "", {}, flops)
             calls.append(Call(kernel, read, written, with_counts(summary, node, kernel, reads)))
     return calls
+
+
+def private_pairs(calls: Sequence[Call], outputs: Collection[Buffer]) -> Iterator[tuple[int, int, Kernel, Kernel]]:
+    """The numbers and the kernels of two calls, where the second alone reads the result of the first, as its source."""
+    uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
+    writers = {call.writes[0]: number for number, call in enumerate(calls) if call.writes}
+    for second, call in enumerate(calls):
+        between = next(iter(call.reads), None)
+        if between not in writers or uses[between.buffer] > 2 or between.buffer in outputs:
+            continue
+        if isinstance(before := calls[writers[between]].kernel, Kernel) and isinstance(call.kernel, Kernel):
+            yield writers[between], second, before, call.kernel
 
 
 def _arguments(node: Node) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """Joins a pointwise layer to the depthwise one that reads it, so that the tensor between them is never stored."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -17,33 +16,25 @@ from ..schedules.cpu.steps.product import takes_pairs
 from ..schedules.nest import CACHE_LINE
 from ..schedules.template import lanes_of
 from ..target import CpuTarget, Device
-from .calls import Call
+from .calls import Call, private_pairs
 
 _PASSES = 1.5  # over a stored tensor, a write and a read, less what the arithmetic hides
 
 
 def with_expansions(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, which: str) -> list[Call]:
     assert isinstance(target, CpuTarget)  # the prices below are a processor's
-    uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
-    pointwise = {call.writes[0]: number for number, call in enumerate(calls) if _is_pointwise(call.kernel, target)}
     kept = dict(enumerate(calls))
-    for number, second in enumerate(calls if which != "none" else ()):
-        between = next(iter(second.reads), None)
-        if between not in pointwise or uses[between.buffer] > 2 or between.buffer in outputs:
-            continue
-        first = calls[pointwise[between]]
-        if not (isinstance(before := first.kernel, Kernel) and isinstance(after := second.kernel, Kernel)):
-            continue
-        both = _joined_kernel(before, after)
+    for writer, reader, before, after in private_pairs(calls, outputs) if which != "none" else ():
+        both = _joined_kernel(before, after) if _is_pointwise(before, target) else None
         if both and worth_trying(both, target) and (which == "all" or _pays(both, before, after, target)):
-            kept[number] = _joined_call(both, first, second)
-            del kept[pointwise[between]]
+            kept[reader] = _joined_call(both, calls[writer], calls[reader])
+            del kept[writer]
     return list(kept.values())
 
 
-def _is_pointwise(kernel: object, target: CpuTarget) -> bool:
+def _is_pointwise(kernel: Kernel, target: CpuTarget) -> bool:
     """With nothing around it but an epilogue that can be a prologue."""
-    if not isinstance(kernel, Kernel) or not isinstance(layer := kernel.operator, Convolution):
+    if not isinstance(layer := kernel.operator, Convolution):
         return False
     is_alone = not (kernel.prologue or kernel.norm) and kernel.phases == Kernel.phases and kernel.constant_weights
     by_channel = not any(stride for view in kernel.epilogue.operands for stride in view.strides[2:])

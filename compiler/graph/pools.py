@@ -1,7 +1,6 @@
 """Joins a max pooling to the convolution before it, so that the larger tensor between them is never stored."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -11,29 +10,22 @@ from ..ir.program import Buffer
 from ..ir.sizes import typical
 from ..schedules.choice import choose, worth_trying
 from ..target import CpuTarget, Device
-from .calls import Call
+from .calls import Call, private_pairs
 
 _LARGEST_WINDOW = 27  # each of its voxels has a copy of the epilogue's code
 
 
 def with_pools(calls: Sequence[Call], outputs: Collection[Buffer], target: Device, algorithm: str) -> list[Call]:
     assert isinstance(target, CpuTarget)  # the prices below are a processor's
-    uses = Counter(pointer.buffer for call in calls for pointer in (*call.reads, *call.writes))
-    writers = {call.writes[0]: number for number, call in enumerate(calls) if call.writes}
     kept = dict(enumerate(calls))
-    for number, second in enumerate(calls):
-        between = next(iter(second.reads), None)
-        if between not in writers or uses[between.buffer] > 2 or between.buffer in outputs:
-            continue
-        first = calls[writers[between]]
-        if not (isinstance(before := first.kernel, Kernel) and isinstance(after := second.kernel, Kernel)):
-            continue
+    for writer, reader, before, after in private_pairs(calls, outputs):
+        first, second = calls[writer], calls[reader]
         if _can_join(before, after) and _pays(both := _joined(before, after), before, target, algorithm):
             words = f"{first.summary.operator} + {second.summary.operator}"
             shape, written = second.summary.shape, second.summary.written_bytes
             summary = replace(first.summary, operator=words, shape=shape, written_bytes=written)
-            kept[number] = Call(both, first.reads, second.writes, summary)
-            del kept[writers[between]]
+            kept[reader] = Call(both, first.reads, second.writes, summary)
+            del kept[writer]
     return list(kept.values())
 
 
